@@ -52,7 +52,9 @@ def repeat(
     body = _parsed(text, name_of(file)) if messages else None
 
     from kvsift.cli.checks import check_prompt
+    from kvsift.hf.doors import unwrap
     from kvsift.hf.prompts import Prompts, user_message
+    from kvsift.repeat.repeater import Repeater
     from kvsift.repeat.rewrite import rewritten, text_method, turn_of, with_text
 
     method = text_method(method or "none")
@@ -72,7 +74,8 @@ def repeat(
     )
     tokens = check_prompt(checkpoint, method, lambda prompts: turn_of(prompts, prompt, raw))
     say(f"Loading {model}")
-    result = rewritten(checkpoint.load(), checkpoint.tokenizer, prompt, method, raw)
+    repeater = Repeater(method, unwrap(checkpoint.load()), checkpoint.tokenizer)
+    result = rewritten(repeater, prompt, raw)
     printed = "".join(result.parts)
     history = with_text(history, printed)
     if form == "messages":

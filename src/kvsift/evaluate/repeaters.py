@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from kvsift.evaluate.flops import Flops
 from kvsift.evaluate.settings import Setting
@@ -20,14 +21,12 @@ from kvsift.workers import Loaded
 class Borrowed(Repeater):
     """Another model reads the text and picks from it."""
 
-    def __init__(self, method: PartRep, own: Loaded, picker: Loaded) -> None:
-        self.planner = Planner(method, own.tokenizer, Context.of(own.model.config))
-        self.selector = None
-        self.picker, self.picks = picker, Selector(method, picker.model, picker.tokenizer)
+    def __init__(self, own: Loaded, picker: Repeater) -> None:
+        self.planner = Planner(picker.planner.method, own.tokenizer, Context.of(own.model.config))
+        self.selector, self.picker = None, picker
 
     def rewrite(self, layout: Layout, look: Look, earlier: Scores | None = None) -> Rewritten:
-        model, tokenizer = self.picker.model, self.picker.tokenizer
-        result = rewritten(model, tokenizer, layout.turn.text, self.planner.method, raw=False)
+        result = rewritten(self.picker, layout.turn.text, raw=False)
         return dataclasses.replace(result, prompt=Prompt(layout.turn.encode(result.parts)))
 
 
@@ -40,6 +39,11 @@ def method_of(setting: Setting, gates: Path | None) -> Method:
 
 
 def repeater_of(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeater:
+    """Settings that repeat alike share one."""
+    return loaded.once(("repeater", setting.repeat), lambda: _repeater(loaded, setting, gates))
+
+
+def _repeater(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeater:
     method, name = method_of(setting, gates), setting.picker
     if name is None or not isinstance(method, PartRep):
         return Repeater(method, loaded.model, loaded.tokenizer)
@@ -47,22 +51,30 @@ def repeater_of(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeate
     picker = loaded.once(
         ("picker", name), lambda: Loaded.of(Checkpoint.open(name, device=device, evicts=False))
     )
-    return Borrowed(method, loaded, picker)
+    return Borrowed(loaded, Repeater(method, picker.model, picker.tokenizer))
 
 
-def prefill_flops(own: Flops, repeater: Repeater, layout: Layout, result: Rewritten) -> int:
+def selector_of(repeater: Repeater) -> Selector | None:
+    return (repeater.picker if isinstance(repeater, Borrowed) else repeater).selector
+
+
+def prefill_flops(loaded: Loaded, repeater: Repeater, layout: Layout, result: Rewritten) -> int:
+    def flops_of(model: Any) -> Flops:
+        return loaded.once(("flops", model), lambda: Flops(model))
+
     method, prompt = repeater.planner.method, len(layout.plain)
+    own, selector = flops_of(loaded.model), selector_of(repeater)
     total = own.reading(len(result.prompt.ids))
-    if isinstance(repeater, Borrowed):
-        picker, wanted = Flops(repeater.picker.model), repeater.picks.wanted
-        total += picker.reading(prompt, max(wanted.layers, default=None))
-        total += picker.head * prompt * wanted.losses
-    elif repeater.selector is not None:
-        total += own.head * prompt * repeater.selector.wanted.losses
+    if selector is not None:
+        picker = own
+        if isinstance(repeater, Borrowed):
+            picker = flops_of(repeater.picker.model)
+            total += picker.reading(prompt, max(selector.wanted.layers, default=None))
+        total += picker.head * prompt * selector.wanted.losses
     elif isinstance(method, Summary):
         total += own.reading(prompt + result.repeated_tokens) + own.head * result.repeated_tokens
     elif isinstance(method, Lingua):
-        compressor = Flops(repeater.compress.model)
+        compressor = flops_of(repeater.compress.model)
         tokens = prompt * (1 + isinstance(method, LinguaOfFull))
         total += compressor.reading(tokens) + compressor.head * tokens
     return total

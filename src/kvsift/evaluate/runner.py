@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import OUT_OF_MEMORY, Record, RunFolder
 from kvsift.evaluate.manifest import Manifest
-from kvsift.evaluate.repeaters import Borrowed
+from kvsift.evaluate.repeaters import repeater_of, selector_of
 from kvsift.evaluate.settings import Setting
-from kvsift.evaluate.sweep import Conditions, sweep_example, trial_of
+from kvsift.evaluate.sweep import Conditions, sweep_example
 from kvsift.evaluate.tasks.catalogue import Tasks
 from kvsift.evaluate.timing import TIMED_TOKENS, time_settings
 from kvsift.workers import Loaded, Progress, Workers
@@ -89,8 +89,7 @@ def _gates_used(
     loaded: Loaded, conditions: Conditions, settings: Sequence[Setting]
 ) -> list[str | None]:
     def gate_of(setting: Setting) -> str | None:
-        repeater = trial_of(loaded, conditions, Example(context="", question=""), setting).repeater
-        selector = repeater.picks if isinstance(repeater, Borrowed) else repeater.selector
+        selector = selector_of(repeater_of(loaded, setting, conditions.gates))
         return selector.gate.checksum if selector and selector.gate else None
 
     return [gate_of(setting) for setting in settings]

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,10 @@ from kvsift.errors import KvsiftError
 from kvsift.evaluate import metrics
 from kvsift.evaluate.answers import Answers, Reference
 from kvsift.evaluate.example import Example
-from kvsift.evaluate.flops import Flops
 from kvsift.evaluate.folder import OUT_OF_MEMORY
 from kvsift.evaluate.repeaters import prefill_flops, repeater_of
 from kvsift.evaluate.settings import FULL, Setting
-from kvsift.evaluate.trial import RefusedError, Together, Trial
+from kvsift.evaluate.trial import Posed, RefusedError, Together, Trial
 from kvsift.hf.batch import Batch, SiftedBatch
 from kvsift.hf.running import running
 from kvsift.workers import Loaded
@@ -35,10 +34,11 @@ class Conditions:
     gates: Path | None = None
 
 
-def trial_of(loaded: Loaded, conditions: Conditions, example: Example, setting: Setting) -> Trial:
-    key = "repeater", setting.repeat
-    repeater = loaded.once(key, lambda: repeater_of(loaded, setting, conditions.gates))
-    return Trial(example, setting, repeater, conditions.before_question)
+def trials_of(
+    loaded: Loaded, conditions: Conditions, example: Example, settings: Sequence[Setting]
+) -> list[Trial]:
+    pose = cache(lambda repeater: Posed(example, repeater, conditions.before_question))
+    return [Trial(pose(repeater_of(loaded, s, conditions.gates)), s) for s in settings]
 
 
 def sweep_example(
@@ -53,13 +53,12 @@ class Sweep:
         self, loaded: Loaded, conditions: Conditions, example: Example, settings: Sequence[Setting]
     ) -> None:
         self._loaded, self._conditions, self._example = loaded, conditions, example
-        self._flops = loaded.once("flops", lambda: Flops(loaded.model))
         self._reference: Reference | None = None
         self._outcomes: dict[str, Outcome] = {}
         ordered = sorted(
             dict.fromkeys([FULL, *settings]), key=lambda s: (s.repeat != "none", s.repeat)
         )
-        self._trials = [trial_of(loaded, conditions, example, setting) for setting in ordered]
+        self._trials = trials_of(loaded, conditions, example, ordered)
 
     def run(self, share: bool = True) -> dict[str, Outcome]:
         for trial in self._trials:
@@ -158,6 +157,6 @@ class Sweep:
                 "kept_tokens": held[row].kept_tokens,
                 "cache_bytes": held[row].cache_bytes,
                 "prefill_flops": prefill_flops(
-                    self._flops, trial.repeater, trial.layout, trial.rewritten
+                    self._loaded, trial.repeater, trial.layout, trial.rewritten
                 ),
             }

@@ -12,7 +12,7 @@ from kvsift.errors import KvsiftError
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import OUT_OF_MEMORY
 from kvsift.evaluate.settings import Setting
-from kvsift.evaluate.sweep import Conditions, trial_of
+from kvsift.evaluate.sweep import Conditions, trials_of
 from kvsift.hf.running import input_device
 from kvsift.reader.decode import token_by_token
 from kvsift.reader.settings import Settings
@@ -29,7 +29,7 @@ def time_settings(
     figures: dict[str, dict[str, Any]] = {}
 
     def run(setting: Setting) -> tuple[float, float]:
-        trial = trial_of(loaded, conditions, example, setting)
+        (trial,) = trials_of(loaded, conditions, example, [setting])
         batch = trial.new_batch(loaded.model)
         with batch.open():
             started = time.perf_counter()

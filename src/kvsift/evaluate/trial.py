@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -31,12 +31,12 @@ class RefusedError(KvsiftError):
 
 
 @dataclass(eq=False)
-class Trial:
+class Posed:
+    """An example as one repeater tokenises it, whatever the policy."""
+
     example: Example
-    setting: Setting
     repeater: Repeater
     before_question: bool
-    rewritten: Rewritten = field(init=False)
 
     @cached_property
     def layout(self) -> Layout:
@@ -48,6 +48,23 @@ class Trial:
         """What is cut before the question is read, if anything."""
         layout = self.layout
         return self.example.opening(layout.turn, layout.plain) if self.before_question else []
+
+
+class Trial:
+    rewritten: Rewritten
+    """Once its prompt is known."""
+
+    def __init__(self, posed: Posed, setting: Setting) -> None:
+        self._posed, self.setting = posed, setting
+        self.example, self.repeater = posed.example, posed.repeater
+
+    @property
+    def layout(self) -> Layout:
+        return self._posed.layout
+
+    @property
+    def opening(self) -> list[int]:
+        return self._posed.opening
 
     def prompt(self, look: Look, earlier: Scores | None = None) -> Prompt:
         planner = self.repeater.planner

@@ -45,7 +45,7 @@ class Rewritten:
 class Repeater:
     def __init__(self, method: Method, model: Any, tokenizer: Any) -> None:
         self.planner = Planner(method, tokenizer, Context.of(model.config))
-        self._method, self._model, self._tokenizer = method, model, tokenizer
+        self._method, self.model, self._tokenizer = method, model, tokenizer
         self.selector = Selector(method, model, tokenizer) if isinstance(method, PartRep) else None
         if isinstance(method, Lingua):
             self.compress = Compressor(method.compressor, input_device(model))
@@ -117,7 +117,7 @@ class Repeater:
     def _summary(self, layout: Layout, tokens: int) -> str:
         request = layout.turn.encode((layout.turn.text, BLANK_LINE, _ASK_FOR_SUMMARY))
         self.planner.context.require_fits(len(request) + tokens - 1)
-        stops = stop_tokens(self._model, self._tokenizer)
-        summary = continuation(self._model, request, stops, max_new_tokens=tokens, num_beams=1)
+        stops = stop_tokens(self.model, self._tokenizer)
+        summary = continuation(self.model, request, stops, max_new_tokens=tokens, num_beams=1)
         text = self._tokenizer.decode(summary, skip_special_tokens=True)
         return text.rstrip("\ufffd").strip()

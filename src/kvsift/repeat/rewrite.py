@@ -35,8 +35,8 @@ def rewrite(
     A text is taken for a user's message, or with `raw` for a prompt that needs no chat template.
     Of a list of messages, the last of the user's is rewritten.
     """
-    parts = rewritten(model, tokenizer, prompt, text_method(repeat), raw).parts
-    return with_text(prompt, "".join(parts))
+    repeater = Repeater(text_method(repeat), unwrap(model), tokenizer)
+    return with_text(prompt, "".join(rewritten(repeater, prompt, raw).parts))
 
 
 def text_method(repeat: str | Method) -> Method:
@@ -61,11 +61,9 @@ def with_text(prompt: str | list[Message], text: str) -> str | list[Message]:
     return [*prompt[:at], prompt[at] | {"content": text}, *prompt[at + 1 :]]
 
 
-def rewritten(
-    model: Any, tokenizer: Any, prompt: str | list[Message], method: Method, raw: bool
-) -> Rewritten:
-    model = unwrap(model)
-    stock, repeater = Stock(model), Repeater(method, model, tokenizer)
+def rewritten(repeater: Repeater, prompt: str | list[Message], raw: bool) -> Rewritten:
+    model = repeater.model
+    stock = Stock(model)
     layout = repeater.planner.lay_out(turn_of(repeater.planner.prompts, prompt, raw))
 
     def look(ids: list[int], wanted: Wanted, reuse: int = 0, last: bool = False) -> Seen:
