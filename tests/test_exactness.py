@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvsift
-from kvsift.cache import prompt_attention
+from kvsift.cache import prompt_attention, step_attention
 from kvsift.hf import tuning
 from support.models import FAMILIES, assert_equal, config_of, generate, padded, tiny, tokens, using
 from support.oracle import masked_logits, snapshot
@@ -82,6 +82,15 @@ def test_block_sizes_change_nothing(family, policy, monkeypatch):
     monkeypatch.setitem(prompt_attention._WEIGHTS_PER_BLOCK, "cpu", 900)
     monkeypatch.setitem(tuning._MLP_TOKENS, "cpu", 10)
     assert_equal(run(), whole)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_long_unequal_rows_equal_stock_without_the_pages(family, monkeypatch):
+    model = tiny(family)
+    batch = padded([tokens(200), tokens(200, 1), tokens(9, 2)])
+    monkeypatch.delattr(step_attention, "_across_pages")
+    with kvsift.sift(model, "full") as cache:
+        assert_equal(generate(model, batch, cache)[1], generate(model, batch)[1])
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])

@@ -6,6 +6,7 @@ short one is never padded to the longest.
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ class PageTable(NamedTuple):
     owners: Tensor  # [pages]: the lane that each page belongs to
     pages: Tensor  # [lanes, most pages]: each lane's pages, padded with page 0
     padding: Tensor  # [lanes, most pages], bool
+    runs: tuple[tuple[int, int], ...]  # Of neighbouring lanes of one length: how many, how long.
 
 
 class Pages(NamedTuple):
@@ -87,6 +89,7 @@ class Slots:
             padding = nth >= counts[:, None]
             pages = (starts[:, None] // PAGE + nth).masked_fill(padding, 0)
             owners = torch.repeat_interleave(counts)
-            table = PageTable(owners.to(device), pages.to(device), padding.to(device))
+            runs = tuple((len(list(same)), slots) for slots, same in groupby(capacities.tolist()))
+            table = PageTable(owners.to(device), pages.to(device), padding.to(device), runs)
         keys, values, positions = (part.unflatten(0, (-1, size)).detach() for part in self._pool)
         return Pages(keys, values, positions, offsets.to(device), table)

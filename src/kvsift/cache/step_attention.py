@@ -8,6 +8,7 @@ from kvsift.cache.rule import Rule
 from kvsift.cache.slots import PAGE, Pages, PageTable
 
 _HIDDEN = torch.finfo(torch.float32).min  # Finite, so that a wholly hidden page gives no NaN.
+_SLOTS_WORTH_A_CALL = 128
 
 
 def attend_step(
@@ -24,7 +25,9 @@ def attend_step(
     _store(pages, key.reshape(lanes, -1), value.reshape(lanes, -1), now)
     # A group's query heads stand where the tokens would, so keys are never expanded.
     queries = query.reshape(lanes, -1, query.shape[-1])
-    if pages.table is not None:
+    if pages.table is not None and _runs_are_long(pages, pages.table, rule):
+        output = _run_by_run(queries, now, pages, pages.table, rule)
+    elif pages.table is not None:
         output = _across_pages(queries, now, pages, pages.table, rule, heads)
     elif rule.fusable and not _compiling_for_cpu(query):
         visible = rule.visible(now[:, None], pages.positions)[:, None, None]
@@ -84,6 +87,35 @@ def _logits(queries: Tensor, now: Tensor, pages: Pages, rule: Rule) -> Tensor:
 def _softmax(logits: Tensor, rule: Rule, heads: int) -> Tensor:
     """[lanes, group, n] -> the same shape."""
     return rule.softmax(logits.unflatten(0, (-1, heads)).unsqueeze(-2)).view_as(logits)
+
+
+def _runs_are_long(pages: Pages, table: PageTable, rule: Rule) -> bool:
+    """Uncompiled on a CPU, a few fused calls beat many small products."""
+    if torch.compiler.is_compiling() or not (rule.fusable and pages.keys.is_cpu):
+        return False
+    return pages.positions.numel() >= _SLOTS_WORTH_A_CALL * len(table.runs)
+
+
+def _run_by_run(queries: Tensor, now: Tensor, pages: Pages, table: PageTable, rule: Rule) -> Tensor:
+    visible = rule.visible(now[table.owners, None], pages.positions)
+    mask = queries.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+    sizes = [lanes * slots // PAGE for lanes, slots in table.runs]
+    parts = (part.split(sizes) for part in (pages.keys, pages.values, mask))
+    own_queries = queries[:, None].split([lanes for lanes, _ in table.runs])
+    return torch.cat(
+        [
+            F.scaled_dot_product_attention(
+                own,
+                keys.view(lanes, 1, slots, -1),
+                values.view(lanes, 1, slots, -1),
+                hidden.view(lanes, 1, 1, slots),
+                scale=rule.scale,
+            )
+            for (lanes, slots), own, keys, values, hidden in zip(
+                table.runs, own_queries, *parts, strict=True
+            )
+        ]
+    )
 
 
 def _across_pages(
