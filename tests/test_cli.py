@@ -54,6 +54,17 @@ def test_full_evicts_nothing(ask):
     assert figures["cache_bytes"] == figures["full_cache_bytes"]
 
 
+def test_the_modes_reach_the_reader(ask, model, tokenizer):
+    Path("doc.txt").write_text(TEXT * 6)
+    assert "read it with renumber" in ask()[2]
+    figures = as_json(ask("--json", "--renumber", "--chunk=99", "--hold", "--cache-bits=8"))
+    mode = {"renumber": True, "chunk": 99, "hold": True, "cache_bits": 8}
+    expected = kvsift.Reader(model, tokenizer, budget=40, **mode).ask(
+        TEXT * 6, "Who?", max_new_tokens=8
+    )
+    assert (figures["answer"], figures["cache_bytes"]) == (expected.text, (40 - 4) * 108)
+
+
 def test_standard_input(ask, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXT.encode("utf-16"))))
     assert ask(file="-")[:2] == ask()[:2]

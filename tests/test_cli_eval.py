@@ -32,6 +32,16 @@ def jobs(monkeypatch):
     return ran
 
 
+def test_modes_are_swept_and_named(evaluate):
+    status, _, err = evaluate("--policy=full,knorm", "--budget=20", "--cache-bits=none,8")
+    assert status == 0, err
+    rows = csv.DictReader(Path("run/results.csv").read_text("utf-8-sig").splitlines())
+    sizes = {row["setting"]: float(row["cache_bytes"]) for row in rows}
+    assert sizes["full with(cache_bits=8)"] == pytest.approx(sizes["full"] * 9 / 32)
+    assert sizes["knorm@20 with(cache_bits=8)"] == sizes["knorm@20"] * 9 / 32
+    assert "--chunk takes whole numbers or none, not 'x'" in evaluate("--chunk=x")[2]
+
+
 def test_one_command_gives_a_table_csv_and_a_page(evaluate, command):
     status, out, err = evaluate("--policy=full,snapkv", "--budget=64", "--time=1")
     assert status == 0, err

@@ -33,6 +33,7 @@ def test_the_library_pages_and_the_readme(long_model, monkeypatch):
     assert names["document"].stats().kept_tokens == names["handbook"].stats().kept_tokens == (256,)
     assert len(names["chat"].messages) == 5
     assert run_examples("README.md", **names)["answer"].kept_tokens == 512
+    assert run_examples("docs/memory.md", **names)["answer"].kept_tokens == 256 - 28
     with pytest.warns(UserWarning, match="No gate"):
         names = run_examples("docs/repetition.md", **names)
     assert names["answer"].repeated_tokens > 0

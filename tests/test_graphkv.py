@@ -23,7 +23,7 @@ def layer_of(keys, budget, values=None, queries=None, free=None):
         values=keys if values is None else values,
         positions=torch.arange(n).expand(heads, n),
         candidates=candidates,
-        _queries=queries,
+        _needed={"queries": queries},
     )
 
 

@@ -149,10 +149,13 @@ def test_the_runs_page(run, visit):
     assert changed.locator("td").nth(4).inner_text() == HOSTILE
 
 
-def test_the_explanation_shades_what_is_really_kept(command, saved_model, model, tokenizer, visit):
+@pytest.mark.parametrize("base", ["snapkv(window=4)", "global:snapkv(window=4)"])
+def test_the_explanation_shades_what_is_really_kept(
+    command, saved_model, model, tokenizer, visit, base
+):
     text = f"{TEXT} {HOSTILE}"
     Path("text.txt").write_text(text)
-    policy, base = "graphkv(neighbours=4):snapkv(window=4)", "snapkv(window=4)"
+    policy = f"graphkv(neighbours=4):{base}"
     options = ["--policy", policy, "--budget=30", "--selector=surprisal", "-o", "page.html"]
     status, _, err = command("explain", "text.txt", QUESTION, "--model", saved_model, *options)
     assert status == 0, err
@@ -163,7 +166,7 @@ def test_the_explanation_shades_what_is_really_kept(command, saved_model, model,
     def kept(name):
         with kvsift.sift(model, name, budget=30) as cache:
             model(ids, **using(cache))
-        return set(cache.kept_positions(1)[0].tolist()) - {ids.shape[1] - 1}
+        return set(cache.kept_positions(1)[0].tolist()) - {-1, ids.shape[1] - 1}
 
     def shaded(view, colour):
         page.select_option("#view", view)

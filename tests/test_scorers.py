@@ -8,12 +8,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import DynamicCache
+from transformers.models.llama.modeling_llama import rotate_half
 
 import kvsift
+from kvsift.hf import replay
+from kvsift.hf.prompts import Prompts
 from kvsift.keep.shares import proportional_shares, round_keeping_total
 from support import formulas
 from support.models import assert_equal, tiny, tokens, using
-from support.oracle import attention_modules, masked_run, snapshot
+from support.oracle import attention_modules, every_cut, masked_run, snapshot
 
 N, BUDGET, WINDOW, LAYERS, HEADS = 48, 20, 4, 3, 2
 EVERY_HEAD = list(itertools.product(range(LAYERS), range(HEADS)))
@@ -55,6 +58,8 @@ DEFINITIONS = {
     "knorm": (lambda s, i, h: formulas.knorm(s.keys[i][h]), 0, 0),
     "cake(window=4)": (lambda s, i, h: formulas.cake(s.group(i, h), 4), 4, 0),
     "streaming": (lambda s, i, h: list(range(1, N + 1)), 0, 4),
+    "tova": (lambda s, i, h: formulas.tova(s.attentions[i][0].tolist()), 1, 0),
+    "keydiff": (lambda s, i, h: formulas.keydiff(s.keys[i][h]), 0, 0),
 }
 
 
@@ -77,6 +82,78 @@ def test_zero_rounds_and_no_signal_equal_the_base(stock, base):
     assert stock.kept(f"graphkv(rounds=0):{base}") == stock.kept(base)
     assert stock.kept(f"graphkv(signal=none):{base}") == stock.kept(base)
     assert stock.kept(f"graphkv:{base}") != stock.kept(base)
+
+
+@pytest.mark.parametrize("floor", [0, 0.2, 0.7, 1])
+@pytest.mark.parametrize("wrapper", ["ada", "global"])
+def test_heads_that_compete_keep_the_best_between_them(stock, wrapper, floor):
+    scores = {lane: formulas.snapkv(stock.group(*lane), WINDOW) for lane in EVERY_HEAD}
+    layers = [{lane: scores[lane] for lane in scores if lane[0] == at} for at in range(LAYERS)]
+    expected = {}
+    for rivals in layers if wrapper == "ada" else [scores]:
+        expected |= formulas.keep_across(rivals, 14, WINDOW, floor)
+    kept = stock.kept(f"{wrapper}(floor={floor}):snapkv(window=4)", 14)
+    assert {(i, h): [at for at in kept[i][h] if at >= 0] for i, h in EVERY_HEAD} == expected
+    assert (len({len(own) for own in expected.values()}) > 1) == (floor < 1)
+
+
+def test_expected_attention_follows_its_formula(stock):
+    model, plain = tiny("llama"), []
+    for attention in attention_modules(model):
+        attention.q_proj.register_forward_hook(lambda _, __, out: plain.append(out[0, 4:]))
+    model(tokens(N))
+    cos, sin = (
+        part[0].mean(0) for part in model.model.rotary_emb(plain[0], N + torch.arange(512)[None])
+    )
+    turn = (torch.eye(8) * cos + rotate_half(torch.eye(8)) * sin).T
+    kept = stock.kept("expected-attention")
+    for layer, head in EVERY_HEAD:
+        keys, values = (torch.tensor(part[layer][head][4:]) for part in (stock.keys, stock.values))
+        shares = []
+        for queries in plain[layer].view(N - 4, HEADS, 4, 8)[:, head].unbind(1):
+            mean, spread = turn @ queries.mean(0), turn @ queries.T.cov(correction=0) @ turn.T
+            logits = torch.stack([mean @ k / 8**0.5 + k @ spread @ k / 16 for k in keys])
+            shares.append(logits.softmax(0) * values.norm(dim=1))
+        assert kept[layer][head] == formulas.keep([0] * 4 + sum(shares).tolist(), BUDGET, sinks=4)
+
+
+@pytest.mark.parametrize("size", [2048, 20])
+def test_kvzip_keeps_what_its_replay_attends_to_most(model, tokenizer, size, monkeypatch):
+    monkeypatch.setattr(replay, "REPLAY_TOKENS", size)
+    text, prompts = "Quick zephyrs blow, vexing daft Jim & 12 dogs", Prompts(tokenizer)
+    document = kvsift.Reader(model, tokenizer, "kvzip", budget=BUDGET).read(text)
+    ids, first = prompts.before_question(text), len(prompts.opening)
+    scores = torch.zeros(LAYERS, HEADS, len(ids))
+    for start in range(first, len(ids), size):
+        cue = prompts.following(replay._ASK_FOR_ALL)
+        if start > first:
+            cue = prompts.following(replay._ASK_FOR_PART) + ids[start - 8 : start]
+        whole = ids + cue + prompts.closing + ids[start : start + size]
+        scored = [*range(first), *range(start, min(len(ids), start + size))]
+        for layer, attention in enumerate(
+            model(torch.tensor([whole]), output_attentions=True).attentions
+        ):
+            weights = attention[0, :, len(ids) :, [*scored, *range(len(ids), len(whole))]]
+            weights = (weights / weights.sum(-1, keepdim=True)).reshape(
+                HEADS, -1, weights.shape[-1]
+            )
+            most = weights.amax(dim=1)[:, : len(scored)]
+            scores[layer][:, scored] = scores[layer][:, scored].maximum(most)
+    scores[..., :4] = 2
+    threshold = scores.flatten().topk(BUDGET * LAYERS * HEADS).values[-1]
+    _, kept = snapshot(model, document._batch.cache, len(ids))
+    for layer, head in EVERY_HEAD:
+        assert kept[layer][head] == set((scores[layer, head] >= threshold).nonzero()[:, 0].tolist())
+
+
+@pytest.mark.parametrize("policy", ["keydiff", "expected-attention", "kvzip"])
+def test_a_scorer_that_sees_no_question_still_keeps_a_later_one(model, tokenizer, policy):
+    document = kvsift.Reader(model, tokenizer, policy, budget=80).read("Some long text. " * 9)
+    with every_cut() as cuts:
+        assert document.ask("Why?", max_new_tokens=1).kept_tokens == 80
+    ((seen, kept),) = cuts
+    question = set(range(document.stats().seen_tokens[0], seen))
+    assert all(question < kept[layer][head] for layer, head in EVERY_HEAD)
 
 
 class Spy(kvsift.Scorer):

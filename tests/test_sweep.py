@@ -8,11 +8,12 @@ import torch
 import kvsift
 from benchmarks import flops
 from kvsift.evaluate.flops import Flops
-from kvsift.evaluate.settings import listed, sweep
+from kvsift.evaluate.settings import Setting, listed, modes, sweep
 from kvsift.evaluate.sweep import Conditions, Sweep
 from kvsift.evaluate.timing import peak_bytes, time_settings
 from kvsift.hf import shared
 from kvsift.hf.engine import Engine
+from kvsift.keep.mode import Mode
 from kvsift.workers import Loaded
 from support.evaluating import EXAMPLE, assert_same_outcomes
 from support.models import FAMILIES, tiny, tokens
@@ -51,6 +52,28 @@ def test_every_repetition(model, tokenizer, own_gates, example, before):
     assert_sharing_changes_nothing(model, tokenizer, settings, example, before_question=before)
 
 
+@pytest.mark.parametrize("before", [False, True])
+def test_unequal_heads_and_the_later_scorers(model, tokenizer, before):
+    policies = "ada:expected-attention,global:snapkv(window=4),kvzip,keydiff,tova"
+    settings = sweep([policies], ["20"], ["none,full"])
+    assert_sharing_changes_nothing(model, tokenizer, settings, before_question=before)
+
+
+@pytest.mark.parametrize(
+    ("policy", "chunk", "uncounted"),
+    [("streaming", 20, 0.02), ("tova", 20, 0.02), ("kvzip", None, 0.35)],
+)
+def test_flops_follow_chunks_and_replays(model, tokenizer, policy, chunk, uncounted):
+    """A replay's cue and its scores are not in the formula."""
+    example = dataclasses.replace(EXAMPLE, context=TEXT * 4 + EXAMPLE.context, max_new_tokens=1)
+    setting = Setting(policy, "12", mode=Mode(chunk=chunk))
+    formula = outcomes(model, tokenizer, [setting], example)[setting.label]["prefill_flops"]
+    reader = kvsift.Reader(model, tokenizer, policy, budget=12, chunk=chunk)
+    with flops.counter() as counter:
+        reader.ask(TEXT * 5, QUESTION, max_new_tokens=1)
+    assert formula == pytest.approx(counter.get_total_flops(), rel=uncounted)
+
+
 def test_beams(model, tokenizer):
     assert_sharing_changes_nothing(model, tokenizer, FEW, beams=3)
 
@@ -58,10 +81,11 @@ def test_beams(model, tokenizer):
 @pytest.mark.parametrize("before", [False, True])
 def test_an_outcome_is_what_the_reader_gives(model, tokenizer, before):
     settings = sweep(["snapkv(window=4)"], ["12,0.5"], ["none,partrep(selector=surprisal)"])
+    settings += sweep(["ada:snapkv(window=4)"], ["12"], [], modes(["20"], ["none,8"], True))[1:]
     found = outcomes(model, tokenizer, settings, before_question=before)
     for setting in settings:
-        policy, budget, repeat = dataclasses.astuple(setting)
-        reader = kvsift.Reader(model, tokenizer, policy, budget=budget, repeat=repeat)
+        options = dataclasses.asdict(setting)
+        reader = kvsift.Reader(model, tokenizer, **options.pop("mode"), **options)
         if before:
             answer = reader.read(TEXT).ask(QUESTION, max_new_tokens=5)
         else:
@@ -168,8 +192,8 @@ def test_on_the_host_no_layer_stays_on_the_device(model, tokenizer, monkeypatch)
         scorers = [setting.plan.policy.scorer for setting in FEW[1:]]
         reading = engine.shared_reading(cache, shared.Sharing(scorers, on_host=True))
         reading.look(tokens(40)[0].tolist(), shared.Wanted())
-    held = [part for layer in reading._pass.row.layers for part in layer]
-    held += [part for layer in reading._pass._observed for part in layer.values()]
+    held = [part for layer in reading._pass.row.layers for part in layer.pool]
+    held += [part for layer in reading._pass.observed for part in layer.values()]
     assert [part.is_meta for part in held] == [True] * 15
 
 

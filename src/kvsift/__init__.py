@@ -16,11 +16,17 @@ if TYPE_CHECKING:
     from kvsift.keep.scorer import Scorer as Scorer
     from kvsift.keep.scorers import CAKE as CAKE
     from kvsift.keep.scorers import H2O as H2O
+    from kvsift.keep.scorers import TOVA as TOVA
+    from kvsift.keep.scorers import ExpectedAttention as ExpectedAttention
+    from kvsift.keep.scorers import KeyDiff as KeyDiff
     from kvsift.keep.scorers import KNorm as KNorm
+    from kvsift.keep.scorers import KVzip as KVzip
     from kvsift.keep.scorers import PyramidKV as PyramidKV
     from kvsift.keep.scorers import Random as Random
     from kvsift.keep.scorers import SnapKV as SnapKV
     from kvsift.keep.scorers import Streaming as Streaming
+    from kvsift.keep.unequal import AdaKV as AdaKV
+    from kvsift.keep.unequal import Global as Global
     from kvsift.reader.answer import Answer as Answer
     from kvsift.reader.reader import Chat as Chat
     from kvsift.reader.reader import Document as Document
@@ -34,7 +40,20 @@ _EXPORTS = {
     "hf.sift": ("sift",),
     "keep.graphkv": ("GraphKV",),
     "keep.scorer": ("Layer", "Scorer"),
-    "keep.scorers": ("CAKE", "H2O", "KNorm", "PyramidKV", "Random", "SnapKV", "Streaming"),
+    "keep.scorers": (
+        "CAKE",
+        "H2O",
+        "KNorm",
+        "PyramidKV",
+        "Random",
+        "SnapKV",
+        "Streaming",
+        "TOVA",
+        "KeyDiff",
+        "KVzip",
+        "ExpectedAttention",
+    ),
+    "keep.unequal": ("AdaKV", "Global"),
     "reader.answer": ("Answer",),
     "reader.reader": ("Chat", "Document", "Reader"),
     "repeat.methods": ("PartRep",),

@@ -84,3 +84,28 @@ def keep(scores, budget, window=0, sinks=0):
     return sorted(
         [*range(sinks), *best(scores, free, budget - window - sinks), *range(n - window, n)]
     )
+
+
+def tova(every_head):
+    return mean_over([head[-1] for head in every_head])
+
+
+def keydiff(keys):
+    anchor = mean_over([[x / norm(key) for x in key] for key in keys])
+    dots = [sum(a * b for a, b in zip(key, anchor, strict=True)) for key in keys]
+    return [1 - dot / (norm(key) * norm(anchor)) for dot, key in zip(dots, keys, strict=True)]
+
+
+def keep_across(scores, budget, window, floor):
+    """`scores` is by lane. Each keeps its window and its floor, and the rest compete."""
+    sure = window + int(floor * (budget - window))
+    kept = {lane: keep(own, sure, window) for lane, own in scores.items()}
+    rest = [
+        (-score, lane, j)
+        for lane, own in scores.items()
+        for j, score in enumerate(own)
+        if j not in kept[lane]
+    ]
+    for _, lane, j in sorted(rest)[: (budget - sure) * len(scores)]:
+        kept[lane].append(j)
+    return {lane: sorted(own) for lane, own in kept.items()}

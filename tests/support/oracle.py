@@ -1,6 +1,13 @@
 """Stock transformers with no cache at all, and the evicted tokens masked."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
+from transformers import AttentionInterface
+from transformers.models.llama.modeling_llama import rotate_half
+
+from kvsift.hf.prompt_pass import PromptPass
 
 
 def attention_modules(model):
@@ -11,7 +18,50 @@ def snapshot(model, cache, seen, row=0):
     """A cut: how many tokens had been seen, and which of them each layer's heads kept."""
     layers = range(len(attention_modules(model)))
     kept = [cache.kept_positions(layer, row).tolist() for layer in layers]
-    return seen, [[{at for at in head if at < seen} for head in layer] for layer in kept]
+    return seen, [[{at for at in head if 0 <= at < seen} for head in layer] for layer in kept]
+
+
+@contextmanager
+def every_cut():
+    """Gives a list that grows by a snapshot at each cut, also within a prompt or an answer."""
+    cuts, settle = [], PromptPass.settle
+
+    def noting(self, index, *rest):
+        settle(self, index, *rest)
+        if index == len(self._shapes) - 1:
+            kept = [lanes.entries().positions.tolist() for lanes in self.row.layers]
+            cuts.append((len(self.row.ids), [[set(h) - {-1} for h in layer] for layer in kept]))
+
+    with mock.patch.object(PromptPass, "settle", noting):
+        yield cuts
+
+
+def renumbered_logits(model, ids, cuts):
+    """For a Llama. Each query sees what was then held, rotated as if nothing lay between."""
+    everywhere = torch.arange(ids.shape[1])[None]
+    cos, sin = (part[0] for part in model.model.rotary_emb(torch.zeros(1), everywhere))
+
+    def turned(vectors, at):
+        return (vectors * cos[at] + rotate_half(vectors) * sin[at]) / cos[0]
+
+    def attention(module, query, key, value, mask, scaling, **_):
+        output, group = torch.zeros_like(query), query.shape[1] // key.shape[1]
+        for now in range(ids.shape[1]):
+            seen, kept = max(
+                (c for c in cuts if c[0] <= now), key=lambda c: c[0], default=(0, None)
+            )
+            for head in range(key.shape[1]):
+                held = sorted(kept[module.layer_idx][head] if kept else [])
+                held += range(seen, now + 1)
+                own = slice(head * group, (head + 1) * group)
+                keys = turned(key[0, head, held], slice(len(held)))
+                logits = turned(query[0, own, now], len(held) - 1) @ keys.T * scaling
+                output[0, own, now] = logits.softmax(dim=-1) @ value[0, head, held]
+        return output.transpose(1, 2), None
+
+    AttentionInterface.register("renumbered", attention)
+    with mock.patch.object(model.config, "_attn_implementation_internal", "renumbered"):
+        return model(ids, position_ids=0 * everywhere, use_cache=False).logits
 
 
 def masked_run(model, ids, cuts, **options):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvsift.cache.entries import Entries
+from kvsift.cache.entries import HOLE, Entries
 from kvsift.cache.rule import Rule
 
 # Attention weights held at once: sized for a CPU's last cache, and to keep a GPU busy.
@@ -27,25 +27,26 @@ def attend(queries: Tensor, entries: Entries, rule: Rule, received: Tensor | Non
     if fused and rule.window is None and queries.is_cpu and same_dim:
         return _after_a_past(queries, entries, rule).permute(2, 0, 1, 3)
     output = queries.new_empty(new, heads, group, entries.values.shape[-1])
-    # Head by head, so that a block is many queries tall and its products run at full speed.
-    for head in range(heads):
-        own = slice(head, head + 1)
-        lane = Entries(*(part[own].contiguous() for part in entries))
-        lane_rule = (
-            rule if rule.sinks is None else rule._replace(sinks=rule.sinks.chunk(heads)[head])
-        )
-        for rows, columns in _blocks(queries, entries.tokens, rule):
-            block, seen = queries[own, :, rows], lane.span(columns.start, columns.stop)
-            if fused:
-                visible = _visible(block.shape[2], seen.positions, rule)
-                output[rows, head] = _fused(block, seen, rule, visible)[0].transpose(0, 1)
-                continue
-            weights = attention_weights(block, seen, lane_rule)[0].flatten(0, 1)
-            mixed = weights.to(queries.dtype) @ seen.values[0]  # [group * rows, dim]
-            output[rows, head] = mixed.unflatten(0, (group, -1)).transpose(0, 1)
-            if received is not None:
-                received[head, columns].add_(weights.sum(dim=0), alpha=1 / group)
+    for head, rows, columns, block, seen, own_rule in _in_blocks(queries, entries, rule):
+        if fused:
+            visible = _visible(block.shape[2], seen.positions, rule)
+            output[rows, head] = _fused(block, seen, rule, visible)[0].transpose(0, 1)
+            continue
+        weights = attention_weights(block, seen, own_rule)[0].flatten(0, 1)
+        mixed = weights.to(queries.dtype) @ seen.values[0]  # [group * rows, dim]
+        output[rows, head] = mixed.unflatten(0, (group, -1)).transpose(0, 1)
+        if received is not None:
+            received[head, columns].add_(weights.sum(dim=0), alpha=1 / group)
     return output
+
+
+def strongest_attention(queries: Tensor, entries: Entries, rule: Rule) -> Tensor:
+    """[heads, tokens], float32: the most that each key gets from any query of its group."""
+    strongest = torch.zeros_like(entries.positions, dtype=torch.float32)
+    for head, _, columns, block, seen, own_rule in _in_blocks(queries, entries, rule):
+        most = attention_weights(block, seen, own_rule).amax(dim=(0, 1, 2))
+        strongest[head, columns].clamp_(min=most)
+    return strongest
 
 
 def attention_weights(queries: Tensor, entries: Entries, rule: Rule) -> Tensor:
@@ -53,8 +54,8 @@ def attention_weights(queries: Tensor, entries: Entries, rule: Rule) -> Tensor:
     group, new = queries.shape[1:3]
     logits = (queries * rule.scale).flatten(1, 2) @ entries.keys.to(queries.dtype).mT
     logits = rule.capped(logits).unflatten(1, (group, new))
-    # Without a sliding window, only the queries' own tokens can be hidden.
-    masked = slice(-new if rule.window is None else 0, None)
+    # Without a sliding window or holes, only the queries' own tokens can be hidden.
+    masked = slice(-new if rule.window is None and not rule.holes else 0, None)
     logits[..., masked].masked_fill_(~_visible(new, entries.positions[:, masked], rule), -torch.inf)
     return rule.softmax(logits, in_place=True)
 
@@ -81,19 +82,44 @@ def _after_a_past(queries: Tensor, entries: Entries, rule: Rule) -> Tensor:
     """Attend to the past and to the new tokens apart, which needs no mask, and merge the two."""
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     group, new = queries.shape[1:3]
-    keys, values, _ = (part[:, None] for part in entries.span(0, -new))
-    behind, behind_mass = flash(queries.flatten(1, 2)[:, None], keys, values, scale=rule.scale)
+    keys, values, positions = (part[:, None] for part in entries.span(0, -new))
+    mask = None
+    if rule.holes:
+        mask = keys.new_zeros(positions.shape).masked_fill_(positions == HOLE, -torch.inf)[:, None]
+    behind, behind_mass = flash(
+        queries.flatten(1, 2)[:, None], keys, values, attn_mask=mask, scale=rule.scale
+    )
     own = _shared(entries.span(-new), queries)
     among, among_mass = flash(queries, *own, is_causal=True, scale=rule.scale)
     share = torch.sigmoid(behind_mass.reshape(-1, group, new) - among_mass)[..., None]
     return among.float().lerp_(behind.reshape(among.shape).float(), share).to(queries.dtype)
 
 
+def weights_per_block(device: torch.device) -> int:
+    return _WEIGHTS_PER_BLOCK.get(device.type, _WEIGHTS_PER_GPU_BLOCK)
+
+
+def _in_blocks(
+    queries: Tensor, entries: Entries, rule: Rule
+) -> Iterator[tuple[int, slice, slice, Tensor, Entries, Rule]]:
+    """Head by head, so that a block is many queries tall and its products run at full speed."""
+    heads = len(queries)
+    for head in range(heads):
+        own = slice(head, head + 1)
+        lane = Entries(*(part[own].contiguous() for part in entries))
+        own_rule = (
+            rule if rule.sinks is None else rule._replace(sinks=rule.sinks.chunk(heads)[head])
+        )
+        for rows, columns in _blocks(queries, entries.tokens, rule):
+            seen = lane.span(columns.start, columns.stop)
+            yield head, rows, columns, queries[own, :, rows], seen, own_rule
+
+
 def _blocks(queries: Tensor, tokens: int, rule: Rule) -> Iterator[tuple[slice, slice]]:
     """Yield blocks of queries, each with the slots that it might see."""
     group, new = queries.shape[1:3]
     reach = min(tokens, rule.window or tokens)
-    room = _WEIGHTS_PER_BLOCK.get(queries.device.type, _WEIGHTS_PER_GPU_BLOCK)
+    room = weights_per_block(queries.device)
     # A multiple of 8 divides evenly among threads and vector lanes.
     height = max(8, min(room // (group * reach), max(reach, 64)) // 8 * 8)
     past = tokens - new

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvsift.cache.entries import HOLE
+
 
 class Rule(NamedTuple):
     scale: float
@@ -13,6 +15,8 @@ class Rule(NamedTuple):
     softcap: float | None = None
     sinks: Tensor | None = None
     """[query heads]: logits that take a share of the softmax and have no value."""
+    holes: bool = False
+    """Whether some of the keys are holes, which nothing sees."""
 
     @property
     def fusable(self) -> bool:
@@ -24,7 +28,7 @@ class Rule(NamedTuple):
         visible = key_positions <= query_positions
         if self.window is not None:
             visible = visible & (key_positions > query_positions - self.window)
-        return visible
+        return visible & (key_positions != HOLE) if self.holes else visible
 
     def capped(self, logits: Tensor) -> Tensor:
         """Scaled logits -> float32, under the soft cap."""

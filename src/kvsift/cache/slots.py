@@ -6,13 +6,13 @@ short one is never padded to the longest.
 
 import math
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvsift.cache.entries import Entries
+from kvsift.cache.lanes import Lanes, Pool
 
 PAGE = 16
 EMPTY = torch.iinfo(torch.int32).max  # Later than any query, so the causal mask hides it.
@@ -36,23 +36,24 @@ class Pages(NamedTuple):
 
 
 class Slots:
-    def __init__(self, rows: Sequence[Entries], room: int = 0) -> None:
+    def __init__(self, rows: Sequence[Lanes], room: int = 0) -> None:
         """Copy `rows` in, with at least `room` free slots in each lane."""
-        self.heads = rows[0].keys.shape[0]
+        self._heads = len(rows[0].counts)
         self._capacities = [
-            math.ceil((row.tokens + room) / PAGE) * PAGE if room else row.tokens for row in rows
+            math.ceil((count + room) / PAGE) * PAGE if room else count
+            for row in rows
+            for count in row.counts
         ]
-        size = self.heads * sum(self._capacities)
-        keys, values, positions = rows[0]
+        *self._starts, size = accumulate(self._capacities, initial=0)
+        keys, values, positions = rows[0].pool
         # Zeros, since a masked slot is still multiplied, and must not hold a NaN.
-        self._pool = (
+        self._pool = Pool(
             keys.new_zeros(size, keys.shape[-1]),
             values.new_zeros(size, values.shape[-1]),
             positions.new_full((size,), EMPTY),
         )
         for index, row in enumerate(rows):
-            for target, source in zip(self.row(index, row.tokens), row, strict=True):
-                target.copy_(source)
+            self.row(index, row.counts).fill(row)
 
     @property
     def kv_bytes(self) -> int:
@@ -62,26 +63,25 @@ class Slots:
     def position_bytes(self) -> int:
         return self._pool[2].untyped_storage().nbytes()
 
-    def row(self, index: int, tokens: int) -> Entries:
-        """A view of the first `tokens` slots of each of a row's lanes."""
-        start = self.heads * sum(self._capacities[:index])
-        stop = start + self.heads * self._capacities[index]
-        lanes = (part[start:stop].unflatten(0, (self.heads, -1)) for part in self._pool)
-        return Entries(*lanes).span(0, tokens)
+    def row(self, index: int, counts: tuple[int, ...]) -> Lanes:
+        """A view of the first slots of each of a row's lanes."""
+        starts = self._starts[index * self._heads : (index + 1) * self._heads]
+        return Lanes(self._pool, tuple(starts), counts)
 
     def permute(self, order: Sequence[int]) -> None:
-        """Move rows of equal capacity among each other, in place."""
-        sizes = [self.heads * capacity for capacity in self._capacities]
+        """Move rows of equal capacities among each other, in place."""
+        firsts = range(0, len(self._capacities), self._heads)
+        sizes = [sum(self._capacities[first : first + self._heads]) for first in firsts]
         for part in self._pool:
             rows = part.split(sizes)
             part.copy_(torch.cat([rows[index] for index in order]))
 
     def pages(self, evicted: Sequence[int]) -> Pages:
-        """`evicted` counts, for each row, the tokens seen that this layer no longer holds."""
+        """`evicted` counts, for each lane, the tokens seen that it no longer holds."""
         device = self._pool[0].device
-        capacities = torch.tensor(self._capacities).repeat_interleave(self.heads)
-        starts = capacities.cumsum(0) - capacities
-        offsets = starts - torch.tensor(evicted).repeat_interleave(self.heads)
+        capacities = torch.tensor(self._capacities)
+        starts = torch.tensor(self._starts)
+        offsets = starts - torch.tensor(evicted)
         size, table = self._capacities[0], None
         if len(set(self._capacities)) > 1:
             size, counts = PAGE, capacities // PAGE
@@ -89,7 +89,7 @@ class Slots:
             padding = nth >= counts[:, None]
             pages = (starts[:, None] // PAGE + nth).masked_fill(padding, 0)
             owners = torch.repeat_interleave(counts)
-            runs = tuple((len(list(same)), slots) for slots, same in groupby(capacities.tolist()))
+            runs = tuple((len(list(same)), slots) for slots, same in groupby(self._capacities))
             table = PageTable(owners.to(device), pages.to(device), padding.to(device), runs)
         keys, values, positions = (part.unflatten(0, (-1, size)).detach() for part in self._pool)
         return Pages(keys, values, positions, offsets.to(device), table)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvsift.cache.eight_bit import encoded, restored
 from kvsift.cache.rule import Rule
 from kvsift.cache.slots import PAGE, Pages, PageTable
 
@@ -23,6 +24,9 @@ def attend_step(
     lanes = rows * heads
     now = now[:, None].expand(rows, heads).reshape(lanes)
     _store(pages, key.reshape(lanes, -1), value.reshape(lanes, -1), now)
+    pages = pages._replace(
+        keys=restored(pages.keys, query.dtype), values=restored(pages.values, query.dtype)
+    )
     # A group's query heads stand where the tokens would, so keys are never expanded.
     queries = query.reshape(lanes, -1, query.shape[-1])
     if pages.table is not None and _runs_are_long(pages, pages.table, rule):
@@ -74,6 +78,8 @@ def computed_once(tensor: Tensor) -> Tensor:
 
 def _store(pages: Pages, keys: Tensor, values: Tensor, now: Tensor) -> None:
     slots = pages.offsets + now
+    if pages.keys.dtype == torch.int8:
+        keys, values = encoded(keys), encoded(values)
     for part, new in ((pages.keys, keys), (pages.values, values), (pages.positions, now)):
         part.flatten(0, 1).index_copy_(0, slots, new.to(part.dtype))
 

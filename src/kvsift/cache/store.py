@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
+from statistics import mean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvsift.cache.entries import Entries, Row, common_length
+from kvsift.cache.lanes import Lanes
+from kvsift.cache.row import Row, common_length
 from kvsift.cache.slots import Pages, Slots
 from kvsift.errors import KvsiftError
 
@@ -20,6 +23,7 @@ class Runway:
 
     layers: list[Pages]
     now: Tensor  # [rows], int32: the next token's position
+    shifts: Tensor  # [rows], int32: how much less the model takes that to be
     steps_left: int
     replays: dict[object, Any] = field(default_factory=dict)
     """What a compiled step has prepared for these addresses. It goes when they do."""
@@ -29,10 +33,14 @@ class Store:
     def __init__(self, rows: Sequence[Row]) -> None:
         """Copy `rows` in at their exact size, emptying them layer by layer to keep the peak low."""
         self.seen = [len(row.ids) for row in rows]
-        self._settled = [row.settled for row in rows]
+        self.settled = [row.settled for row in rows]
+        self.shifts = [row.shift for row in rows]
         self._ids = [list(row.ids) for row in rows]
         self._unrecorded: list[Tensor] = []  # Decoded tokens stay on the device until needed.
-        self._evicted = [[len(row.ids) - held.tokens for held in row.layers] for row in rows]
+        self._evicted = [
+            [[len(row.ids) - count for count in lanes.counts] for lanes in row.layers]
+            for row in rows
+        ]
         self._runway: Runway | None = None
         self._layers: list[Slots] = []
         distinct = {id(row): row for row in rows}.values()
@@ -49,18 +57,20 @@ class Store:
     def position_bytes(self) -> int:
         return sum(slots.position_bytes for slots in self._layers)
 
-    def held(self, row: int) -> list[int]:
-        """Tokens per head in each layer."""
-        return [self.seen[row] - evicted for evicted in self._evicted[row]]
+    def held(self, row: int) -> float:
+        """Tokens per head, on average over the layers."""
+        evicted = mean(Fraction(sum(own), len(own)) for own in self._evicted[row])
+        return float(self.seen[row] - evicted)
 
-    def entries(self, row: int, layer: int) -> Entries:
-        return self._layers[layer].row(row, self.seen[row] - self._evicted[row][layer])
+    def lanes(self, row: int, layer: int) -> Lanes:
+        counts = tuple(self.seen[row] - evicted for evicted in self._evicted[row][layer])
+        return self._layers[layer].row(row, counts)
 
     def row(self, index: int) -> Row:
         """A view of one row."""
         self._record()
-        layers = [self.entries(index, layer) for layer in range(len(self._layers))]
-        return Row(self._ids[index], self._settled[index], layers)
+        layers = [self.lanes(index, layer) for layer in range(len(self._layers))]
+        return Row(self._ids[index], self.settled[index], layers, self.shifts[index])
 
     def rows_for(self, batch: int) -> list[Row | None]:
         """What each row of a batch continues. `generate` repeats rows for beams and samples."""
@@ -85,7 +95,7 @@ class Store:
 
     def reordered(self, order: Sequence[int]) -> "Store":
         """Like `selected`, but in place where the shapes allow, as they do between beams."""
-        shapes = list(zip(self.seen, self._settled, self._evicted, strict=True))
+        shapes = list(zip(self.seen, self.settled, self.shifts, self._evicted, strict=True))
         if [shapes[index] for index in order] != shapes:
             return self.selected(order)
         self._record()
@@ -100,10 +110,11 @@ class Store:
             self._runway = None  # Its views would keep the old storage alive.
             pages, rows = [], range(len(self.seen))
             for layer in range(len(self._layers)):
-                self._layers[layer] = Slots([self.entries(row, layer) for row in rows], steps)
-                pages.append(self._layers[layer].pages([self._evicted[row][layer] for row in rows]))
-            now = torch.tensor(self.seen, dtype=torch.int32, device=pages[0].keys.device)
-            self._runway = Runway(pages, now, steps)
+                self._layers[layer] = Slots([self.lanes(row, layer) for row in rows], steps)
+                evicted = [count for row in rows for count in self._evicted[row][layer]]
+                pages.append(self._layers[layer].pages(evicted))
+            now, shifts = map(pages[0].positions.new_tensor, (self.seen, self.shifts))
+            self._runway = Runway(pages, now, shifts, steps)
         return self._runway
 
     def advance(self, runway: Runway, tokens: Tensor) -> None:

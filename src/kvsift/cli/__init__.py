@@ -12,6 +12,7 @@ from kvsift.cli import gate
 from kvsift.cli.ask import ask
 from kvsift.cli.evaluate import evaluate
 from kvsift.cli.explain import explain
+from kvsift.cli.plan import plan
 from kvsift.cli.repeat import repeat
 from kvsift.cli.report import report
 from kvsift.cli.terminal import say
@@ -20,6 +21,7 @@ from kvsift.errors import KvsiftError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(ask)
+app.command()(plan)
 app.command()(repeat)
 app.command("eval")(evaluate)
 app.command()(report)

@@ -2,34 +2,34 @@
 
 import dataclasses
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import layer_progress, say, write
 from kvsift.keep.budget import Budget
+from kvsift.keep.mode import Mode
 from kvsift.reader.settings import DEFAULT_MAX_NEW_TOKENS, Options, Settings
 from kvsift.text_files import read_text
 from kvsift.units import size
 
 if TYPE_CHECKING:
     from kvsift import Answer
-
-_POLICY_HELP = (
-    "full, snapkv, pyramidkv, h2o, knorm, cake, streaming, random or module:scorer, with or without"
-    " graphkv: before it. Options go in brackets: 'graphkv(rounds=2):snapkv(window=64)'."
-    " The default is graphkv:snapkv, or full with --repeat and no --budget."
-)
-_BUDGET_HELP = "Tokens per KV head (512), a fraction of the prompt (0.25) or bytes (256MiB)."
+    from kvsift.hf.loading import Checkpoint
+    from kvsift.keep.policy import Policy
 
 
 def ask(
     file: Annotated[str, Argument(metavar="FILE", help="A text file, or - for standard input.")],
     question: Annotated[str, Argument(metavar="QUESTION")],
     model: shared.Model,
-    policy: Annotated[str | None, Option(help=_POLICY_HELP)] = None,
-    budget: Annotated[str | None, Option(help=_BUDGET_HELP)] = None,
+    policy: shared.Policy = None,
+    budget: shared.Budget = None,
+    chunk: shared.Chunk = None,
+    hold: shared.Hold = False,
+    renumber: shared.Renumber = False,
+    cache_bits: shared.CacheBits = None,
     repeat: Annotated[str | None, Option(help=shared.REPEAT_HELP)] = None,
     tau: shared.Tau = None,
     selector: shared.Selector = None,
@@ -62,6 +62,7 @@ def ask(
     )
     # The checks run from the cheapest to the dearest, and all before the weights load.
     Settings.of(options)
+    mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
     if budget is not None:
         Budget.parse(budget)
     method = shared.method_of(
@@ -72,10 +73,11 @@ def ask(
     from kvsift.reader.plan import Plan
 
     with shared.scorers_here():
-        plan = Plan.of(policy, budget, method)
+        plan = Plan.of(policy, budget, method, mode)
 
     from kvsift import Reader
     from kvsift.cli.checks import check_policy, check_prompt
+    from kvsift.hf.chunks import LONGEST_GUIDE
     from kvsift.hf.prompts import user_message
     from kvsift.hf.tuning import decoder_layers
 
@@ -89,11 +91,13 @@ def ask(
         dtype=dtype,
         evicts=plan.evicts,
     )
-    tokens = check_prompt(checkpoint, plan.method, lambda prompts: prompts.turn([message]))
+    tokens = check_prompt(checkpoint, plan.method, lambda prompts: prompts.turn([message]), mode)
     check_policy(checkpoint, plan.policy)
 
     say(f"Loading {model}")
     loaded = checkpoint.load()
+    if mode.chunk is None and repeat is None:
+        mode = _chunked_if_need_be(checkpoint, loaded, plan.policy, tokens)
     reader = Reader(
         loaded,
         checkpoint.tokenizer,
@@ -101,15 +105,38 @@ def ask(
         budget=budget,
         repeat=plan.method,
         compile=compile,
+        **dataclasses.asdict(mode),
     )
     if compile:
         say("Compiling the decode step (cached on disk for the next run)")
     warmup_s = reader.warm_up() if num_beams == 1 else 0.0
-    with layer_progress(f"Reading {tokens:,} tokens", decoder_layers(loaded)):
+    calls = max(1, (tokens - LONGEST_GUIDE) // mode.chunk) if mode.chunk else 1
+    with layer_progress(f"Reading {tokens:,} tokens", decoder_layers(loaded), calls):
         answer = reader.ask(text, question, on_text=None if as_json else write, **options)
     answer = dataclasses.replace(answer, warmup_s=warmup_s + answer.warmup_s)
     write(_as_json(answer) + "\n" if as_json else "\n")
     _report(answer)
+
+
+def _chunked_if_need_be(
+    checkpoint: "Checkpoint", model: Any, policy: "Policy", tokens: int
+) -> Mode:
+    from kvsift.hf.footprint import Sizes, chunked_to_fit, footprint
+    from kvsift.hf.free_memory import free_bytes
+    from kvsift.hf.running import input_device
+
+    device = input_device(model)
+    sizes, free = Sizes.of(checkpoint.config, checkpoint.dtype, device), free_bytes(device)
+    if sizes is None or free is None:
+        return policy.mode
+    mode = chunked_to_fit(sizes, policy, tokens, free)
+    if mode.chunk:
+        whole = size(footprint(sizes, policy, tokens).peak)
+        say(
+            f"Read whole, the prompt would take about {whole} of the {size(free)} that is free. "
+            f"Reading it in chunks of {mode.chunk:,}."
+        )
+    return mode
 
 
 def _as_json(answer: "Answer") -> str:

@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 
+import torch
+
+from kvsift.hf.footprint import Sizes
 from kvsift.hf.identity import Identity
 from kvsift.hf.loading import Checkpoint
 from kvsift.hf.prompts import Prompts, Turn
-from kvsift.hf.support import Context, configured_bytes_per_token
+from kvsift.hf.suits import require_room
+from kvsift.hf.support import Context
+from kvsift.keep.mode import PLAIN, Mode
 from kvsift.keep.policy import Policy
 from kvsift.repeat.layout import Planner
 from kvsift.repeat.lingua import open_compressor
@@ -15,12 +20,14 @@ from kvsift.repeat.selectors import gate_for
 _HUGE_TEXT = 2_000_000  # Characters. The start of a larger text may settle that it does not fit.
 
 
-def check_prompt(checkpoint: Checkpoint, method: Method, turn_of: Callable[[Prompts], Turn]) -> int:
+def check_prompt(
+    checkpoint: Checkpoint, method: Method, turn_of: Callable[[Prompts], Turn], mode: Mode = PLAIN
+) -> int:
     """Returns the prompt's tokens, without its repetition."""
-    context = Context.of(checkpoint.config)
+    context = Context.of(checkpoint.config).under(mode)
     planner = Planner(method, checkpoint.tokenizer, context)
     turn = turn_of(planner.prompts)
-    if len(turn.text) > _HUGE_TEXT:
+    if len(turn.text) > _HUGE_TEXT and context.length is not None:
         context.require_fits(len(turn.encode(turn.text[:_HUGE_TEXT])), counted_all=False)
     tokens = len(planner.lay_out(turn).plain)
     check_method(checkpoint, method)
@@ -35,5 +42,6 @@ def check_method(checkpoint: Checkpoint, method: Method) -> None:
 
 
 def check_policy(checkpoint: Checkpoint, policy: Policy) -> None:
-    if per_token := configured_bytes_per_token(checkpoint.config, checkpoint.dtype.itemsize):
-        policy.check_bytes(per_token)
+    if sizes := Sizes.of(checkpoint.config, checkpoint.dtype, torch.device("cpu")):
+        per_token = sizes.token_bytes(policy.mode.cache_bits)
+        require_room(policy, Context.of(checkpoint.config), per_token)

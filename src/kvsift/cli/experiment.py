@@ -32,6 +32,9 @@ class Experiment:
     policy: list[str]
     budget: list[str]
     repeat: list[str]
+    chunk: list[str]
+    cache_bits: list[str]
+    hold: bool
     data: Path | None
     samples: int | None
     seed: int
@@ -63,7 +66,7 @@ class Experiment:
             raise KvsiftError("Name a model with --model.")
         from kvsift.evaluate.manifest import Manifest
         from kvsift.evaluate.runner import Runner
-        from kvsift.evaluate.settings import sweep
+        from kvsift.evaluate.settings import modes, sweep
         from kvsift.evaluate.sweep import Conditions
         from kvsift.evaluate.tasks import catalogue
         from kvsift.evaluate.tasks.source import Source
@@ -73,7 +76,8 @@ class Experiment:
 
         named = catalogue.named(self.tasks)
         with shared.scorers_here():
-            settings = sweep(self.policy, self.budget, self.repeat)
+            each_mode = modes(self.chunk, self.cache_bits, self.hold)
+            settings = sweep(self.policy, self.budget, self.repeat, each_mode)
         folder = RunFolder(self.output)
         folder.require_ours()
         earlier = folder.manifest() or {"settings": {}}

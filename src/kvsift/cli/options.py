@@ -26,6 +26,20 @@ WorkerCount = Annotated[
     int | None, Option(help="With --ray. By default, one for each GPU or node.")
 ]
 
+_POLICY_HELP = (
+    "full, snapkv, pyramidkv, h2o, knorm, cake, tova, keydiff, expected-attention, kvzip,"
+    " streaming, random or module:scorer, alone or behind graphkv:, ada: or global:. Options go in"
+    " brackets: 'graphkv(rounds=2):snapkv(window=64)'. The default is graphkv:snapkv, or full with"
+    " --repeat and no --budget."
+)
+_BUDGET_HELP = "Tokens per KV head (512), a fraction of the prompt (0.25) or bytes (256MiB)."
+Policy = Annotated[str | None, Option(help=_POLICY_HELP)]
+Budget = Annotated[str | None, Option(help=_BUDGET_HELP)]
+Chunk = Annotated[int | None, Option(help="Evict after each so many tokens, to bound memory.")]
+Hold = Annotated[bool, Option("--hold", help="Evict while decoding too, to hold the budget.")]
+Renumber = Annotated[bool, Option("--renumber", help="Read past the model's context, in chunks.")]
+CacheBits = Annotated[int | None, Option(help="8 stores what is kept in 8 bits.")]
+
 REPEAT_HELP = f"{', '.join(METHODS)}. Options go in brackets, or in the flags below."
 Tau = Annotated[float | None, Option(help="The share of the prompt to repeat (0.15).")]
 Selector = Annotated[str | None, Option(help=f"What picks the tokens: {', '.join(SELECTORS)}.")]

@@ -33,7 +33,7 @@ def write(text: str, exact: bool = False) -> None:
 
 
 @contextmanager
-def layer_progress(label: str, layers: Sequence[Any]) -> Iterator[None]:
+def layer_progress(label: str, layers: Sequence[Any], calls: int) -> Iterator[None]:
     """On a terminal, a bar that fills as the prompt passes the layers and then disappears."""
     if not (sys.stderr.isatty() and layers):
         say(label)
@@ -43,7 +43,7 @@ def layer_progress(label: str, layers: Sequence[Any]) -> Iterator[None]:
     from rich.progress import Progress
 
     bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-    task = bar.add_task(label, total=len(layers))
+    task = bar.add_task(label, total=calls * len(layers))
     with ExitStack() as showing:
 
         def advance(*_: Any) -> None:

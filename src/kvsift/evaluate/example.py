@@ -5,7 +5,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 
-from kvsift.cache.entries import common_length
+from kvsift.cache.row import common_length
 from kvsift.hf.prompts import Content, Prompts, Turn
 
 

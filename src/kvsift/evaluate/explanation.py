@@ -21,7 +21,7 @@ from kvsift.repeat.repeater import Repeater
 ROUNDS = 4  # From 0, as in the paper's figure.
 
 Kept = list[Tensor]
-"""For each layer, [heads, kept] positions."""
+"""For each layer, [heads, kept] positions. A head that keeps fewer begins with -1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ def explain(
     if isinstance(scorer, GraphKV):
         rounds = (dataclasses.replace(scorer, rounds=count) for count in range(ROUNDS))
         policies += [Policy(each, policy.budget) for each in rounds]
-    batch = empty_batch(model, policy, compile=False, evicts=True)
+    batch = empty_batch(model, policy, compile=False, evicts=True, prompts=repeater.planner.prompts)
     assert isinstance(batch, SiftedBatch)
     assert scorer is not None
     assert repeater.selector is not None
@@ -67,8 +67,9 @@ def explain(
             reading.look(layout.stem, Wanted())
         repeated = repeater.rewrite(layout, reading.look).positions
         (full, *rows), _ = reading.cut([Prompt(ids, each) for each in policies])
-    kept, *by_round = ([layer.positions.long().cpu() for layer in row.layers] for row in rows)
-    positions, (layer, head) = torch.arange(len(ids)), at
+    kept, *by_round = ([own.entries().positions.long().cpu() for own in r.layers] for r in rows)
+    plotted = full.layers[at[0]].entries()
+    positions, head = torch.arange(len(ids)), at[1]
     return Explanation(
         pieces=Splitter(tokenizer, set()).split(ids, range(len(ids))),
         tokens=len(ids),
@@ -76,6 +77,6 @@ def explain(
         by_round=by_round,
         protected=(positions >= len(ids) - scorer.window) | (positions < scorer.sinks),
         repeated=list(repeated),
-        keys=full.layers[layer].keys[head].float().cpu(),
-        key_positions=full.layers[layer].positions[head].long().cpu(),
+        keys=plotted.keys[head].float().cpu(),
+        key_positions=plotted.positions[head].long().cpu(),
     )

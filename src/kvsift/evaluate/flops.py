@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from kvsift.hf.footprint import configured_windows
 from kvsift.hf.watch import text_layers
 
 
@@ -15,23 +16,29 @@ class Flops:
         self._per_token = [2 * _weights_used(layer, active) for layer in layers]
         self.head = 2 * config.hidden_size * config.vocab_size
         """For one token's logits."""
-        window = getattr(config, "sliding_window", None)
-        default = "sliding_attention" if window else "full_attention"
-        kinds = getattr(config, "layer_types", None) or [default] * len(layers)
+        kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(layers)
         heads = getattr(config, "num_attention_heads", 0)
         # Layers of some models differ in it, and then the configuration has no one answer.
         dim = vars(config).get("head_dim") or config.hidden_size // max(1, heads)
         self._per_pair = [4 * heads * dim * k.startswith(("full", "sliding")) for k in kinds]
-        self._windows = [window if kind == "sliding_attention" else None for kind in kinds]
+        self._windows = configured_windows(config)
 
     def reading(self, tokens: int, layers: int | None = None) -> int:
         """Through the first `layers`, or through all and then the last token's logits."""
-        total = self.head if layers is None else 0
+        return (self.head if layers is None else 0) + self.passing(tokens, 0, layers)
+
+    def passing(self, tokens: int, past: int, layers: int | None = None) -> int:
+        """Through the layers, behind a cache of `past` tokens."""
+        total = 0
         for at in range(layers or len(self._per_token)):
-            reach = min(tokens, self._windows[at] or tokens)
-            pairs = reach * (reach + 1) // 2 + (tokens - reach) * reach
+            pairs = _pairs(past + tokens, self._windows[at]) - _pairs(past, self._windows[at])
             total += self._per_token[at] * tokens + self._per_pair[at] * pairs
         return total
+
+
+def _pairs(tokens: int, window: int | None) -> int:
+    reach = min(tokens, window or tokens)
+    return reach * (reach + 1) // 2 + (tokens - reach) * reach
 
 
 def _weights_used(layer: nn.Module, active_experts: int) -> int:

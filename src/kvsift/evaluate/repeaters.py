@@ -1,17 +1,15 @@
-"""Each setting's repeater, and what its choosing costs beyond the one reading."""
+"""Each setting's repeater."""
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
-from kvsift.evaluate.flops import Flops
 from kvsift.evaluate.settings import Setting
 from kvsift.hf.drafts import Look, Prompt
 from kvsift.hf.loading import Checkpoint
 from kvsift.hf.running import input_device
 from kvsift.hf.support import Context
 from kvsift.repeat.layout import Layout, Planner
-from kvsift.repeat.methods import Lingua, LinguaOfFull, Method, PartRep, Summary
+from kvsift.repeat.methods import Method, PartRep
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.rewrite import rewritten
 from kvsift.repeat.selectors import Scores, Selector
@@ -56,25 +54,3 @@ def _repeater(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeater:
 
 def selector_of(repeater: Repeater) -> Selector | None:
     return (repeater.picker if isinstance(repeater, Borrowed) else repeater).selector
-
-
-def prefill_flops(loaded: Loaded, repeater: Repeater, layout: Layout, result: Rewritten) -> int:
-    def flops_of(model: Any) -> Flops:
-        return loaded.once(("flops", model), lambda: Flops(model))
-
-    method, prompt = repeater.planner.method, len(layout.plain)
-    own, selector = flops_of(loaded.model), selector_of(repeater)
-    total = own.reading(len(result.prompt.ids))
-    if selector is not None:
-        picker = own
-        if isinstance(repeater, Borrowed):
-            picker = flops_of(repeater.picker.model)
-            total += picker.reading(prompt, max(selector.wanted.layers, default=None))
-        total += picker.head * prompt * selector.wanted.losses
-    elif isinstance(method, Summary):
-        total += own.reading(prompt + result.repeated_tokens) + own.head * result.repeated_tokens
-    elif isinstance(method, Lingua):
-        compressor = flops_of(repeater.compress.model)
-        tokens = prompt * (1 + isinstance(method, LinguaOfFull))
-        total += compressor.reading(tokens) + compressor.head * tokens
-    return total

@@ -1,5 +1,6 @@
 """The settings of a sweep, and the text that lists them."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from itertools import product
 
 from kvsift.errors import KvsiftError
 from kvsift.keep.budget import DEFAULT_BUDGET
+from kvsift.keep.mode import PLAIN, Mode
 from kvsift.keep.policy import DEFAULT_POLICY
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import PartRep, parse_method
@@ -24,12 +26,15 @@ class Setting:
     policy: str = "full"
     budget: str | None = None
     repeat: str = "none"
+    mode: Mode = PLAIN
 
     @property
     def label(self) -> str:
         keeping = "" if self.budget is None else f"{self.policy}@{self.budget}"
         repeating = "" if self.repeat == "none" else f"repeat:{self.repeat}"
-        return f"{keeping} {repeating}".strip() or "full"
+        options = [f"{name}={getattr(self.mode, name)}".lower() for name in self.mode.in_use]
+        named = f"{keeping} {repeating}".strip() or "full"
+        return f"{named} with({','.join(options)})" if options else named
 
     @property
     def picker(self) -> str | None:
@@ -39,13 +44,15 @@ class Setting:
     @cached_property
     def plan(self) -> Plan:
         named = _PICKER.fullmatch(self.repeat)
-        plan = Plan.of(self.policy, self.budget, named["method"] if named else self.repeat)
+        method = named["method"] if named else self.repeat
+        plan = Plan.of(self.policy, self.budget, method, self.mode)
         if named and not isinstance(plan.method, PartRep):
             raise KvsiftError(f"Only partrep can have another model pick, not {self.repeat!r}.")
         return plan
 
-    def __reduce__(self) -> tuple[type, tuple[str, str | None, str]]:
-        return Setting, (self.policy, self.budget, self.repeat)  # A worker builds its own scorer.
+    def __reduce__(self) -> tuple[type, tuple[str, str | None, str, Mode]]:
+        # A worker builds its own scorer.
+        return Setting, (self.policy, self.budget, self.repeat, self.mode)
 
 
 FULL = Setting()
@@ -67,18 +74,35 @@ def _alternatives(item: str) -> list[str]:
     return [one for value in values for one in _alternatives(before + value + after)]
 
 
-def sweep(policies: Sequence[str], budgets: Sequence[str], repeats: Sequence[str]) -> list[Setting]:
+def modes(chunks: Sequence[str], cache_bits: Sequence[str], hold: bool) -> list[Mode]:
+    def numbers(option: str, texts: Sequence[str]) -> list[int | None]:
+        items = listed(texts) or ["none"]
+        if wrong := [item for item in items if not (item.isdecimal() or item == "none")]:
+            raise KvsiftError(f"{option} takes whole numbers or none, not {wrong[0]!r}.")
+        return [None if item == "none" else int(item) for item in items]
+
+    pairs = product(numbers("--chunk", chunks), numbers("--cache-bits", cache_bits))
+    return [Mode(chunk=chunk, cache_bits=bits, hold=hold) for chunk, bits in pairs]
+
+
+def sweep(
+    policies: Sequence[str],
+    budgets: Sequence[str],
+    repeats: Sequence[str],
+    modes: Sequence[Mode] = (PLAIN,),
+) -> list[Setting]:
     """Every combination, after the full cache. Raises for any that cannot be."""
     policies, budgets, repeats = map(listed, (policies, budgets, repeats))
     policies = policies or ["full" if repeats and not budgets else DEFAULT_POLICY]
     settings = [FULL]
-    for repeat, policy, budget in product(
-        repeats or ["none"], policies, budgets or [str(DEFAULT_BUDGET)]
+    for repeat, policy, budget, mode in product(
+        repeats or ["none"], policies, budgets or [str(DEFAULT_BUDGET)], modes
     ):
         repeat = "none" if repeat.lower() == "none" else repeat
         cuts_itself = not _PICKER.fullmatch(repeat) and parse_method(repeat).evicts
         if Plan.of(policy, budget, None).evicts and not cuts_itself:
-            settings.append(Setting(policy, budget, repeat))
+            settings.append(Setting(policy, budget, repeat, mode))
         else:
-            settings.append(Setting(repeat=repeat))
+            whole = PLAIN if cuts_itself else dataclasses.replace(mode, hold=False)
+            settings.append(Setting(repeat=repeat, mode=whole))
     return [setting for setting in dict.fromkeys(settings) if setting.plan]

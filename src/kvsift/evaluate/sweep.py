@@ -15,7 +15,8 @@ from kvsift.evaluate import metrics
 from kvsift.evaluate.answers import Answers, Reference
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import OUT_OF_MEMORY
-from kvsift.evaluate.repeaters import prefill_flops, repeater_of
+from kvsift.evaluate.prefill_cost import prefill_flops
+from kvsift.evaluate.repeaters import repeater_of
 from kvsift.evaluate.settings import FULL, Setting
 from kvsift.evaluate.trial import Posed, RefusedError, Together, Trial
 from kvsift.hf.batch import Batch, SiftedBatch
@@ -64,14 +65,14 @@ class Sweep:
         for trial in self._trials:
             try:
                 _ = trial.layout
+                trial.require_room_for_a_replay()
             except KvsiftError as error:
                 self._fail([trial], str(error))
         batch = self._trials[0].new_batch(self._loaded.model)
         # Some rotations depend on how a sequence was divided into calls, or on its batch.
         plain = batch.context.rope_switch is None and batch.context.rope_stretch is None
         if share and plain and isinstance(batch, SiftedBatch):
-            # What is repeated after an early cut depends on the cut.
-            shared = [t for t in self._left() if t.setting.repeat == "none" or not t.opening]
+            shared = [trial for trial in self._left() if trial.shares_a_reading]
             if not self._fits(lambda: self._all_at_once(batch, shared)):
                 self._fits(lambda: self._one_at_a_time(batch, self._left(shared)))
         for trial in self._left():
@@ -156,7 +157,5 @@ class Sweep:
                 "repeated_tokens": trial.rewritten.repeated_tokens,
                 "kept_tokens": held[row].kept_tokens,
                 "cache_bytes": held[row].cache_bytes,
-                "prefill_flops": prefill_flops(
-                    self._loaded, trial.repeater, trial.layout, trial.rewritten
-                ),
+                "prefill_flops": prefill_flops(self._loaded, trial, held[row].kept_tokens),
             }

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.cache.entries import Row
+from kvsift.cache.row import Row
 from kvsift.errors import KvsiftError
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import Setting
 from kvsift.hf.batch import Batch, SiftedBatch, empty_batch
 from kvsift.hf.drafts import Look, Prompt
+from kvsift.hf.replay import replay_size
 from kvsift.hf.shared import SharedReading, Sharing
 from kvsift.hf.watch import Wanted
 from kvsift.keep.scorer import Scorer
@@ -66,6 +67,26 @@ class Trial:
     def opening(self) -> list[int]:
         return self._posed.opening
 
+    @property
+    def shares_a_reading(self) -> bool:
+        """What is repeated after an early cut depends on the cut. A mode is a whole batch's."""
+        repeats = self.setting.repeat != "none"
+        return not (self.setting.mode.in_use or (repeats and self.opening))
+
+    @property
+    def question(self) -> int | None:
+        """Its tokens, with the start of the answer."""
+        prompts, example = self.repeater.planner.prompts, self.example
+        if not example.question.strip():
+            return None
+        return prompts.question_tokens(example.question + example.prefix)
+
+    def require_room_for_a_replay(self) -> None:
+        planner = self.repeater.planner
+        if "replayed" in self.setting.plan.policy.needs:
+            copies = 1 + (self.setting.repeat != "none")
+            replay_size(copies * len(self.layout.plain), planner.prompts, planner.context.length)
+
     def prompt(self, look: Look, earlier: Scores | None = None) -> Prompt:
         planner = self.repeater.planner
         try:
@@ -79,11 +100,11 @@ class Trial:
             raise RefusedError(str(error)) from error
         # A choice is read off the first logits, which would come from before the cut.
         ids = prompt.ids[:-1] if self.example.choices else prompt.ids
-        return Prompt(ids, prompt.policy or self.setting.plan.policy, prompt.forget)
+        return Prompt(ids, prompt.policy or self.setting.plan.policy, prompt.forget, self.question)
 
     def new_batch(self, model: Any) -> Batch:
         plan = self.setting.plan
-        return empty_batch(model, plan.policy, False, plan.evicts)
+        return empty_batch(model, plan.policy, False, plan.evicts, self.repeater.planner.prompts)
 
     def read_alone(self, batch: Batch) -> Tensor:
         """As the reader would. Returns [1, vocabulary] logits."""
@@ -92,7 +113,7 @@ class Trial:
         def opening(look: Look) -> Prompt:
             nonlocal earlier
             earlier = self.repeater.score_opening(look, self.opening)
-            return Prompt(self.opening)
+            return Prompt(self.opening, question=0)
 
         if self.opening:
             batch.read([opening])
@@ -131,7 +152,7 @@ class Together:
         """Make the batch hold these trials' rows. Returns [rows, vocabulary] logits."""
         self._batch.hold([])
         first_cuts = [
-            Prompt(trial.opening, self.prompts[trial].policy)
+            Prompt(trial.opening, self.prompts[trial].policy, question=0)
             if trial.opening
             else self.prompts[trial]
             for trial in trials

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kvsift.cache.entries import Row
+from kvsift.cache.row import Row
 from kvsift.cache.store import Store
 from kvsift.hf.cache import Cache, Stats
 from kvsift.hf.doors import opened, unwrap
 from kvsift.hf.drafts import Draft, Prompt
 from kvsift.hf.engine import Engine
 from kvsift.hf.generating import continuation, plain_search
+from kvsift.hf.prompts import Prompts
 from kvsift.hf.running import running
 from kvsift.hf.seam import CACHE_ARGUMENT
 from kvsift.hf.stock import Stock, StockReading, StockRow
@@ -66,16 +67,21 @@ class Batch(Protocol):
         """The seconds and the steps spent compiling so far."""
 
 
-def empty_batch(model: Any, policy: Policy, compile: bool, evicts: bool) -> Batch:
+def empty_batch(
+    model: Any, policy: Policy, compile: bool, evicts: bool, prompts: Prompts | None = None
+) -> Batch:
+    """A policy that replays the text needs `prompts`."""
     try:
         with opened(model) as engine:
-            return SiftedBatch(engine.new_cache(policy, compile))
+            cache = engine.new_cache(policy, compile)
     except CannotEvictError as error:
         if evicts:
             raise
         if compile:
             warnings.warn(f"This model decodes uncompiled, because {error}", stacklevel=3)
         return StockBatch(Stock(unwrap(model)), [])
+    cache._prompts = prompts
+    return SiftedBatch(cache)
 
 
 class SiftedBatch:
@@ -85,7 +91,7 @@ class SiftedBatch:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self.model: Any = cache._model
-        self.context = Context.of(self.model.config)
+        self.context = cache._context
 
     def fork(self) -> "SiftedBatch":
         return SiftedBatch(copy.copy(self.cache))  # Reading builds new storage.
@@ -131,8 +137,8 @@ class SiftedBatch:
         return [
             Held(
                 row.ids,
-                round(fmean(layer.tokens for layer in row.layers)),
-                sum(layer.keys.nbytes + layer.values.nbytes for layer in row.layers),
+                round(fmean(fmean(layer.counts) for layer in row.layers)),
+                sum(layer.kv_bytes for layer in row.layers),
                 self.cache._full_bytes(len(row.ids)),
             )
             for row in map(store.row, range(len(store.seen)))

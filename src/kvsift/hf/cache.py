@@ -2,16 +2,17 @@
 
 import copy
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any, NoReturn
 
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from kvsift.cache.store import Store
 from kvsift.errors import KvsiftError
 from kvsift.hf.compiled import Compiler
-from kvsift.hf.probe import LayerShape
+from kvsift.hf.probe import LayerShape, token_bytes
+from kvsift.hf.prompts import Prompts
+from kvsift.hf.support import Context
 from kvsift.keep.policy import Policy
 
 
@@ -37,11 +38,13 @@ class Cache(transformers.Cache):
     """Made by `sift`. Holds what the policy kept, and each token's position."""
 
     def __init__(
-        self, model: nn.Module, shapes: list[LayerShape], policy: Policy, compiler: Compiler | None
+        self, model: Any, shapes: list[LayerShape], policy: Policy, compiler: Compiler | None
     ) -> None:
         # With no layers this is falsy, so Phi-3's `generate` does not swap it for a full cache.
         super().__init__(layers=[])
-        policy.check_bytes(sum(shape.bytes_per_token for shape in shapes))
+        self._token_bytes = token_bytes(shapes, policy.mode.cache_bits)
+        self._context = Context.of(model.config).under(policy.mode)
+        self._prompts: Prompts | None = None  # For a replay. Only a reader has a tokenizer.
         self._model = model
         self._shapes = shapes
         self._policy = policy
@@ -54,7 +57,7 @@ class Cache(transformers.Cache):
         store, compiler = self._store, self._compiler
         return Stats(
             seen_tokens=tuple(store.seen),
-            kept_tokens=tuple(fmean(store.held(row)) for row in range(len(store.seen))),
+            kept_tokens=tuple(store.held(row) for row in range(len(store.seen))),
             cache_bytes=store.kv_bytes,
             position_bytes=store.position_bytes,
             full_cache_bytes=sum(self._full_bytes(seen) for seen in store.seen),
@@ -63,13 +66,16 @@ class Cache(transformers.Cache):
         )
 
     def kept_positions(self, layer: int, row: int = 0) -> Tensor:
-        """[KV heads, tokens]: the positions that a layer holds, rising. Padding has none."""
+        """[KV heads, tokens]: the positions that a layer holds, rising. Padding has none.
+
+        Where heads are unequal, one that holds fewer begins with -1.
+        """
         if not (0 <= row < len(self._store.seen) and 0 <= layer < len(self._shapes)):
             raise KvsiftError(
                 f"There is no layer {layer}, row {row}: the cache has {len(self._shapes)} layers "
                 f"and {len(self._store.seen)} rows."
             )
-        return self._store.entries(row, layer).positions.long()
+        return self._store.lanes(row, layer).entries().positions.long()
 
     def fork(self) -> "Cache":
         """An independent copy."""

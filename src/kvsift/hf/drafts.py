@@ -15,6 +15,8 @@ class Prompt:
     """In place of the cache's own."""
     forget: range = range(0)
     """Positions to drop once the prompt is read, where no policy cuts it."""
+    question: int | None = None
+    """How many of the last tokens ask something: 0 for a bare document, None if unknown."""
 
 
 class Look(Protocol):

@@ -1,5 +1,6 @@
 """Reading prompts and decoding on one model. `sift` and the reader both drive this."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from kvsift.cache.entries import Row
+from kvsift.cache.row import Row
 from kvsift.cache.store import RUNWAY_STEPS, Store
 from kvsift.hf import tuning
 from kvsift.hf.cache import Cache
@@ -22,6 +23,7 @@ from kvsift.hf.running import input_device, lock_of, running
 from kvsift.hf.seam import Seam
 from kvsift.hf.shared import SharedReading, Sharing
 from kvsift.hf.step_pass import StepPass
+from kvsift.hf.suits import require_scorer_suits, require_suits
 from kvsift.hf.support import Context, require_supported
 from kvsift.hf.watch import Seen, Wanted
 from kvsift.keep.policy import Policy
@@ -59,7 +61,8 @@ class Engine:
         kind = self.model.dtype, torch.is_autocast_enabled(self.device.type)
         with running(self.model):
             if kind not in known:
-                known[kind] = probe(self._seam, self.model.config, self.device)
+                known[kind] = probe(self._seam, self.model, self.device)
+        require_suits(policy, self.model.config, known[kind])
         compiler = Compiler(self.model, self.device) if compile else None
         return Cache(self.model, known[kind], policy, compiler)
 
@@ -80,7 +83,7 @@ class Engine:
         """
         self.reads += 1
         for ids in sequences:
-            self.context.require_fits(len(ids))
+            cache._context.require_fits(len(ids))
         done: dict[object, tuple[Row, Any]] = {}
         results = []
         with self.reading():
@@ -117,7 +120,9 @@ class Engine:
 
     def shared_reading(self, cache: Cache, sharing: Sharing) -> SharedReading:
         """It works within `reading`."""
-        return SharedReading(self._seam, self.context, self.device, cache, sharing)
+        for scorer in sharing.scorers:
+            require_scorer_suits(scorer, self.model.config, cache._shapes)
+        return SharedReading(self._seam, self.device, cache, sharing)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -125,20 +130,21 @@ class Engine:
             yield
 
     def _reading_on(self, cache: Cache, past_of: Callable[[list[int]], Row | None]) -> Reading:
-        return Reading(self._seam, self.context, self.device, cache, past_of)
+        return Reading(self._seam, self.device, cache, past_of)
 
     def step(self, cache: Cache, tokens: Tensor, hidden_states: bool = False) -> Any:
         """Decode [rows, 1] tokens. Returns the model's output."""
-        store, compiler = cache._store, cache._compiler
-        device = self.device
+        compiler, device = cache._compiler, self.device
+        steps = self._make_room(cache, compiler.runway_steps if compiler else RUNWAY_STEPS)
+        store = cache._store
         tokens = tokens.to(device)
 
         def run(tokens: Tensor) -> Any:
-            positions = runway.now.to(device, torch.int64)[:, None]
+            positions = (runway.now - runway.shifts).to(device, torch.int64)[:, None]
             return self._seam.run(StepPass(runway), tokens, positions, 1, hidden_states)
 
         with running(self.model):
-            runway = store.runway(compiler.runway_steps if compiler else RUNWAY_STEPS)
+            runway = store.runway(steps)
             output = None
             if compiler is not None and compiler.working and not hidden_states:
                 with self._compiling:
@@ -148,6 +154,35 @@ class Engine:
                     output = run(tokens)
             store.advance(runway, tokens)
         return output
+
+    def _make_room(self, cache: Cache, wanted: int) -> int:
+        """Cut the rows that are full. Returns the steps until one is again, or `wanted` if fewer.
+
+        A row's latest tokens are read again as a prompt, which shows a scorer their queries. So the
+        decode step itself records nothing, and stays as it was compiled.
+        """
+        policy = cache._policy
+        if not (policy.mode.hold or policy.mode.renumber):
+            return wanted
+        if min(left := self._steps_left(cache)) <= 0:
+            rows = [cache._store.row(index) for index in range(len(left))]
+            again = max(policy.least, policy.stride(cache._token_bytes))
+            for at, row in enumerate(rows):
+                if left[at] <= 0:
+                    past = row.rewound(max(row.settled, len(row.ids) - again))
+                    rows[at] = self.go_on(cache, past, Prompt(row.ids, question=0))[0]
+            with running(self.model):
+                cache._store = Store(rows)
+            left = self._steps_left(cache)
+        return min(wanted, *left)
+
+    def _steps_left(self, cache: Cache) -> list[int]:
+        """Until each row fills its budget under `hold`, or else the context under `renumber`."""
+        store, policy, context = cache._store, cache._policy, self.context.length or sys.maxsize
+        return [
+            (policy.next_cut(settled, cache._token_bytes) or context + shift) - seen
+            for seen, settled, shift in zip(store.seen, store.settled, store.shifts, strict=True)
+        ]
 
     def append(
         self,

@@ -4,11 +4,11 @@ import re
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
-from kvsift.cache.entries import common_length
+from kvsift.cache.row import common_length
 from kvsift.errors import KvsiftError, first_line
 from kvsift.texts import Markup, require_text
 
@@ -87,6 +87,25 @@ class Prompts:
         # A token can span the boundary, so it is found by trying both a letter and a sign.
         one, other = self.question(document, "Q"), self.question(document, "(")
         return one[: common_length(one, other)]
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """What stands before a user's first message."""
+        one, other = self._said("Q"), self._said("(")
+        return one[: common_length(one, other)]
+
+    @cached_property
+    def closing(self) -> list[int]:
+        """What stands between the user's message and the answer."""
+        one, other = self._said("Q"), self._said("7")
+        return one[len(one) - common_length(one[::-1], other[::-1]) :]
+
+    def question_tokens(self, question: str) -> int:
+        """From a question that ends the user's message to the end of the prompt."""
+        return len(self.following(question.strip())) + len(self.closing)
+
+    def _said(self, text: str) -> list[int]:
+        return self.conversation([{"role": "user", "content": text}])
 
     def conversation(self, messages: Sequence[Message]) -> list[int]:
         """The whole history, up to where the model's answer begins."""

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
-from kvsift.cache.entries import Row
+from kvsift.cache.row import Row
+from kvsift.errors import KvsiftError
 from kvsift.hf.cache import Cache
+from kvsift.hf.chunks import Outputs, early_chunks
 from kvsift.hf.drafts import Prompt
 from kvsift.hf.prompt_pass import PromptPass
-from kvsift.hf.seam import Seam
-from kvsift.hf.support import Context
+from kvsift.hf.prompts import Prompts
+from kvsift.hf.replay import replay, replay_size
+from kvsift.hf.seam import Seam, Visitor
 from kvsift.hf.watch import Seen, Wanted, watch
 
 
@@ -18,13 +21,12 @@ class Reading:
     def __init__(
         self,
         seam: Seam,
-        context: Context,
         device: torch.device,
         cache: Cache,
         past_of: Callable[[list[int]], Row | None],
     ) -> None:
         """`past_of` gives the row that some ids go on from. It never covers the last of them."""
-        self._seam, self._context, self._device = seam, context, device
+        self._seam, self._context, self._device = seam, cache._context, device
         self._cache, self._past_of = cache, past_of
         self._looked_at: list[int] = []
         self._pass: PromptPass | None = None
@@ -37,7 +39,7 @@ class Reading:
         visitor.tally = torch.zeros(len(ids)) if wanted.attention else None
 
         def run(logits: int) -> Any:
-            self._output = self._run(visitor, ids, len(ids), logits, False)
+            self._output = self._run(visitor, ids[visitor.position :], logits, False)
             return self._output
 
         seen = watch(self._cache._model, run, ids, visitor.position, wanted)
@@ -46,33 +48,76 @@ class Reading:
         return seen
 
     def finish(
-        self, prompt: Prompt, logits: int = 1, hidden_states: bool = False, chunk: int | None = None
+        self, prompt: Prompt, logits: int = 1, hidden_states: bool = False, call: int | None = None
     ) -> tuple[Row, Any]:
-        """Read what is left, and cut. Returns the row and the model's output."""
+        """Read what is left, in calls of at most `call` tokens, and cut.
+
+        Returns the row and the model's output.
+        """
         ids, visitor, read = prompt.ids, self._pass, len(self._looked_at)
         self._context.require_fits(len(ids))
         if visitor is not None and visitor.row.ids == ids:
-            return visitor.row, self._output
+            return self._settled(visitor), self._output
+        if (prompt.policy or self._cache._policy).replays(len(ids), self._cache._token_bytes):
+            replay_size(len(ids), self._prompts, self._context.length)  # Refuses before any work.
+        outputs = Outputs(len(ids), logits)
         goes_on = read < len(ids) and ids[:read] == self._looked_at
         if visitor is None or not (goes_on and self._context.can_resume(read, len(ids))):
             visitor = self._pass = None  # Frees what was looked at.
-            visitor = self._begin(prompt, self._past_of(ids))
+            visitor = self._up_to_the_last_chunk(prompt, outputs, hidden_states)
         visitor.end_with(ids, prompt.forget)
-        if chunk is None or self._context.switches(visitor.position, len(ids)):
-            chunk = len(ids)
-        while visitor.position < len(ids):
-            output = self._run(visitor, ids, chunk, logits, hidden_states)
-        return visitor.row, output
+        if call is None or self._context.switches(visitor.position, len(ids)):
+            call = len(ids)
+        while (first := visitor.position) < len(ids):
+            output = self._run(visitor, ids[first : first + call], logits, hidden_states)
+        return self._settled(visitor), outputs.ending_with(output)
+
+    def _up_to_the_last_chunk(
+        self, prompt: Prompt, outputs: Outputs, hidden_states: bool
+    ) -> PromptPass:
+        ids, policy = prompt.ids, prompt.policy or self._cache._policy
+        visitor = self._begin(prompt, self._past_of(ids))
+        budget = policy.tokens(len(ids), self._cache._token_bytes)
+        for stop, guide in early_chunks(prompt, visitor.position, policy, budget):
+            if not self._context.can_resume(stop, len(ids)):
+                raise KvsiftError(
+                    f"This model rotates a prompt of {len(ids):,} tokens differently from its "
+                    "start alone, so it cannot be read in chunks."
+                )
+            start = visitor.position
+            visitor.end_with(ids[:stop], whole=len(ids), guide=len(guide))
+            wanted = outputs.wanted(start, stop)
+            logits = wanted + len(guide) if wanted else 1
+            output = self._run(visitor, ids[start:stop] + guide, logits, hidden_states)
+            outputs.add(output, start, stop, len(guide))
+            visitor = self._begin(prompt, visitor.row)
+        return visitor
+
+    def _settled(self, visitor: PromptPass) -> Row:
+        if visitor.awaits_replay:
+            self._replay(visitor, visitor.row.ids)
+            visitor.settle_all()
+        return visitor.row
+
+    def _replay(self, visitor: PromptPass, ids: list[int]) -> None:
+        replay(visitor, ids, self._prompts, self._context.length, self._through_the_model)
+
+    @property
+    def _prompts(self) -> Prompts:
+        assert self._cache._prompts is not None
+        return self._cache._prompts
 
     def _begin(self, prompt: Prompt, past: Row | None) -> PromptPass:
         if past and self._context.switches(len(past.ids), len(prompt.ids)):
             past = None  # Its keys were rotated for a shorter sequence.
         return PromptPass(past, prompt.policy or self._cache._policy, self._cache._shapes)
 
-    def _run(
-        self, visitor: PromptPass, ids: list[int], count: int, logits: int, hidden_states: bool
+    def _run(self, visitor: PromptPass, tokens: list[int], logits: int, hidden_states: bool) -> Any:
+        first = visitor.position - visitor.row.shift
+        return self._through_the_model(visitor, tokens, first, logits, hidden_states)
+
+    def _through_the_model(
+        self, visitor: Visitor, tokens: list[int], first: int, logits: int = 1, hidden: bool = False
     ) -> Any:
-        first = visitor.position
-        tokens = torch.tensor([ids[first : first + count]], device=self._device)
-        positions = torch.arange(first, first + tokens.shape[1], device=self._device)[None]
-        return self._seam.run(visitor, tokens, positions, logits, hidden_states)
+        positions = torch.arange(first, first + len(tokens), device=self._device)[None]
+        return self._seam.run(visitor, positions.new_tensor([tokens]), positions, logits, hidden)

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvsift.cache.entries import Entries, Row
+from kvsift.cache.lanes import Lanes
+from kvsift.cache.row import Row
 from kvsift.cache.rule import Rule
 from kvsift.hf.cache import Cache
 from kvsift.hf.drafts import Prompt
+from kvsift.hf.observer import Observed, Observer
 from kvsift.hf.probe import LayerShape
 from kvsift.hf.prompt_pass import PromptPass, window_attention
 from kvsift.hf.reading import Reading
 from kvsift.hf.seam import Seam
-from kvsift.hf.support import Context
 from kvsift.hf.watch import Seen, Wanted
 from kvsift.keep.policy import Policy
 from kvsift.keep.scorer import Scorer
@@ -40,27 +41,30 @@ class SharedPass(PromptPass):
 
     def __init__(self, sharing: Sharing, shapes: list[LayerShape]) -> None:
         super().__init__(None, Policy.of("full", 1), shapes)
-        self._window = max((scorer.window for scorer in sharing.scorers), default=0)
-        self._needs = {need for scorer in sharing.scorers for need in scorer.needs}
+        self._observer = Observer(
+            max((scorer.window for scorer in sharing.scorers), default=0),
+            {need for scorer in sharing.scorers for need in scorer.needs},
+        )
         self._on_host = sharing.on_host
-        self._homes: dict[int, tuple[torch.device, Rule]] = {}
+        self._homes: dict[int, torch.device] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         index, layers = self._layer, self.row.layers
-        self._homes[index] = key.device, rule
+        self._homes[index] = key.device
         if index < len(layers):
-            layers[index], self._observed[index] = self._moved(index, key.device)
+            layers[index], self.observed[index] = self._moved(index, key.device)
         output = super().__call__(query, key, value, rule)
         # The window is a view of all the queries, which would otherwise stay alive.
-        self._observed[index] = {name: t.clone() for name, t in self._observed[index].items()}
+        self.observed[index] = {name: t.clone() for name, t in self.observed[index].items()}
         if self._on_host:
-            layers[index], self._observed[index] = self._moved(index, HOST)
+            layers[index], self.observed[index] = self._moved(index, HOST)
         return output
 
     def fork(self) -> "SharedPass":
         """Reading on replaces tensors and writes to none, so the two can share them."""
         twin = copy.copy(self)
-        twin.row, twin._observed = Row([], 0, list(self.row.layers)), list(self._observed)
+        twin.row = Row([], 0, list(self.row.layers))
+        twin.observed = [{n: t for n, t in own.items() if n != "replayed"} for own in self.observed]
         return twin
 
     def cut(self, prompts: Sequence[Prompt]) -> list[Row]:
@@ -68,17 +72,18 @@ class SharedPass(PromptPass):
         cuts = [PromptPass(None, p.policy or self._policy, self._shapes) for p in prompts]
         for cut, prompt in zip(cuts, prompts, strict=True):
             cut.end_with(prompt.ids, prompt.forget)
-        for index, (device, rule) in self._homes.items():
-            entries, observed = self._moved(index, device)
+        for index, device in self._homes.items():
+            lanes, observed = self._moved(index, device)
+            entries, rule = lanes.entries(), self._rules[index]
             attention = window_attention(observed, entries, rule)
             for cut in cuts:
-                cut.row.layers.append(entries)
-                cut.settle(index, rule, observed, attention)
+                cut.row.layers.append(lanes)
+                cut.settle(index, entries, rule, observed, attention)
         return [cut.row for cut in cuts]
 
-    def _moved(self, index: int, device: torch.device) -> tuple[Entries, dict[str, Tensor]]:
-        entries = Entries(*(part.to(device) for part in self.row.layers[index]))
-        return entries, {name: part.to(device) for name, part in self._observed[index].items()}
+    def _moved(self, index: int, device: torch.device) -> tuple[Lanes, Observed]:
+        observed = {name: part.to(device) for name, part in self.observed[index].items()}
+        return self.row.layers[index].to(device), observed
 
 
 class _Passed(NamedTuple):
@@ -93,10 +98,8 @@ class SharedReading(Reading):
 
     _pass: SharedPass
 
-    def __init__(
-        self, seam: Seam, context: Context, device: torch.device, cache: Cache, sharing: Sharing
-    ) -> None:
-        super().__init__(seam, context, device, cache, lambda _: None)
+    def __init__(self, seam: Seam, device: torch.device, cache: Cache, sharing: Sharing) -> None:
+        super().__init__(seam, device, cache, lambda _: None)
         self._sharing = sharing
         self._looks: list[_Passed] = []
         self._latest: _Passed | None = None
@@ -109,7 +112,7 @@ class SharedReading(Reading):
                 seen = known.seen.followed_by(seen, ids)
                 # The shorter becomes a view of the longer, so that it takes no memory.
                 known.visitor.row.layers = [
-                    e.span(0, len(known.ids)) for e in self._pass.row.layers
+                    lanes.without_last(len(ids) - len(known.ids)) for lanes in self._pass.row.layers
                 ]
             self._looks.append(known := _Passed(ids, self._pass, seen, self._output))
         return known.seen if wanted.attention else dataclasses.replace(known.seen, attention=None)
@@ -121,9 +124,14 @@ class SharedReading(Reading):
             self._latest = self._longest_start_of(ids)  # This also frees the one before.
         if self._latest is None or self._latest.ids != ids:
             visitor = self._begin(prompts[0], None)
-            output = self._run(visitor, ids, len(ids), 1, False)
+            output = self._run(visitor, ids[visitor.position :], 1, False)
             self._latest = _Passed(ids, visitor, Seen(0), output)
-        return self._latest.visitor.cut(prompts), self._latest.output.logits[:, -1]
+        visitor = self._latest.visitor
+        size = self._cache._token_bytes
+        replays = any(p.policy and p.policy.replays(len(ids), size) for p in prompts)
+        if replays and "replayed" not in visitor.observed[0]:
+            self._replay(visitor, ids)
+        return visitor.cut(prompts), self._latest.output.logits[:, -1]
 
     def _longest_start_of(self, ids: list[int]) -> _Passed | None:
         starts = [known for known in self._looks if ids[: len(known.ids)] == known.ids]

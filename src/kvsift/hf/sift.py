@@ -10,6 +10,7 @@ from kvsift.hf.cache import Cache
 from kvsift.hf.doors import opened
 from kvsift.hf.seam import CACHE_ARGUMENT
 from kvsift.keep.budget import DEFAULT_BUDGET
+from kvsift.keep.mode import Mode
 from kvsift.keep.policy import DEFAULT_POLICY, Policy, PolicyLike
 
 
@@ -20,6 +21,10 @@ def sift(
     *,
     budget: int | float | str | None = None,
     compile: bool = False,
+    chunk: int | None = None,
+    hold: bool = False,
+    renumber: bool = False,
+    cache_bits: int | None = None,
 ) -> Iterator[Cache]:
     """Give a cache that is cut to `budget` at the end of each prompt.
 
@@ -29,14 +34,23 @@ def sift(
     `budget` is tokens per KV head (512 by default), a fraction of the prompt, or a size such as
     "256MiB", for each sequence. In place of a policy, give an earlier block's cache to go on with
     it. Calls without the cache run as they always do, and the block leaves the model as it was.
+
+    `chunk` also cuts after each so many tokens of a prompt, and `hold` while decoding. `renumber`
+    reads past the model's context. `cache_bits=8` stores what is kept in 8 bits.
     """
+    mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
     if isinstance(policy, Cache):
-        if budget is not None or compile:
-            raise KvsiftError("A cache keeps the budget and compile setting that it was made with.")
+        if budget is not None or compile or mode.in_use:
+            raise KvsiftError("A cache keeps the budget and the settings that it was made with.")
         with opened(model):
             yield policy
         return
-    parsed = Policy.of(policy, DEFAULT_BUDGET if budget is None else budget)
+    parsed = Policy.of(policy, DEFAULT_BUDGET if budget is None else budget, mode)
+    if "replayed" in parsed.needs:
+        raise KvsiftError(
+            "This policy asks the model to repeat the text, which takes a tokenizer. "
+            "Use a kvsift.Reader in place of sift."
+        )
     with opened(model) as engine:
         cache = engine.new_cache(parsed, compile)
         reads = engine.reads

@@ -1,9 +1,11 @@
 """What a model's configuration says about it, before any weights are loaded."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
 from kvsift.errors import KvsiftError
+from kvsift.keep.mode import Mode
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
@@ -44,17 +46,6 @@ def require_supported(config: Any, model_class: type) -> None:
         raise unsupported(config, "its attention bypasses transformers' attention interface")
 
 
-def configured_bytes_per_token(config: Any, bytes_per_number: int) -> int | None:
-    """None where the layers differ, and only the loaded model can tell."""
-    text = config.get_text_config()
-    try:
-        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-        dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        return 2 * text.num_hidden_layers * heads * dim * bytes_per_number
-    except (AttributeError, RuntimeError, TypeError):
-        return None
-
-
 @dataclass(frozen=True)
 class Context:
     """How far a model's positions reach."""
@@ -76,13 +67,17 @@ class Context:
             length = max(length, int((original or length) * (rope.get("factor") or 1)))
         return cls(length, original if kind == "longrope" else None, stretch)
 
+    def under(self, mode: Mode) -> "Context":
+        return dataclasses.replace(self, length=None) if mode.renumber else self
+
     def require_fits(self, tokens: int, counted_all: bool = True) -> None:
         if tokens == 0:
             raise KvsiftError("The prompt has no tokens.")
         if self.length is not None and tokens > self.length:
             raise KvsiftError(
                 f"The prompt has {'' if counted_all else 'over '}{tokens:,} tokens, past the "
-                f"model's context of {self.length:,}. Shorten it, or use a model with a longer one."
+                f"model's context of {self.length:,}. Shorten it, use a model with a longer one, "
+                "or read it with renumber."
             )
 
     def switches(self, shorter: int, longer: int) -> bool:

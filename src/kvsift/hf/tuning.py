@@ -33,11 +33,15 @@ def blockwise_mlps(model: nn.Module) -> Iterator[Patch]:
             yield mlp, "forward", partial(_in_blocks, mlp.forward)
 
 
+def mlp_tokens(device: torch.device) -> int:
+    return _MLP_TOKENS.get(device.type, _MLP_TOKENS_ON_GPU)
+
+
 def _in_blocks(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 1 or args[0].ndim != 3:
         return forward(*args, **kwargs)
     hidden: Tensor = args[0]  # [1, tokens, width]
-    blocks = hidden.split(_MLP_TOKENS.get(hidden.device.type, _MLP_TOKENS_ON_GPU), dim=1)
+    blocks = hidden.split(mlp_tokens(hidden.device), dim=1)
     first = forward(blocks[0])
     if len(blocks) == 1:
         return first

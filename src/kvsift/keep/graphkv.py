@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
 from kvsift.keep.ranking import best_first, top
-from kvsift.keep.scorer import Layer, Scorer, as_scorer, checked_scores
+from kvsift.keep.scorer import Layer, Wrapper, as_scorer, checked_scores
 
 _VECTORS = {"q": "queries", "k": "keys", "v": "values"}
 _SIMILARITIES = ("kk", "qq", "qk", "kv", "vv")
@@ -25,11 +25,9 @@ _COSINES_PER_BLOCK = 2**22  # With a fractional budget, sources x tokens is quad
 
 
 @dataclass(frozen=True)
-class GraphKV(Scorer):
+class GraphKV(Wrapper):
     """Discounts the tokens that resemble the best ones, so that what is kept is more varied."""
 
-    base: Scorer
-    """Gives the first scores, the protected tokens and the layers' budgets."""
     _: KW_ONLY
     sources: float | int = 0.3
     """How many top tokens send a signal: a float is a share of the budget, an int a count."""
@@ -59,17 +57,8 @@ class GraphKV(Scorer):
         require_choice("signal", self.signal, _SIGNALS)
         if not isinstance(self.clip, bool):
             raise KvsiftError(f"clip must be true or false, not {self.clip!r}.")
-        base = as_scorer(self.base)
-        needs = (*base.needs, "queries") if "q" in self.similarity else base.needs
-        inherited = {"base": base, "window": base.window, "sinks": base.sinks, "needs": needs}
-        for name, value in inherited.items():
-            object.__setattr__(self, name, value)
-
-    def allocate(self, budget: int, tokens: int, layers: int) -> list[int]:
-        return self.base.allocate(budget, tokens, layers)
-
-    def preference(self, layer: Layer) -> float | None:
-        return self.base.preference(layer)
+        needs = as_scorer(self.base).needs
+        self._inherit(needs=(*needs, "queries") if "q" in self.similarity else needs)
 
     def score(self, layer: Layer) -> Tensor:
         scores = checked_scores(self.base, layer)

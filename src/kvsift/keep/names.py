@@ -8,12 +8,16 @@ from kvsift.errors import KvsiftError, first_line, require_choice
 from kvsift.keep.graphkv import GraphKV
 from kvsift.keep.scorer import Scorer, as_scorer
 from kvsift.keep.scorers import BUILT_IN
+from kvsift.keep.unequal import AdaKV, Global
 from kvsift.option_text import build
 
 ENTRY_POINT_GROUP = "kvsift.scorers"
 
 _OPTIONS = r"\s*(?:\((?P<options>[^()]*)\))?\s*"
-_GRAPHKV = re.compile(rf"\s*graphkv{_OPTIONS}(?::(?P<base>.*))?", re.IGNORECASE)
+_WRAPPERS = {"graphkv": GraphKV, "ada": AdaKV, "global": Global}
+_WRAPPED = re.compile(
+    rf"\s*(?P<name>{'|'.join(_WRAPPERS)}){_OPTIONS}(?::(?P<base>.*))?", re.IGNORECASE
+)
 _SCORER = re.compile(rf"\s*(?P<name>[\w.:-]+){_OPTIONS}")
 
 
@@ -21,11 +25,11 @@ def parse_policy(text: str) -> Scorer | None:
     """Build the scorer that `text` names. `full` gives None."""
     if text.strip().lower() == "full":
         return None
-    if graph := _GRAPHKV.fullmatch(text):
-        base = parse_policy(graph["base"]) if graph["base"] else None
-        if base is None:
-            raise KvsiftError("graphkv needs a scorer to refine, as in 'graphkv:snapkv'.")
-        return build("graphkv", GraphKV, graph["options"], base=base)
+    if wrapped := _WRAPPED.fullmatch(text):
+        name, base = wrapped["name"].lower(), wrapped["base"] and parse_policy(wrapped["base"])
+        if not base:
+            raise KvsiftError(f"{name} needs a scorer to refine, as in '{name}:snapkv'.")
+        return build(name, _WRAPPERS[name], wrapped["options"], base=base)
     plain = _SCORER.fullmatch(text)
     if plain is None:
         raise KvsiftError(
@@ -50,5 +54,5 @@ def _find(name: str) -> object:
         return installed[name].load() if name in installed.names else pkgutil.resolve_name(name)
     except Exception as error:  # Importing a user's module can raise anything.
         if isinstance(error, ModuleNotFoundError) and error.name == module and attribute in names:
-            require_choice("policy", name, [f"graphkv:{known}" for known in names[1:]])
+            require_choice("policy", name, [f"{wrapper}:{attribute}" for wrapper in _WRAPPERS])
         raise KvsiftError(f"Cannot load the scorer {name!r}: {first_line(error)}") from error

@@ -1,15 +1,32 @@
 """What a scorer is given, and what it declares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvsift.errors import KvsiftError
 
-NEEDS = ("queries", "received")
+NEEDS = ("queries", "received", "forecast", "replayed")
+QUESTION_TOKENS = 64
+"""How much of a prompt's end is taken for its question, where nothing says."""
+
+
+class Forecast(NamedTuple):
+    """The queries to come, as a Gaussian. The attention's scale is already in both."""
+
+    mean: Tensor  # [heads, group, dim]
+    covariance: Tensor  # [heads, group, dim, dim]
+
+
+class Rivalry(NamedTuple):
+    """How heads compete for a budget."""
+
+    across_layers: bool
+    floor: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +41,11 @@ class Layer:
     values: Tensor
     """[heads, tokens, dim]"""
     positions: Tensor
-    """[heads, tokens]: where each token stood in the sequence."""
+    """[heads, tokens]: where each token stood. A head that holds fewer begins with -1."""
     candidates: Tensor
     """[heads, tokens], bool: the tokens that compete for the budget."""
     _attend: Callable[[], Tensor] | None = field(default=None, repr=False)
-    _received: Tensor | None = field(default=None, repr=False)
-    _queries: Tensor | None = field(default=None, repr=False)
+    _needed: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @cached_property
     def attention(self) -> Tensor:
@@ -41,18 +57,27 @@ class Layer:
     @property
     def received(self) -> Tensor:
         """[heads, tokens], float32: attention summed over the prompt, averaged over a group."""
-        return _declared("received", self._received)
+        return self._declared("received")
 
     @property
     def queries(self) -> Tensor:
         """[heads, tokens, dim]: each token's query, averaged over a group. Zero in past turns."""
-        return _declared("queries", self._queries)
+        return self._declared("queries")
 
+    @property
+    def forecast(self) -> Forecast:
+        """The mean and covariance of this turn's queries, as the next 512 positions turn them."""
+        return self._declared("forecast")
 
-def _declared(need: str, tensor: Tensor | None) -> Tensor:
-    if tensor is None:
-        raise KvsiftError(f"A scorer that reads layer.{need} must set needs = ({need!r},).")
-    return tensor
+    @property
+    def replayed(self) -> Tensor:
+        """[heads, tokens], float32: the most attention from the model saying the text again."""
+        return self._declared("replayed")
+
+    def _declared(self, need: str) -> Any:
+        if need not in self._needed:
+            raise KvsiftError(f"A scorer that reads layer.{need} must set needs = ({need!r},).")
+        return self._needed[need]
 
 
 class Scorer:
@@ -63,7 +88,10 @@ class Scorer:
     sinks: int = 0
     """The first tokens: always kept."""
     needs: tuple[str, ...] = ()
-    """Costly fields of `Layer` to collect while the prompt is read: "received", "queries"."""
+    """Costly fields of `Layer` to collect while the prompt is read, by name."""
+    _rivalry: Rivalry | None = None
+    _later_window: int = 0
+    """So many of a later turn's last tokens stay, for a scorer that would not favour a question."""
 
     def score(self, layer: Layer) -> Tensor:
         """Return [heads, tokens], finite and non-negative. Higher stays; ties go to the earlier."""
@@ -86,6 +114,26 @@ class FunctionScorer(Scorer):
 
     def score(self, layer: Layer) -> Tensor:
         return self.function(layer)
+
+
+@dataclass(frozen=True)
+class Wrapper(Scorer):
+    """Changes another scorer's scores, or how they are spent."""
+
+    base: Scorer
+    """Gives the first scores, the protected tokens and the layers' budgets."""
+
+    def _inherit(self, **own: Any) -> None:
+        base = as_scorer(self.base)
+        shared = ("window", "sinks", "needs", "_rivalry", "_later_window")
+        for name, value in ({"base": base} | {n: getattr(base, n) for n in shared} | own).items():
+            object.__setattr__(self, name, value)
+
+    def allocate(self, budget: int, tokens: int, layers: int) -> list[int]:
+        return self.base.allocate(budget, tokens, layers)
+
+    def preference(self, layer: Layer) -> float | None:
+        return self.base.preference(layer)
 
 
 def as_scorer(source: object) -> Scorer:

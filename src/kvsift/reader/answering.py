@@ -1,5 +1,6 @@
 """One batch of prompts, from their reading to the answers and their costs."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,11 +27,13 @@ class Request:
     repeater: Repeater
     layout: Layout
     earlier: Scores | None
+    question: int | None
+    """Its tokens, where the question is known apart from the text."""
     rewritten: Rewritten | None = None
 
     def __call__(self, look: Look) -> Prompt:
         self.rewritten = self.repeater.rewrite(self.layout, look, self.earlier)
-        return self.rewritten.prompt
+        return dataclasses.replace(self.rewritten.prompt, question=self.question)
 
 
 def answer(

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from kvsift.errors import KvsiftError
 from kvsift.keep.budget import DEFAULT_BUDGET
+from kvsift.keep.mode import PLAIN, Mode
 from kvsift.keep.policy import DEFAULT_POLICY, Policy, PolicyLike
-from kvsift.repeat.methods import Method, parse_method
+from kvsift.repeat.methods import Lingua, Method, PartRep, Summary, parse_method
 
 
 @dataclass(frozen=True)
@@ -19,19 +20,31 @@ class Plan:
         policy: PolicyLike | None,
         budget: int | float | str | None,
         repeat: str | Method | None,
+        mode: Mode = PLAIN,
     ) -> "Plan":
         """A repetition evicts nothing unless it comes with a policy or a budget."""
         if policy is None:
-            policy = "full" if repeat is not None and budget is None else DEFAULT_POLICY
-        parsed = Policy.of(policy, DEFAULT_BUDGET if budget is None else budget)
+            only_repeats = (
+                repeat is not None and budget is None and not (mode.hold or mode.renumber)
+            )
+            policy = "full" if only_repeats else DEFAULT_POLICY
+        parsed = Policy.of(policy, DEFAULT_BUDGET if budget is None else budget, mode)
         method = parse_method("none" if repeat is None else repeat)
         if method.evicts and parsed.scorer is not None:
             raise KvsiftError(
                 "echo and full-h2o cut the cache by their own rule, and take no policy or budget. "
                 "To choose those yourself, use the repetition 'full'."
             )
+        if method.evicts and mode.in_use:
+            raise KvsiftError(f"echo and full-h2o cut by their own rule, without {mode.in_use[0]}.")
+        if mode.chunk and isinstance(method, PartRep | Summary | Lingua):
+            raise KvsiftError(
+                f"This repetition reads the whole prompt to choose from it, which {mode.in_use[0]} "
+                "is there to avoid. Use the repetition 'full', or none."
+            )
         return cls(parsed, method)
 
     @property
     def evicts(self) -> bool:
-        return self.policy.scorer is not None or self.method.evicts
+        """Whether it needs a kvsift cache, where the model's own would not do."""
+        return self.policy.scorer is not None or self.method.evicts or bool(self.policy.mode.in_use)

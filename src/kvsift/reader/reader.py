@@ -9,7 +9,8 @@ from kvsift.errors import KvsiftError
 from kvsift.hf.batch import Batch, empty_batch
 from kvsift.hf.cache import Stats
 from kvsift.hf.drafts import Look, Prompt
-from kvsift.hf.prompts import Message, Turn, user_message
+from kvsift.hf.prompts import Message, Prompts, Turn, user_message
+from kvsift.keep.mode import Mode
 from kvsift.keep.policy import PolicyLike
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Request, answer
@@ -25,7 +26,7 @@ class Reader:
     """Answers questions about text, with part of it repeated, or from a cache cut to `budget`.
 
     The policy and the budget default to "graphkv:snapkv" and 512, but `repeat` with neither of them
-    evicts nothing.
+    evicts nothing. `chunk`, `hold`, `renumber` and `cache_bits` are as for `sift`.
 
     Every `ask` is greedy unless given `temperature`, `top_k`, `top_p` or `num_beams`, and takes
     `max_new_tokens` and `seed`. `on_text` is called with each piece of the answer as it comes.
@@ -40,12 +41,17 @@ class Reader:
         budget: int | float | str | None = None,
         repeat: str | Method | None = None,
         compile: bool = False,
+        chunk: int | None = None,
+        hold: bool = False,
+        renumber: bool = False,
+        cache_bits: int | None = None,
     ) -> None:
-        plan = Plan.of(policy, budget, repeat)
+        mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
+        plan = Plan.of(policy, budget, repeat, mode)
         self._tokenizer = tokenizer
-        self._empty = empty_batch(model, plan.policy, compile, plan.evicts)
-        self._repeater = Repeater(plan.method, self._empty.model, tokenizer)
-        self._prompts = self._repeater.planner.prompts
+        self._prompts = Prompts(tokenizer)
+        self._empty = empty_batch(model, plan.policy, compile, plan.evicts, self._prompts)
+        self._repeater = Repeater(plan.method, self._empty.model, tokenizer, mode)
 
     def ask(
         self, text: str, question: str, *, on_text: OnText = None, **options: Unpack[Options]
@@ -75,7 +81,7 @@ class Reader:
 
         def draft(look: Look) -> Prompt:
             scores.append(self._repeater.score_opening(look, ids))
-            return Prompt(ids)
+            return Prompt(ids, question=0)
 
         with batch.open():
             batch.read([draft])
@@ -99,10 +105,16 @@ class Reader:
     def _questions(
         self, pairs: Iterable[tuple[str, str]], earlier: Scores | None = None
     ) -> list[Request]:
-        return [self._request(self._prompts.turn([user_message(*pair)]), earlier) for pair in pairs]
+        return [
+            self._request(self._prompts.turn([user_message(text, question)]), earlier, question)
+            for text, question in pairs
+        ]
 
-    def _request(self, turn: Turn, earlier: Scores | None = None) -> Request:
-        return Request(self._repeater, self._repeater.planner.lay_out(turn), earlier)
+    def _request(
+        self, turn: Turn, earlier: Scores | None = None, question: str | None = None
+    ) -> Request:
+        asking = None if question is None else self._prompts.question_tokens(question)
+        return Request(self._repeater, self._repeater.planner.lay_out(turn), earlier, asking)
 
     def _answer(
         self, batch: Batch, requests: Sequence[Request], options: Options, on_text: OnText = None

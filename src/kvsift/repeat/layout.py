@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvsift.cache.entries import common_length
+from kvsift.cache.row import common_length
 from kvsift.errors import KvsiftError
 from kvsift.hf.prompts import Prompts, Turn
 from kvsift.hf.support import Context

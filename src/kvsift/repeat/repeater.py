@@ -10,6 +10,7 @@ from kvsift.hf.drafts import Look, Prompt
 from kvsift.hf.generating import continuation, stop_tokens
 from kvsift.hf.running import input_device
 from kvsift.hf.support import Context
+from kvsift.keep.mode import PLAIN, Mode
 from kvsift.keep.policy import Policy
 from kvsift.keep.scorers import H2O
 from kvsift.repeat.connectors import BLANK_LINE
@@ -43,8 +44,8 @@ class Rewritten:
 
 
 class Repeater:
-    def __init__(self, method: Method, model: Any, tokenizer: Any) -> None:
-        self.planner = Planner(method, tokenizer, Context.of(model.config))
+    def __init__(self, method: Method, model: Any, tokenizer: Any, mode: Mode = PLAIN) -> None:
+        self.planner = Planner(method, tokenizer, Context.of(model.config).under(mode))
         self._method, self.model, self._tokenizer = method, model, tokenizer
         self.selector = Selector(method, model, tokenizer) if isinstance(method, PartRep) else None
         if isinstance(method, Lingua):

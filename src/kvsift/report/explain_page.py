@@ -34,7 +34,9 @@ def explain_page(explanation: Explanation, at: tuple[int, int], heading: str) ->
 
 def _bits(kept: Kept, tokens: int) -> list[list[str]]:
     """For each layer and head, a bit for each token."""
-    masks = (torch.zeros(len(k), tokens, dtype=torch.bool).scatter_(1, k, True) for k in kept)
+    # Holes, at -1, fall in a column of their own.
+    spare = (torch.zeros(len(k), 1 + tokens, dtype=torch.bool) for k in kept)
+    masks = (mask.scatter_(1, k + 1, True)[:, 1:] for mask, k in zip(spare, kept, strict=True))
     return [[base64.b64encode(head).decode() for head in numpy.packbits(m, axis=1)] for m in masks]
 
 

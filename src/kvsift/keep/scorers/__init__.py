@@ -2,14 +2,18 @@
 
 from kvsift.keep.scorer import Scorer
 from kvsift.keep.scorers.cake import CAKE
+from kvsift.keep.scorers.expected_attention import ExpectedAttention
 from kvsift.keep.scorers.h2o import H2O
+from kvsift.keep.scorers.keydiff import KeyDiff
 from kvsift.keep.scorers.knorm import KNorm
+from kvsift.keep.scorers.kvzip import KVzip
 from kvsift.keep.scorers.pyramidkv import PyramidKV
 from kvsift.keep.scorers.random import Random
 from kvsift.keep.scorers.snapkv import SnapKV
 from kvsift.keep.scorers.streaming import Streaming
+from kvsift.keep.scorers.tova import TOVA
 
 BUILT_IN: dict[str, type[Scorer]] = {
     scorer.__name__.lower(): scorer
-    for scorer in (SnapKV, PyramidKV, H2O, KNorm, CAKE, Streaming, Random)
-}
+    for scorer in (SnapKV, PyramidKV, H2O, KNorm, CAKE, Streaming, Random, TOVA, KeyDiff, KVzip)
+} | {"expected-attention": ExpectedAttention}

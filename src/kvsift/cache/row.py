@@ -1,0 +1,28 @@
+"""One sequence's share of the cache."""
+
+from dataclasses import dataclass
+
+from kvsift.cache.lanes import Lanes
+
+
+@dataclass
+class Row:
+    """The tokens that a sequence has seen, and what each layer still holds of them."""
+
+    ids: list[int]
+    settled: int
+    """Tokens seen at the last cut. Every layer holds all the later ones."""
+    layers: list[Lanes]
+    shift: int = 0
+    """Once keys are renumbered, the model takes a new token's position to be this much less."""
+
+    def rewound(self, length: int) -> "Row":
+        """This row as it was after `length` tokens, which may not lie before the last cut."""
+        layers = [lanes.without_last(len(self.ids) - length) for lanes in self.layers]
+        return Row(self.ids[:length], self.settled, layers, self.shift)
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    """How many tokens two sequences share before they part."""
+    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

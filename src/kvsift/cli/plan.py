@@ -1,0 +1,81 @@
+"""`kvsift plan`"""
+
+import dataclasses
+import json
+from typing import Annotated
+
+from typer import Option
+
+from kvsift.cli import options as shared
+from kvsift.cli.terminal import inert, write
+from kvsift.errors import KvsiftError, require_count
+from kvsift.keep.mode import DEFAULT_CHUNK, Mode
+from kvsift.reader.settings import DEFAULT_MAX_NEW_TOKENS
+from kvsift.units import size
+
+
+def plan(
+    model: shared.Model,
+    tokens: Annotated[int, Option(help="The prompt's length.")],
+    policy: shared.Policy = None,
+    budget: shared.Budget = None,
+    chunk: shared.Chunk = None,
+    hold: shared.Hold = False,
+    renumber: shared.Renumber = False,
+    cache_bits: shared.CacheBits = None,
+    max_new_tokens: Annotated[int, Option(help="The answer's length.")] = DEFAULT_MAX_NEW_TOKENS,
+    as_json: Annotated[bool, Option("--json", help="Print one object, in bytes.")] = False,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
+    revision: shared.Revision = None,
+    quantize: shared.Quantize = None,
+) -> None:
+    """Predict the peak memory of one prompt and its answer. No weights are loaded."""
+    require_count("--tokens", tokens, 1)
+    require_count("--max-new-tokens", max_new_tokens, 1)
+    mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
+
+    import torch
+
+    from kvsift.cli.checks import check_policy
+    from kvsift.hf.footprint import Sizes, footprint, weight_bytes
+    from kvsift.hf.support import Context
+    from kvsift.keep.policy import Policy
+    from kvsift.reader.plan import Plan
+
+    with shared.scorers_here():
+        asked = Plan.of(policy, budget, None, mode).policy
+    checkpoint = shared.open_checkpoint(
+        model, revision=revision, quantize=quantize, device=device, dtype=dtype
+    )
+    Context.of(checkpoint.config).under(mode).require_fits(tokens)
+    check_policy(checkpoint, asked)
+    sizes = Sizes.of(checkpoint.config, checkpoint.dtype, checkpoint.device or torch.device("cuda"))
+    if sizes is None:
+        raise KvsiftError(f"The layers of {model} differ in size, so its memory is not predicted.")
+    policies = {"asked": asked, "full": Policy.of("full", 1)}
+    if mode.chunk is None and asked.scorer and "replayed" not in asked.needs:
+        in_chunks = dataclasses.replace(mode, chunk=DEFAULT_CHUNK)
+        policies["chunked"] = dataclasses.replace(asked, mode=in_chunks)
+    found = {name: footprint(sizes, own, tokens, max_new_tokens) for name, own in policies.items()}
+    weights = weight_bytes(checkpoint.config, checkpoint.dtype, quantize)
+    if as_json:
+        parts = {name: own._asdict() | {"peak": weights + own.peak} for name, own in found.items()}
+        write(json.dumps({"weights": weights} | parts) + "\n")
+        return
+    titles = {"asked": "As asked", "full": "Full cache", "chunked": f"--chunk {DEFAULT_CHUNK}"}
+    rows = [("", "Cache", "Reading", "Decoding", "With weights")]
+    for name, own in found.items():
+        rows.append(
+            (
+                titles[name],
+                size(own.cache),
+                size(own.reading),
+                size(own.decoding),
+                size(weights + own.peak),
+            )
+        )
+    number = str(checkpoint.dtype).removeprefix("torch.")
+    heading = f"{model}: {size(weights)} of weights, {quantize or number}, on {sizes.device.type}."
+    lines = [first.ljust(12) + "".join(cell.rjust(14) for cell in rest) for first, *rest in rows]
+    write(inert("\n".join([heading, *lines])) + "\n")

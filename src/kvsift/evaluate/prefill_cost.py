@@ -1,0 +1,54 @@
+"""The arithmetic of one trial's reading, with what it takes to choose a repetition or a cut."""
+
+from typing import Any
+
+from kvsift.evaluate.flops import Flops
+from kvsift.evaluate.repeaters import Borrowed, selector_of
+from kvsift.evaluate.trial import Trial
+from kvsift.hf.chunks import early_chunks
+from kvsift.hf.drafts import Prompt
+from kvsift.hf.replay import replay_size
+from kvsift.repeat.methods import Lingua, LinguaOfFull, Summary
+from kvsift.workers import Loaded
+
+
+def prefill_flops(loaded: Loaded, trial: Trial, kept: int) -> int:
+    return _reading(_flops_of(loaded, loaded.model), trial, kept) + _choosing(loaded, trial)
+
+
+def _flops_of(loaded: Loaded, model: Any) -> Flops:
+    return loaded.once(("flops", model), lambda: Flops(model))
+
+
+def _reading(own: Flops, trial: Trial, kept: int) -> int:
+    policy, planner = trial.setting.plan.policy, trial.repeater.planner
+    prompt = Prompt(trial.rewritten.prompt.ids, question=trial.question)
+    total, start, tokens = own.head, 0, len(prompt.ids)
+    for stop, guide in early_chunks(prompt, 0, policy, kept):
+        total += own.passing(stop - start + len(guide), min(start, kept))
+        start = stop
+    total += own.passing(tokens - start, min(start, kept))
+    if "replayed" in policy.needs and kept < len(trial.layout.plain) - 1:
+        size = replay_size(tokens, planner.prompts, planner.context.length)
+        total += sum(own.passing(min(size, tokens - at), tokens) for at in range(0, tokens, size))
+    return total
+
+
+def _choosing(loaded: Loaded, trial: Trial) -> int:
+    repeater, prompt = trial.repeater, len(trial.layout.plain)
+    method, own = repeater.planner.method, _flops_of(loaded, loaded.model)
+    if (selector := selector_of(repeater)) is not None:
+        wanted = selector.wanted
+        if not isinstance(repeater, Borrowed):
+            return own.head * prompt * wanted.losses
+        picker = _flops_of(loaded, repeater.picker.model)
+        reading = picker.reading(prompt, max(wanted.layers, default=None))
+        return reading + picker.head * prompt * wanted.losses
+    if isinstance(method, Summary):
+        written = trial.rewritten.repeated_tokens
+        return own.reading(prompt + written) + own.head * written
+    if isinstance(method, Lingua):
+        compressor = _flops_of(loaded, repeater.compress.model)
+        tokens = prompt * (1 + isinstance(method, LinguaOfFull))
+        return compressor.reading(tokens) + compressor.head * tokens
+    return 0

@@ -1,0 +1,58 @@
+"""Where a prompt is cut on its way, and the model's outputs for its parts made into one."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from kvsift.hf.drafts import Prompt
+from kvsift.keep.policy import Policy
+from kvsift.keep.scorer import QUESTION_TOKENS
+
+LONGEST_GUIDE = 256
+
+
+class Chunk(NamedTuple):
+    stop: int
+    guide: list[int]
+    """The end of the prompt, read after the chunk so that its queries score it."""
+
+
+def early_chunks(prompt: Prompt, first: int, policy: Policy, budget: int) -> Iterator[Chunk]:
+    """Of the tokens from `first` on, every chunk but the last, which holds the whole question."""
+    size, window = policy.mode.chunk, policy.scorer.window if policy.scorer else 0
+    if size is None:
+        return
+    question = QUESTION_TOKENS if prompt.question is None else prompt.question
+    tail = max(1, window, min(question, LONGEST_GUIDE))
+    guide, last = prompt.ids[-tail:] if question and window else [], len(prompt.ids) - tail
+    for stop in range(first + size, last, size):
+        yield Chunk(stop, guide if stop > budget else [])
+
+
+class Outputs:
+    """What a single call on the whole prompt would have given."""
+
+    def __init__(self, tokens: int, logits: int) -> None:
+        self._first_wanted = tokens - logits
+        self._logits: list[torch.Tensor] = []
+        self._states: list[list[torch.Tensor]] = []
+
+    def wanted(self, start: int, stop: int) -> int:
+        """How many logits of the tokens from `start` to `stop`."""
+        return max(0, stop - max(start, self._first_wanted))
+
+    def add(self, output: Any, start: int, stop: int, guide: int) -> None:
+        end = output.logits.shape[1] - guide
+        if wanted := self.wanted(start, stop):
+            self._logits.append(output.logits[:, end - wanted : end])
+        if output.hidden_states is not None:
+            self._states.append([state[:, : stop - start] for state in output.hidden_states])
+
+    def ending_with(self, last: Any) -> Any:
+        if self._logits:
+            last.logits = torch.cat([*self._logits, last.logits], dim=1)
+        if self._states:
+            layers = zip(*self._states, last.hidden_states, strict=True)
+            last.hidden_states = tuple(torch.cat(layer, dim=1) for layer in layers)
+        return last

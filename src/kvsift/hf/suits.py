@@ -1,0 +1,45 @@
+"""Whether a policy can run on a model."""
+
+from typing import Any
+
+from kvsift.errors import KvsiftError
+from kvsift.hf.chunks import LONGEST_GUIDE
+from kvsift.hf.probe import LayerShape, token_bytes
+from kvsift.hf.support import Context
+from kvsift.keep.policy import Policy
+from kvsift.keep.scorer import Scorer
+
+
+def require_suits(policy: Policy, config: Any, shapes: list[LayerShape]) -> None:
+    if policy.mode.renumber:
+        _require_rotary("renumber", config, shapes)
+    if policy.scorer is not None:
+        require_scorer_suits(policy.scorer, config, shapes)
+    require_room(policy, Context.of(config), token_bytes(shapes, policy.mode.cache_bits))
+
+
+def require_scorer_suits(scorer: Scorer, config: Any, shapes: list[LayerShape]) -> None:
+    if "forecast" in scorer.needs:
+        _require_rotary("A forecast of the queries", config, shapes)
+
+
+def require_room(policy: Policy, context: Context, bytes_per_token: int) -> None:
+    """What the configuration is enough to check."""
+    policy.check_bytes(bytes_per_token)
+    if not (policy.mode.renumber and policy.mode.chunk and context.length):
+        return
+    budget, question = policy.budget.tokens(0, bytes_per_token), max(LONGEST_GUIDE, policy.least)
+    if budget + policy.mode.chunk + question > context.length:
+        raise KvsiftError(
+            f"To renumber, the budget ({budget:,}), a chunk ({policy.mode.chunk:,}) and {question} "
+            f"tokens of a question must fit the model's context of {context.length:,}. Lower the "
+            "budget or the chunk."
+        )
+
+
+def _require_rotary(what: str, config: Any, shapes: list[LayerShape]) -> None:
+    if any(shape.rotary is None for shape in shapes):
+        raise KvsiftError(
+            f"{what} needs rotary positions of fixed frequencies, which kvsift did not find in "
+            f"this {config.model_type} model."
+        )
