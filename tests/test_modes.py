@@ -13,13 +13,13 @@ PER_TOKEN = 2 * 3 * 2 * 8 * 4  # keys and values x layers x KV heads x dim x flo
 SNAP = "snapkv(window=4)"
 MODES = {
     "ada": (f"ada:{SNAP}", {}),
-    "global": (f"global:graphkv:{SNAP}", {}),
+    "global": ("graphkv:trail(window=4)", {}),
     "chunk": (f"graphkv(similarity=qq):{SNAP}", {"chunk": 20}),
     "hold": ("cake(window=4)", {"hold": True}),
     "all": ("global:h2o(window=4)", {"chunk": 20, "hold": True}),
 }
 INEXACT = {
-    "renumber": (f"global:{SNAP}", {"renumber": True, "chunk": 20, "hold": True}),
+    "renumber": ("trail(window=4)", {"renumber": True, "chunk": 20, "hold": True}),
     "8 bits": (f"ada:{SNAP}", {"cache_bits": 8, "chunk": 20, "hold": True}),
 }
 EVERY_MODE = MODES | INEXACT

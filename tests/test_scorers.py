@@ -97,6 +97,23 @@ def test_heads_that_compete_keep_the_best_between_them(stock, wrapper, floor):
     assert (len({len(own) for own in expected.values()}) > 1) == (floor < 1)
 
 
+def test_trail_follows_its_formula_also_across_an_earlier_cuts_gaps(model):
+    ids, cuts = tokens(N + 30), []
+    with kvsift.sift(model, "trail(window=4,half_life=5,strength=3)", budget=BUDGET) as cache:
+        for start, stop in ((0, N), (N, N + 30)):
+            model(ids[:, start:stop], **using(cache))
+            attentions = masked_run(model, ids[:, :stop], cuts, output_attentions=True).attentions
+            held = {(i, h): sorted(cuts[0][1][i][h]) if cuts else [] for i, h in EVERY_HEAD}
+            held = {lane: [*own, *range(start, stop)] for lane, own in held.items()}
+            scores = {
+                (i, h): formulas.trail(attentions[i][0].chunk(HEADS)[h].tolist(), own, 4, 5, 3)
+                for (i, h), own in held.items()
+            }
+            cuts.append(snapshot(model, cache, stop))
+            for (i, h), slots in formulas.keep_across(scores, BUDGET, 4, 0).items():
+                assert cuts[-1][1][i][h] == {held[i, h][slot] for slot in slots}
+
+
 def test_expected_attention_follows_its_formula(stock):
     model, plain = tiny("llama"), []
     for attention in attention_modules(model):
@@ -117,11 +134,11 @@ def test_expected_attention_follows_its_formula(stock):
         assert kept[layer][head] == formulas.keep([0] * 4 + sum(shares).tolist(), BUDGET, sinks=4)
 
 
-@pytest.mark.parametrize("size", [2048, 20])
-def test_kvzip_keeps_what_its_replay_attends_to_most(model, tokenizer, size, monkeypatch):
+@pytest.mark.parametrize(("policy", "size"), [("kvzip", 2048), ("kvzip", 20), ("recital", 20)])
+def test_a_replay_keeps_what_it_attends_to_most(model, tokenizer, policy, size, monkeypatch):
     monkeypatch.setattr(replay, "REPLAY_TOKENS", size)
     text, prompts = "Quick zephyrs blow, vexing daft Jim & 12 dogs", Prompts(tokenizer)
-    document = kvsift.Reader(model, tokenizer, "kvzip", budget=BUDGET).read(text)
+    document = kvsift.Reader(model, tokenizer, policy, budget=BUDGET).read(text)
     ids, first = prompts.before_question(text), len(prompts.opening)
     scores = torch.zeros(LAYERS, HEADS, len(ids))
     for start in range(first, len(ids), size):
@@ -134,12 +151,13 @@ def test_kvzip_keeps_what_its_replay_attends_to_most(model, tokenizer, size, mon
             model(torch.tensor([whole]), output_attentions=True).attentions
         ):
             weights = attention[0, :, len(ids) :, [*scored, *range(len(ids), len(whole))]]
-            weights = (weights / weights.sum(-1, keepdim=True)).reshape(
-                HEADS, -1, weights.shape[-1]
-            )
-            most = weights.amax(dim=1)[:, : len(scored)]
-            scores[layer][:, scored] = scores[layer][:, scored].maximum(most)
-    scores[..., :4] = 2
+            weights = (weights / weights.sum(-1, keepdim=True)).unflatten(0, (HEADS, -1))
+            most, known = weights.amax(dim=1)[..., : len(scored)], scores[layer][:, scored]
+            summed = known + most.square().sum(dim=1)
+            scores[layer][:, scored] = known.maximum(most.amax(1)) if policy == "kvzip" else summed
+    scores[..., :4] = torch.inf
+    if policy == "recital":
+        scores[..., -4:] = torch.inf
     threshold = scores.flatten().topk(BUDGET * LAYERS * HEADS).values[-1]
     _, kept = snapshot(model, document._batch.cache, len(ids))
     for layer, head in EVERY_HEAD:

@@ -23,8 +23,10 @@ if TYPE_CHECKING:
     from kvsift.keep.scorers import KVzip as KVzip
     from kvsift.keep.scorers import PyramidKV as PyramidKV
     from kvsift.keep.scorers import Random as Random
+    from kvsift.keep.scorers import Recital as Recital
     from kvsift.keep.scorers import SnapKV as SnapKV
     from kvsift.keep.scorers import Streaming as Streaming
+    from kvsift.keep.scorers import Trail as Trail
     from kvsift.keep.unequal import AdaKV as AdaKV
     from kvsift.keep.unequal import Global as Global
     from kvsift.reader.answer import Answer as Answer
@@ -52,6 +54,8 @@ _EXPORTS = {
         "KeyDiff",
         "KVzip",
         "ExpectedAttention",
+        "Trail",
+        "Recital",
     ),
     "keep.unequal": ("AdaKV", "Global"),
     "reader.answer": ("Answer",),

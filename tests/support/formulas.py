@@ -109,3 +109,15 @@ def keep_across(scores, budget, window, floor):
     for _, lane, j in sorted(rest)[: (budget - sure) * len(scores)]:
         kept[lane].append(j)
     return {lane: sorted(own) for lane, own in kept.items()}
+
+
+def trail(attention, positions, window, half_life, strength):
+    peaks = [max(row[j] for head in attention for row in head[-window:]) for j in positions]
+    cues = {j: peak for j, peak in zip(positions[:-window], peaks, strict=False) if j >= 4}
+    sharpness = sum(sorted(cues.values())[-8:]) / 8
+    faded = [
+        max([cue * 0.5 ** ((j - i) / half_life) for i, cue in cues.items() if i <= j], default=0)
+        for j in positions
+    ]
+    pairs = zip(peaks, faded, strict=True)
+    return [math.sqrt(sharpness) * max(own, strength * sharpness * left) for own, left in pairs]

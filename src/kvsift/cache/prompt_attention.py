@@ -40,13 +40,17 @@ def attend(queries: Tensor, entries: Entries, rule: Rule, received: Tensor | Non
     return output
 
 
-def strongest_attention(queries: Tensor, entries: Entries, rule: Rule) -> Tensor:
-    """[heads, tokens], float32: the most that each key gets from any query of its group."""
-    strongest = torch.zeros_like(entries.positions, dtype=torch.float32)
+def strongest_attention(queries: Tensor, entries: Entries, rule: Rule) -> tuple[Tensor, Tensor]:
+    """Of the most that each key gets from a token's group: the largest, and the sum of squares.
+
+    Both are [heads, tokens], float32.
+    """
+    largest, squares = entries.keys.new_zeros(2, *entries.positions.shape, dtype=torch.float32)
     for head, _, columns, block, seen, own_rule in _in_blocks(queries, entries, rule):
-        most = attention_weights(block, seen, own_rule).amax(dim=(0, 1, 2))
-        strongest[head, columns].clamp_(min=most)
-    return strongest
+        most = attention_weights(block, seen, own_rule)[0].amax(dim=0)  # [rows, columns]
+        largest[head, columns].clamp_(min=most.amax(dim=0))
+        squares[head, columns].add_(most.square_().sum(dim=0))
+    return largest, squares
 
 
 def attention_weights(queries: Tensor, entries: Entries, rule: Rule) -> Tensor:

@@ -71,10 +71,13 @@ class ReplayPass:
         start, stop = self._text.start - evicted, self._text.stop - evicted
         base = min(start, max(_SINKS, self._first - evicted))
         scored = held.span(0, base).followed_by(held.span(start, stop), fresh)
-        strongest = strongest_attention(queries, scored, rule)[:, : -fresh.tokens]
         home = lanes.pool.keys.device
-        known = observed.get("replayed", torch.zeros(held.positions.shape, device=home)).clone()
+        largest, squares = (
+            part[:, : -fresh.tokens].to(home) for part in strongest_attention(queries, scored, rule)
+        )
+        known = observed.get("replayed", largest.new_zeros(*held.positions.shape, 2)).clone()
         columns = torch.cat([torch.arange(base), torch.arange(start, stop)]).to(home)
-        known[:, columns] = known[:, columns].maximum(strongest.to(home))
+        known[:, columns, 0] = known[:, columns, 0].maximum(largest)
+        known[:, columns, 1] += squares
         self._read.observed[index] = observed | {"replayed": known}
         return attend(queries, held.followed_by(fresh), rule, None).flatten(1, 2)[None]

@@ -72,7 +72,12 @@ class Layer:
     @property
     def replayed(self) -> Tensor:
         """[heads, tokens], float32: the most attention from the model saying the text again."""
-        return self._declared("replayed")
+        return self._declared("replayed")[..., 0]
+
+    @property
+    def _replayed_squares(self) -> Tensor:
+        """[heads, tokens], float32: that attention, squared and summed over the replay."""
+        return self._declared("replayed")[..., 1]
 
     def _declared(self, need: str) -> Any:
         if need not in self._needed:
