@@ -137,6 +137,23 @@ def test_the_question_guides_each_chunk_and_a_bare_document_has_no_guide(model, 
             assert_equal(layer.attention.flatten(0, 1), attention[0, :, -4:, :50])
 
 
+@pytest.mark.parametrize(
+    ("family", "policy", "renumber"),
+    [("llama", "kvzip", False), ("gemma2", "recital", False), ("llama", "recital", True)],
+)
+def test_replaying_each_chunk_leaves_no_trace(tokenizer, family, policy, renumber):
+    model, text = tiny(family), "A text that is longer than a chunk of it. " * 4
+    reader = kvsift.Reader(model, tokenizer, policy, budget=60, chunk=40, renumber=renumber)
+    with every_cut() as cuts:
+        cache = reader.read(text)._batch.cache
+    ids = torch.tensor([[*cache._store.row(0).ids, 9]])
+    with kvsift.sift(model, cache):
+        logits = model(ids[:, -1:], **using(cache)).logits
+    oracle = renumbered_logits if renumber else masked_logits
+    assert_equal(logits, oracle(model, ids, cuts)[:, -1:])
+    assert [seen for seen, _ in cuts] == [40, 80, 120, 160, ids.shape[1] - 1]
+
+
 def test_a_direct_call_in_chunks_gives_every_tokens_output(model):
     with kvsift.sift(model, SNAP, budget=16, chunk=20) as cache, every_cut() as cuts:
         output = model(tokens(130), output_hidden_states=True, **using(cache))
@@ -212,7 +229,7 @@ def test_renumbering_reads_and_writes_past_the_context(tokenizer):
         ("llama", {"hold": True, "budget": 32}, "no room for an answer"),
         ("llama", {"renumber": True, "policy": "full"}, "a policy that evicts"),
         ("llama", {"renumber": True}, "must fit the model's context of 1,024"),
-        ("llama", {"policy": "kvzip", "chunk": 64}, "cannot be used with chunk"),
+        ("llama", {"policy": "kvzip", "hold": True}, "cannot hold"),
         ("llama", {"repeat": "partrep", "chunk": 64}, "reads the whole prompt"),
         ("llama", {"repeat": "echo", "cache_bits": 8}, "without cache_bits"),
         ("llama", {"policy": "ada:cake", "budget": 40}, "Use global"),

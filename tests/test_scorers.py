@@ -174,6 +174,25 @@ def test_a_scorer_that_sees_no_question_still_keeps_a_later_one(model, tokenizer
     assert all(question < kept[layer][head] for layer, head in EVERY_HEAD)
 
 
+def test_a_later_cut_remembers_what_the_replay_found(model, tokenizer):
+    found = []
+
+    class Noting(kvsift.KVzip):
+        def score(self, layer):
+            pairs = zip(layer.positions.tolist(), layer.replayed.tolist(), strict=True)
+            found.append([dict(zip(*pair, strict=True)) for pair in pairs])
+            return layer.replayed
+
+    document = kvsift.Reader(model, tokenizer, Noting(), budget=40).read("Some long text. " * 9)
+    document.ask("Why?", max_new_tokens=1)
+    for layer, head in EVERY_HEAD:
+        first, later = found[layer][head], found[LAYERS + layer][head]
+        kept = later.keys() & first.keys()
+        assert len(kept) >= 4
+        assert {at: later[at] for at in kept} == {at: first[at] for at in kept}
+        assert all(score > 0 for at, score in later.items() if at > max(first))
+
+
 class Spy(kvsift.Scorer):
     window, needs = WINDOW, ("received", "queries")
 

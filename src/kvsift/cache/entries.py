@@ -25,6 +25,10 @@ class Entries(NamedTuple):
     def followed_by(self, *later: "Entries") -> "Entries":
         return Entries(*(torch.cat(parts, dim=1) for parts in zip(self, *later, strict=True)))
 
+    def slots_among(self, positions: Tensor) -> Tensor:
+        """[heads, tokens]: where these stand among [heads, more] positions that include them."""
+        return torch.searchsorted(positions.contiguous(), self.positions.contiguous())
+
     def span(self, start: int, stop: int | None = None) -> "Entries":
         """A view of the slots from `start` to `stop`."""
         return Entries(*(part[:, start:stop] for part in self))

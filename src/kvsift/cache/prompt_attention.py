@@ -4,6 +4,7 @@ Queries are [heads, group, new, dim], and belong to the last `new` of the entrie
 """
 
 from collections.abc import Iterator
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -47,9 +48,11 @@ def strongest_attention(queries: Tensor, entries: Entries, rule: Rule) -> tuple[
     """
     largest, squares = entries.keys.new_zeros(2, *entries.positions.shape, dtype=torch.float32)
     for head, _, columns, block, seen, own_rule in _in_blocks(queries, entries, rule):
-        most = attention_weights(block, seen, own_rule)[0].amax(dim=0)  # [rows, columns]
+        group = attention_weights(block, seen, own_rule)[0]
+        most = reduce(lambda first, other: first.clamp_(min=other), group)  # [rows, columns]
         largest[head, columns].clamp_(min=most.amax(dim=0))
         squares[head, columns].add_(most.square_().sum(dim=0))
+        del group, most  # Or two blocks are held at once.
     return largest, squares
 
 

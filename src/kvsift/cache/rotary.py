@@ -46,7 +46,7 @@ def renumbered(kept: Lanes, before: Tensor, step: int, rotary: Rotary) -> Lanes:
     so a key's distance from the next token is its distance from the end of its lane.
     """
     entries, stored = kept.entries(), kept.pool.keys.dtype
-    were_at = torch.searchsorted(before.contiguous(), entries.positions.contiguous())
+    were_at = entries.slots_among(before)
     are_at = torch.arange(before.shape[1] - entries.tokens, before.shape[1], device=before.device)
     keys = rotary.turned(restored(entries.keys, torch.float32), are_at - were_at + step)
     keys = encoded(keys) if stored == torch.int8 else keys.to(stored)

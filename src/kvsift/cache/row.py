@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from kvsift.cache.lanes import Lanes
 
 
@@ -15,11 +17,13 @@ class Row:
     layers: list[Lanes]
     shift: int = 0
     """Once keys are renumbered, the model takes a new token's position to be this much less."""
+    replayed: tuple[Tensor, ...] = ()
+    """Where the last cut used a replay: for each layer, [slots it kept, 2] scores, head by head."""
 
     def rewound(self, length: int) -> "Row":
         """This row as it was after `length` tokens, which may not lie before the last cut."""
         layers = [lanes.without_last(len(self.ids) - length) for lanes in self.layers]
-        return Row(self.ids[:length], self.settled, layers, self.shift)
+        return Row(self.ids[:length], self.settled, layers, self.shift, self.replayed)
 
 
 def common_length(first: list[int], second: list[int]) -> int:

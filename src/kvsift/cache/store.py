@@ -35,6 +35,7 @@ class Store:
         self.seen = [len(row.ids) for row in rows]
         self.settled = [row.settled for row in rows]
         self.shifts = [row.shift for row in rows]
+        self._replayed = [row.replayed for row in rows]
         self._ids = [list(row.ids) for row in rows]
         self._unrecorded: list[Tensor] = []  # Decoded tokens stay on the device until needed.
         self._evicted = [
@@ -55,7 +56,8 @@ class Store:
 
     @property
     def position_bytes(self) -> int:
-        return sum(slots.position_bytes for slots in self._layers)
+        scores = {id(layer): layer.nbytes for row in self._replayed for layer in row}
+        return sum(slots.position_bytes for slots in self._layers) + sum(scores.values())
 
     def held(self, row: int) -> float:
         """Tokens per head, on average over the layers."""
@@ -70,7 +72,8 @@ class Store:
         """A view of one row."""
         self._record()
         layers = [self.lanes(index, layer) for layer in range(len(self._layers))]
-        return Row(self._ids[index], self.settled[index], layers, self.shifts[index])
+        settled, shift = self.settled[index], self.shifts[index]
+        return Row(self._ids[index], settled, layers, shift, self._replayed[index])
 
     def rows_for(self, batch: int) -> list[Row | None]:
         """What each row of a batch continues. `generate` repeats rows for beams and samples."""
@@ -100,6 +103,7 @@ class Store:
             return self.selected(order)
         self._record()
         self._ids = [list(self._ids[index]) for index in order]
+        self._replayed = [self._replayed[index] for index in order]
         for slots in self._layers:
             slots.permute(order)
         return self

@@ -54,7 +54,7 @@ def plan(
     if sizes is None:
         raise KvsiftError(f"The layers of {model} differ in size, so its memory is not predicted.")
     policies = {"asked": asked, "full": Policy.of("full", 1)}
-    if mode.chunk is None and asked.scorer and "replayed" not in asked.needs:
+    if mode.chunk is None and asked.scorer:
         in_chunks = dataclasses.replace(mode, chunk=DEFAULT_CHUNK)
         policies["chunked"] = dataclasses.replace(asked, mode=in_chunks)
     found = {name: footprint(sizes, own, tokens, max_new_tokens) for name, own in policies.items()}

@@ -23,14 +23,15 @@ def _flops_of(loaded: Loaded, model: Any) -> Flops:
 def _reading(own: Flops, trial: Trial, kept: int) -> int:
     policy, planner = trial.setting.plan.policy, trial.repeater.planner
     prompt = Prompt(trial.rewritten.prompt.ids, question=trial.question)
-    total, start, tokens = own.head, 0, len(prompt.ids)
-    for stop, guide in early_chunks(prompt, 0, policy, kept):
-        total += own.passing(stop - start + len(guide), min(start, kept))
+    tokens, total, start = len(prompt.ids), own.head, 0
+    replays = "replayed" in policy.needs and kept < len(trial.layout.plain) - 1
+    for stop, guide in [*early_chunks(prompt, 0, policy, kept), (tokens, [])]:
+        past, new = min(start, kept), stop - start
+        total += own.passing(new + len(guide), past)
+        if replays:
+            size = replay_size(stop, planner.prompts, planner.context.length)
+            total += sum(own.passing(min(size, new - at), past + new) for at in range(0, new, size))
         start = stop
-    total += own.passing(tokens - start, min(start, kept))
-    if "replayed" in policy.needs and kept < len(trial.layout.plain) - 1:
-        size = replay_size(tokens, planner.prompts, planner.context.length)
-        total += sum(own.passing(min(size, tokens - at), tokens) for at in range(0, tokens, size))
     return total
 
 

@@ -25,8 +25,8 @@ def early_chunks(prompt: Prompt, first: int, policy: Policy, budget: int) -> Ite
         return
     question = QUESTION_TOKENS if prompt.question is None else prompt.question
     tail = max(1, window, min(question, LONGEST_GUIDE))
-    guide, last = prompt.ids[-tail:] if question and window else [], len(prompt.ids) - tail
-    for stop in range(first + size, last, size):
+    guide = prompt.ids[-tail:] if question and window and "replayed" not in policy.needs else []
+    for stop in range(first + size, len(prompt.ids) - tail, size):
         yield Chunk(stop, guide if stop > budget else [])
 
 

@@ -99,10 +99,10 @@ def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 1) -> Foo
         most += kept * (1 - most / keys)  # The layers not yet reached hold the last chunk's cut.
     reading = held(most) + _one_layer(sizes, policy, new, keys, kept)
     if policy.replays(tokens, per_token):
-        again = min(tokens, REPLAY_TOKENS)
-        replaying = _one_layer(sizes, policy, again, tokens + again, kept)
-        first = _one_layer(sizes, policy, tokens, tokens, kept)
-        reading = held(tokens, sizes.token_bytes(None)) + max(first, replaying)
+        again = min(new, REPLAY_TOKENS)
+        replaying = _one_layer(sizes, policy, again, keys + again, kept)
+        first = _one_layer(sizes, policy, new, keys, kept)
+        reading = held(keys, sizes.token_bytes(None)) + max(first, replaying)
     room = policy.stride(per_token) if mode.hold else answer + RUNWAY_STEPS // 2
     written = held(kept) + (min(room, answer + RUNWAY_STEPS) + PAGE // 2) * per_token
     # A cut while decoding builds its storage beside the old.
@@ -140,7 +140,7 @@ def chunked_to_fit(sizes: Sizes, policy: Policy, tokens: int, free: int) -> Mode
     def peak(mode: Mode) -> int:
         return footprint(sizes, dataclasses.replace(policy, mode=mode), tokens).peak
 
-    if peak(policy.mode) <= _SAFE_SHARE * free or "replayed" in policy.needs:
+    if peak(policy.mode) <= _SAFE_SHARE * free:
         return policy.mode
     # Longer chunks lose less, and keep a GPU busier.
     modes = [dataclasses.replace(policy.mode, chunk=DEFAULT_CHUNK * n) for n in (8, 4, 2, 1)]

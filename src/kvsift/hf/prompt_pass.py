@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvsift.cache.eight_bit import encoded_lanes, restored
-from kvsift.cache.entries import Entries
+from kvsift.cache.entries import HOLE, Entries
 from kvsift.cache.lanes import Lanes
 from kvsift.cache.prompt_attention import attend, attention_weights
 from kvsift.cache.rotary import renumbered
@@ -34,13 +34,16 @@ class PromptPass:
         self.observed: list[Observed] = [{} for _ in shapes]
         self.awaits_replay = False
         """Whether the cut is left to `settle_all`."""
+        self.replayed = past.replayed if past else ()
+        self.replayed_until = past.settled if past and past.replayed else 0
         self._policy, self._shapes, self._layer = policy, shapes, 0
         self._cut: Cut | None = None
         self._forget, self._guide, self._budget = range(0), 0, 0
         scorer = policy.scorer
         self._observer = Observer(scorer.window, scorer.needs) if scorer else Observer()
         self._rules: dict[int, Rule] = {}
-        self._uncut: list[Tensor] = []  # Each layer's positions, where keys are to be renumbered.
+        self._uncut: list[Tensor] = []  # Each layer's positions, for what must wait for the last.
+        self._replay_scores: list[Tensor] = []
 
     def end_with(
         self, ids: list[int], forget: range = range(0), whole: int | None = None, guide: int = 0
@@ -143,9 +146,16 @@ class PromptPass:
         layers[index] = layers[index].compact()
         if self._policy.mode.cache_bits:
             layers[index] = encoded_lanes(layers[index])
-        if self._policy.mode.renumber and self._cut is not None:
-            self._uncut.append(live.positions.clone())
-            if len(self._uncut) == len(self._shapes):
+        replays = "replayed" in self._policy.needs
+        if self._cut is None or not (replays or self._policy.mode.renumber):
+            return
+        self._uncut.append(live.positions.clone())
+        if replays:
+            self._replay_scores.append(observed["replayed"][:, columns])
+        if len(self._uncut) == len(self._shapes):
+            if replays:
+                self._remember_replay()
+            if self._policy.mode.renumber:
                 self._renumber()
 
     def _as_layer(
@@ -173,6 +183,16 @@ class PromptPass:
             _attend=(lambda: attention(window)[..., columns]) if window else None,
             _needed=needed,
         )
+
+    def _remember_replay(self) -> None:
+        """A later cut replays only what is new, and judges the rest by these."""
+
+        def of_kept(lanes: Lanes, before: Tensor, scores: Tensor) -> Tensor:
+            kept = lanes.entries()
+            slots = kept.slots_among(before)[..., None]
+            return scores.take_along_dim(slots, dim=1)[kept.positions != HOLE]
+
+        self.row.replayed = tuple(map(of_kept, self.row.layers, self._uncut, self._replay_scores))
 
     def _renumber(self) -> None:
         """The next token is to stand at the budget, whatever each head holds."""

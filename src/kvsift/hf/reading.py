@@ -90,7 +90,7 @@ class Reading:
             logits = wanted + len(guide) if wanted else 1
             output = self._run(visitor, ids[start:stop] + guide, logits, hidden_states)
             outputs.add(output, start, stop, len(guide))
-            visitor = self._begin(prompt, visitor.row)
+            visitor = self._begin(prompt, self._settled(visitor))
         return visitor
 
     def _settled(self, visitor: PromptPass) -> Row:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kvsift.cache.entries import HOLE
 from kvsift.cache.prompt_attention import attend, strongest_attention
 from kvsift.cache.row import common_length
 from kvsift.cache.rule import Rule
@@ -31,14 +32,14 @@ def replay(
 
     `run` passes some tokens through the model, from a position on.
     """
-    first = max(read.first, min(common_length(ids, prompts.opening), len(ids) - 1))
+    first = max(read.replayed_until, min(common_length(ids, prompts.opening), len(ids) - 1))
     whole, part = map(prompts.following, (_ASK_FOR_ALL, _ASK_FOR_PART))
     size = replay_size(len(ids), prompts, context)
     for start in range(first, len(ids), size):
         text = range(start, min(len(ids), start + size))
         cue = whole if start == first else part + ids[start - _LEAD_TOKENS : start]
         visitor = ReplayPass(read, len(ids), first, text)
-        run(visitor, cue + prompts.closing + ids[text.start : text.stop], len(ids))
+        run(visitor, cue + prompts.closing + ids[text.start : text.stop], len(ids) - read.row.shift)
 
 
 def replay_size(tokens: int, prompts: Prompts, context: int | None) -> int:
@@ -68,7 +69,7 @@ class ReplayPass:
         rule, queries = rule._replace(holes=lanes.ragged), query[0].unflatten(0, (key.shape[1], -1))
         # As in the paper, the scores' softmax leaves out the parts that other calls replay.
         evicted = self._seen - held.tokens
-        start, stop = self._text.start - evicted, self._text.stop - evicted
+        start, stop = (max(0, end - evicted) for end in (self._text.start, self._text.stop))
         base = min(start, max(_SINKS, self._first - evicted))
         scored = held.span(0, base).followed_by(held.span(start, stop), fresh)
         home = lanes.pool.keys.device
@@ -79,5 +80,8 @@ class ReplayPass:
         columns = torch.cat([torch.arange(base), torch.arange(start, stop)]).to(home)
         known[:, columns, 0] = known[:, columns, 0].maximum(largest)
         known[:, columns, 1] += squares
+        if self._read.replayed:
+            earlier = (held.positions != HOLE) & (held.positions < self._read.replayed_until)
+            known[earlier] = self._read.replayed[index]
         self._read.observed[index] = observed | {"replayed": known}
         return attend(queries, held.followed_by(fresh), rule, None).flatten(1, 2)[None]

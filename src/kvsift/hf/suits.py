@@ -29,11 +29,12 @@ def require_room(policy: Policy, context: Context, bytes_per_token: int) -> None
     if not (policy.mode.renumber and policy.mode.chunk and context.length):
         return
     budget, question = policy.budget.tokens(0, bytes_per_token), max(LONGEST_GUIDE, policy.least)
-    if budget + policy.mode.chunk + question > context.length:
+    readings = 2 if "replayed" in policy.needs else 1
+    if budget + readings * (policy.mode.chunk + question) > context.length:
         raise KvsiftError(
             f"To renumber, the budget ({budget:,}), a chunk ({policy.mode.chunk:,}) and {question} "
-            f"tokens of a question must fit the model's context of {context.length:,}. Lower the "
-            "budget or the chunk."
+            f"tokens of a question{', and their replay,' * (readings - 1)} must fit the model's "
+            f"context of {context.length:,}. Lower the budget or the chunk."
         )
 
 

@@ -54,11 +54,8 @@ class Policy:
                 raise KvsiftError(
                     f"{name} needs a policy that evicts, and a budget in tokens or bytes."
                 )
-        if "replayed" in self.needs and (self.mode.chunk or self.mode.hold):
-            raise KvsiftError(
-                f"This policy replays the whole text before its one cut, so it cannot be used with "
-                f"{self.mode.in_use[0]}."
-            )
+        if "replayed" in self.needs and self.mode.hold:
+            raise KvsiftError("This policy replays the text at each cut, so it cannot hold.")
 
     def check_bytes(self, bytes_per_token: int) -> None:
         """A budget in bytes can be checked only against a model."""
