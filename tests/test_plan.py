@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import kvsift
+from kvsift.cli import fitting
 from kvsift.evaluate.timing import peak_bytes
 from kvsift.hf import free_memory
 from kvsift.hf.footprint import Sizes, footprint
@@ -61,11 +62,22 @@ def test_ask_chunks_by_itself_only_when_the_prompt_would_not_fit(
     command, saved_model, monkeypatch, free, chunks
 ):
     Path("doc.txt").write_text("Sphinx of black quartz, judge my vow.\n" * 24)
-    monkeypatch.setattr(free_memory, "free_bytes", lambda _: free)
+    monkeypatch.setattr(fitting, "free_bytes", lambda _: free)
     options = "ask", "doc.txt", "Who?", "--model", saved_model, "--budget=40", "--max-new-tokens=9"
     _, out, err = command(*options)
     assert ("Reading it in chunks of 512" in err) == chunks
     assert (out == command(*options, "--chunk=512")[1]) == chunks
+
+
+def test_a_model_that_cannot_be_chunked_is_still_tried_whole(command, tokenizer, monkeypatch):
+    tiny("deepseek_v3").save_pretrained("latent")
+    tokenizer.save_pretrained("latent")
+    Path("doc.txt").write_text("Sphinx of black quartz, judge my vow.\n" * 24)
+    monkeypatch.setattr(fitting, "free_bytes", lambda _: 1)
+    status, _, err = command(
+        "ask", "doc.txt", "Who?", "--model=latent", "--policy=full", "--max-new-tokens=1"
+    )
+    assert (status, "chunks" in err) == (0, False), err
 
 
 @pytest.mark.parametrize(("limit", "free"), [("max", 8 * 1024), ("5000", 4000), (None, 8 * 1024)])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -16,8 +16,6 @@ from kvsift.units import size
 
 if TYPE_CHECKING:
     from kvsift import Answer
-    from kvsift.hf.loading import Checkpoint
-    from kvsift.keep.policy import Policy
 
 
 def ask(
@@ -77,6 +75,7 @@ def ask(
 
     from kvsift import Reader
     from kvsift.cli.checks import check_policy, check_prompt
+    from kvsift.cli.fitting import chunked_if_need_be
     from kvsift.hf.chunks import LONGEST_GUIDE
     from kvsift.hf.prompts import user_message
     from kvsift.hf.tuning import decoder_layers
@@ -97,7 +96,7 @@ def ask(
     say(f"Loading {model}")
     loaded = checkpoint.load()
     if mode.chunk is None and repeat is None:
-        mode = _chunked_if_need_be(checkpoint, loaded, plan.policy, tokens)
+        mode = chunked_if_need_be(checkpoint, loaded, plan.policy, tokens)
     reader = Reader(
         loaded,
         checkpoint.tokenizer,
@@ -116,27 +115,6 @@ def ask(
     answer = dataclasses.replace(answer, warmup_s=warmup_s + answer.warmup_s)
     write(_as_json(answer) + "\n" if as_json else "\n")
     _report(answer)
-
-
-def _chunked_if_need_be(
-    checkpoint: "Checkpoint", model: Any, policy: "Policy", tokens: int
-) -> Mode:
-    from kvsift.hf.footprint import Sizes, chunked_to_fit, footprint
-    from kvsift.hf.free_memory import free_bytes
-    from kvsift.hf.running import input_device
-
-    device = input_device(model)
-    sizes, free = Sizes.of(checkpoint.config, checkpoint.dtype, device), free_bytes(device)
-    if sizes is None or free is None:
-        return policy.mode
-    mode = chunked_to_fit(sizes, policy, tokens, free)
-    if mode.chunk:
-        whole = size(footprint(sizes, policy, tokens).peak)
-        say(
-            f"Read whole, the prompt would take about {whole} of the {size(free)} that is free. "
-            f"Reading it in chunks of {mode.chunk:,}."
-        )
-    return mode
 
 
 def _as_json(answer: "Answer") -> str:

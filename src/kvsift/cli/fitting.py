@@ -1,0 +1,35 @@
+"""Chunking unasked, where a prompt would not fit the device."""
+
+from typing import Any
+
+from kvsift.cli.terminal import say
+from kvsift.hf.batch import SiftedBatch, empty_batch
+from kvsift.hf.footprint import Sizes, chunked_to_fit, footprint
+from kvsift.hf.free_memory import free_bytes
+from kvsift.hf.loading import Checkpoint
+from kvsift.hf.running import input_device
+from kvsift.keep.mode import Mode
+from kvsift.keep.policy import Policy
+from kvsift.units import size
+
+
+def chunked_if_need_be(checkpoint: Checkpoint, model: Any, policy: Policy, tokens: int) -> Mode:
+    device = input_device(model)
+    sizes, free = Sizes.of(checkpoint.config, checkpoint.dtype, device), free_bytes(device)
+    if sizes is None or free is None:
+        return policy.mode
+    mode = chunked_to_fit(sizes, policy, tokens, free)
+    if mode.chunk is None or not _can_chunk(model, mode.chunk, tokens):
+        return policy.mode
+    whole = size(footprint(sizes, policy, tokens).peak)
+    say(
+        f"Read whole, the prompt would take about {whole} of the {size(free)} that is free. "
+        f"Reading it in chunks of {mode.chunk:,}."
+    )
+    return mode
+
+
+def _can_chunk(model: Any, chunk: int, tokens: int) -> bool:
+    """A prediction is no reason to refuse a prompt that might yet fit."""
+    batch = empty_batch(model, Policy.of("full", 1), compile=False, evicts=False)
+    return isinstance(batch, SiftedBatch) and batch.context.can_resume(chunk, tokens)
