@@ -23,10 +23,14 @@ def attend_step(
     rows, heads = key.shape[:2]
     lanes = rows * heads
     now = now[:, None].expand(rows, heads).reshape(lanes)
-    _store(pages, key.reshape(lanes, -1), value.reshape(lanes, -1), now)
-    pages = pages._replace(
-        keys=restored(pages.keys, query.dtype), values=restored(pages.values, query.dtype)
-    )
+    key, value = key.reshape(lanes, -1), value.reshape(lanes, -1)
+    if pages.keys.dtype == torch.int8:
+        _store(pages, encoded(key), encoded(value), now)
+        pages = pages._replace(
+            keys=restored(pages.keys, query.dtype), values=restored(pages.values, query.dtype)
+        )
+    else:
+        _store(pages, key, value, now)
     # A group's query heads stand where the tokens would, so keys are never expanded.
     queries = query.reshape(lanes, -1, query.shape[-1])
     if pages.table is not None and _runs_are_long(pages, pages.table, rule):
@@ -78,8 +82,6 @@ def computed_once(tensor: Tensor) -> Tensor:
 
 def _store(pages: Pages, keys: Tensor, values: Tensor, now: Tensor) -> None:
     slots = pages.offsets + now
-    if pages.keys.dtype == torch.int8:
-        keys, values = encoded(keys), encoded(values)
     for part, new in ((pages.keys, keys), (pages.values, values), (pages.positions, now)):
         part.flatten(0, 1).index_copy_(0, slots, new.to(part.dtype))
 

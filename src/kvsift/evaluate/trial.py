@@ -50,6 +50,14 @@ class Posed:
         layout = self.layout
         return self.example.opening(layout.turn, layout.plain) if self.before_question else []
 
+    @cached_property
+    def question(self) -> int | None:
+        """Its tokens, with the start of the answer."""
+        prompts, example = self.repeater.planner.prompts, self.example
+        if not example.question.strip():
+            return None
+        return prompts.question_tokens(example.question + example.prefix)
+
 
 class Trial:
     rewritten: Rewritten
@@ -75,11 +83,7 @@ class Trial:
 
     @property
     def question(self) -> int | None:
-        """Its tokens, with the start of the answer."""
-        prompts, example = self.repeater.planner.prompts, self.example
-        if not example.question.strip():
-            return None
-        return prompts.question_tokens(example.question + example.prefix)
+        return self._posed.question
 
     def require_room_for_a_replay(self) -> None:
         planner = self.repeater.planner

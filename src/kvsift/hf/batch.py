@@ -137,11 +137,11 @@ class SiftedBatch:
         return [
             Held(
                 row.ids,
-                round(fmean(fmean(layer.counts) for layer in row.layers)),
+                round(store.held(index)),
                 sum(layer.kv_bytes for layer in row.layers),
                 self.cache._full_bytes(len(row.ids)),
             )
-            for row in map(store.row, range(len(store.seen)))
+            for index, row in enumerate(map(store.row, range(len(store.seen))))
         ]
 
     def stats(self) -> Stats:
