@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks import long
 from benchmarks.plan import SUITES, Job, Suite
 from benchmarks.records import ROOT, load, save
 from benchmarks.report import report
@@ -35,7 +36,7 @@ def run_job(job: Job, kvpress_python: str, scratch: str) -> dict[str, Any]:
     if job.contender.startswith("warm-up"):
         # The compiler keeps its headers in the temporary folder, whatever its cache folder is.
         environment |= {"TMPDIR": scratch, "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/cache"}
-    python = kvpress_python if job.contender == "kvpress" else sys.executable
+    python = kvpress_python if job.contender.startswith("kvpress") else sys.executable
     command = [python, "-m", "benchmarks.worker", json.dumps(dataclasses.asdict(job))]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     if done.returncode:
@@ -45,17 +46,20 @@ def run_job(job: Job, kvpress_python: str, scratch: str) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suite", nargs="?", default="cpu", choices=SUITES)
+    parser.add_argument("suite", nargs="?", default="cpu", choices=[*SUITES, "long"])
     parser.add_argument("--kvpress-python", help="a Python that has kvpress installed")
     parser.add_argument("--output", type=Path, help="the records; an earlier run there is resumed")
     parser.add_argument("--report", action="store_true", help="print the tables, measure nothing")
     options = parser.parse_args()
     if not (options.report or options.kvpress_python):
         parser.error("give --kvpress-python, or --report")
-    suite, path = SUITES[options.suite], options.output or ROOT / "build" / f"{options.suite}.json"
+    suite, path = (
+        SUITES.get(options.suite),
+        options.output or ROOT / "build" / f"{options.suite}.json",
+    )
     records = load(path)
 
-    for jobs in [] if options.report else rounds_of(suite):
+    for jobs in [] if options.report else rounds_of(suite) if suite else long.rounds():
         finished = [Job(**record["job"]) for record in records]
         if all(job in finished for job in jobs):
             continue
@@ -67,7 +71,7 @@ def main() -> None:
                 figures = run_job(job, options.kvpress_python, scratch)
                 records.append({"job": dataclasses.asdict(job), "figures": figures})
         save(path, records)
-    print(report(suite, records))
+    print(report(suite, records) if suite else long.report(records))
 
 
 if __name__ == "__main__":

@@ -12,11 +12,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.plan import SMALL
-from benchmarks.records import ROOT, load, save
+from benchmarks.records import ROOT, Records, load, save
 
 QUESTION = "What is this text about?"
-
-Records = list[dict[str, Any]]
 
 
 def prose(tokenizer: Any, tokens: int) -> str:

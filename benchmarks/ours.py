@@ -14,16 +14,17 @@ from benchmarks.plan import BUDGET, NEW_TOKENS
 OTHER_LENGTHS = range(7, 1000, 50)
 
 
-def _generate(
+def generate(
     model: Any,
     ids: Tensor,
     policy: str,
     compile: bool,
     count: int,
     limit: WeightReads | None = None,
+    **mode: Any,
 ) -> tuple[dict[str, float], kvsift.Stats, Tensor]:
     clock = TokenClock(model.device, len(ids), count, limit)
-    with kvsift.sift(model, policy, budget=BUDGET, compile=compile) as cache:
+    with kvsift.sift(model, policy, budget=BUDGET, compile=compile, **mode) as cache:
         output = model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
@@ -39,10 +40,10 @@ def _generate(
 
 
 def measure(model: Any, ids: Tensor, policy: str, compile: bool) -> dict[str, Any]:
-    _generate(model, ids[:, : BUDGET + 8], policy, compile, 2)  # Pays the costs of first use.
+    generate(model, ids[:, : BUDGET + 8], policy, compile, 2)  # Pays the costs of first use.
     limit = WeightReads(model) if compile else None
     memory = PeakMemory(model.device)
-    figures, _, output = _generate(model, ids, policy, compile, NEW_TOKENS, limit)
+    figures, _, output = generate(model, ids, policy, compile, NEW_TOKENS, limit)
     if limit is not None:
         figures["limit_tokens_per_s"] = len(ids) * limit.per_second()
     checksum = zlib.crc32(str(output.tolist()).encode())
@@ -51,7 +52,7 @@ def measure(model: Any, ids: Tensor, policy: str, compile: bool) -> dict[str, An
 
 def warm_up(model: Any, ids: Tensor, other_lengths: bool) -> dict[str, Any]:
     def seconds(length: int) -> float:
-        return _generate(model, ids[:, :length], "graphkv:snapkv", True, 3)[1].warmup_s
+        return generate(model, ids[:, :length], "graphkv:snapkv", True, 3)[1].warmup_s
 
     figures = {"warmup_s": seconds(BUDGET + 8)}
     if other_lengths:

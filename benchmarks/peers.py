@@ -55,7 +55,7 @@ def _stepper(model: Any, forward: Any, cache: Any, seen: int, held: int) -> Any:
     return step
 
 
-def measure(model: Any, ids: Tensor, press: bool) -> dict[str, Any]:
+def measure(model: Any, ids: Tensor, press: bool, compile: bool) -> dict[str, Any]:
     batch, seen = ids.shape
     held = BUDGET if press else seen
     cache, logits = _prefill(model, ids[:, : BUDGET + 8], press)  # Pays the costs of first use.
@@ -66,6 +66,8 @@ def measure(model: Any, ids: Tensor, press: bool) -> dict[str, Any]:
     cache, logits = _prefill(model, ids, press)
     _decode(_stepper(model, model, cache, seen, held), logits, clock, NEW_TOKENS)
     figures: dict[str, Any] = clock.figures() | {"peak_mib": memory.mib()}
+    if not compile:
+        return figures
     try:
         return figures | _compiled(model, cache, logits, seen, held)
     except (torch._dynamo.exc.TorchDynamoException, torch.OutOfMemoryError) as error:

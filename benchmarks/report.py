@@ -1,11 +1,8 @@
 """Records to Markdown tables. A ratio is taken within each round, and then the median."""
 
-from typing import Any
-
 from benchmarks.plan import Case, Suite
+from benchmarks.records import Records
 from benchmarks.tables import Series, spread, table, verdict
-
-Records = list[dict[str, Any]]
 
 # What is measured, (contender, figure) above and below the line, and the target.
 RATIOS = [

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 import kvsift
-from benchmarks.in_process import QUESTION, Records, main, prose, timed_rounds
+from benchmarks.in_process import QUESTION, main, prose, timed_rounds
+from benchmarks.records import Records
 from benchmarks.tables import Series, spread, table, verdict
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import sweep

@@ -41,12 +41,15 @@ def run(job: Job) -> dict[str, Any]:
     # A dense model's speed does not depend on what the tokens say.
     shape, generator = (job.batch, job.tokens), torch.Generator().manual_seed(job.round)
     ids = torch.randint(20, model.config.vocab_size, shape, generator=generator).to(job.device)
-    if job.contender in ("stock", "kvpress"):
+    maker, _, variant = job.contender.partition("-")
+    if maker in ("stock", "kvpress"):
         from benchmarks import peers
 
-        return peers.measure(model, ids, press=job.contender == "kvpress")
-    from benchmarks import ours
+        return peers.measure(model, ids, press=maker == "kvpress", compile=not variant)
+    from benchmarks import needle, ours
 
+    if maker == "needle":
+        return needle.measure(model, job)
     if job.contender.startswith("warm-up"):
         return ours.warm_up(model, ids, job.contender == "warm-up-cached" and job.round == 0)
     policy = "h2o" if job.contender == "kvsift-h2o" else "graphkv:snapkv"

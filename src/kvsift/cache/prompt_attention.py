@@ -17,6 +17,8 @@ from kvsift.cache.rule import Rule
 _WEIGHTS_PER_BLOCK = {"cpu": 2**21}
 _WEIGHTS_PER_GPU_BLOCK = 2**27
 
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
 
 def attend(queries: Tensor, entries: Entries, rule: Rule, received: Tensor | None) -> Tensor:
     """Returns [new, heads, group, dim], and adds each key's attention to `received`, if given."""
@@ -61,8 +63,10 @@ def attention_weights(queries: Tensor, entries: Entries, rule: Rule) -> Tensor:
     group, new = queries.shape[1:3]
     logits = (queries * rule.scale).flatten(1, 2) @ entries.keys.to(queries.dtype).mT
     logits = rule.capped(logits).unflatten(1, (group, new))
-    # Without a sliding window or holes, only the queries' own tokens can be hidden.
-    masked = slice(-new if rule.window is None and not rule.holes else 0, None)
+    if rule.holes:  # A row of numbers is added faster than a mask is applied.
+        logits += torch.where(entries.positions == HOLE, -torch.inf, 0.0)[:, None, None]
+    # Without a sliding window, nothing else can be hidden but the queries' own tokens.
+    masked = slice(-new if rule.window is None else 0, None)
     logits[..., masked].masked_fill_(~_visible(new, entries.positions[:, masked], rule), -torch.inf)
     return rule.softmax(logits, in_place=True)
 
@@ -87,19 +91,28 @@ def _shared(entries: Entries, queries: Tensor) -> tuple[Tensor, Tensor]:
 
 def _after_a_past(queries: Tensor, entries: Entries, rule: Rule) -> Tensor:
     """Attend to the past and to the new tokens apart, which needs no mask, and merge the two."""
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     group, new = queries.shape[1:3]
-    keys, values, positions = (part[:, None] for part in entries.span(0, -new))
-    mask = None
-    if rule.holes:
-        mask = keys.new_zeros(positions.shape).masked_fill_(positions == HOLE, -torch.inf)[:, None]
-    behind, behind_mass = flash(
-        queries.flatten(1, 2)[:, None], keys, values, attn_mask=mask, scale=rule.scale
-    )
+    behind, behind_mass = _to_the_past(queries.flatten(1, 2), entries.span(0, -new), rule)
     own = _shared(entries.span(-new), queries)
-    among, among_mass = flash(queries, *own, is_causal=True, scale=rule.scale)
+    among, among_mass = _flash(queries, *own, is_causal=True, scale=rule.scale)
     share = torch.sigmoid(behind_mass.reshape(-1, group, new) - among_mass)[..., None]
     return among.float().lerp_(behind.reshape(among.shape).float(), share).to(queries.dtype)
+
+
+def _to_the_past(queries: Tensor, past: Entries, rule: Rule) -> tuple[Tensor, Tensor]:
+    """[heads, rows, dim] -> the output and the log of its mass. No work is spent on holes."""
+    parts = [part[:, None] for part in (queries, past.keys, past.values)]
+    if not rule.holes:
+        return _flash(*parts, scale=rule.scale)
+    heads = zip(*parts, (past.positions == HOLE).sum(dim=1).tolist(), strict=True)
+    outputs, masses = zip(
+        *(
+            _flash(own[None], keys[None, :, holes:], values[None, :, holes:], scale=rule.scale)
+            for own, keys, values, holes in heads
+        ),
+        strict=True,
+    )
+    return torch.cat(outputs), torch.cat(masses)
 
 
 def weights_per_block(device: torch.device) -> int:

@@ -76,8 +76,8 @@ def ask(
     from kvsift import Reader
     from kvsift.cli.checks import check_policy, check_prompt
     from kvsift.cli.fitting import chunked_if_need_be
-    from kvsift.hf.chunks import LONGEST_GUIDE
-    from kvsift.hf.prompts import user_message
+    from kvsift.hf.chunks import chunk_stops
+    from kvsift.hf.prompts import Prompts, user_message
     from kvsift.hf.tuning import decoder_layers
 
     message = user_message(text, question)
@@ -109,7 +109,8 @@ def ask(
     if compile:
         say("Compiling the decode step (cached on disk for the next run)")
     warmup_s = reader.warm_up() if num_beams == 1 else 0.0
-    calls = max(1, (tokens - LONGEST_GUIDE) // mode.chunk) if mode.chunk else 1
+    asking = Prompts(checkpoint.tokenizer).question_tokens(question)
+    calls = 1 + len(chunk_stops(0, tokens, asking, dataclasses.replace(plan.policy, mode=mode)))
     with layer_progress(f"Reading {tokens:,} tokens", decoder_layers(loaded), calls):
         answer = reader.ask(text, question, on_text=None if as_json else write, **options)
     answer = dataclasses.replace(answer, warmup_s=warmup_s + answer.warmup_s)

@@ -25,7 +25,7 @@ def check_prompt(
 ) -> int:
     """Returns the prompt's tokens, without its repetition."""
     context = Context.of(checkpoint.config).under(mode)
-    planner = Planner(method, checkpoint.tokenizer, context)
+    planner = Planner(method, Prompts(checkpoint.tokenizer), context)
     turn = turn_of(planner.prompts)
     if len(turn.text) > _HUGE_TEXT and context.length is not None:
         context.require_fits(len(turn.encode(turn.text[:_HUGE_TEXT])), counted_all=False)

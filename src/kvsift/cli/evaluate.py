@@ -12,7 +12,7 @@ from kvsift.evaluate.presets import PRESETS
 _TASKS_HELP = (
     "Your own CSV or JSONL of context, question and answers; or needle, ruler, ruler/NAME, "
     "longbench, longbench/NAME, arc-challenge, arc-easy, openbookqa, sciq, mmlu, mmlu-pro, medqa, "
-    "gsm8k, name-index, middle-match. Options go in brackets: 'ruler(length=8192)'."
+    "gsm8k, name-index, middle-match, continuation. Options go in brackets: 'ruler(length=8192)'."
 )
 _POLICY_HELP = "With commas between. An option may take several values: 'snapkv(window=16|32)'."
 _PRESET_HELP = f"A paper's experiment, in place of tasks and settings: {', '.join(PRESETS)}."
@@ -32,6 +32,7 @@ def evaluate(
     chunk: Annotated[Several, Option(help="Likewise: none,512.")] = None,
     cache_bits: Annotated[Several, Option(help="Likewise: none,8.")] = None,
     hold: shared.Hold = False,
+    renumber: shared.Renumber = False,
     preset: Annotated[str | None, Option(metavar="NAME", help=_PRESET_HELP)] = None,
     data: Annotated[Path | None, Option(help="Read named tasks here, not from the Hub.")] = None,
     samples: Annotated[int | None, Option(help="The most examples of each task.")] = None,
@@ -67,6 +68,7 @@ def evaluate(
         chunk=chunk or [],
         cache_bits=cache_bits or [],
         hold=hold,
+        renumber=renumber,
         data=data,
         samples=samples,
         seed=seed,

@@ -35,6 +35,7 @@ class Experiment:
     chunk: list[str]
     cache_bits: list[str]
     hold: bool
+    renumber: bool
     data: Path | None
     samples: int | None
     seed: int
@@ -76,7 +77,7 @@ class Experiment:
 
         named = catalogue.named(self.tasks)
         with shared.scorers_here():
-            each_mode = modes(self.chunk, self.cache_bits, self.hold)
+            each_mode = modes(self.chunk, self.cache_bits, self.hold, self.renumber)
             settings = sweep(self.policy, self.budget, self.repeat, each_mode)
         folder = RunFolder(self.output)
         folder.require_ours()
@@ -87,7 +88,7 @@ class Experiment:
         checkpoint = shared.open_checkpoint(self.model, evicts=evicts, **self.loading)
         source = Source(
             prompts=Prompts(checkpoint.tokenizer),
-            context=Context.of(checkpoint.config).length,
+            context=Context.of(checkpoint.config).under(each_mode[0]).length,
             data=self.data,
             samples=self.samples,
             seed=self.seed,

@@ -27,10 +27,10 @@ WorkerCount = Annotated[
 ]
 
 _POLICY_HELP = (
-    "full, trail, recital, snapkv, pyramidkv, h2o, knorm, cake, tova, keydiff, expected-attention,"
-    " kvzip, streaming, random or module:scorer, alone or behind graphkv:, ada: or global:. Options"
-    " go in brackets: 'graphkv(rounds=2):snapkv(window=64)'. The default is graphkv:snapkv, or full"
-    " with --repeat and no --budget."
+    "auto, full, trail, recital, snapkv, pyramidkv, h2o, knorm, cake, tova, keydiff, "
+    "expected-attention, kvzip, streaming, random or module:scorer, alone or behind graphkv:, ada: "
+    "or global:. Options go in brackets: 'graphkv(rounds=2):snapkv(window=64)'. The default is "
+    "auto, or full with --repeat and no --budget."
 )
 _BUDGET_HELP = "Tokens per KV head (512), a fraction of the prompt (0.25) or bytes (256MiB)."
 Policy = Annotated[str | None, Option(help=_POLICY_HELP)]

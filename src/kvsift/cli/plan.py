@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from kvsift.cli import options as shared
-from kvsift.cli.terminal import inert, write
+from kvsift.cli.terminal import aligned, inert, write
 from kvsift.errors import KvsiftError, require_count
 from kvsift.keep.mode import DEFAULT_CHUNK, Mode
 from kvsift.reader.settings import DEFAULT_MAX_NEW_TOKENS
@@ -64,18 +64,9 @@ def plan(
         write(json.dumps({"weights": weights} | parts) + "\n")
         return
     titles = {"asked": "As asked", "full": "Full cache", "chunked": f"--chunk {DEFAULT_CHUNK}"}
-    rows = [("", "Cache", "Reading", "Decoding", "With weights")]
+    rows = [["", "Cache", "Reading", "Decoding", "With weights"]]
     for name, own in found.items():
-        rows.append(
-            (
-                titles[name],
-                size(own.cache),
-                size(own.reading),
-                size(own.decoding),
-                size(weights + own.peak),
-            )
-        )
+        rows.append([titles[name], *map(size, (*own, weights + own.peak))])
     number = str(checkpoint.dtype).removeprefix("torch.")
     heading = f"{model}: {size(weights)} of weights, {quantize or number}, on {sizes.device.type}."
-    lines = [first.ljust(12) + "".join(cell.rjust(14) for cell in rest) for first, *rest in rows]
-    write(inert("\n".join([heading, *lines])) + "\n")
+    write(inert(f"{heading}\n{aligned(rows)}") + "\n")

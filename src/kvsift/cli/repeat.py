@@ -74,7 +74,7 @@ def repeat(
     )
     tokens = check_prompt(checkpoint, method, lambda prompts: turn_of(prompts, prompt, raw))
     say(f"Loading {model}")
-    repeater = Repeater(method, unwrap(checkpoint.load()), checkpoint.tokenizer)
+    repeater = Repeater(method, unwrap(checkpoint.load()), Prompts(checkpoint.tokenizer))
     result = rewritten(repeater, prompt, raw)
     printed = "".join(result.parts)
     history = with_text(history, printed)

@@ -1,15 +1,12 @@
 """`kvsift report`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-from kvsift.cli.terminal import inert, say, write
+from kvsift.cli.terminal import aligned, inert, say, write
 from kvsift.errors import require_extra
-
-if TYPE_CHECKING:
-    from kvsift.report.tables import Table
 
 Baseline = Annotated[str, Option(help="The setting that differences are from, as tables name it.")]
 Tolerance = Annotated[float, Option(help="The points of score that a smaller cache may lose.")]
@@ -35,14 +32,8 @@ def report(
     folder = RunFolder(run)
     summary = Summary(folder, baseline, tolerance)
     shown = [*tables.score_tables(summary), *filter(None, [tables.timing_table(summary)])]
-    parts = [tables.conditions(summary), *map(_aligned, shown), "\n".join(tables.findings(summary))]
+    laid_out = (f"{table.title}\n{aligned([table.header, *table.rows])}" for table in shown)
+    parts = [tables.conditions(summary), *laid_out, "\n".join(tables.findings(summary))]
     write(inert("\n\n".join(filter(None, parts))) + "\n")
     write_report(summary, folder)
     say(f"Wrote {run / PAGE}, {RESULTS} and {EXAMPLES}")
-
-
-def _aligned(table: "Table") -> str:
-    rows = [table.header, *table.rows]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
-    return "\n".join([table.title, *map(str.rstrip, lines)])

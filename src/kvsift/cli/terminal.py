@@ -16,6 +16,13 @@ def inert(text: str) -> str:
     return _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A table whose first column is names, and the others figures."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
+    return "\n".join(map(str.rstrip, lines))
+
+
 def say(message: str) -> None:
     """One line on standard error."""
     print(inert(" ".join(message.splitlines())), file=sys.stderr, flush=True)

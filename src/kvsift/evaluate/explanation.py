@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvsift.hf.batch import SiftedBatch, empty_batch
 from kvsift.hf.drafts import Prompt
-from kvsift.hf.prompts import Message
+from kvsift.hf.prompts import Message, Prompts
 from kvsift.hf.shared import Sharing
 from kvsift.hf.watch import Wanted
 from kvsift.keep.graphkv import GraphKV
@@ -49,7 +49,7 @@ def explain(
     at: tuple[int, int],
 ) -> Explanation:
     """`at` is the layer and the head whose keys are wanted, from 0. The prompt is read once."""
-    scorer, repeater = policy.scorer, Repeater(method, model, tokenizer)
+    scorer, repeater = policy.scorer, Repeater(method, model, Prompts(tokenizer))
     layout = repeater.planner.lay_out(repeater.planner.prompts.turn([message]))
     ids, policies = layout.plain, [Policy.of("full", 1), policy]
     if isinstance(scorer, GraphKV):

@@ -1,12 +1,12 @@
 """The arithmetic of one trial's reading, with what it takes to choose a repetition or a cut."""
 
+import dataclasses
 from typing import Any
 
 from kvsift.evaluate.flops import Flops
 from kvsift.evaluate.repeaters import Borrowed, selector_of
 from kvsift.evaluate.trial import Trial
 from kvsift.hf.chunks import early_chunks
-from kvsift.hf.drafts import Prompt
 from kvsift.hf.replay import replay_size
 from kvsift.repeat.methods import Lingua, LinguaOfFull, Summary
 from kvsift.workers import Loaded
@@ -21,15 +21,17 @@ def _flops_of(loaded: Loaded, model: Any) -> Flops:
 
 
 def _reading(own: Flops, trial: Trial, kept: int) -> int:
-    policy, planner = trial.setting.plan.policy, trial.repeater.planner
-    prompt = Prompt(trial.rewritten.prompt.ids, question=trial.question)
+    planner = trial.repeater.planner
+    prompt = dataclasses.replace(trial.rewritten.prompt, question=trial.question)
+    policy, replays = trial.cut_by(trial.first_cut(prompt))
     tokens, total, start = len(prompt.ids), own.head, 0
-    replays = "replayed" in policy.needs and kept < len(trial.layout.plain) - 1
     for stop, guide in [*early_chunks(prompt, 0, policy, kept), (tokens, [])]:
         past, new = min(start, kept), stop - start
         total += own.passing(new + len(guide), past)
         if replays:
-            size = replay_size(stop, planner.prompts, planner.context.length)
+            size = replay_size(
+                min(stop, len(trial.opening) or stop), planner.prompts, planner.context.length
+            )
             total += sum(own.passing(min(size, new - at), past + new) for at in range(0, new, size))
         start = stop
     return total

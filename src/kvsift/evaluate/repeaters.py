@@ -6,6 +6,7 @@ from pathlib import Path
 from kvsift.evaluate.settings import Setting
 from kvsift.hf.drafts import Look, Prompt
 from kvsift.hf.loading import Checkpoint
+from kvsift.hf.prompts import Prompts
 from kvsift.hf.running import input_device
 from kvsift.hf.support import Context
 from kvsift.repeat.layout import Layout, Planner
@@ -20,8 +21,10 @@ class Borrowed(Repeater):
     """Another model reads the text and picks from it."""
 
     def __init__(self, own: Loaded, picker: Repeater) -> None:
-        self.planner = Planner(picker.planner.method, own.tokenizer, Context.of(own.model.config))
-        self.selector, self.picker = None, picker
+        self.planner = Planner(
+            picker.planner.method, Prompts(own.tokenizer), Context.of(own.model.config)
+        )
+        self.model, self.selector, self.picker = own.model, None, picker
 
     def rewrite(self, layout: Layout, look: Look, earlier: Scores | None = None) -> Rewritten:
         result = rewritten(self.picker, layout.turn.text, raw=False)
@@ -38,18 +41,19 @@ def method_of(setting: Setting, gates: Path | None) -> Method:
 
 def repeater_of(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeater:
     """Settings that repeat alike share one."""
-    return loaded.once(("repeater", setting.repeat), lambda: _repeater(loaded, setting, gates))
+    key = "repeater", setting.plan.method, setting.picker, setting.mode
+    return loaded.once(key, lambda: _repeater(loaded, setting, gates))
 
 
 def _repeater(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeater:
     method, name = method_of(setting, gates), setting.picker
     if name is None or not isinstance(method, PartRep):
-        return Repeater(method, loaded.model, loaded.tokenizer)
+        return Repeater(method, loaded.model, Prompts(loaded.tokenizer), setting.mode)
     device = str(input_device(loaded.model))
     picker = loaded.once(
         ("picker", name), lambda: Loaded.of(Checkpoint.open(name, device=device, evicts=False))
     )
-    return Borrowed(loaded, Repeater(method, picker.model, picker.tokenizer))
+    return Borrowed(loaded, Repeater(method, picker.model, Prompts(picker.tokenizer)))
 
 
 def selector_of(repeater: Repeater) -> Selector | None:

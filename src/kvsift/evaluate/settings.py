@@ -74,7 +74,9 @@ def _alternatives(item: str) -> list[str]:
     return [one for value in values for one in _alternatives(before + value + after)]
 
 
-def modes(chunks: Sequence[str], cache_bits: Sequence[str], hold: bool) -> list[Mode]:
+def modes(
+    chunks: Sequence[str], cache_bits: Sequence[str], hold: bool, renumber: bool = False
+) -> list[Mode]:
     def numbers(option: str, texts: Sequence[str]) -> list[int | None]:
         items = listed(texts) or ["none"]
         if wrong := [item for item in items if not (item.isdecimal() or item == "none")]:
@@ -82,7 +84,9 @@ def modes(chunks: Sequence[str], cache_bits: Sequence[str], hold: bool) -> list[
         return [None if item == "none" else int(item) for item in items]
 
     pairs = product(numbers("--chunk", chunks), numbers("--cache-bits", cache_bits))
-    return [Mode(chunk=chunk, cache_bits=bits, hold=hold) for chunk, bits in pairs]
+    return [
+        Mode(chunk=chunk, cache_bits=bits, hold=hold, renumber=renumber) for chunk, bits in pairs
+    ]
 
 
 def sweep(
@@ -99,10 +103,12 @@ def sweep(
         repeats or ["none"], policies, budgets or [str(DEFAULT_BUDGET)], modes
     ):
         repeat = "none" if repeat.lower() == "none" else repeat
-        cuts_itself = not _PICKER.fullmatch(repeat) and parse_method(repeat).evicts
+        cuts_itself = (
+            not _PICKER.fullmatch(repeat) and parse_method(repeat).without_its_cut().evicts
+        )
         if Plan.of(policy, budget, None).evicts and not cuts_itself:
             settings.append(Setting(policy, budget, repeat, mode))
         else:
-            whole = PLAIN if cuts_itself else dataclasses.replace(mode, hold=False)
+            whole = PLAIN if cuts_itself else dataclasses.replace(mode, hold=False, renumber=False)
             settings.append(Setting(repeat=repeat, mode=whole))
     return [setting for setting in dict.fromkeys(settings) if setting.plan]

@@ -65,7 +65,6 @@ class Sweep:
         for trial in self._trials:
             try:
                 _ = trial.layout
-                trial.require_room_for_a_replay()
             except KvsiftError as error:
                 self._fail([trial], str(error))
         batch = self._trials[0].new_batch(self._loaded.model)

@@ -15,14 +15,17 @@ from kvsift.errors import KvsiftError
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import Setting
 from kvsift.hf.batch import Batch, SiftedBatch, empty_batch
+from kvsift.hf.cache import Cache
 from kvsift.hf.drafts import Look, Prompt
 from kvsift.hf.replay import replay_size
 from kvsift.hf.shared import SharedReading, Sharing
 from kvsift.hf.watch import Wanted
+from kvsift.keep.policy import Policy
 from kvsift.keep.scorer import Scorer
-from kvsift.keep.scorers import H2O
+from kvsift.keep.scorers import H2O, Trail
+from kvsift.reader.plan import Plan
 from kvsift.repeat.layout import Layout
-from kvsift.repeat.methods import FullH2O
+from kvsift.repeat.methods import FullH2O, FullTrail
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.selectors import Scores
 
@@ -85,11 +88,33 @@ class Trial:
     def question(self) -> int | None:
         return self._posed.question
 
-    def require_room_for_a_replay(self) -> None:
-        planner = self.repeater.planner
-        if "replayed" in self.setting.plan.policy.needs:
-            copies = 1 + (self.setting.repeat != "none")
-            replay_size(copies * len(self.layout.plain), planner.prompts, planner.context.length)
+    def first_cut(self, prompt: Prompt) -> Prompt:
+        return Prompt.document(self.opening, prompt.policy) if self.opening else prompt
+
+    def under_its_policy(self, prompt: Prompt) -> Prompt:
+        """Refuses one that its policy would replay with no room to."""
+        policy = self.rewritten.prompt.policy or self.setting.plan.policy
+        prompt, planner = dataclasses.replace(prompt, policy=policy), self.repeater.planner
+        if self.cut_by(prompt)[1]:
+            try:
+                replay_size(len(prompt.ids), planner.prompts, planner.context.length)
+            except KvsiftError as error:
+                raise RefusedError(str(error)) from error
+        return prompt
+
+    def cut_by(self, prompt: Prompt) -> tuple[Policy, bool]:
+        """The policy that would cut `prompt`, and whether it would replay it."""
+        policy = prompt.policy or self.setting.plan.policy
+        if policy.scorer is None:
+            return policy, False
+        policy = self._cache._policy_for(prompt)
+        return policy, policy.replays(len(prompt.ids), self._cache._token_bytes)
+
+    @cached_property
+    def _cache(self) -> Cache:
+        batch = self.new_batch(self.repeater.model)
+        assert isinstance(batch, SiftedBatch)
+        return batch.cache
 
     def prompt(self, look: Look, earlier: Scores | None = None) -> Prompt:
         planner = self.repeater.planner
@@ -104,7 +129,7 @@ class Trial:
             raise RefusedError(str(error)) from error
         # A choice is read off the first logits, which would come from before the cut.
         ids = prompt.ids[:-1] if self.example.choices else prompt.ids
-        return Prompt(ids, prompt.policy or self.setting.plan.policy, prompt.forget, self.question)
+        return dataclasses.replace(prompt, ids=ids, question=self.question)
 
     def new_batch(self, model: Any) -> Batch:
         plan = self.setting.plan
@@ -117,11 +142,11 @@ class Trial:
         def opening(look: Look) -> Prompt:
             nonlocal earlier
             earlier = self.repeater.score_opening(look, self.opening)
-            return Prompt(self.opening, question=0)
+            return Prompt.document(self.opening)
 
         if self.opening:
             batch.read([opening])
-        return batch.read([lambda look: self.prompt(look, earlier)])
+        return batch.read([lambda look: self.under_its_policy(self.prompt(look, earlier))])
 
 
 class Together:
@@ -149,18 +174,15 @@ class Together:
             return
         for trial in trials:
             trial.rewritten = trials[0].rewritten
-            policy = trial.rewritten.prompt.policy or trial.setting.plan.policy
-            self.prompts[trial] = dataclasses.replace(prompt, policy=policy)
+            try:
+                self.prompts[trial] = trial.under_its_policy(prompt)
+            except RefusedError as error:
+                self.refused[trial] = error
 
     def read(self, trials: Sequence[Trial]) -> Tensor:
         """Make the batch hold these trials' rows. Returns [rows, vocabulary] logits."""
         self._batch.hold([])
-        first_cuts = [
-            Prompt(trial.opening, self.prompts[trial].policy, question=0)
-            if trial.opening
-            else self.prompts[trial]
-            for trial in trials
-        ]
+        first_cuts = [trial.first_cut(self.prompts[trial]) for trial in trials]
         rows: list[Row] = []
         logits: list[Tensor] = []
         with self._engine.reading():
@@ -183,9 +205,12 @@ class Together:
 
 
 def _scorers(trials: Sequence[Trial]) -> list[Scorer]:
-    plans = [trial.setting.plan for trial in trials]
-    scorers = [H2O() if isinstance(p.method, FullH2O) else p.policy.scorer for p in plans]
-    return [scorer for scorer in scorers if scorer is not None]
+    def scorer_of(plan: Plan) -> Scorer | None:
+        if isinstance(plan.method, FullTrail):
+            return Trail()
+        return H2O() if isinstance(plan.method, FullH2O) else plan.policy.scorer
+
+    return [scorer for trial in trials if (scorer := scorer_of(trial.setting.plan)) is not None]
 
 
 def _wanted(trials: Sequence[Trial]) -> Wanted:

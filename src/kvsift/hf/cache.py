@@ -10,8 +10,10 @@ from torch import Tensor
 from kvsift.cache.store import Store
 from kvsift.errors import KvsiftError
 from kvsift.hf.compiled import Compiler
+from kvsift.hf.drafts import Prompt
 from kvsift.hf.probe import LayerShape, token_bytes
 from kvsift.hf.prompts import Prompts
+from kvsift.hf.suits import document_policy
 from kvsift.hf.support import Context
 from kvsift.keep.policy import Policy
 
@@ -86,6 +88,13 @@ class Cache(transformers.Cache):
     def reset(self) -> None:
         """Forget everything, and free the storage."""
         self._store = Store([])
+
+    def _policy_for(self, prompt: Prompt) -> Policy:
+        policy = prompt.policy or self._policy
+        if not prompt.awaits_questions or self._prompts is None:
+            return policy
+        tokens, config = len(prompt.ids), self._model.config
+        return document_policy(policy, tokens, self._prompts, config, self._token_bytes)
 
     def _full_bytes(self, seen: int) -> int:
         return sum(shape.bytes_per_token * shape.reachable(seen) for shape in self._shapes)

@@ -18,15 +18,24 @@ class Chunk(NamedTuple):
     """The end of the prompt, read after the chunk so that its queries score it."""
 
 
+def _tail(question: int | None, policy: Policy) -> int:
+    """The end of a prompt that no early chunk reaches into."""
+    asking = QUESTION_TOKENS if question is None else question
+    return max(1, policy.scorer.window if policy.scorer else 0, min(asking, LONGEST_GUIDE))
+
+
+def chunk_stops(first: int, tokens: int, question: int | None, policy: Policy) -> range:
+    size = policy.mode.chunk
+    return range(0) if size is None else range(first + size, tokens - _tail(question, policy), size)
+
+
 def early_chunks(prompt: Prompt, first: int, policy: Policy, budget: int) -> Iterator[Chunk]:
     """Of the tokens from `first` on, every chunk but the last, which holds the whole question."""
-    size, window = policy.mode.chunk, policy.scorer.window if policy.scorer else 0
-    if size is None:
-        return
-    question = QUESTION_TOKENS if prompt.question is None else prompt.question
-    tail = max(1, window, min(question, LONGEST_GUIDE))
-    guide = prompt.ids[-tail:] if question and window and "replayed" not in policy.needs else []
-    for stop in range(first + size, len(prompt.ids) - tail, size):
+    watches = policy.scorer and policy.scorer.window and "replayed" not in policy.needs
+    guide = (
+        prompt.ids[-_tail(prompt.question, policy) :] if watches and prompt.question != 0 else []
+    )
+    for stop in chunk_stops(first, len(prompt.ids), prompt.question, policy):
         yield Chunk(stop, guide if stop > budget else [])
 
 

@@ -16,14 +16,20 @@ class Prompt:
     forget: range = range(0)
     """Positions to drop once the prompt is read, where no policy cuts it."""
     question: int | None = None
-    """How many of the last tokens ask something: 0 for a bare document, None if unknown."""
+    """How many of the last tokens ask something: 0 if none do, None if unknown."""
+    awaits_questions: bool = False
+
+    @classmethod
+    def document(cls, ids: list[int], policy: Policy | None = None) -> "Prompt":
+        """A text that is cut now and asked about later."""
+        return cls(ids, policy, question=0, awaits_questions=True)
 
 
 class Look(Protocol):
     def __call__(self, ids: list[int], wanted: Wanted, reuse: int = 0, last: bool = False) -> Seen:
         """Read the start of a prompt, and watch it pass. The prompt then goes on from there.
 
-        At most `reuse` tokens come from an earlier cache, unseen. With `last`, `ids` is all of it.
+        At most `reuse` tokens come from an earlier cache, unseen. With `last`, it is a document.
         """
 
 

@@ -67,7 +67,7 @@ class _Shield:
 
 class Prompts:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self.templated = bool(tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.values()
         special = {*tokenizer.all_special_tokens, *(t.content for t in added if t.special)}
@@ -132,7 +132,7 @@ class Prompts:
         return self._unshielded(shield(content, self._markers), shield, encode)
 
     def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(
+        return self.tokenizer.decode(
             ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
@@ -175,7 +175,7 @@ class Prompts:
             endings = {"user": "\nAnswer:"}
             return "".join(str(m["content"]) + endings.get(m["role"], "\n\n") for m in messages)
         try:
-            return self._tokenizer.apply_chat_template(
+            return self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True
             )
         except Exception as error:  # A template is a program, and raises what it likes.
@@ -184,7 +184,7 @@ class Prompts:
             ) from error
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def _continuation(self, text: str) -> list[int]:
         """Encode behind a throwaway character, since SentencePiece puts a space at the start."""

@@ -33,7 +33,8 @@ class Reading:
         self._output: Any = None
 
     def look(self, ids: list[int], wanted: Wanted, reuse: int = 0, last: bool = False) -> Seen:
-        visitor = self._begin(Prompt(ids), self._past_of(ids[: reuse + 1]))
+        prompt = Prompt.document(ids) if last else Prompt(ids)
+        visitor = self._begin(prompt, self._past_of(ids[: reuse + 1]))
         if last:
             visitor.end_with(ids)
         visitor.tally = torch.zeros(len(ids)) if wanted.attention else None
@@ -58,7 +59,7 @@ class Reading:
         self._context.require_fits(len(ids))
         if visitor is not None and visitor.row.ids == ids:
             return self._settled(visitor), self._output
-        if (prompt.policy or self._cache._policy).replays(len(ids), self._cache._token_bytes):
+        if self._cache._policy_for(prompt).replays(len(ids), self._cache._token_bytes):
             replay_size(len(ids), self._prompts, self._context.length)  # Refuses before any work.
         outputs = Outputs(len(ids), logits)
         goes_on = read < len(ids) and ids[:read] == self._looked_at
@@ -75,7 +76,7 @@ class Reading:
     def _up_to_the_last_chunk(
         self, prompt: Prompt, outputs: Outputs, hidden_states: bool
     ) -> PromptPass:
-        ids, policy = prompt.ids, prompt.policy or self._cache._policy
+        ids, policy = prompt.ids, self._cache._policy_for(prompt)
         visitor = self._begin(prompt, self._past_of(ids))
         budget = policy.tokens(len(ids), self._cache._token_bytes)
         for stop, guide in early_chunks(prompt, visitor.position, policy, budget):
@@ -110,7 +111,7 @@ class Reading:
     def _begin(self, prompt: Prompt, past: Row | None) -> PromptPass:
         if past and self._context.switches(len(past.ids), len(prompt.ids)):
             past = None  # Its keys were rotated for a shorter sequence.
-        return PromptPass(past, prompt.policy or self._cache._policy, self._cache._shapes)
+        return PromptPass(past, self._cache._policy_for(prompt), self._cache._shapes)
 
     def _run(self, visitor: PromptPass, tokens: list[int], logits: int, hidden_states: bool) -> Any:
         first = visitor.position - visitor.row.shift

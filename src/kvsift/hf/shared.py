@@ -16,9 +16,10 @@ from kvsift.hf.cache import Cache
 from kvsift.hf.drafts import Prompt
 from kvsift.hf.observer import Observed, Observer
 from kvsift.hf.probe import LayerShape
-from kvsift.hf.prompt_pass import PromptPass, window_attention
+from kvsift.hf.prompt_pass import PromptPass
 from kvsift.hf.reading import Reading
 from kvsift.hf.seam import Seam
+from kvsift.hf.settling import Settling, window_attention
 from kvsift.hf.watch import Seen, Wanted
 from kvsift.keep.policy import Policy
 from kvsift.keep.scorer import Scorer
@@ -67,11 +68,12 @@ class SharedPass(PromptPass):
         twin.observed = [{n: t for n, t in own.items() if n != "replayed"} for own in self.observed]
         return twin
 
-    def cut(self, prompts: Sequence[Prompt]) -> list[Row]:
+    def cut(self, prompts: Sequence[Prompt], policies: Sequence[Policy]) -> list[Row]:
         """Layer by layer, so that each moves once and policies share its window's attention."""
-        cuts = [PromptPass(None, p.policy or self._policy, self._shapes) for p in prompts]
-        for cut, prompt in zip(cuts, prompts, strict=True):
-            cut.end_with(prompt.ids, prompt.forget)
+        cuts = [
+            Settling(Row(p.ids, len(p.ids), []), policy, self._shapes, forget=p.forget)
+            for p, policy in zip(prompts, policies, strict=True)
+        ]
         for index, device in self._homes.items():
             lanes, observed = self._moved(index, device)
             entries, rule = lanes.entries(), self._rules[index]
@@ -127,11 +129,11 @@ class SharedReading(Reading):
             output = self._run(visitor, ids[visitor.position :], 1, False)
             self._latest = _Passed(ids, visitor, Seen(0), output)
         visitor = self._latest.visitor
-        size = self._cache._token_bytes
-        replays = any(p.policy and p.policy.replays(len(ids), size) for p in prompts)
+        policies = [self._cache._policy_for(prompt) for prompt in prompts]
+        replays = any(policy.replays(len(ids), self._cache._token_bytes) for policy in policies)
         if replays and "replayed" not in visitor.observed[0]:
             self._replay(visitor, ids)
-        return visitor.cut(prompts), self._latest.output.logits[:, -1]
+        return visitor.cut(prompts, policies), self._latest.output.logits[:, -1]
 
     def _longest_start_of(self, ids: list[int]) -> _Passed | None:
         starts = [known for known in self._looks if ids[: len(known.ids)] == known.ids]

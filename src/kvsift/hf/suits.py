@@ -1,10 +1,13 @@
 """Whether a policy can run on a model."""
 
+import dataclasses
 from typing import Any
 
 from kvsift.errors import KvsiftError
 from kvsift.hf.chunks import LONGEST_GUIDE
 from kvsift.hf.probe import LayerShape, token_bytes
+from kvsift.hf.prompts import Prompts
+from kvsift.hf.replay import replay_size
 from kvsift.hf.support import Context
 from kvsift.keep.policy import Policy
 from kvsift.keep.scorer import Scorer
@@ -36,6 +39,24 @@ def require_room(policy: Policy, context: Context, bytes_per_token: int) -> None
             f"tokens of a question{', and their replay,' * (readings - 1)} must fit the model's "
             f"context of {context.length:,}. Lower the budget or the chunk."
         )
+
+
+def document_policy(
+    policy: Policy, tokens: int, prompts: Prompts, config: Any, bytes_per_token: int
+) -> Policy:
+    """What cuts a text of so many tokens before any question is known."""
+    if policy.scorer is None or policy.scorer._for_documents is None:
+        return policy
+    own, context = (
+        dataclasses.replace(policy, scorer=policy.scorer._for_documents),
+        Context.of(config),
+    )
+    try:
+        require_room(own, context, bytes_per_token)
+        replay_size(tokens, prompts, context.under(policy.mode).length)
+    except KvsiftError:
+        return policy
+    return own
 
 
 def _require_rotary(what: str, config: Any, shapes: list[LayerShape]) -> None:

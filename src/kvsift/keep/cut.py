@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvsift.errors import KvsiftError
-from kvsift.keep.ranking import best_first
+from kvsift.keep.ranking import among_best, best_first
 from kvsift.keep.scorer import Layer, Rivalry, Scorer, checked_scores
 from kvsift.keep.shares import proportional_shares, round_keeping_total
 
@@ -119,14 +119,15 @@ class UnequalCut(Cut):
     def _worth(self, layer: Layer, scores: Tensor, tiers: Tensor) -> Tensor:
         """Scores are finite, which leaves the infinities for what must stay and what must go."""
         sure = self._least + int(self._rivalry.floor * (layer.budget - self._least))
-        ranks = best_first(scores, tiers).argsort()
-        stays = ((ranks < sure) & (tiers > 0)) | (ranks == 0)
+        stays = tiers > 1
+        if (stays.sum(dim=1) != sure).any():  # Or the window and sinks are all, and need no sort.
+            ranks = best_first(scores, tiers).argsort()
+            stays = ((ranks < sure) & (tiers > 0)) | (ranks == 0)
         return scores.masked_fill(tiers == 0, -torch.inf).masked_fill(stays, torch.inf).cpu()
 
     def _keep_best(self, total: int) -> Shrinking:
         flat = torch.cat([worth.flatten() for worth in self._worths.values()])
-        stays = flat > -torch.inf
-        stays[flat.argsort(descending=True, stable=True)[total:]] = False
+        stays = among_best(flat, total) & (flat > -torch.inf)
         masks = stays.split([worth.numel() for worth in self._worths.values()])
         shrinking = {}
         for (index, worth), flat_mask in zip(list(self._worths.items()), masks, strict=True):

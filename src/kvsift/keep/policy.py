@@ -13,7 +13,7 @@ from kvsift.keep.scorer import NEEDS, Layer, Scorer, as_scorer
 
 PolicyLike = str | Scorer | Callable[[Layer], Tensor]
 
-DEFAULT_POLICY = "graphkv:snapkv"
+DEFAULT_POLICY = "auto"
 
 _SHORT_STRIDE, _LONGEST_STRIDE = 16, 256  # A cut costs a few decode steps.
 

@@ -13,6 +13,15 @@ def best_first(scores: Tensor, tiers: Tensor) -> Tensor:
     return by_score.gather(-1, by_tier)
 
 
+def among_best(values: Tensor, count: int) -> Tensor:
+    """The mask of the `count` largest of [tokens] values, without a sort."""
+    if count >= len(values):
+        return torch.ones_like(values, dtype=torch.bool)
+    lowest = values.kthvalue(len(values) - count + 1).values
+    above, tied = values > lowest, values == lowest
+    return above | (tied & (tied.cumsum(dim=0) <= count - above.sum()))
+
+
 def top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The `count` largest along the last dimension, and their indices, without a full sort."""
     if count >= values.shape[-1]:

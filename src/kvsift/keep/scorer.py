@@ -97,6 +97,8 @@ class Scorer:
     _rivalry: Rivalry | None = None
     _later_window: int = 0
     """So many of a later turn's last tokens stay, for a scorer that would not favour a question."""
+    _for_documents: "Scorer | None" = None
+    """It stands in where a text is cut before any question, if it can run there."""
 
     def score(self, layer: Layer) -> Tensor:
         """Return [heads, tokens], finite and non-negative. Higher stays; ties go to the earlier."""
@@ -130,6 +132,8 @@ class Wrapper(Scorer):
 
     def _inherit(self, **own: Any) -> None:
         base = as_scorer(self.base)
+        if base._for_documents is not None:
+            raise KvsiftError("auto stands for two scorers, so wrap trail or recital in its place.")
         shared = ("window", "sinks", "needs", "_rivalry", "_later_window")
         for name, value in ({"base": base} | {n: getattr(base, n) for n in shared} | own).items():
             object.__setattr__(self, name, value)

@@ -6,7 +6,7 @@ from kvsift.errors import KvsiftError
 from kvsift.keep.budget import DEFAULT_BUDGET
 from kvsift.keep.mode import PLAIN, Mode
 from kvsift.keep.policy import DEFAULT_POLICY, Policy, PolicyLike
-from kvsift.repeat.methods import Lingua, Method, PartRep, Summary, parse_method
+from kvsift.repeat.methods import Echo, FullH2O, Lingua, Method, PartRep, Summary, parse_method
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Plan:
             policy = "full" if only_repeats else DEFAULT_POLICY
         parsed = Policy.of(policy, DEFAULT_BUDGET if budget is None else budget, mode)
         method = parse_method("none" if repeat is None else repeat)
-        if method.evicts and parsed.scorer is not None:
+        if parsed.scorer is not None and (method := method.without_its_cut()).evicts:
             raise KvsiftError(
-                "echo and full-h2o cut the cache by their own rule, and take no policy or budget. "
-                "To choose those yourself, use the repetition 'full'."
+                "echo, full-h2o and full-trail cut the cache by their own rule, and take no policy "
+                "or budget. To choose those yourself, use the repetition 'full'."
             )
-        if method.evicts and mode.in_use:
+        if isinstance(method, Echo | FullH2O) and mode.in_use:
             raise KvsiftError(f"echo and full-h2o cut by their own rule, without {mode.in_use[0]}.")
         if mode.chunk and isinstance(method, PartRep | Summary | Lingua):
             raise KvsiftError(

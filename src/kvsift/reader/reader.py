@@ -25,7 +25,7 @@ from kvsift.texts import require_text
 class Reader:
     """Answers questions about text, with part of it repeated, or from a cache cut to `budget`.
 
-    The policy and the budget default to "graphkv:snapkv" and 512, but `repeat` with neither of them
+    The policy and the budget default to "auto" and 512, but `repeat` with neither of them
     evicts nothing. `chunk`, `hold`, `renumber` and `cache_bits` are as for `sift`.
 
     Every `ask` is greedy unless given `temperature`, `top_k`, `top_p` or `num_beams`, and takes
@@ -51,7 +51,7 @@ class Reader:
         self._tokenizer = tokenizer
         self._prompts = Prompts(tokenizer)
         self._empty = empty_batch(model, plan.policy, compile, plan.evicts, self._prompts)
-        self._repeater = Repeater(plan.method, self._empty.model, tokenizer, mode)
+        self._repeater = Repeater(plan.method, self._empty.model, self._prompts, mode)
 
     def ask(
         self, text: str, question: str, *, on_text: OnText = None, **options: Unpack[Options]
@@ -81,7 +81,7 @@ class Reader:
 
         def draft(look: Look) -> Prompt:
             scores.append(self._repeater.score_opening(look, ids))
-            return Prompt(ids, question=0)
+            return Prompt.document(ids)
 
         with batch.open():
             batch.read([draft])

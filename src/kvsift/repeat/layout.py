@@ -11,6 +11,7 @@ from kvsift.hf.support import Context
 from kvsift.repeat.connectors import BLANK_LINE, Connector
 from kvsift.repeat.methods import (
     Full,
+    FullIfItFits,
     LinguaAppended,
     Method,
     PartRep,
@@ -19,6 +20,8 @@ from kvsift.repeat.methods import (
 )
 from kvsift.repeat.pieces import Splitter
 from kvsift.repeat.selection import Selection
+
+_ROOM_TO_ANSWER = 256
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,10 @@ class Layout:
 class Planner:
     """What can be known of a repetition without the model's weights."""
 
-    def __init__(self, method: Method, tokenizer: object, context: Context) -> None:
-        self.method, self.context = method, context
-        self.prompts = Prompts(tokenizer)
+    def __init__(self, method: Method, prompts: Prompts, context: Context) -> None:
+        self.method, self.prompts, self.context = method, prompts, context
         self.connector = Connector.of(getattr(method, "connector", "none"))
-        self._splitter = Splitter(tokenizer, self.prompts.marker_ids)
+        self._splitter = Splitter(prompts.tokenizer, prompts.marker_ids)
 
     def lay_out(self, turn: Turn) -> Layout:
         """Raises if the prompt, or the prompt with its repetition, is past the context."""
@@ -62,9 +64,13 @@ class Planner:
         start = min(common_length(head, turn.encode(other)) for other in "Q(")
         layout = Layout(turn, plain, head, start)
         limit = self.context.length
+        if limit is not None and isinstance(self.method, FullIfItFits):
+            limit -= min(_ROOM_TO_ANSWER, limit // 8)
         # A repetition's own tokens are at most twice the text's: a space may part each two.
         if limit is not None and len(joined) + 2 * len(layout.span) > limit:
             needed = len(joined) - 1 + self._expected_tokens(layout)
+            if needed > limit and isinstance(self.method, FullIfItFits):
+                return Layout(turn, plain, plain, len(plain))
             if needed > limit:
                 raise KvsiftError(
                     f"The prompt's {len(plain):,} tokens fit the model's context of {limit:,}, but "

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
@@ -31,7 +31,11 @@ class Method:
     @property
     def evicts(self) -> bool:
         """Whether it cuts the cache by a rule of its own."""
-        return isinstance(self, Echo | FullH2O)
+        return isinstance(self, Echo | FullH2O | FullTrail)
+
+    def without_its_cut(self) -> "Method":
+        """For where something else cuts the cache, or nothing can. Only `auto` gives way."""
+        return self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +94,34 @@ class FullH2O(Full):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FullTrail(Full):
+    """Cuts both copies by `trail`, to no more than the prompt would take alone."""
+
+    keep: float = 0.6
+    """Nor more than this share of what was read."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_number("keep", self.keep, 0, 1, above=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FullIfItFits(Full):
+    """Repeats nothing where the context has no room for a second copy."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(FullIfItFits, FullTrail):
+    """It takes no options, so that a later release may choose otherwise."""
+
+    connector: str = field(default="none", init=False)
+    keep: float = field(default=FullTrail.keep, init=False)
+
+    def without_its_cut(self) -> Method:
+        return FullIfItFits()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Summary(Method):
     tau: float = DEFAULT_TAU
     connector: str = "Summary: {}"
@@ -112,6 +144,7 @@ class LinguaOfFull(Lingua):
 
 
 METHODS: dict[str, type[Method]] = {
+    "auto": Auto,
     "partrep": PartRep,
     "none": NoRepetition,
     "full": Full,
@@ -120,6 +153,7 @@ METHODS: dict[str, type[Method]] = {
     "llmlingua-full": LinguaOfFull,
     "echo": Echo,
     "full-h2o": FullH2O,
+    "full-trail": FullTrail,
 }
 _SPELLING = re.compile(r"\s*(?P<name>[\w-]+)\s*(?:\((?P<options>.*)\))?\s*", re.DOTALL)
 

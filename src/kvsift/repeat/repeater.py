@@ -8,11 +8,12 @@ from typing import Any
 from kvsift.errors import KvsiftError
 from kvsift.hf.drafts import Look, Prompt
 from kvsift.hf.generating import continuation, stop_tokens
+from kvsift.hf.prompts import Prompts
 from kvsift.hf.running import input_device
 from kvsift.hf.support import Context
 from kvsift.keep.mode import PLAIN, Mode
 from kvsift.keep.policy import Policy
-from kvsift.keep.scorers import H2O
+from kvsift.keep.scorers import H2O, Trail
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.repeat.layout import Layout, Planner
 from kvsift.repeat.lingua import Compressor
@@ -20,6 +21,8 @@ from kvsift.repeat.methods import (
     Echo,
     Full,
     FullH2O,
+    FullIfItFits,
+    FullTrail,
     Lingua,
     LinguaOfFull,
     Method,
@@ -44,9 +47,11 @@ class Rewritten:
 
 
 class Repeater:
-    def __init__(self, method: Method, model: Any, tokenizer: Any, mode: Mode = PLAIN) -> None:
-        self.planner = Planner(method, tokenizer, Context.of(model.config).under(mode))
+    def __init__(self, method: Method, model: Any, prompts: Prompts, mode: Mode = PLAIN) -> None:
+        tokenizer = prompts.tokenizer
+        self.planner = Planner(method, prompts, Context.of(model.config).under(mode))
         self._method, self.model, self._tokenizer = method, model, tokenizer
+        self._mode = mode
         self.selector = Selector(method, model, tokenizer) if isinstance(method, PartRep) else None
         if isinstance(method, Lingua):
             self.compress = Compressor(method.compressor, input_device(model))
@@ -74,6 +79,9 @@ class Repeater:
         if isinstance(method, FullH2O):
             budget = len(layout.plain) + share_of(len(layout.span), method.tau)
             policy = Policy.of("h2o", max(H2O.window, budget))
+        if isinstance(method, FullTrail) and repeated:
+            budget = min(len(layout.plain), share_of(len(ids), method.keep))
+            policy = Policy.of("trail", max(Trail.window, budget), self._mode)
         forget = layout.span if isinstance(method, Echo) else range(0)
         return Rewritten(parts, Prompt(ids, policy, forget), planner.tokens_in(repeated), positions)
 
@@ -83,6 +91,8 @@ class Repeater:
             return self.compress(words, method.tau)
         if isinstance(method, Summary):
             return self._summary(layout, share_of(len(layout.span), method.tau))
+        if isinstance(method, FullIfItFits) and not layout.span:
+            return ""
         return words if isinstance(method, Full) else ""
 
     def _picked(

@@ -35,14 +35,14 @@ def rewrite(
     A text is taken for a user's message, or with `raw` for a prompt that needs no chat template.
     Of a list of messages, the last of the user's is rewritten.
     """
-    repeater = Repeater(text_method(repeat), unwrap(model), tokenizer)
+    repeater = Repeater(text_method(repeat), unwrap(model), Prompts(tokenizer))
     return with_text(prompt, "".join(rewritten(repeater, prompt, raw).parts))
 
 
 def text_method(repeat: str | Method) -> Method:
-    method = parse_method(repeat)
+    method = parse_method(repeat).without_its_cut()
     if method.evicts:
-        raise KvsiftError("echo and full-h2o cut the cache, which no text can do. Use full.")
+        raise KvsiftError("This repetition cuts the cache, which no text can do. Use full.")
     return method
 
 

@@ -10,7 +10,7 @@ from kvsift import rows
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import listed
-from kvsift.evaluate.tasks import exams, longbench, names, needles, own, ruler
+from kvsift.evaluate.tasks import continuation, exams, longbench, names, needles, own, ruler
 from kvsift.evaluate.tasks.source import Source
 from kvsift.option_text import build
 
@@ -23,6 +23,7 @@ _TASKS: dict[str, tuple[Callable[..., list[Example]], dict[str, Any]]] = {
     **{f"ruler/{name}": (ruler.ruler, {"name": name}) for name in ruler.TASKS},
     **{f"longbench/{name}": (longbench.longbench, {"name": name}) for name in longbench.TASKS},
     **{name: (exams.multiple_choice, {"name": name}) for name in exams.MULTIPLE_CHOICE},
+    "continuation": (continuation.continuation, {}),
     "gsm8k": (exams.gsm8k, {}),
     "name-index": (names.name_index, {}),
     "middle-match": (names.middle_match, {}),

@@ -1,6 +1,7 @@
 """The base scorers, one to a file."""
 
 from kvsift.keep.scorer import Scorer
+from kvsift.keep.scorers.auto import Auto
 from kvsift.keep.scorers.cake import CAKE
 from kvsift.keep.scorers.expected_attention import ExpectedAttention
 from kvsift.keep.scorers.h2o import H2O
@@ -16,6 +17,7 @@ from kvsift.keep.scorers.tova import TOVA
 from kvsift.keep.scorers.trail import Trail
 
 BUILT_IN: dict[str, type[Scorer]] = {
+    "auto": Auto,
     "trail": Trail,
     "recital": Recital,
     "snapkv": SnapKV,
