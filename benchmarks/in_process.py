@@ -19,7 +19,8 @@ QUESTION = "What is this text about?"
 
 def prose(tokenizer: Any, tokens: int) -> str:
     """From Python's own manual, since what is picked and kept depends on what the text says."""
-    pages = (topics[name] for name in ("objects", "execmodel", "naming", "types"))
+    first = ("objects", "execmodel", "naming", "types")
+    pages = (topics[name] for name in dict.fromkeys([*first, *topics]))
     text = " ".join(" ".join(pages).split())
     return tokenizer.decode(tokenizer.encode(text, verbose=False)[:tokens])
 

@@ -70,6 +70,14 @@ def saved_model(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture(scope="session")
+def long_model(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("long")
+    models.tiny("llama", max_position_embeddings=8192).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def quantisable_model(tmp_path_factory, tokenizer):
     """bitsandbytes' AVX-512 kernel takes matrices only in multiples of 32 x 64."""
     folder = tmp_path_factory.mktemp("quantisable")

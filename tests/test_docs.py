@@ -7,7 +7,7 @@ import pytest
 
 import kvsift
 from kvsift.hf.seam import CACHE_ARGUMENT
-from support.models import tiny, tokens, using
+from support.models import tokens, using
 
 ROOT = Path(__file__).parents[1]
 
@@ -17,14 +17,6 @@ def run_examples(page, **names):
         code = re.sub(r'name = ".*"', "name = saved_model", code)
         exec(code.replace("cache=", f"{CACHE_ARGUMENT}="), names)
     return names
-
-
-@pytest.fixture(scope="module")
-def long_model(tmp_path_factory, tokenizer):
-    folder = tmp_path_factory.mktemp("long")
-    tiny("llama", max_position_embeddings=8192).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 def test_the_library_pages_and_the_readme(long_model, monkeypatch):

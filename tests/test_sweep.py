@@ -23,7 +23,7 @@ POLICIES = (
     "snapkv(window=4|9),graphkv(similarity=qk):pyramidkv(window=6),h2o(window=3),"
     "cake(window=4),streaming,random"
 )
-REPEATS = "none,full,partrep(selector=gate|surprisal|attention|random),summary,echo,full-h2o"
+REPEATS = "none,full,partrep(selector=gate|surprisal|attention|random),summary,echo,full-h2o,auto"
 CHOICE = dataclasses.replace(EXAMPLE, prefix="Answer:", choices=("A", "B", "long one"))
 FEW = sweep(["snapkv(window=4),h2o(window=3)"], ["12,30"], [])
 
@@ -263,4 +263,4 @@ def test_lists_of_settings():
         *("full", "knorm@8", "knorm@25%", "repeat:echo", "repeat:full"),
         *("knorm@8 repeat:full", "knorm@25% repeat:full"),
     ]
-    assert [s.label for s in sweep([], [], [])] == ["full", "graphkv:snapkv@512"]
+    assert [s.label for s in sweep([], [], [])] == ["full", "auto@512"]

@@ -1,6 +1,6 @@
 """Decide which tokens deserve KV-cache memory.
 
-The names in `__all__` are the public interface. Submodules are private.
+The names in `__all__` are the public interface. Submodules are private, but for `harness`.
 """
 
 from importlib import import_module
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from kvsift.keep.unequal import AdaKV as AdaKV
     from kvsift.keep.unequal import Global as Global
     from kvsift.reader.answer import Answer as Answer
-    from kvsift.reader.reader import Chat as Chat
-    from kvsift.reader.reader import Document as Document
+    from kvsift.reader.chat import Chat as Chat
+    from kvsift.reader.document import Document as Document
     from kvsift.reader.reader import Reader as Reader
     from kvsift.repeat.methods import PartRep as PartRep
     from kvsift.repeat.rewrite import rewrite as rewrite
@@ -59,7 +59,9 @@ _EXPORTS = {
     ),
     "keep.unequal": ("AdaKV", "Global"),
     "reader.answer": ("Answer",),
-    "reader.reader": ("Chat", "Document", "Reader"),
+    "reader.chat": ("Chat",),
+    "reader.document": ("Document",),
+    "reader.reader": ("Reader",),
     "repeat.methods": ("PartRep",),
     "repeat.rewrite": ("rewrite",),
 }

@@ -38,11 +38,17 @@ def name_of(path: str) -> str:
 
 def read_text(path: str) -> str:
     """Read a file, or standard input for `-`. Line ends become "\\n"."""
-    name = name_of(path)
+    return decoded(name_of(path), read_bytes(path))
+
+
+def read_bytes(path: str) -> bytes:
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except OSError as error:
-        raise KvsiftError(f"Cannot read {name}: {error.strerror}.") from error
+        raise KvsiftError(f"Cannot read {name_of(path)}: {error.strerror}.") from error
+
+
+def decoded(name: str, data: bytes) -> str:
     text = data.decode(_checked_encoding(name, data, whole=True), errors="replace")
     if not text.strip():
         raise KvsiftError(f"{name} is empty.")
@@ -77,21 +83,21 @@ def _checked_encoding(name: str, data: bytes, whole: bool) -> str:
 
 
 def _decode(data: bytes, whole: bool) -> tuple[str, str]:
-    def decoded(encoding: str, errors: str = "strict") -> tuple[str, str]:
+    def tried(encoding: str, errors: str = "strict") -> tuple[str, str]:
         return encoding, codecs.getincrementaldecoder(encoding)(errors).decode(data, whole)
 
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
-            return decoded(encoding)
+            return tried(encoding)
     # Unmarked UTF-16 shows itself by its spaces and Latin letters, whose high bytes are zero.
     even, odd = data[::2].count(0), data[1::2].count(0)
     if max(even, odd) > 4 * min(even, odd) + 1 + len(data) / 50:
-        return decoded("utf-16-le" if odd > even else "utf-16-be")
+        return tried("utf-16-le" if odd > even else "utf-16-be")
     try:
-        return decoded("utf-8")
+        return tried("utf-8")
     except UnicodeDecodeError:
         # UTF-8 that was cut short or has a stray byte would be garbled throughout as Windows-1252.
-        _, repaired = decoded("utf-8", "replace")
+        _, repaired = tried("utf-8", "replace")
         if len(re.findall(r"[^\x00-\x7f]", repaired)) > 2 * repaired.count("\ufffd"):
             return "utf-8", repaired
-        return decoded("cp1252")
+        return tried("cp1252")

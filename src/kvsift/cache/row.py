@@ -1,5 +1,6 @@
 """One sequence's share of the cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -26,7 +27,7 @@ class Row:
         return Row(self.ids[:length], self.settled, layers, self.shift, self.replayed)
 
 
-def common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """How many tokens two sequences share before they part."""
     differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

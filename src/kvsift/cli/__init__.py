@@ -10,22 +10,30 @@ import typer
 
 from kvsift.cli import gate
 from kvsift.cli.ask import ask
+from kvsift.cli.chat import chat
+from kvsift.cli.compress import compress
 from kvsift.cli.evaluate import evaluate
 from kvsift.cli.explain import explain
+from kvsift.cli.lm_eval import PASS_EVERYTHING_ON, lm_eval
 from kvsift.cli.plan import plan
 from kvsift.cli.repeat import repeat
 from kvsift.cli.report import report
+from kvsift.cli.serve import serve
 from kvsift.cli.terminal import say
 from kvsift.disk import cache_folder
 from kvsift.errors import KvsiftError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(ask)
+app.command()(compress)
+app.command()(chat)
+app.command()(serve)
 app.command()(plan)
 app.command()(repeat)
 app.command("eval")(evaluate)
 app.command()(report)
 app.command()(explain)
+app.command("lm-eval", context_settings=PASS_EVERYTHING_ON)(lm_eval)
 app.add_typer(gate.app, name="gate")
 
 

@@ -2,26 +2,32 @@
 
 import dataclasses
 import json
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from kvsift.cli import options as shared
-from kvsift.cli.terminal import layer_progress, say, write
+from kvsift.cli.terminal import say, write
+from kvsift.documents import is_saved, read_documents
 from kvsift.keep.budget import Budget
 from kvsift.keep.mode import Mode
 from kvsift.reader.settings import DEFAULT_MAX_NEW_TOKENS, Options, Settings
-from kvsift.text_files import read_text
+from kvsift.texts import require_text
 from kvsift.units import size
 
 if TYPE_CHECKING:
     from kvsift import Answer
 
+_FILES_HELP = "Text, PDF or HTML; - is standard input. Or one document that compress saved."
+
 
 def ask(
-    file: Annotated[str, Argument(metavar="FILE", help="A text file, or - for standard input.")],
+    files: Annotated[list[str], Argument(metavar="FILE...", help=_FILES_HELP)],
     question: Annotated[str, Argument(metavar="QUESTION")],
-    model: shared.Model,
+    model: shared.ModelIfNeeded = None,
     policy: shared.Policy = None,
     budget: shared.Budget = None,
     chunk: shared.Chunk = None,
@@ -35,13 +41,13 @@ def ask(
     window: shared.Window = None,
     cap: shared.Cap = None,
     connector: shared.Connector = None,
-    compile: Annotated[bool, Option("--compile", help="Decode with torch.compile.")] = False,
+    compile: shared.Compile = False,
     as_json: Annotated[bool, Option("--json", help="Print one object, with the costs.")] = False,
-    max_new_tokens: Annotated[int, Option(help="The longest answer.")] = DEFAULT_MAX_NEW_TOKENS,
-    temperature: Annotated[float | None, Option(help="Sample, at this temperature.")] = None,
-    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None,
-    seed: Annotated[int | None, Option(help="Make sampling repeatable.")] = None,
+    max_new_tokens: shared.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
+    temperature: shared.Temperature = None,
+    top_k: shared.TopK = None,
+    top_p: shared.TopP = None,
+    seed: shared.Seed = None,
     num_beams: Annotated[int, Option(help="Search with this many beams.")] = 1,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
@@ -49,7 +55,7 @@ def ask(
     adapter: shared.Adapter = None,
     quantize: shared.Quantize = None,
 ) -> None:
-    """Answer a question about a text file."""
+    """Answer a question about files, or about a saved document."""
     options = Options(
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -66,53 +72,30 @@ def ask(
     method = shared.method_of(
         repeat, cap, tau=tau, selector=selector, gate=gate, window=window, connector=connector
     )
-    text = read_text(file)
+    from_saved = len(files) == 1 and is_saved(files[0])
+    if from_saved:
+        shared.require_saved_settings(files[0], budget, mode)
+    else:
+        shared.required_model(model)
+        text = read_documents(files)
+    require_text("question", question)
 
-    from kvsift.reader.plan import Plan
+    from kvsift.cli import opening
+    from kvsift.reader.saved import Saved
 
-    with shared.scorers_here():
-        plan = Plan.of(policy, budget, method, mode)
-
-    from kvsift import Reader
-    from kvsift.cli.checks import check_policy, check_prompt
-    from kvsift.cli.fitting import chunked_if_need_be
-    from kvsift.hf.chunks import chunk_stops
-    from kvsift.hf.prompts import Prompts, user_message
-    from kvsift.hf.tuning import decoder_layers
-
-    message = user_message(text, question)
-    checkpoint = shared.open_checkpoint(
-        model,
-        revision=revision,
-        adapter=adapter,
-        quantize=quantize,
-        device=device,
-        dtype=dtype,
-        evicts=plan.evicts,
-    )
-    tokens = check_prompt(checkpoint, plan.method, lambda prompts: prompts.turn([message]), mode)
-    check_policy(checkpoint, plan.policy)
-
-    say(f"Loading {model}")
-    loaded = checkpoint.load()
-    if mode.chunk is None and repeat is None:
-        mode = chunked_if_need_be(checkpoint, loaded, plan.policy, tokens)
-    reader = Reader(
-        loaded,
-        checkpoint.tokenizer,
-        plan.policy.scorer or "full",
-        budget=budget,
-        repeat=plan.method,
-        compile=compile,
-        **dataclasses.asdict(mode),
-    )
-    if compile:
-        say("Compiling the decode step (cached on disk for the next run)")
+    loading = opening.Loading(model, revision, adapter, quantize, device, dtype)
+    bar: AbstractContextManager[None] = nullcontext()
+    if from_saved:
+        saved = Saved.read(Path(files[0]))
+        document = opening.load_document(saved, loading, policy, method, compile)
+        reader, asking = document._reader, partial(document.ask)
+    else:
+        plan = opening.plan_of(policy, budget, method, mode)
+        reader, bar = opening.reader_for(text, question, plan, loading.open(plan.evicts), compile)
+        asking = partial(reader.ask, text)
     warmup_s = reader.warm_up() if num_beams == 1 else 0.0
-    asking = Prompts(checkpoint.tokenizer).question_tokens(question)
-    calls = 1 + len(chunk_stops(0, tokens, asking, dataclasses.replace(plan.policy, mode=mode)))
-    with layer_progress(f"Reading {tokens:,} tokens", decoder_layers(loaded), calls):
-        answer = reader.ask(text, question, on_text=None if as_json else write, **options)
+    with bar:
+        answer = asking(question, on_text=None if as_json else write, **options)
     answer = dataclasses.replace(answer, warmup_s=warmup_s + answer.warmup_s)
     write(_as_json(answer) + "\n" if as_json else "\n")
     _report(answer)

@@ -29,9 +29,7 @@ def check_prompt(
     turn = turn_of(planner.prompts)
     if len(turn.text) > _HUGE_TEXT and context.length is not None:
         context.require_fits(len(turn.encode(turn.text[:_HUGE_TEXT])), counted_all=False)
-    tokens = len(planner.lay_out(turn).plain)
-    check_method(checkpoint, method)
-    return tokens
+    return len(planner.lay_out(turn).plain)
 
 
 def check_method(checkpoint: Checkpoint, method: Method) -> None:

@@ -46,7 +46,7 @@ def explain(
         raise KvsiftError(f"--output {output} is a folder, or the file to explain. Name a page.")
     require_folder(output.parent)
 
-    from kvsift.cli.checks import check_policy, check_prompt
+    from kvsift.cli.checks import check_method, check_policy, check_prompt
     from kvsift.evaluate import explanation
     from kvsift.gate.recipe import checked_layers
     from kvsift.hf.doors import unwrap
@@ -68,6 +68,7 @@ def explain(
     if not 1 <= head <= heads:
         raise KvsiftError(f"The model has no KV head {head}: its KV heads are 1 to {heads}.")
     tokens = check_prompt(checkpoint, method, lambda prompts: prompts.turn([message]))
+    check_method(checkpoint, method)
     check_policy(checkpoint, keeping)
 
     say(f"Loading {model}, to read {tokens:,} tokens")

@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import torch
+
 from kvsift.cli.terminal import say
 from kvsift.hf.batch import SiftedBatch, empty_batch
 from kvsift.hf.footprint import Sizes, chunked_to_fit, footprint
 from kvsift.hf.free_memory import free_bytes
 from kvsift.hf.loading import Checkpoint
+from kvsift.hf.prompts import Prompts
 from kvsift.hf.running import input_device
+from kvsift.hf.suits import document_policy
 from kvsift.keep.mode import Mode
 from kvsift.keep.policy import Policy
 from kvsift.units import size
@@ -27,6 +31,14 @@ def chunked_if_need_be(checkpoint: Checkpoint, model: Any, policy: Policy, token
         f"Reading it in chunks of {mode.chunk:,}."
     )
     return mode
+
+
+def document_cut_by(checkpoint: Checkpoint, policy: Policy, tokens: int) -> Policy:
+    sizes = Sizes.of(checkpoint.config, checkpoint.dtype, torch.device("cpu"))
+    if sizes is None:
+        return policy
+    prompts, per_token = Prompts(checkpoint.tokenizer), sizes.token_bytes(policy.mode.cache_bits)
+    return document_policy(policy, tokens, prompts, checkpoint.config, per_token)
 
 
 def _can_chunk(model: Any, chunk: int, tokens: int) -> bool:

@@ -75,7 +75,7 @@ def train(
     if target.suffix != ".safetensors" or target.is_dir():
         target /= file.FILE_NAME
     if target.exists():
-        file.require_replaceable(target)
+        file.GATE.require_replaceable(target)
     folder = work or cache_folder() / "training" / name
     require_folder(target.parent)
     require_folder(folder)

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
 from kvsift.errors import KvsiftError
+from kvsift.keep.mode import Mode
 from kvsift.repeat.connectors import NAMED
 from kvsift.repeat.methods import METHODS, SELECTORS, WINDOWS, Method, parse_method
 
@@ -16,6 +17,12 @@ if TYPE_CHECKING:
     from kvsift.hf.loading import Checkpoint
 
 Model = Annotated[str, Option(help="A name on the Hugging Face Hub, or a folder.")]
+ModelIfNeeded = Annotated[
+    str | None, Option(help="A name on the Hub, or a folder. A saved document knows its own.")
+]
+Files = Annotated[
+    list[str], Argument(metavar="FILE...", help="Text, PDF or HTML; - is standard input.")
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1 and so on.")]
 Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
 Revision = Annotated[str | None, Option(help="The model's branch, tag or commit.")]
@@ -40,6 +47,14 @@ Hold = Annotated[bool, Option("--hold", help="Evict while decoding too, to hold 
 Renumber = Annotated[bool, Option("--renumber", help="Read past the model's context, in chunks.")]
 CacheBits = Annotated[int | None, Option(help="8 stores what is kept in 8 bits.")]
 
+Compile = Annotated[bool, Option("--compile", help="Decode with torch.compile.")]
+MaxNewTokens = Annotated[int, Option(help="The longest answer.")]
+Temperature = Annotated[float | None, Option(help="Sample, at this temperature.")]
+TopK = Annotated[int | None, Option(help="Sample among this many tokens.")]
+TopP = Annotated[float | None, Option(help="Sample within this much probability.")]
+Seed = Annotated[int | None, Option(help="Make sampling repeatable.")]
+
+Repeat = Annotated[str | None, Option(help=f"{', '.join(METHODS)}. Options go in brackets.")]
 REPEAT_HELP = f"{', '.join(METHODS)}. Options go in brackets, or in the flags below."
 Tau = Annotated[float | None, Option(help="The share of the prompt to repeat (0.15).")]
 Selector = Annotated[str | None, Option(help=f"What picks the tokens: {', '.join(SELECTORS)}.")]
@@ -60,6 +75,20 @@ def method_of(repeat: str | None, cap: str | None, **flags: Any) -> Method | Non
     if given := [name for name, value in flags.items() if value is not None]:
         raise KvsiftError(f"--{given[0]} is an option of a repetition. Add --repeat partrep.")
     return None
+
+
+def required_model(model: str | None) -> str:
+    if model is None:
+        raise BadParameter("name a model on the Hub, or a folder.", param_hint="'--model'")
+    return model
+
+
+def require_saved_settings(file: str, budget: str | None, mode: Mode) -> None:
+    if given := ["budget"] * (budget is not None) + mode.in_use:
+        raise KvsiftError(
+            f"{file} keeps the settings that it was compressed with, so it takes no "
+            f"--{given[0].replace('_', '-')}."
+        )
 
 
 @contextmanager

@@ -51,7 +51,7 @@ def repeat(
     text = read_text(file)
     body = _parsed(text, name_of(file)) if messages else None
 
-    from kvsift.cli.checks import check_prompt
+    from kvsift.cli.checks import check_method, check_prompt
     from kvsift.hf.doors import unwrap
     from kvsift.hf.prompts import Prompts, user_message
     from kvsift.repeat.repeater import Repeater
@@ -73,6 +73,7 @@ def repeat(
         evicts=False,
     )
     tokens = check_prompt(checkpoint, method, lambda prompts: turn_of(prompts, prompt, raw))
+    check_method(checkpoint, method)
     say(f"Loading {model}")
     repeater = Repeater(method, unwrap(checkpoint.load()), Prompts(checkpoint.tokenizer))
     result = rewritten(repeater, prompt, raw)

@@ -1,23 +1,20 @@
 """A trained gate as one safetensors file, with its description in the header."""
 
-import hashlib
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from kvsift.disk import write_whole
 from kvsift.errors import KvsiftError, first_line
 from kvsift.gate.network import GateNetwork
 from kvsift.gate.recipe import KINDS
 from kvsift.hf.identity import Identity
+from kvsift.tensor_file import Kind
 
-FORMAT = 1
+GATE = Kind("gate", "kvsift_gate", format=1)
 FILE_NAME = "gate.safetensors"
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:/(?P<file>[^@]+))?(?:@(?P<revision>.+))?")
 
@@ -45,55 +42,14 @@ class Gate:
             return self.network.to(states.device)(states.float()).cpu()
 
 
-def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(description.encode())
-    for name in sorted(tensors):
-        digest.update(name.encode() + tensors[name].numpy().tobytes())
-    return digest.hexdigest()
-
-
 def save(path: Path, network: GateNetwork, description: dict[str, Any]) -> None:
-    tensors = {name: tensor.cpu() for name, tensor in network.state_dict().items()}
-    text = json.dumps({"format": FORMAT} | description)
-    header = {"kvsift_gate": text, "sha256": _checksum(text, tensors)}
-    write_whole(path, safetensors.torch.save(tensors, header))
-
-
-def require_replaceable(path: Path) -> None:
-    """A gate may replace a gate, but not, say, a model's weights."""
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            if "kvsift_gate" in (file.metadata() or {}):
-                return
-    except (OSError, safetensors.SafetensorError):
-        pass
-    raise KvsiftError(f"{path} exists and is not a gate. Remove it, or choose another --output.")
+    GATE.write(path, description, network.state_dict())
 
 
 def load(source: str | Path) -> Gate:
     """From a file, a folder that holds `gate.safetensors`, or `owner/repo[/file][@revision]`."""
-    path = _located(str(source))
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            header = file.metadata() or {}
-            if "kvsift_gate" not in header:
-                raise KvsiftError(f"{source} is a safetensors file, but not a kvsift gate.")
-            description = json.loads(header["kvsift_gate"])
-            if description["format"] > FORMAT:
-                raise KvsiftError(
-                    f"The gate {source} is in format {description['format']}, and this kvsift "
-                    f"reads up to {FORMAT}. Upgrade kvsift."
-                )
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if header["sha256"] != _checksum(header["kvsift_gate"], tensors):
-            raise ValueError("its checksum does not match")
-        return _assembled(str(source), description, tensors, header["sha256"])
-    except KvsiftError:
-        raise
-    except Exception as error:  # safetensors, JSON and torch each raise their own.
-        raise KvsiftError(
-            f"The gate {source} is damaged, or not a gate: {first_line(error)}."
-        ) from error
+    with GATE.reading(_located(str(source)), source) as content:
+        return _assembled(str(source), *content)
 
 
 def _assembled(

@@ -1,6 +1,7 @@
 """The cache that users hand to transformers."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -52,6 +53,8 @@ class Cache(transformers.Cache):
         self._policy = policy
         self._compiler = compiler
         self._store = Store([])
+        self._row_policies: list[Policy] | None = None  # Where rows were read under their own.
+        self._pause: Callable[[], None] | None = None  # Called after each layer of a reading.
         # [rows, vocabulary]. Set when the reader has read the prompts that `generate` is given.
         self._first_logits: Tensor | None = None
 
@@ -88,6 +91,9 @@ class Cache(transformers.Cache):
     def reset(self) -> None:
         """Forget everything, and free the storage."""
         self._store = Store([])
+
+    def _policies(self) -> list[Policy]:
+        return self._row_policies or [self._policy] * len(self._store.seen)
 
     def _policy_for(self, prompt: Prompt) -> Policy:
         policy = prompt.policy or self._policy

@@ -19,7 +19,7 @@ from kvsift.hf.layer_graph import compiled_modules
 from kvsift.hf.patches import Patches
 from kvsift.hf.probe import LayerShape, probe
 from kvsift.hf.reading import Reading
-from kvsift.hf.running import input_device, lock_of, running
+from kvsift.hf.running import aside, input_device, lock_of, running
 from kvsift.hf.seam import Seam
 from kvsift.hf.shared import SharedReading, Sharing
 from kvsift.hf.step_pass import StepPass
@@ -129,6 +129,18 @@ class Engine:
         with running(self.model), self._reading:
             yield
 
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Within a pause of a reading, let other caches step. The reading then goes on."""
+        token = aside.set(True)
+        self._reading.revert()
+        try:
+            yield
+        finally:
+            self._reading.apply()
+            self._seam.patches.apply()
+            aside.reset(token)
+
     def _reading_on(self, cache: Cache, past_of: Callable[[list[int]], Row | None]) -> Reading:
         return Reading(self._seam, self.device, cache, past_of)
 
@@ -161,16 +173,16 @@ class Engine:
         A row's latest tokens are read again as a prompt, which shows a scorer their queries. So the
         decode step itself records nothing, and stays as it was compiled.
         """
-        policy = cache._policy
-        if not (policy.mode.hold or policy.mode.renumber):
+        policies = cache._policies()
+        if not any(policy.mode.hold or policy.mode.renumber for policy in policies):
             return wanted
         if min(left := self._steps_left(cache)) <= 0:
             rows = [cache._store.row(index) for index in range(len(left))]
-            again = max(policy.least, policy.stride(cache._token_bytes))
-            for at, row in enumerate(rows):
+            for at, (row, policy) in enumerate(zip(rows, policies, strict=True)):
                 if left[at] <= 0:
+                    again = max(policy.least, policy.stride(cache._token_bytes))
                     past = row.rewound(max(row.settled, len(row.ids) - again))
-                    rows[at] = self.go_on(cache, past, Prompt(row.ids, question=0))[0]
+                    rows[at] = self.go_on(cache, past, Prompt(row.ids, policy, question=0))[0]
             with running(self.model):
                 cache._store = Store(rows)
             left = self._steps_left(cache)
@@ -178,10 +190,11 @@ class Engine:
 
     def _steps_left(self, cache: Cache) -> list[int]:
         """Until each row fills its budget under `hold`, or else the context under `renumber`."""
-        store, policy, context = cache._store, cache._policy, self.context.length or sys.maxsize
+        store, context = cache._store, self.context.length or sys.maxsize
+        rows = zip(cache._policies(), store.seen, store.settled, store.shifts, strict=True)
         return [
             (policy.next_cut(settled, cache._token_bytes) or context + shift) - seen
-            for seen, settled, shift in zip(store.seen, store.settled, store.shifts, strict=True)
+            for policy, seen, settled, shift in rows
         ]
 
     def append(

@@ -63,7 +63,7 @@ class PromptPass:
             key.shape[2] + held for held in (past.counts if past else [0] * key.shape[1])
         )
         if past is not None:
-            entries = in_full(past, query.dtype).followed_by(entries)
+            entries = in_full(past.to(key.device), query.dtype).followed_by(entries)
         layers[index : index + 1] = [Lanes.of(entries, counts)]
         del past
         queries = query[0].unflatten(0, (len(counts), -1))  # [heads, group, new, dim]

@@ -1,9 +1,12 @@
 """Messages to token ids, with the template's markers in users' text left as text."""
 
+import copy
+import json
 import re
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
@@ -14,6 +17,8 @@ from kvsift.texts import Markup, require_text
 
 Content = str | tuple[str, ...]
 Message = dict[str, Any]
+
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class _Shield:
 class Prompts:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        self.now: datetime | None = None
         self.templated = bool(tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.values()
         special = {*tokenizer.all_special_tokens, *(t.content for t in added if t.special)}
@@ -78,6 +84,12 @@ class Prompts:
         }
         self._special, self._markers = _any_of(special), _any_of(markers)
         self.marker_ids = set(tokenizer.convert_tokens_to_ids(list(markers)))
+
+    def on(self, now: datetime) -> "Prompts":
+        """With the clock stopped, so that a template which states the date still fits its cache."""
+        stopped = copy.copy(self)
+        stopped.now = now
+        return stopped
 
     def question(self, document: str, question: str) -> list[int]:
         return self.conversation([user_message(document, question)])
@@ -175,8 +187,11 @@ class Prompts:
             endings = {"user": "\nAnswer:"}
             return "".join(str(m["content"]) + endings.get(m["role"], "\n\n") for m in messages)
         try:
+            template = self.tokenizer.get_chat_template()
+            if (now := self.now) is not None:
+                template = _CLOCK.sub(lambda call: json.dumps(now.strftime(call[2])), template)
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
+                messages, chat_template=template, tokenize=False, add_generation_prompt=True
             )
         except Exception as error:  # A template is a program, and raises what it likes.
             raise KvsiftError(

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kvsift.cache.row import Row
+from kvsift.cache.rule import Rule
 from kvsift.errors import KvsiftError
 from kvsift.hf.cache import Cache
 from kvsift.hf.chunks import Outputs, early_chunks
@@ -121,4 +123,15 @@ class Reading:
         self, visitor: Visitor, tokens: list[int], first: int, logits: int = 1, hidden: bool = False
     ) -> Any:
         positions = torch.arange(first, first + len(tokens), device=self._device)[None]
+        if self._cache._pause is not None:
+            visitor = _pausing(visitor, self._cache._pause)
         return self._seam.run(visitor, positions.new_tensor([tokens]), positions, logits, hidden)
+
+
+def _pausing(visitor: Visitor, pause: Callable[[], None]) -> Visitor:
+    def visit(query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        output = visitor(query, key, value, rule)
+        pause()
+        return output
+
+    return visit

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,14 @@ class OutOfMemoryError(KvsiftError, torch.OutOfMemoryError):
 
 
 _locks: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
+
+
+aside = ContextVar("kvsift aside", default=False)
+"""Set for work that is done in a pause of a reading, on the same thread."""
+
+
+def caller() -> tuple[int, bool]:
+    return threading.get_ident(), aside.get()
 
 
 def lock_of(model: nn.Module) -> threading.RLock:

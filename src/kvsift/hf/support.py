@@ -10,6 +10,10 @@ from kvsift.keep.mode import Mode
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
+class ContextError(KvsiftError):
+    """A prompt is too long for the model."""
+
+
 class CannotEvictError(KvsiftError):
     """The model can still answer from its own cache."""
 
@@ -74,7 +78,7 @@ class Context:
         if tokens == 0:
             raise KvsiftError("The prompt has no tokens.")
         if self.length is not None and tokens > self.length:
-            raise KvsiftError(
+            raise ContextError(
                 f"The prompt has {'' if counted_all else 'over '}{tokens:,} tokens, past the "
                 f"model's context of {self.length:,}. Shorten it, use a model with a longer one, "
                 "or read it with renumber."

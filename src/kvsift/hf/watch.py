@@ -1,6 +1,5 @@
 """Hidden states and losses, taken from a forward pass of any causal model as it runs."""
 
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kvsift.errors import KvsiftError
-from kvsift.hf.running import input_device
+from kvsift.hf.running import caller, input_device
 
 _LOGITS_PER_BLOCK = {"cpu": 2**24}
 _LOGITS_PER_GPU_BLOCK = 2**27
@@ -65,9 +64,9 @@ def text_layers(model: Any) -> nn.ModuleList:
 
 
 def in_this_thread(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """A hook belongs to the whole model, which another thread may be calling."""
-    owner = threading.get_ident()
-    return lambda *args: hook(*args) if threading.get_ident() == owner else None
+    """A hook belongs to the whole model, which another thread, or work aside, may be calling."""
+    owner = caller()
+    return lambda *args: hook(*args) if caller() == owner else None
 
 
 def watch(

@@ -41,6 +41,11 @@ class Budget:
             "prompt up to 1 (0.25 or 25%), or a size (256MiB)."
         )
 
+    def __str__(self) -> str:
+        if self.unit == "fraction":
+            return str(float(self.amount))
+        return f"{int(self.amount)}{'B' if self.unit == 'bytes' else ''}"
+
     def tokens(self, seen: int, bytes_per_token: int) -> int:
         """Mean tokens per KV head, for a sequence of `seen` tokens."""
         if self.unit == "fraction":

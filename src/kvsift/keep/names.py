@@ -1,7 +1,9 @@
 """The text that names a policy: `graphkv(rounds=2):snapkv(window=64)`."""
 
+import inspect
 import pkgutil
 import re
+from collections.abc import Callable
 from importlib.metadata import entry_points
 
 from kvsift.errors import KvsiftError, first_line, require_choice
@@ -14,7 +16,7 @@ from kvsift.option_text import build
 ENTRY_POINT_GROUP = "kvsift.scorers"
 
 _OPTIONS = r"\s*(?:\((?P<options>[^()]*)\))?\s*"
-_WRAPPERS = {"graphkv": GraphKV, "ada": AdaKV, "global": Global}
+_WRAPPERS: dict[str, type[Scorer]] = {"graphkv": GraphKV, "ada": AdaKV, "global": Global}
 _WRAPPED = re.compile(
     rf"\s*(?P<name>{'|'.join(_WRAPPERS)}){_OPTIONS}(?::(?P<base>.*))?", re.IGNORECASE
 )
@@ -23,10 +25,39 @@ _SCORER = re.compile(rf"\s*(?P<name>[\w.:-]+){_OPTIONS}")
 
 def parse_policy(text: str) -> Scorer | None:
     """Build the scorer that `text` names. `full` gives None."""
+    return _parsed(text, _find)
+
+
+def built_in_policy(text: str) -> Scorer | None:
+    """For text from a file or a request, which may not import anything."""
+
+    def find(name: str) -> object:
+        require_choice("policy", name.lower(), ["full", *BUILT_IN])
+        return BUILT_IN.get(name.lower())
+
+    return _parsed(text, find)
+
+
+def policy_text(scorer: Scorer | None) -> str | None:
+    """With every option spelled out. None for a scorer that is not built in."""
+    if scorer is None:
+        return "full"
+    name = {kind: name for name, kind in (BUILT_IN | _WRAPPERS).items()}.get(type(scorer))
+    if name is None:
+        return None
+    options = {n: getattr(scorer, n) for n in inspect.signature(type(scorer)).parameters}
+    base = options.pop("base", None)
+    text = name + (f"({','.join(f'{n}={v}' for n, v in options.items())})" if options else "")
+    if base is None:
+        return text
+    return (inner := policy_text(base)) and f"{text}:{inner}"
+
+
+def _parsed(text: str, find: Callable[[str], object]) -> Scorer | None:
     if text.strip().lower() == "full":
         return None
     if wrapped := _WRAPPED.fullmatch(text):
-        name, base = wrapped["name"].lower(), wrapped["base"] and parse_policy(wrapped["base"])
+        name, base = wrapped["name"].lower(), wrapped["base"] and _parsed(wrapped["base"], find)
         if not base:
             raise KvsiftError(f"{name} needs a scorer to refine, as in '{name}:snapkv'.")
         return build(name, _WRAPPERS[name], wrapped["options"], base=base)
@@ -36,7 +67,7 @@ def parse_policy(text: str) -> Scorer | None:
             f"Cannot read the policy {text!r}. Write it as 'snapkv', 'graphkv:snapkv' or "
             "'graphkv(rounds=2):snapkv(window=64,kernel=5)'."
         )
-    name, source = plain["name"], _find(plain["name"])
+    name, source = plain["name"], find(plain["name"])
     if isinstance(source, type) and issubclass(source, Scorer):
         return build(name, source, plain["options"])
     return build(name, lambda: as_scorer(source), plain["options"])

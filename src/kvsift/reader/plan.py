@@ -1,5 +1,6 @@
 """What a reader does with a prompt: what it repeats, and what it keeps."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from kvsift.errors import KvsiftError
@@ -43,6 +44,17 @@ class Plan:
                 "is there to avoid. Use the repetition 'full', or none."
             )
         return cls(parsed, method)
+
+    def holding(self, hold: bool | None) -> "Plan":
+        """With `hold` as given, or for None, on if the policy allows it."""
+        policy = self.policy
+        mode = dataclasses.replace(policy.mode, hold=hold is not False)
+        try:
+            return Plan.of(policy.scorer or "full", str(policy.budget), self.method, mode)
+        except KvsiftError:
+            if hold:
+                raise
+            return self
 
     @property
     def evicts(self) -> bool:

@@ -1,25 +1,25 @@
-"""The reader, and the documents and conversations that it holds."""
+"""The reader: text in, answers out."""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Any, Unpack
 
 import torch
 
-from kvsift.errors import KvsiftError
 from kvsift.hf.batch import Batch, empty_batch
-from kvsift.hf.cache import Stats
 from kvsift.hf.drafts import Look, Prompt
-from kvsift.hf.prompts import Message, Prompts, Turn, user_message
+from kvsift.hf.prompts import Prompts, Turn, user_message
 from kvsift.keep.mode import Mode
 from kvsift.keep.policy import PolicyLike
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Request, answer
+from kvsift.reader.chat import Chat, message_of
+from kvsift.reader.document import Document
 from kvsift.reader.plan import Plan
 from kvsift.reader.settings import Options, Settings
 from kvsift.repeat.methods import Method
 from kvsift.repeat.repeater import Repeater
 from kvsift.repeat.selectors import Scores
-from kvsift.texts import require_text
 
 
 class Reader:
@@ -47,24 +47,32 @@ class Reader:
         cache_bits: int | None = None,
     ) -> None:
         mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
-        plan = Plan.of(policy, budget, repeat, mode)
+        self._begin(model, tokenizer, Plan.of(policy, budget, repeat, mode), compile)
+
+    def _begin(self, model: Any, tokenizer: Any, plan: Plan, compile: bool) -> None:
         self._tokenizer = tokenizer
         self._prompts = Prompts(tokenizer)
         self._empty = empty_batch(model, plan.policy, compile, plan.evicts, self._prompts)
-        self._repeater = Repeater(plan.method, self._empty.model, self._prompts, mode)
+        self._repeater = Repeater(plan.method, self._empty.model, self._prompts, plan.policy.mode)
+
+    @classmethod
+    def _of(cls, model: Any, tokenizer: Any, plan: Plan, compile: bool) -> "Reader":
+        reader = cls.__new__(cls)
+        reader._begin(model, tokenizer, plan, compile)
+        return reader
 
     def ask(
         self, text: str, question: str, *, on_text: OnText = None, **options: Unpack[Options]
     ) -> Answer:
         """Read `text` with the question in view, which tells the policy what matters."""
-        requests = self._questions([(text, question)])
+        requests = self._questions([(text, question)], self._prompts)
         return self._answer(self._empty.fork(), requests, options, on_text)[0]
 
     def ask_many(
         self, pairs: Iterable[tuple[str, str]], **options: Unpack[Options]
     ) -> list[Answer]:
         """`ask` for each (text, question), decoded as one batch."""
-        return self._answer(self._empty.fork(), self._questions(pairs), options)
+        return self._answer(self._empty.fork(), self._questions(pairs, self._prompts), options)
 
     def complete(
         self, prompt: str, *, ending: str = "", on_text: OnText = None, **options: Unpack[Options]
@@ -73,9 +81,10 @@ class Reader:
         request = self._request(self._prompts.raw_turn(prompt, ending))
         return self._answer(self._empty.fork(), [request], options, on_text)[0]
 
-    def read(self, text: str) -> "Document":
+    def read(self, text: str) -> Document:
         """Read and cut `text` once, for questions that are not yet known."""
-        ids, batch = self._prompts.before_question(text), self._empty.fork()
+        prompts = self._prompts.on(datetime.now())
+        ids, batch = prompts.before_question(text), self._empty.fork()
         batch.context.require_fits(len(ids))
         scores: list[Scores | None] = []
 
@@ -85,12 +94,12 @@ class Reader:
 
         with batch.open():
             batch.read([draft])
-        return Document(self, text, batch, scores[0])
+        return Document(self, text, batch, scores[0], prompts)
 
-    def chat(self, system: str | None = None) -> "Chat":
+    def chat(self, system: str | None = None) -> Chat:
         """Start a conversation, whose cache is cut to the budget at each turn."""
-        opening = [] if system is None else [_message("system", system)]
-        return Chat(self, opening, self._empty.fork())
+        opening = [] if system is None else [message_of("system", system)]
+        return Chat(self, opening, self._empty.fork(), self._prompts.on(datetime.now()))
 
     def warm_up(self) -> float:
         """Compile now, where the first answer otherwise would. Returns the seconds it took."""
@@ -103,10 +112,10 @@ class Reader:
         return batch.stats().warmup_s - before.warmup_s
 
     def _questions(
-        self, pairs: Iterable[tuple[str, str]], earlier: Scores | None = None
+        self, pairs: Iterable[tuple[str, str]], prompts: Prompts, earlier: Scores | None = None
     ) -> list[Request]:
         return [
-            self._request(self._prompts.turn([user_message(text, question)]), earlier, question)
+            self._request(prompts.turn([user_message(text, question)]), earlier, question)
             for text, question in pairs
         ]
 
@@ -124,66 +133,3 @@ class Reader:
             return []
         with batch.open():
             return answer(batch, self._tokenizer, requests, settings, on_text)
-
-
-class Document:
-    """A text that has been read and cut. Questions leave it as it is."""
-
-    def __init__(self, reader: Reader, text: str, batch: Batch, scores: Scores | None) -> None:
-        self._reader = reader
-        self._text = text
-        self._batch = batch
-        self._scores = scores
-
-    def ask(self, question: str, *, on_text: OnText = None, **options: Unpack[Options]) -> Answer:
-        return self._answer([question], options, on_text)[0]
-
-    def ask_many(self, questions: Iterable[str], **options: Unpack[Options]) -> list[Answer]:
-        """`ask` for each question, decoded as one batch."""
-        if isinstance(questions, str):
-            raise KvsiftError("ask_many takes a list of questions. For one, use ask.")
-        return self._answer(questions, options, None)
-
-    def stats(self) -> Stats:
-        return self._batch.stats()
-
-    def _answer(self, questions: Iterable[str], options: Options, on_text: OnText) -> list[Answer]:
-        requests = self._reader._questions([(self._text, q) for q in questions], self._scores)
-        return self._reader._answer(self._batch.fork(), requests, options, on_text)
-
-
-class Chat:
-    """A conversation. Each turn reads, and repeats from, only what is new."""
-
-    def __init__(self, reader: Reader, messages: list[Message], batch: Batch) -> None:
-        self.messages = messages
-        """The history, as roles and contents. If you edit it, the next turn rereads as needed."""
-        self._reader = reader
-        self._batch = batch
-        # By place in the history: what the user said, and what the model read in its place.
-        self._rewritten: dict[int, tuple[Message, tuple[str, ...]]] = {}
-
-    def ask(self, message: str, *, on_text: OnText = None, **options: Unpack[Options]) -> Answer:
-        turn, reader = _message("user", message), self._reader
-        request = reader._request(reader._prompts.turn([*self._as_read(), turn]))
-        batch = self._batch.fork()  # A turn that fails leaves no trace.
-        reply = reader._answer(batch, [request], options, on_text)[0]
-        assert request.rewritten is not None
-        self._rewritten[len(self.messages)] = dict(turn), request.rewritten.parts
-        self.messages += [turn, {"role": "assistant", "content": reply.text}]
-        self._batch = batch
-        return reply
-
-    def stats(self) -> Stats:
-        return self._batch.stats()
-
-    def _as_read(self) -> list[Message]:
-        history = list(self.messages)
-        for at, (said, parts) in self._rewritten.items():
-            if history[at : at + 1] == [said]:
-                history[at] = said | {"content": parts}
-        return history
-
-
-def _message(role: str, content: str) -> Message:
-    return {"role": role, "content": require_text(f"{role} message", content)}

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from kvsift.cache.row import common_length
-from kvsift.errors import KvsiftError
 from kvsift.hf.prompts import Prompts, Turn
-from kvsift.hf.support import Context
+from kvsift.hf.support import Context, ContextError
 from kvsift.repeat.connectors import BLANK_LINE, Connector
 from kvsift.repeat.methods import (
     Full,
@@ -72,7 +71,7 @@ class Planner:
             if needed > limit and isinstance(self.method, FullIfItFits):
                 return Layout(turn, plain, plain, len(plain))
             if needed > limit:
-                raise KvsiftError(
+                raise ContextError(
                     f"The prompt's {len(plain):,} tokens fit the model's context of {limit:,}, but "
                     f"with its repetition it has about {needed:,}. Shorten it, or repeat less."
                 )

@@ -55,6 +55,8 @@ class Selector:
                     stacklevel=2,
                 )
         self._name = method.selector or ("gate" if self.gate else "surprisal")
+        self.label = self.gate.checksum if self.gate else self._name
+        """Selectors of one label can go on from each other's scores."""
         self.wanted = Wanted(
             layers=(self.gate.layer,) if self.gate else (),
             losses=self._name in ("surprisal", "low-loss"),

@@ -1,0 +1,102 @@
+"""A server as a process on this machine, and clients that time its streams."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+
+CLIENTS = 8
+_SECONDS_TO_START = 300
+
+
+class Stream(NamedTuple):
+    sent: float
+    arrivals: list[float]
+    """Of each piece of text."""
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    model: str
+
+    def stream(self, text: str, leave_early: bool = False, **options: Any) -> Stream:
+        body: dict[str, Any] = {
+            "model": self.model,
+            "messages": [{"role": "user", "content": text}],
+        }
+        body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+        request = urllib.request.Request(
+            f"{self.url}/v1/chat/completions",
+            json.dumps(body | options).encode(),
+            {"Content-Type": "application/json"},
+        )
+        sent, arrivals, tokens = time.perf_counter(), [], 0
+        with urllib.request.urlopen(request) as reply:
+            for line in (line for line in reply if line.startswith(b"data: {")):
+                chunk = json.loads(line[5:])
+                if "error" in chunk:
+                    raise RuntimeError(chunk["error"])
+                if any(choice["delta"].get("content") for choice in chunk["choices"]):
+                    arrivals.append(time.perf_counter())
+                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+                if leave_early:
+                    break
+        return Stream(sent, arrivals, tokens)
+
+    def streams(self, texts: Sequence[str], leaving: int = 0, **options: Any) -> list[Stream]:
+        """The first `leaving` of them hang up after one piece."""
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            jobs = [
+                pool.submit(self.stream, t, n < leaving, **options) for n, t in enumerate(texts)
+            ]
+        return [job.result() for job in jobs]
+
+    def metrics(self) -> dict[str, float]:
+        with urllib.request.urlopen(f"{self.url}/metrics") as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        return {sample.name: sample.value for family in families for sample in family.samples}
+
+
+@contextmanager
+def started(model: str, *arguments: str) -> Iterator[Server]:
+    """`arguments` follow `python -m`."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
+    server, deadline = (
+        Server(f"http://127.0.0.1:{port}", model),
+        time.monotonic() + _SECONDS_TO_START,
+    )
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as process,
+    ):
+        try:
+            while not _is_healthy(server):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    sys.exit(f"{log.read()[-3000:]}\nThe server did not start.")
+                time.sleep(0.5)
+            yield server
+        finally:
+            process.kill()
+
+
+def _is_healthy(server: Server) -> bool:
+    try:
+        with urllib.request.urlopen(f"{server.url}/health", timeout=10):
+            return True
+    except OSError:
+        return False

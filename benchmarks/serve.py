@@ -1,0 +1,180 @@
+"""The server under eight clients, beside a full cache and `transformers serve`."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from benchmarks.clients import CLIENTS, Server, Stream, started
+from benchmarks.in_process import prose
+from benchmarks.plan import SMALL
+from benchmarks.records import ROOT, Records, load, save
+from benchmarks.tables import spread, table, verdict
+from kvsift.hf.footprint import Sizes
+from kvsift.keep.policy import Policy
+from kvsift.serve.intake import bytes_to_answer
+
+PROMPT, ANSWER, BUDGET = 4000, 256, 256
+SOAK_REQUESTS, SOAK_BATCH, SOAK_PROMPT, SOAK_ANSWER = 200, 20, 400, 8
+_TEMPLATE_TOKENS = 48
+
+Figures = dict[str, Any]
+
+
+class Bench:
+    def __init__(self) -> None:
+        self._tokenizer = AutoTokenizer.from_pretrained(SMALL)
+        self._endless = {"logit_bias": {str(self._tokenizer.eos_token_id): -100}}
+
+    @cached_property
+    def one_full_cache(self) -> int:
+        sizes = Sizes.of(AutoConfig.from_pretrained(SMALL), torch.float32, torch.device("cpu"))
+        assert sizes is not None
+        return bytes_to_answer(Policy.of("full", 1), PROMPT, ANSWER, sizes.token_bytes(None))
+
+    def _texts(self, count: int, tokens: int) -> list[str]:
+        """They begin differently, so that none is answered from another's cache."""
+        text = prose(self._tokenizer, tokens - _TEMPLATE_TOKENS)
+        return [f"Text {number}. {text}\n\nExplain this at length." for number in range(count)]
+
+    def _ours(self, policy: str, capped: bool) -> AbstractContextManager[Server]:
+        options = f"--model={SMALL}", "--device=cpu", f"--policy={policy}", f"--budget={BUDGET}"
+        cap = [f"--max-cache={self.one_full_cache}B"] * capped
+        return started(SMALL, "kvsift", "serve", *options, *cap)
+
+    def kvsift(self, policy: str, capped: bool) -> Figures:
+        with self._ours(policy, capped) as server:
+            server.stream("Hello.", max_tokens=2)
+            before = server.metrics()
+            streams = server.streams(
+                self._texts(CLIENTS, PROMPT), max_tokens=ANSWER, **self._endless
+            )
+            spent = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
+        tokens = spent["kvsift_decoded_tokens_total"]
+        return _as_clients_saw(streams) | {
+            "decode_tokens_per_s": tokens / spent["kvsift_decode_seconds_total"],
+            "rows_per_step": tokens / spent["kvsift_decode_steps_total"],
+        }
+
+    def transformers(self) -> Figures:
+        command = "transformers.cli.transformers", "serve", SMALL, "--device=cpu", "--dtype=float32"
+        lengths = json.dumps({"min_new_tokens": ANSWER, "max_new_tokens": ANSWER})
+        with started(SMALL, *command) as server:
+            server.stream("Hello.", max_tokens=2)
+            texts = self._texts(CLIENTS, PROMPT)
+            streams = server.streams(texts, max_tokens=ANSWER, generation_config=lengths)
+        # It answers one request at a time, so each stream's span is all decoding.
+        decoding = sum(stream.arrivals[-1] - stream.arrivals[0] for stream in streams)
+        tokens = sum(stream.tokens - 1 for stream in streams)
+        return _as_clients_saw(streams) | {"decode_tokens_per_s": tokens / decoding}
+
+    def document(self) -> Figures:
+        document = self._texts(1, PROMPT)[0].rpartition("\n\n")[0]
+        questions = "What is an object?", "What is a block?", "What is a scope?"
+        with self._ours("auto", capped=False) as server:
+
+            def seconds(question: str, reuse: bool) -> float:
+                own = server.stream(
+                    f"{document}\n\n{question}", max_tokens=1, reuse_documents=reuse
+                )
+                return own.arrivals[0] - own.sent
+
+            first = seconds("What is this text about?", True)
+            pairs = [(seconds(question, False), seconds(question, True)) for question in questions]
+        return {"first_s": first, "pairs_s": pairs}
+
+    def soak(self) -> Figures:
+        texts, resident = self._texts(SOAK_REQUESTS, SOAK_PROMPT), []
+        with self._ours("auto", capped=True) as server:
+            for start in range(0, SOAK_REQUESTS, SOAK_BATCH):
+                own = texts[start : start + SOAK_BATCH]
+                server.streams(own, leaving=2, max_tokens=SOAK_ANSWER, **self._endless)
+                resident.append(server.metrics()["process_resident_memory_bytes"] / 2**20)
+        return {"resident_mib": resident}
+
+
+def _as_clients_saw(streams: list[Stream]) -> Figures:
+    wall = max(s.arrivals[-1] for s in streams) - min(s.sent for s in streams)
+    tokens = sum(stream.tokens for stream in streams)
+    return {
+        "tokens": tokens,
+        "tokens_per_s": tokens / wall,
+        "ttft_s": median(stream.arrivals[0] - stream.sent for stream in streams),
+        "longest_gap_s": max(b - a for stream in streams for a, b in pairwise(stream.arrivals)),
+    }
+
+
+RUNS: dict[str, Callable[[Bench], Figures]] = {
+    "`auto`, capped": partial(Bench.kvsift, policy="auto", capped=True),
+    "`full`, capped": partial(Bench.kvsift, policy="full", capped=True),
+    "`auto`": partial(Bench.kvsift, policy="auto", capped=False),
+    "`full`": partial(Bench.kvsift, policy="full", capped=False),
+    "`transformers serve`": Bench.transformers,
+    "document": Bench.document,
+    "soak": Bench.soak,
+}
+_COLUMNS = {
+    "decode_tokens_per_s": "Decode, tokens/s",
+    "rows_per_step": "Rows a step",
+    "tokens_per_s": "Overall, tokens/s",
+    "ttft_s": "Median first token, s",
+    "longest_gap_s": "Longest gap, s",
+}
+
+
+def report(records: Records) -> str:
+    found = {record["run"]: record for record in records}
+    capped, full_capped, free, full_free, theirs = loads = list(RUNS)[:5]
+    rows = [[run, *(f"{found[run].get(name, 1):.1f}" for name in _COLUMNS)] for run in loads]
+
+    def ratio(label: str, top: str, bottom: str, target: tuple[str, float] | None) -> list[str]:
+        decode, overall = (
+            found[top][n] / found[bottom][n] for n in ("decode_tokens_per_s", "tokens_per_s")
+        )
+        return [label, verdict({0: decode}, target), f"{decode:.2f}", f"{overall:.2f}"]
+
+    ratios = [
+        ratio("the full cache, both capped", capped, full_capped, ("≥", 3)),
+        ratio("the full cache, no cap", free, full_free, None),
+        ratio(theirs, free, theirs, None),
+    ]
+    pairs, resident = found["document"]["pairs_s"], found["soak"]["resident_mib"]
+    sooner = {number: again / reused for number, (again, reused) in enumerate(pairs)}
+    return "\n\n".join(
+        [
+            table(["`auto` against", "Target", "Decode", "Overall"], ratios),
+            table(["Server", *_COLUMNS.values()], rows),
+            f"A reused document's first token comes {spread(sooner, 0)} times sooner "
+            f"({verdict(sooner, ('≥', 10))}): after {median(pair[1] for pair in pairs):.2f} s. Its "
+            f"first question took {found['document']['first_s']:.0f} s.",
+            f"Resident MiB after each {SOAK_BATCH} of {SOAK_REQUESTS} requests: "
+            f"{', '.join(f'{mib:.0f}' for mib in resident)}.",
+        ]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serve", description=__doc__)
+    parser.add_argument("--output", type=Path, default=ROOT / "build" / "serve.json")
+    parser.add_argument("--report", action="store_true", help="print the tables, measure nothing")
+    options = parser.parse_args()
+    records = load(options.output)
+    for run, measure in RUNS.items():
+        if not (options.report or any(record["run"] == run for record in records)):
+            print(run, file=sys.stderr)
+            records.append({"run": run} | measure(Bench()))
+            save(options.output, records)
+    print(report(records))
+
+
+if __name__ == "__main__":
+    main()

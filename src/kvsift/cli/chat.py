@@ -1,0 +1,121 @@
+"""`kvsift chat`"""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from kvsift.cli import options as shared
+from kvsift.cli.terminal import say, write
+from kvsift.documents import is_saved, read_documents
+from kvsift.errors import KvsiftError
+from kvsift.keep.mode import Mode
+from kvsift.reader.settings import DEFAULT_MAX_NEW_TOKENS, Options, Settings
+from kvsift.units import size
+
+if TYPE_CHECKING:
+    from kvsift import Chat
+
+_FILES_HELP = "What to talk about, if anything: text, PDF or HTML, or one saved document."
+_HOLD_HELP = "Evict while decoding too. On wherever the policy and the budget allow it."
+
+
+def chat(
+    files: Annotated[list[str] | None, Argument(metavar="[FILE]...", help=_FILES_HELP)] = None,
+    model: shared.ModelIfNeeded = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    policy: shared.Policy = None,
+    budget: shared.Budget = None,
+    chunk: shared.Chunk = None,
+    hold: Annotated[bool | None, Option("--hold/--no-hold", help=_HOLD_HELP)] = None,
+    renumber: shared.Renumber = False,
+    cache_bits: shared.CacheBits = None,
+    repeat: shared.Repeat = None,
+    compile: shared.Compile = False,
+    max_new_tokens: shared.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
+    temperature: shared.Temperature = None,
+    top_k: shared.TopK = None,
+    top_p: shared.TopP = None,
+    seed: shared.Seed = None,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
+    revision: shared.Revision = None,
+    adapter: shared.Adapter = None,
+    quantize: shared.Quantize = None,
+) -> None:
+    """Hold a conversation within a budget, a line a turn. /reset starts again; /exit ends."""
+    options = Options(
+        max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+    )
+    Settings.of(options)
+    files, mode = files or [], Mode(chunk=chunk, renumber=renumber, cache_bits=cache_bits)
+    if "-" in files:
+        raise KvsiftError("Standard input carries the conversation, so it cannot be a FILE.")
+    if files and system is not None:
+        raise KvsiftError("A document is read with no system message. Leave out --system.")
+    from_saved = len(files) == 1 and is_saved(files[0])
+    text = read_documents(files) if files and not from_saved else None
+
+    from kvsift.cli import opening
+    from kvsift.reader.saved import Saved
+
+    loading = opening.Loading(model, revision, adapter, quantize, device, dtype)
+    if from_saved:
+        shared.require_saved_settings(files[0], budget, mode)
+        saved = Saved.read(Path(files[0]))
+        with shared.scorers_here():
+            plan = opening.saved_plan(saved, policy, repeat)
+        saved = dataclasses.replace(saved, mode=plan.holding(hold).policy.mode)
+        begin = opening.load_document(saved, loading, policy, repeat, compile).chat
+    else:
+        plan = opening.plan_of(policy or "auto", budget, repeat, mode).holding(hold)
+        if text is None:
+            checkpoint = loading.open(plan.evicts)
+            reader = opening.reader_of(opening.load(checkpoint, plan), checkpoint, plan, compile)
+            begin = partial(reader.chat, system)
+        else:
+            begin = opening.read_document(text, plan, loading, compile)[0].chat
+    _converse(begin, options)
+
+
+def _converse(begin: "Callable[[], Chat]", options: Options) -> None:
+    """At a terminal a turn that fails is only skipped. From a pipe it ends the command."""
+    conversation = begin()
+    for line in _lines():
+        if line == "/exit":
+            return
+        if line == "/reset":
+            conversation = begin()
+            continue
+        try:
+            conversation.ask(line, on_text=write, **options)
+        except (KvsiftError, KeyboardInterrupt) as error:
+            if not sys.stdin.isatty():
+                raise
+            write("\n")
+            say(f"{str(error) or 'Interrupted.'} This turn is forgotten.")
+            continue
+        write("\n")
+        stats = conversation.stats()
+        say(
+            f"[{stats.kept_tokens[0]:,.0f} of {stats.seen_tokens[0]:,} tokens kept, "
+            f"{size(stats.cache_bytes)}]"
+        )
+
+
+def _lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        texts = (line.decode("utf-8-sig", "replace").strip() for line in sys.stdin.buffer)
+        yield from filter(None, texts)
+        return
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  # It gives `input` its editing and history.
+    with contextlib.suppress(EOFError):
+        while True:
+            if line := input("> ").strip():
+                yield line

@@ -1,0 +1,121 @@
+"""From a command's options to a reader or a document. Every check comes before the weights load."""
+
+import dataclasses
+import math
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvsift.cli import options as shared
+from kvsift.cli.checks import check_method, check_policy, check_prompt
+from kvsift.cli.fitting import chunked_if_need_be, document_cut_by
+from kvsift.cli.terminal import layer_progress, say
+from kvsift.hf.chunks import chunk_stops
+from kvsift.hf.identity import Identity
+from kvsift.hf.loading import Checkpoint
+from kvsift.hf.prompts import Prompts, user_message
+from kvsift.hf.replay import REPLAY_TOKENS
+from kvsift.hf.tuning import decoder_layers
+from kvsift.keep.mode import Mode
+from kvsift.reader.document import Document, restored, saved_plan
+from kvsift.reader.plan import Plan
+from kvsift.reader.reader import Reader
+from kvsift.reader.saved import Saved
+from kvsift.repeat.methods import Method, NoRepetition
+
+
+@dataclass(frozen=True)
+class Loading:
+    model: str | None
+    revision: str | None
+    adapter: str | None
+    quantize: str | None
+    device: str
+    dtype: str
+
+    def open(self, evicts: bool) -> Checkpoint:
+        options = dataclasses.asdict(self)
+        return shared.open_checkpoint(
+            shared.required_model(options.pop("model")), evicts=evicts, **options
+        )
+
+    def or_else(self, saved: Saved) -> "Loading":
+        """A model that the user names stands alone, but for the dtype, which must be the same."""
+        names = ("model", "revision", "adapter", "quantize") if self.model is None else ()
+        known: dict[str, Any] = {n: getattr(self, n) or saved.loading.get(n) for n in names}
+        dtype = saved.fingerprint.dtype if self.dtype == "auto" else self.dtype
+        return dataclasses.replace(self, dtype=dtype, **known)
+
+    @staticmethod
+    def to_save(checkpoint: Checkpoint) -> dict[str, str | None]:
+        def from_anywhere(name: str | None) -> str | None:
+            return str(Path(name).resolve()) if name and Path(name).exists() else name
+
+        return {
+            "model": from_anywhere(checkpoint.name),
+            "revision": checkpoint.commit or checkpoint.revision,
+            "adapter": from_anywhere(checkpoint.adapter),
+            "quantize": checkpoint.quantize,
+        }
+
+
+def plan_of(
+    policy: str | None, budget: str | None, repeat: str | Method | None, mode: Mode
+) -> Plan:
+    with shared.scorers_here():
+        return Plan.of(policy, budget, repeat, mode)
+
+
+def load(checkpoint: Checkpoint, plan: Plan) -> Any:
+    check_policy(checkpoint, plan.policy)
+    check_method(checkpoint, plan.method)
+    say(f"Loading {checkpoint.name}")
+    return checkpoint.load()
+
+
+def reader_of(model: Any, checkpoint: Checkpoint, plan: Plan, compile: bool = False) -> Reader:
+    reader = Reader._of(model, checkpoint.tokenizer, plan, compile)
+    if compile:
+        say("Compiling the decode step (cached on disk for the next run)")
+    return reader
+
+
+def reader_for(
+    text: str, question: str | None, plan: Plan, checkpoint: Checkpoint, compile: bool
+) -> tuple[Reader, AbstractContextManager[None]]:
+    """A reader, which chunks `text` if it would not fit, and the progress bar of that reading."""
+    message, policy = user_message(text, question or "?"), plan.policy
+    tokens = check_prompt(checkpoint, plan.method, lambda p: p.turn([message]), policy.mode)
+    model, prompts = load(checkpoint, plan), Prompts(checkpoint.tokenizer)
+    if question is None:
+        policy = document_cut_by(checkpoint, policy, tokens)
+    if policy.mode.chunk is None and isinstance(plan.method, NoRepetition):
+        mode = chunked_if_need_be(checkpoint, model, policy, tokens)
+        plan = dataclasses.replace(plan, policy=dataclasses.replace(plan.policy, mode=mode))
+    asking = 0 if question is None else prompts.question_tokens(question)
+    calls = 1 + len(chunk_stops(0, tokens, asking, plan.policy))
+    if "replayed" in policy.needs:
+        calls += max(calls, math.ceil(tokens / REPLAY_TOKENS))
+    bar = layer_progress(f"Reading {tokens:,} tokens", decoder_layers(model), calls)
+    return reader_of(model, checkpoint, plan, compile), bar
+
+
+def read_document(
+    text: str, plan: Plan, loading: Loading, compile: bool = False
+) -> tuple[Document, Checkpoint]:
+    checkpoint = loading.open(evicts=True)
+    reader, bar = reader_for(text, None, plan, checkpoint, compile)
+    with bar:
+        return reader.read(text), checkpoint
+
+
+def load_document(
+    saved: Saved, loading: Loading, policy: str | None, repeat: str | Method | None, compile: bool
+) -> Document:
+    with shared.scorers_here():
+        plan = saved_plan(saved, policy, repeat)
+    checkpoint = loading.or_else(saved).open(evicts=True)
+    identity = Identity.of(checkpoint.config, checkpoint.tokenizer)
+    saved.require_no(saved.fingerprint.identity.difference(identity), checkpoint.name)
+    return restored(saved, reader_of(load(checkpoint, plan), checkpoint, plan, compile))

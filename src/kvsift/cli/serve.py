@@ -1,0 +1,120 @@
+"""`kvsift serve`"""
+
+import dataclasses
+import ipaddress
+import socket
+import warnings
+from typing import Annotated
+
+from typer import Option
+
+from kvsift.cli import options as shared
+from kvsift.cli.terminal import say
+from kvsift.errors import KvsiftError, require_extra
+from kvsift.keep.budget import Budget
+from kvsift.keep.mode import Mode
+from kvsift.repeat.methods import parse_method
+from kvsift.units import size
+
+_CACHE_HELP = "All requests' keys and values together, as 2GiB. By default, half the free memory."
+_REUSE_HELP = "Cut a document apart from its question, and keep it for the next."
+_KEY_HELP = "Required of every request, as a bearer token."
+_CACHE_WHERE_UNKNOWN = 2**31
+_SECONDS_TO_FINISH = 5
+
+
+def serve(
+    model: shared.Model,
+    policy: shared.Policy = None,
+    budget: shared.Budget = None,
+    repeat: shared.Repeat = None,
+    chunk: shared.Chunk = None,
+    hold: shared.Hold = False,
+    renumber: shared.Renumber = False,
+    cache_bits: shared.CacheBits = None,
+    reuse_documents: Annotated[bool, Option("--reuse-documents", help=_REUSE_HELP)] = False,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="KVSIFT_API_KEY", help=_KEY_HELP)] = None,
+    name: Annotated[str | None, Option(help="What requests call the model.")] = None,
+    max_cache: Annotated[str | None, Option(help=_CACHE_HELP)] = None,
+    max_budget: Annotated[str | None, Option(help="The most that a request may keep.")] = None,
+    max_new_tokens: shared.MaxNewTokens = 1024,
+    max_batch: Annotated[int, Option(help="The most answers that are written at once.")] = 32,
+    max_queue: Annotated[int, Option(help="The most that wait. Others get status 429.")] = 64,
+    max_body: Annotated[str, Option(help="The largest request.")] = "2MiB",
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = "auto",
+    revision: shared.Revision = None,
+    adapter: shared.Adapter = None,
+    quantize: shared.Quantize = None,
+) -> None:
+    """Serve a model over OpenAI's API."""
+    require_extra("kvsift serve", "serve", "fastapi", "uvicorn", "prometheus_client")
+    mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
+    if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
+        raise KvsiftError("The API key must be ASCII with no spaces, and not empty.")
+
+    import uvicorn
+
+    from kvsift.cli import opening
+    from kvsift.hf.doors import unwrap
+    from kvsift.hf.free_memory import free_bytes
+    from kvsift.hf.running import input_device
+    from kvsift.serve.app import build_app
+    from kvsift.serve.settings import Defaults, Limits
+
+    defaults = Defaults(
+        plan=opening.plan_of(policy, budget, repeat, mode),
+        repeat=parse_method(repeat or "none"),
+        names_a_policy=policy is not None,
+        reuse_documents=reuse_documents,
+    )
+    limits = Limits(
+        cache_bytes=_bytes("--max-cache", max_cache) if max_cache else _CACHE_WHERE_UNKNOWN,
+        budget=None if max_budget is None else Budget.parse(max_budget),
+        new_tokens=max_new_tokens,
+        batch=max_batch,
+        queue=max_queue,
+        body_bytes=_bytes("--max-body", max_body),
+    )
+    with _listening(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+            warnings.warn(
+                f"Anyone who reaches {address} can use the model. Set --api-key.", stacklevel=1
+            )
+        checkpoint = opening.Loading(model, revision, adapter, quantize, device, dtype).open(True)
+        loaded = unwrap(opening.load(checkpoint, defaults.plan))
+        if not max_cache and (free := free_bytes(input_device(loaded))):
+            limits = dataclasses.replace(limits, cache_bytes=free // 2)
+        app = build_app(loaded, checkpoint.tokenizer, name or model, defaults, limits, api_key)
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        say(f"Serving {name or model} at {url} with {size(limits.cache_bytes)} for caches.")
+        config = uvicorn.Config(
+            app, ws="none", log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH
+        )
+        uvicorn.Server(config).run([listener])
+
+
+def _bytes(option: str, text: str) -> int:
+    try:
+        if (amount := Budget.parse(text)).unit == "bytes":
+            return int(amount.amount)
+    except KvsiftError:
+        pass
+    raise KvsiftError(f"{option} takes a size with its unit, such as 512MiB, not {text!r}.")
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    """Before the weights load, so that a port which is taken costs no wait."""
+    if not host:
+        raise KvsiftError("--host is empty. For every interface, say 0.0.0.0.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise KvsiftError(f"Cannot listen on {host}, port {port}: {reason}.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Tokens are sent one by one.
+    return listener

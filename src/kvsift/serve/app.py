@@ -1,0 +1,140 @@
+"""The routes."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from kvsift.serve.decoding import as_api_error
+from kvsift.serve.guard import Guard, body_within, error_response
+from kvsift.serve.intake import Intake
+from kvsift.serve.job import Event, Job, Piece
+from kvsift.serve.metrics import Metrics
+from kvsift.serve.protocol import ApiError, ChatRequest, CompletionRequest
+from kvsift.serve.replies import Reply
+from kvsift.serve.scheduler import Scheduler
+from kvsift.serve.settings import Defaults, Limits
+
+_CLIENT_LEFT = 499  # As nginx logs it. Nobody receives it.
+
+
+class _Service:
+    def __init__(self, name: str, intake: Intake, limits: Limits) -> None:
+        self.metrics = Metrics()
+        self.scheduler = Scheduler(intake, limits, self.metrics)
+        self._name, self._intake, self._limits = name, intake, limits
+        self._card = {
+            "id": name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "kvsift",
+        }
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    async def health(self) -> Response:
+        if not self.scheduler.alive:
+            raise ApiError(503, "The scheduler has stopped.")
+        return JSONResponse({"status": "ok"})
+
+    async def prometheus(self) -> Response:
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def models(self) -> Response:
+        return JSONResponse({"object": "list", "data": [self._card]})
+
+    async def model(self, name: str) -> Response:
+        self._require_served(name)
+        return JSONResponse(self._card)
+
+    async def chat(self, request: Request) -> Response:
+        body = await body_within(request, self._limits.body_bytes)
+        return await self._answer(request, ChatRequest.parse(body))
+
+    async def complete(self, request: Request) -> Response:
+        body = await body_within(request, self._limits.body_bytes)
+        return await self._answer(request, CompletionRequest.parse(body))
+
+    def _require_served(self, name: str | None) -> None:
+        if name is not None and name != self._name:
+            message = f"This server has only the model {self._name!r}."
+            raise ApiError(404, message, "model_not_found", "model")
+
+    async def _answer(self, request: Request, asked: ChatRequest | CompletionRequest) -> Response:
+        self._require_served(asked.model)
+        self.scheduler.require_room()  # Before the work of tokenising.
+        events, loop = asyncio.Queue[Event](), asyncio.get_running_loop()
+
+        def tell(event: Event) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop closes when the server stops.
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        jobs = await run_in_threadpool(self._intake.jobs, asked, tell)
+        self.scheduler.submit(jobs)
+        watcher = asyncio.create_task(self._cancel_when_closed(request, jobs, events))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        reply, pieces = Reply(asked, self._name, jobs), _pieces(events, len(jobs))
+        if not asked.stream:
+            return JSONResponse(await reply.whole(pieces))
+        # The status waits for the first token, so that a prompt which fails gets its own.
+        stream, headers = reply.events(await anext(pieces), pieces), {"Cache-Control": "no-cache"}
+        return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
+
+    async def _cancel_when_closed(
+        self, request: Request, jobs: list[Job], events: asyncio.Queue[Event]
+    ) -> None:
+        """ASGI reports a disconnect when the client leaves, and also once the response is sent."""
+        try:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            self.scheduler.cancel(jobs)
+            events.put_nowait(ApiError(_CLIENT_LEFT, "The client left."))
+
+
+async def _pieces(events: asyncio.Queue[Event], choices: int) -> AsyncIterator[Piece]:
+    while choices:
+        if isinstance(event := await events.get(), ApiError):
+            raise event
+        choices -= event.finish_reason is not None
+        yield event
+
+
+async def _on_error(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}.")
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError(_CLIENT_LEFT, "The client left.")
+    return error_response(error if isinstance(error, ApiError) else as_api_error(error))
+
+
+def build_app(
+    model: Any, tokenizer: Any, name: str, defaults: Defaults, limits: Limits, key: str | None
+) -> FastAPI:
+    service = _Service(name, Intake(model, tokenizer, defaults, limits), limits)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        service.scheduler.start()
+        yield
+        await run_in_threadpool(service.scheduler.stop)
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.add_middleware(Guard, key=key, metrics=service.metrics)
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _on_error)
+    app.get("/health")(service.health)
+    app.get("/metrics")(service.prometheus)
+    app.get("/v1/models")(service.models)
+    app.get("/v1/models/{name:path}")(service.model)
+    app.post("/v1/chat/completions")(service.chat)
+    app.post("/v1/completions")(service.complete)
+    return app

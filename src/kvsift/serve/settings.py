@@ -1,0 +1,72 @@
+"""What a server does unless a request says otherwise, and what a request may ask of it."""
+
+import re
+from dataclasses import dataclass
+
+from kvsift.errors import KvsiftError, require_count
+from kvsift.keep.budget import Budget
+from kvsift.keep.names import built_in_policy, policy_text
+from kvsift.keep.policy import DEFAULT_POLICY
+from kvsift.keep.scorer import Scorer
+from kvsift.reader.plan import Plan
+from kvsift.repeat.methods import Lingua, Method, PartRep, Summary, parse_method
+
+_LARGEST_OPTION = 256  # A scorer's work and memory grow with its window, kernel and so on.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    cache_bytes: int
+    budget: Budget | None
+    new_tokens: int
+    batch: int
+    queue: int
+    body_bytes: int
+
+    def __post_init__(self) -> None:
+        for name in ("new_tokens", "batch", "queue"):
+            require_count(f"--max-{name.replace('_', '-')}", getattr(self, name), 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    plan: Plan
+    repeat: Method
+    """As it was given. In `plan`, `auto` may have left its cut to the policy."""
+    names_a_policy: bool
+    reuse_documents: bool
+
+    def __post_init__(self) -> None:
+        if isinstance(self.repeat, Summary | Lingua):
+            raise KvsiftError("summary and llmlingua would stall every other stream of a server.")
+
+    def overridden(
+        self, policy: str | None, budget: float | str | None, repeat: str | None
+    ) -> Plan:
+        if policy is None and budget is None and repeat is None:
+            return self.plan
+        own = self.plan.policy
+        scorer: Scorer | str = own.scorer or "full"
+        if policy is not None:
+            scorer = _requested_scorer(policy) or "full"
+        elif budget is not None and not self.names_a_policy:
+            scorer = DEFAULT_POLICY  # Even where the server only repeats.
+        method = self.repeat if repeat is None else _requested_method(repeat)
+        return Plan.of(scorer, str(own.budget) if budget is None else budget, method, own.mode)
+
+
+def _requested_scorer(text: str) -> Scorer | None:
+    scorer = built_in_policy(text)
+    numbers = re.findall(r"(?<!seed)=(\d[\d.e+-]*)", policy_text(scorer) or "")
+    if any(float(number) > _LARGEST_OPTION for number in numbers):
+        raise KvsiftError(f"A request may set a policy's options to at most {_LARGEST_OPTION}.")
+    return scorer
+
+
+def _requested_method(text: str) -> Method:
+    method = parse_method(text)
+    if isinstance(method, Summary | Lingua):
+        raise KvsiftError("The server does not offer summary or llmlingua.")
+    if isinstance(method, PartRep) and method.gate is not None:
+        raise KvsiftError("A request may not name a gate.")
+    return method

@@ -1,0 +1,67 @@
+"""Servers as real processes, on a free port of this machine."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+KEY = "a-test-key"
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "It did not happen in time."
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    def __init__(self, url, log):
+        self.url, self.log = url, log
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=60)
+
+    def metric(self, name):
+        request = urllib.request.Request(
+            f"{self.url}/metrics", headers={"Authorization": f"Bearer {KEY}"}
+        )
+        with urllib.request.urlopen(request) as reply:
+            families = list(text_string_to_metric_families(reply.read().decode()))
+        return sum(s.value for f in families for s in f.samples if s.name == f"kvsift_{name}")
+
+
+@contextmanager
+def launched(folder, command, announcement, **environment):
+    """Gives the address that the server announces, and its log."""
+    log, options = folder / "server.log", {"cwd": folder, "env": os.environ | environment}
+    with (
+        log.open("w") as file,
+        subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, **options) as process,
+    ):
+
+        def announced():
+            assert process.poll() is None, log.read_text()
+            return announcement.search(log.read_text(errors="replace"))
+
+        try:
+            yield wait_until(announced, 120)[1], log
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+
+
+@contextmanager
+def serving(folder, *options):
+    command = [sys.executable, "-m", "kvsift", "serve", "--port=0", *options]
+    environment = {"KVSIFT_API_KEY": KEY, "XDG_DATA_HOME": str(folder)}
+    with launched(folder, command, re.compile(r"(http://\S+)/v1"), **environment) as found:
+        yield Server(*found)

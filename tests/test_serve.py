@@ -1,0 +1,279 @@
+"""The real `openai` client against the real process."""
+
+import http.client
+import json
+import socket
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from kvsift import Reader
+from support.models import tiny
+from support.serving import KEY, serving, wait_until
+
+TEXT = "The spare key is under the blue pot, and the boiler burns pellets. " * 5
+GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 12}
+PER_TOKEN, CAP = 384, 8200
+ENDLESS = {"max_tokens": 8000}  # It reserves nearly all of the cap.
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, long_model):
+    limits = f"--max-cache={CAP * PER_TOKEN}B", "--max-queue=4", "--max-body=64KiB"
+    limits += "--max-budget=600", "--max-new-tokens=8100"
+    folder = tmp_path_factory.mktemp("server")
+    (folder / "planted.py").write_text("open('imported', 'w').close()\nscore = len")
+    with serving(folder, "--model", long_model, "--name=tiny", "--budget=48", *limits) as running:
+        yield running
+    assert "Traceback" not in running.log.read_text()
+    assert not (folder / "imported").exists()
+
+
+@pytest.fixture(scope="module")
+def reader_of(tokenizer):
+    model = tiny("llama", max_position_embeddings=8192)
+    return lambda **options: Reader(model, tokenizer, **{"budget": 48} | options)
+
+
+@pytest.fixture(scope="module")
+def letters(tokenizer):
+    """A bias under which the random model writes only these."""
+    return {str(token): 100 for token in tokenizer.encode("abcdefgh")}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def chat(server, text=TEXT, messages=None, **options):
+    return server.client.chat.completions.create(
+        messages=messages or [user(text)], **GREEDY | options
+    )
+
+
+def said(reply):
+    return reply.choices[0].message.content
+
+
+def posted(server, body, headers=None, **options):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=20)
+    headers = {"Authorization": f"Bearer {KEY}"} | (headers or {})
+    connection.request("POST", "/v1/chat/completions", body, headers, **options)
+    with connection.getresponse() as reply:
+        return reply.status, json.load(reply)["error"]
+
+
+def test_it_listens_on_localhost_and_lists_its_model(server):
+    assert server.url.startswith("http://127.0.0.1:")
+    assert [model.id for model in server.client.models.list()] == ["tiny"]
+    assert server.client.models.retrieve("tiny").object == "model"
+
+
+def test_only_health_needs_no_key(server):
+    with urllib.request.urlopen(f"{server.url}/health") as reply:
+        assert json.load(reply) == {"status": "ok"}
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        urllib.request.urlopen(f"{server.url}/metrics")
+    with pytest.raises(openai.AuthenticationError) as refusal:
+        server.client.with_options(api_key="wrong").models.list()
+    assert refusal.value.code == "invalid_api_key"
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {},
+        {"policy": "graphkv:snapkv(window=4)", "budget": 0.25},
+        {"policy": "full"},
+        {"repeat": "auto"},
+    ],
+    ids=str,
+)
+def test_a_chat_equals_the_readers_whole_and_streamed(server, reader_of, own):
+    expected = reader_of(**own).chat().ask(TEXT, max_new_tokens=12)
+    reply = chat(server, extra_body=own)
+    assert (said(reply), reply.choices[0].finish_reason) == (expected.text, "length")
+    usage, details = reply.usage, reply.usage.prompt_tokens_details
+    assert (usage.prompt_tokens, usage.completion_tokens) == (expected.prompt_tokens, 12)
+    assert (details.kept_tokens, details.cache_bytes) == (
+        expected.kept_tokens,
+        expected.cache_bytes,
+    )
+    assert details.repeated_tokens == expected.repeated_tokens
+    *chunks, last = chat(
+        server, extra_body=own, stream=True, stream_options={"include_usage": True}
+    )
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
+    assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == (
+        "assistant",
+        "length",
+    )
+    assert (last.choices, last.usage) == ([], usage)
+
+
+def test_completions_take_several_prompts_and_stream(server, reader_of):
+    prompts = [TEXT, "Once upon a time"]
+    expected = [reader_of().complete(prompt, max_new_tokens=12).text for prompt in prompts]
+    reply = server.client.completions.create(prompt=prompts, n=2, **GREEDY)
+    assert [choice.text for choice in reply.choices] == [text for text in expected for _ in "12"]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len("".join(prompts)), 48)
+    chunks = server.client.completions.create(prompt=TEXT, stream=True, **GREEDY)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected[0]
+
+
+def test_a_seed_samples_as_the_reader_does_and_choices_differ(server, reader_of):
+    settings = {"temperature": 1.5, "top_p": 0.9, "seed": 7}
+    expected = reader_of().chat().ask(TEXT, max_new_tokens=12, top_k=50, **settings).text
+    first, second = chat(server, n=2, extra_body={"top_k": 50}, **settings).choices
+    assert first.message.content == expected != second.message.content
+
+
+def test_no_part_of_a_stop_is_sent(server, letters):
+    options = {"logit_bias": letters, "temperature": 2, "seed": 1, "max_tokens": 30}
+    whole = said(chat(server, **options))
+    assert set(whole) <= set("abcdefgh")
+    stop = whole[15:19]
+    reply = chat(server, stop=["never", stop], **options)
+    assert (said(reply), reply.choices[0].finish_reason) == (whole[: whole.index(stop)], "stop")
+    chunks = chat(server, stop=stop, stream=True, **options)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == said(reply)
+    assert said(chat(server, stop=whole[-2:] + "!", **options)) == whole
+
+
+def test_a_penalty_spreads_the_tokens(server, letters):
+    plain, spread = (
+        said(chat(server, logit_bias=letters, max_tokens=40, frequency_penalty=n)) for n in (0, 2)
+    )
+    assert max(map(spread.count, spread)) < max(map(plain.count, plain))
+
+
+def test_concurrent_requests_share_steps_and_answer_as_alone(server, reader_of):
+    texts, steps = [TEXT[n:] for n in range(1, 5)], server.metric("decode_steps_total")
+    with ThreadPoolExecutor() as pool:
+        replies = list(pool.map(lambda text: said(chat(server, text, max_tokens=150)), texts))
+    assert replies == [reader_of().chat().ask(text, max_new_tokens=150).text for text in texts]
+    assert server.metric("decode_steps_total") - steps < 4 * 149
+
+
+def test_a_later_turn_goes_on_from_the_earlier_ones_cache(server, reader_of):
+    conversation = reader_of().chat()
+    conversation.ask("First. " + TEXT, max_new_tokens=12)
+    first = chat(server, "First. " + TEXT)
+    second = chat(server, messages=[*conversation.messages, user("And then?")])
+    assert said(second) == conversation.ask("And then?", max_new_tokens=12).text
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+
+
+def test_a_document_is_reused_across_questions_only_if_asked(server, reader_of):
+    text = "Second. " + TEXT.strip()
+    document, reuse = reader_of().read(text), {"extra_body": {"reuse_documents": True}}
+    parts = [{"type": "text", "text": part} for part in (text, "Which?\n\nOne or two?")]
+    for content, question, options, cached in [
+        (f"{text}\n\nHow?", None, {}, 0),
+        (f"{text}\n\nWhere?", "Where?", reuse, 0),
+        (f"{text}\n\nWhy?", "Why?", reuse, document.stats().seen_tokens[0]),
+        (parts, parts[1]["text"], reuse, document.stats().seen_tokens[0]),
+    ]:
+        reply = chat(server, content, **options)
+        assert reply.usage.prompt_tokens_details.cached_tokens == cached
+        assert question is None or said(reply) == document.ask(question, max_new_tokens=12).text
+    assert chat(server, f"{text}\n\nWho?").usage.prompt_tokens_details.cached_tokens == 0
+
+
+def test_the_cap_queues_then_refuses_and_a_disconnect_frees_it(server):
+    with ThreadPoolExecutor() as pool:
+        with chat(server, stream=True, **ENDLESS) as stream:
+            next(stream)
+            waiting = [pool.submit(chat, server, max_tokens=250) for _ in range(4)]
+            wait_until(lambda: server.metric("queued_requests") == 4)
+            with pytest.raises(openai.RateLimitError) as refusal:
+                chat(server)
+            assert refusal.value.response.headers["retry-after"] == "1"
+            assert server.metric("running_requests") == 1
+            assert server.metric("cache_bytes") <= CAP * PER_TOKEN
+            written = server.metric("decoded_tokens_total")
+        assert [job.result().usage.completion_tokens for job in waiting] == [250] * 4
+    wait_until(lambda: server.metric("cache_reserved_bytes") == 0)
+    assert server.metric("decoded_tokens_total") - written < 4000
+    assert server.metric("cache_bytes") == server.metric("cache_idle_bytes")
+
+
+def test_a_client_that_gives_up_on_a_whole_answer_frees_its_memory(server):
+    written, impatient = (
+        server.metric("decoded_tokens_total"),
+        server.client.with_options(timeout=0.5),
+    )
+    with pytest.raises(openai.APITimeoutError):
+        impatient.chat.completions.create(messages=[user(TEXT)], **GREEDY | ENDLESS)
+    wait_until(lambda: server.metric("running_requests") == 0)
+    assert server.metric("decoded_tokens_total") - written < 4000
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "cause"),
+    [
+        ({"model": "../other"}, 404, "only the model 'tiny'"),
+        ({"policy": "planted:score"}, 400, "Unknown policy"),
+        ({"policy": "graphkv:planted.score"}, 400, "Unknown policy"),
+        ({"repeat": "partrep(gate=gate.safetensors)"}, 400, "may not name a gate"),
+        ({"repeat": "llmlingua(compressor=other)"}, 400, "does not offer"),
+        ({"policy": "snapkv(kernel=99999999)"}, 400, "at most 256"),
+        ({"policy": "ada:cake"}, 400, "Use global"),  # Found only while it is read.
+        ({"policy": "ada:cake", "stream": True}, 400, "Use global"),
+        ({"budget": 3}, 400, "below the 32"),
+        ({"budget": True}, 400, "budget"),
+        ({"budget": 700, "messages": [user("x" * 900)]}, 400, "allows 600"),
+        ({"budget": 600, "max_tokens": 9000}, 400, "at most 8,100"),
+        ({"messages": [user("x" * 9000)]}, 400, "past the model's context"),
+        ({"messages": []}, 400, "messages"),
+        ({"messages": [user(" ")]}, 400, "empty"),
+        ({"messages": [user("\ud800")]}, 400, "JSON"),
+        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, 400, "messages.0.content"),
+        ({"temperature": float("nan")}, 400, "temperature"),
+        ({"logit_bias": {"999": 1}}, 400, "only 260 tokens"),
+        ({"logprobs": True}, 400, "not supported"),
+        ({"n": 5}, 400, "at most 4 choices"),
+        ({"budgett": 64}, 400, "budgett"),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_a_bad_request_gets_openais_error(server, change, status, cause):
+    found, error = posted(server, json.dumps({"messages": [user(TEXT)]} | GREEDY | change))
+    assert (found, cause in error["message"]) == (status, True), error
+    assert error.keys() == {"message", "type", "param", "code"}
+
+
+def test_the_client_knows_a_long_prompt_by_its_code(server):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        chat(server, "x" * 9000)
+    assert refusal.value.code == "context_length_exceeded"
+    with pytest.raises(openai.NotFoundError):
+        server.client.embeddings.create(model="tiny", input="x")
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"[]", b"{", b"\xff", b"[" * 9000], ids=lambda b: ascii(b[:3])
+)
+def test_a_body_that_is_no_request_is_refused(server, body):
+    assert posted(server, body)[0] == 400
+
+
+def test_an_oversized_body_is_refused_before_it_is_sent(server):
+    assert posted(server, None, {"Content-Length": str(10**10)})[0] == 413
+    status, error = posted(server, iter([b" " * 9000] * 8), encode_chunked=True)
+    assert (status, error["code"]) == (413, "request_too_large")
+
+
+def test_the_command_refuses_before_the_weights_load(command, saved_model, no_weights):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for option, cause in [
+            (f"--port={taken.getsockname()[1]}", "Cannot listen"),
+            ("--max-cache=512", "size with its unit"),
+            ("--max-queue=0", "--max-queue must be"),
+            ("--api-key=", "not empty"),
+            ("--repeat=summary", "would stall"),
+        ]:
+            status, _, error = command("serve", "--model", saved_model, "--port=0", option)
+            assert (status, cause in error) == (1, True), error
