@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from benchmarks import __main__ as runner
-from benchmarks import meters, plan, repeat, sweep, worker
+from benchmarks import heads, long, meters, plan, repeat, rivals, saved, sweep, worker
 from benchmarks.report import report
+from kvsift.evaluate.example import Example
+from kvsift.hf.prompts import Prompts
 from support.models import COMMON, byte_tokenizer, tiny
 from support.repeating import random_gate
 
@@ -84,3 +86,40 @@ def test_the_sweep_benchmark_has_twelve_settings_beside_the_full_cache(model):
     records = sweep.measure(model, byte_tokenizer(), tokens=300, rounds=1)
     alone, swept, _ = (record["seconds"] for record in records)
     assert f"| {swept / alone:.2f} |" in sweep.report(records)
+
+
+def test_the_long_suite_pairs_its_lengths_by_round():
+    records = [
+        {"job": dataclasses.asdict(job), "figures": {"ttft_s": job.tokens * (1 + job.round)}}
+        for jobs in long.rounds()
+        for job in jobs
+    ]
+    page = long.report(records)
+    assert "80,000 against 8,000 tokens | ≤ 11: met | 10.00 (10.00 to 10.00)" in page
+    assert "chunked, against stock | ≤ 0.65: **missed** | 1.00" in page
+
+
+def test_unequal_heads_are_timed_at_the_same_bytes(model, tokenizer):
+    records = heads.measure(model, tokenizer, tokens=700, rounds=1, compiled=False)
+    assert len({record["cache_bytes"] for record in records}) == 1
+    assert f"| {records[2]['tokens_per_s'] / records[0]['tokens_per_s']:.2f} |" in heads.report(
+        records
+    )
+
+
+def test_a_saved_document_is_timed_from_its_file(model, tokenizer):
+    _, read, load = records = saved.measure(model, tokenizer, tokens=700, rounds=1)
+    assert f"| {read['seconds'] / load['seconds']:.0f} |" in saved.report(records)
+
+
+def test_kvpress_gets_the_same_tokens_and_with_the_question_in_view_the_same_bytes(tokenizer):
+    prompts = Prompts(tokenizer)
+    example = Example(context="Some text. " * 20, question="Why?", prefix="As", answers=("a",))
+    turn, full = example.turn(prompts), {"kept_tokens": 200, "cache_bytes": 2000}
+    full |= {"prompt_tokens": 200, "prefill_flops": 1}
+    for before, ending, size in [(False, "Why?", 640), (True, "text. ", 830)]:
+        job = rivals.job_of(example, prompts, 64, before) | {"press": "kvzip"}
+        assert job["context"] + job["rest"] == turn.encode(turn.text)
+        assert prompts.decode(job["context"]).endswith(ending)
+        outcome = rivals.outcome_of(job, {"output": "a"}, example, full)
+        assert (outcome["score"], outcome["cache_bytes"]) == (1, size)

@@ -75,6 +75,18 @@ def test_a_beam_has_the_logits_of_its_own_tokens_decoded_alone(model, name):
         assert_same(name, logits.log_softmax(-1)[range(10), sequence[0, 100:]].mean(), score)
 
 
+@pytest.mark.parametrize(
+    ("family", "name"), [("llama", "ada"), ("qwen2", "all"), ("llama", "8 bits")]
+)
+def test_long_lanes_decode_as_short_ones_do(family, name, monkeypatch):
+    def logits():
+        return run(tiny(family), tokens(130), *EVERY_MODE[name], new=40, num_beams=2)[1]
+
+    in_pages = logits()
+    monkeypatch.setattr("kvsift.cache.step_attention._SLOTS_WORTH_A_CALL", 0)
+    assert_same(name, logits(), in_pages)
+
+
 @pytest.mark.parametrize("name", ["global", "renumber", "8 bits"])
 def test_the_compiled_step_holds_in_each_mode(model, name, traced_only):
     policy, mode = EVERY_MODE[name]

@@ -6,6 +6,7 @@ short one is never padded to the longest.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -18,11 +19,28 @@ PAGE = 16
 EMPTY = torch.iinfo(torch.int32).max  # Later than any query, so the causal mask hides it.
 
 
+class Run(NamedTuple):
+    """Neighbouring lanes of one length, as fused attention takes them."""
+
+    keys: Tensor  # [lanes, 1, slots, dim]
+    values: Tensor  # [lanes, 1, slots, dim]
+    mask: Tensor  # [lanes, 1, 1, slots], to add to the logits
+
+
+@dataclass(eq=False)
+class Runs:
+    shapes: tuple[tuple[int, int], ...]
+    """Of each run: how many lanes, and how long."""
+    mask: Tensor | None = None
+    """[slots]. It and its views are kept from step to step, where they stay true."""
+    views: Sequence[Run] = ()
+
+
 class PageTable(NamedTuple):
     owners: Tensor  # [pages]: the lane that each page belongs to
     pages: Tensor  # [lanes, most pages]: each lane's pages, padded with page 0
     padding: Tensor  # [lanes, most pages], bool
-    runs: tuple[tuple[int, int], ...]  # Of neighbouring lanes of one length: how many, how long.
+    runs: Runs
 
 
 class Pages(NamedTuple):
@@ -90,6 +108,6 @@ class Slots:
             pages = (starts[:, None] // PAGE + nth).masked_fill(padding, 0)
             owners = torch.repeat_interleave(counts)
             runs = tuple((len(list(same)), slots) for slots, same in groupby(self._capacities))
-            table = PageTable(owners.to(device), pages.to(device), padding.to(device), runs)
+            table = PageTable(owners.to(device), pages.to(device), padding.to(device), Runs(runs))
         keys, values, positions = (part.unflatten(0, (-1, size)).detach() for part in self._pool)
         return Pages(keys, values, positions, offsets.to(device), table)

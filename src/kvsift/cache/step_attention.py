@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kvsift.cache.eight_bit import encoded, restored
 from kvsift.cache.rule import Rule
-from kvsift.cache.slots import PAGE, Pages, PageTable
+from kvsift.cache.slots import PAGE, Pages, PageTable, Run
 
 _HIDDEN = torch.finfo(torch.float32).min  # Finite, so that a wholly hidden page gives no NaN.
 _SLOTS_WORTH_A_CALL = 128
@@ -24,17 +24,19 @@ def attend_step(
     lanes = rows * heads
     now = now[:, None].expand(rows, heads).reshape(lanes)
     key, value = key.reshape(lanes, -1), value.reshape(lanes, -1)
-    if pages.keys.dtype == torch.int8:
-        _store(pages, encoded(key), encoded(value), now)
+    slots, widened = pages.offsets + now, pages.keys.dtype == torch.int8
+    if widened:
+        _store(pages, slots, encoded(key), encoded(value), now)
         pages = pages._replace(
             keys=restored(pages.keys, query.dtype), values=restored(pages.values, query.dtype)
         )
     else:
-        _store(pages, key, value, now)
+        _store(pages, slots, key, value, now)
     # A group's query heads stand where the tokens would, so keys are never expanded.
     queries = query.reshape(lanes, -1, query.shape[-1])
     if pages.table is not None and _runs_are_long(pages, pages.table, rule):
-        output = _run_by_run(queries, now, pages, pages.table, rule)
+        alone = None if widened or rule.window else slots
+        output = _run_by_run(queries, now, pages, pages.table, rule, alone)
     elif pages.table is not None:
         output = _across_pages(queries, now, pages, pages.table, rule, heads)
     elif rule.fusable and not _compiling_for_cpu(query):
@@ -80,8 +82,7 @@ def computed_once(tensor: Tensor) -> Tensor:
     return tensor.as_strided(tensor.shape, tensor.stride())
 
 
-def _store(pages: Pages, keys: Tensor, values: Tensor, now: Tensor) -> None:
-    slots = pages.offsets + now
+def _store(pages: Pages, slots: Tensor, keys: Tensor, values: Tensor, now: Tensor) -> None:
     for part, new in ((pages.keys, keys), (pages.values, values), (pages.positions, now)):
         part.flatten(0, 1).index_copy_(0, slots, new.to(part.dtype))
 
@@ -101,29 +102,37 @@ def _runs_are_long(pages: Pages, table: PageTable, rule: Rule) -> bool:
     """Uncompiled on a CPU, a few fused calls beat many small products."""
     if torch.compiler.is_compiling() or not (rule.fusable and pages.keys.is_cpu):
         return False
-    return pages.positions.numel() >= _SLOTS_WORTH_A_CALL * len(table.runs)
+    return pages.positions.numel() >= _SLOTS_WORTH_A_CALL * len(table.runs.shapes)
 
 
-def _run_by_run(queries: Tensor, now: Tensor, pages: Pages, table: PageTable, rule: Rule) -> Tensor:
-    visible = rule.visible(now[table.owners, None], pages.positions)
-    mask = queries.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
-    sizes = [lanes * slots // PAGE for lanes, slots in table.runs]
-    parts = (part.split(sizes) for part in (pages.keys, pages.values, mask))
-    own_queries = queries[:, None].split([lanes for lanes, _ in table.runs])
+def _run_by_run(
+    queries: Tensor, now: Tensor, pages: Pages, table: PageTable, rule: Rule, slots: Tensor | None
+) -> Tensor:
+    """`slots` are the new token's, if nothing else in `pages` has changed since the last step."""
+    runs = table.runs
+    if slots is not None and runs.mask is not None:
+        runs.mask.index_fill_(0, slots, 0)
+        views = runs.views
+    else:
+        visible = rule.visible(now[table.owners, None], pages.positions).flatten()
+        mask = queries.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+        views = _runs_of(pages, mask, runs.shapes)
+        if slots is not None:
+            runs.views, runs.mask = views, mask
+    own_queries = queries[:, None].split_with_sizes([lanes for lanes, _ in runs.shapes])
+    pairs = zip(own_queries, views, strict=True)
     return torch.cat(
-        [
-            F.scaled_dot_product_attention(
-                own,
-                keys.view(lanes, 1, slots, -1),
-                values.view(lanes, 1, slots, -1),
-                hidden.view(lanes, 1, 1, slots),
-                scale=rule.scale,
-            )
-            for (lanes, slots), own, keys, values, hidden in zip(
-                table.runs, own_queries, *parts, strict=True
-            )
-        ]
+        [F.scaled_dot_product_attention(q, *run, scale=rule.scale) for q, run in pairs]
     )
+
+
+def _runs_of(pages: Pages, mask: Tensor, shapes: tuple[tuple[int, int], ...]) -> list[Run]:
+    sizes = [lanes * slots for lanes, slots in shapes]
+    parts = (p.split(sizes) for p in (pages.keys.flatten(0, 1), pages.values.flatten(0, 1), mask))
+    return [
+        Run(keys.view(n, 1, slots, -1), values.view(n, 1, slots, -1), own.view(n, 1, 1, slots))
+        for (n, slots), keys, values, own in zip(shapes, *parts, strict=True)
+    ]
 
 
 def _across_pages(
