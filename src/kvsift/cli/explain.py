@@ -20,7 +20,7 @@ def explain(
     question: Annotated[str, Argument(metavar="QUESTION")],
     model: shared.Model,
     output: Annotated[Path, Option("--output", "-o", help="The page.")] = Path("kept.html"),
-    policy: Annotated[str | None, Option(help="As for ask; graphkv:snapkv by default.")] = None,
+    policy: Annotated[str | None, Option(help="As for ask.")] = None,
     budget: Annotated[str, Option(help="As for ask.")] = str(DEFAULT_BUDGET),
     layer: Annotated[int | None, Option(help="To plot, from 1; by default the middle.")] = None,
     head: Annotated[int, Option(help="The KV head to plot, from 1.")] = 1,

@@ -28,7 +28,7 @@ def sift(
 ) -> Iterator[Cache]:
     """Give a cache that is cut to `budget` at the end of each prompt.
 
-        with kvsift.sift(model, "graphkv:snapkv", budget=512) as cache:
+        with kvsift.sift(model, budget=512) as cache:
             output = model.generate(**inputs, cache=cache)
 
     `budget` is tokens per KV head (512 by default), a fraction of the prompt, or a size such as

@@ -24,6 +24,7 @@ from kvsift.serve.scheduler import Scheduler
 from kvsift.serve.settings import Defaults, Limits
 
 _CLIENT_LEFT = 499  # As nginx logs it. Nobody receives it.
+_TOKENISED_AT_ONCE = 4  # A text takes a hundred times its size while it is tokenised.
 
 
 class _Service:
@@ -37,6 +38,7 @@ class _Service:
             "created": int(time.time()),
             "owned_by": "kvsift",
         }
+        self._tokenising = asyncio.Semaphore(_TOKENISED_AT_ONCE)
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def health(self) -> Response:
@@ -76,7 +78,8 @@ class _Service:
             with contextlib.suppress(RuntimeError):  # The loop closes when the server stops.
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        jobs = await run_in_threadpool(self._intake.jobs, asked, tell)
+        async with self._tokenising:
+            jobs = await run_in_threadpool(self._intake.jobs, asked, tell)
         self.scheduler.submit(jobs)
         watcher = asyncio.create_task(self._cancel_when_closed(request, jobs, events))
         self._watchers.add(watcher)
