@@ -33,7 +33,7 @@ Figures = dict[str, Any]
 class Bench:
     def __init__(self) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(SMALL)
-        self._endless = {"logit_bias": {str(self._tokenizer.eos_token_id): -100}}
+        self._endless: dict[str, Any] = {"logit_bias": {str(self._tokenizer.eos_token_id): -100}}
 
     @cached_property
     def one_full_cache(self) -> int:

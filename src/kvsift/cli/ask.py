@@ -25,7 +25,7 @@ _FILES_HELP = "Text, PDF or HTML; - is standard input. Or one document that comp
 
 
 def ask(
-    files: Annotated[list[str], Argument(metavar="FILE...", help=_FILES_HELP)],
+    files: Annotated[list[str], Argument(metavar="FILE", help=_FILES_HELP)],
     question: Annotated[str, Argument(metavar="QUESTION")],
     model: shared.ModelIfNeeded = None,
     policy: shared.Policy = None,

@@ -26,7 +26,7 @@ _HOLD_HELP = "Evict while decoding too. On wherever the policy and the budget al
 
 
 def chat(
-    files: Annotated[list[str] | None, Argument(metavar="[FILE]...", help=_FILES_HELP)] = None,
+    files: Annotated[list[str] | None, Argument(metavar="FILE", help=_FILES_HELP)] = None,
     model: shared.ModelIfNeeded = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     policy: shared.Policy = None,

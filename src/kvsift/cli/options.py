@@ -21,7 +21,7 @@ ModelIfNeeded = Annotated[
     str | None, Option(help="A name on the Hub, or a folder. A saved document knows its own.")
 ]
 Files = Annotated[
-    list[str], Argument(metavar="FILE...", help="Text, PDF or HTML; - is standard input.")
+    list[str], Argument(metavar="FILE", help="Text, PDF or HTML; - is standard input.")
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1 and so on.")]
 Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
