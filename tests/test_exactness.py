@@ -173,3 +173,11 @@ def test_phi3_refuses_a_batch_on_both_sides_of_its_original_context():
     model = longrope()
     with kvsift.sift(model, "full") as cache, pytest.raises(kvsift.KvsiftError, match="longrope"):
         generate(model, padded([tokens(20), tokens(30)]), cache)
+
+
+def test_a_batch_multiplied_in_blocks_equals_stock(monkeypatch):
+    monkeypatch.setattr(tuning, "blas_is_serial", lambda: False)
+    model, rows = tiny("llama", mlp_bias=True), torch.cat([tokens(20, seed) for seed in range(5)])
+    model.model.layers[0].mlp.up_proj.bias.normal_()
+    with kvsift.sift(model, "full") as cache:
+        assert_equal(generate(model, rows, cache)[1], generate(model, rows)[1])

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -44,6 +44,7 @@ class Engine:
         self._reading = Patches(tuning.for_reading(model))
         self._linears = Patches(linears)
         self._stepping = self._linears if tuning.blas_is_serial() else Patches([])
+        self._blocked = Patches(tuning.blocked_linears(model))
         self._compiling = Patches(compiled_modules(model, linears))
 
     @property
@@ -53,7 +54,13 @@ class Engine:
 
     def restore_model(self) -> None:
         """Each call cleans up after itself, unless Ctrl-C strikes while it does."""
-        for patches in (self._seam.patches, self._reading, self._linears, self._compiling):
+        for patches in (
+            self._seam.patches,
+            self._reading,
+            self._linears,
+            self._blocked,
+            self._compiling,
+        ):
             patches.revert()
 
     def new_cache(self, policy: Policy, compile: bool) -> Cache:
@@ -162,7 +169,8 @@ class Engine:
                 with self._compiling:
                     output = compiler.step(run, runway, tokens)
             if output is None:
-                with self._stepping:
+                blocked = self._blocked if len(tokens) in tuning.BLOCKED_ROWS else nullcontext()
+                with self._stepping, blocked:
                     output = run(tokens)
             store.advance(runway, tokens)
         return output

@@ -20,6 +20,9 @@ _MLP_TOKENS = {"cpu": 1024}
 _MLP_TOKENS_ON_GPU = 8192
 _MOST_SPLIT_ROWS = 16
 _MOST_FUSED_ROWS = 8
+_BLOCK_OUTPUTS = 32
+BLOCKED_ROWS = range(4, 16)
+"""For so many rows, MKL on Intel copies a whole matrix first, but not a small block of it."""
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
@@ -62,6 +65,13 @@ def threaded_linears(model: nn.Module) -> Iterator[Patch]:
     return ((m, "forward", MethodType(threaded_linear, m)) for m in _plain_linears(model))
 
 
+def blocked_linears(model: nn.Module) -> Iterator[Patch]:
+    """For a decode step of `BLOCKED_ROWS`."""
+    if torch.backends.mkl.is_available() and not blas_is_serial():
+        even = (m for m in _plain_linears(model) if m.out_features % _BLOCK_OUTPUTS == 0)
+        yield from ((m, "forward", MethodType(blocked_linear, m)) for m in even)
+
+
 def _plain_linears(model: nn.Module) -> Iterator[nn.Linear]:
     """Those in float32 on a CPU, which nothing else has taken over."""
     for module in model.modules():
@@ -96,6 +106,14 @@ def wide_linear(module: nn.Linear, inputs: Tensor) -> Tensor:
     if few_rows or not plain or torch.is_autocast_enabled("cpu"):
         return F.linear(inputs, module.weight, module.bias)
     return torch.ops.mkldnn._linear_pointwise(inputs, module.weight, module.bias, "none", [], "")
+
+
+def blocked_linear(module: nn.Linear, inputs: Tensor) -> Tensor:
+    outputs, width = module.weight.shape
+    blocks = module.weight.view(-1, _BLOCK_OUTPUTS, width)
+    result = torch.bmm(inputs.reshape(-1, width).expand(len(blocks), -1, -1), blocks.mT)
+    result = result.transpose(0, 1).reshape(*inputs.shape[:-1], outputs)
+    return result if module.bias is None else result + module.bias
 
 
 def threaded_linear(module: nn.Linear, inputs: Tensor) -> Tensor:
