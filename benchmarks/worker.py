@@ -46,10 +46,10 @@ def run(job: Job) -> dict[str, Any]:
         from benchmarks import peers
 
         return peers.measure(model, ids, press=maker == "kvpress", compile=not variant)
-    from benchmarks import needle, ours
+    from benchmarks import default, ours
 
-    if maker == "needle":
-        return needle.measure(model, job)
+    if maker == "auto":
+        return default.measure(model, job)
     if job.contender.startswith("warm-up"):
         return ours.warm_up(model, ids, job.contender == "warm-up-cached" and job.round == 0)
     policy = "h2o" if job.contender == "kvsift-h2o" else "graphkv:snapkv"

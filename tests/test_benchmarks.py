@@ -96,7 +96,7 @@ def test_the_long_suite_pairs_its_lengths_by_round():
     ]
     page = long.report(records)
     assert "80,000 against 8,000 tokens | ≤ 11: met | 10.00 (10.00 to 10.00)" in page
-    assert "chunked, against stock | ≤ 0.65: **missed** | 1.00" in page
+    assert "`chunk=768`, against stock | ≤ 0.65: **missed** | 1.00" in page
 
 
 def test_unequal_heads_are_timed_at_the_same_bytes(model, tokenizer):

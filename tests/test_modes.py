@@ -166,6 +166,39 @@ def test_replaying_each_chunk_leaves_no_trace(tokenizer, family, policy, renumbe
     assert [seen for seen, _ in cuts] == [40, 80, 120, 160, ids.shape[1] - 1]
 
 
+class FavoursOneHead(kvsift.Scorer):
+    def score(self, layer):
+        scores = layer.values.norm(dim=-1)
+        scores[0] += 1000 * (layer.index == 0)
+        return scores
+
+    def allocate(self, budget, tokens, layers):
+        return [3 * budget - 2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("policy", "options", "longest"),
+    [
+        (kvsift.Global(FavoursOneHead()), {"budget": 16, "chunk": 20}, 80),
+        (kvsift.Global(FavoursOneHead()), {"budget": 40, "chunk": 20, "renumber": True}, 54),
+        (FavoursOneHead(), {"budget": 40, "chunk": 20, "renumber": True}, 54),
+    ],
+)
+def test_in_chunks_no_head_outgrows_four_budgets_or_the_context(policy, options, longest):
+    model = tiny("llama", max_position_embeddings=330)
+    with kvsift.sift(model, policy, **options) as cache, every_cut() as cuts:
+        logits = generate(model, tokens(200), cache, 1)[1]
+    assert cache.kept_positions(0).shape[1] == longest
+    oracle = renumbered_logits if "renumber" in options else masked_logits
+    assert_equal(logits, oracle(model, tokens(200), cuts)[:, -1:])
+
+
+def test_chunks_of_a_real_size_equal_the_oracle(model):
+    with every_cut() as cuts:
+        sequence, logits, _ = run(model, tokens(700), "auto", {"chunk": 230}, new=2, budget=48)
+    assert_equal(logits, masked_logits(model, sequence[:, :-1], cuts)[:, 699:])
+
+
 def test_a_direct_call_in_chunks_gives_every_tokens_output(model):
     with kvsift.sift(model, SNAP, budget=16, chunk=20) as cache, every_cut() as cuts:
         output = model(tokens(130), output_hidden_states=True, **using(cache))

@@ -5,6 +5,7 @@ Queries are [heads, group, new, dim], and belong to the last `new` of the entrie
 
 from collections.abc import Iterator
 from functools import reduce
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from kvsift.cache.rule import Rule
 # Attention weights held at once: sized for a CPU's last cache, and to keep a GPU busy.
 _WEIGHTS_PER_BLOCK = {"cpu": 2**21}
 _WEIGHTS_PER_GPU_BLOCK = 2**27
+_CAUSAL_ROWS, _MOST_ROWS_DIVIDED = 192, 1200
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
@@ -93,10 +95,28 @@ def _after_a_past(queries: Tensor, entries: Entries, rule: Rule) -> Tensor:
     """Attend to the past and to the new tokens apart, which needs no mask, and merge the two."""
     group, new = queries.shape[1:3]
     behind, behind_mass = _to_the_past(queries.flatten(1, 2), entries.span(0, -new), rule)
-    own = _shared(entries.span(-new), queries)
-    among, among_mass = _flash(queries, *own, is_causal=True, scale=rule.scale)
+    among, among_mass = _among_themselves(queries, *_shared(entries.span(-new), queries), rule)
     share = torch.sigmoid(behind_mass.reshape(-1, group, new) - among_mass)[..., None]
     return among.float().lerp_(behind.reshape(among.shape).float(), share).to(queries.dtype)
+
+
+def _among_themselves(
+    queries: Tensor, keys: Tensor, values: Tensor, rule: Rule
+) -> tuple[Tensor, Tensor]:
+    """The kernel skips hidden keys only 512 at a time, which saves a chunk next to nothing."""
+    new = queries.shape[2]
+    if not _CAUSAL_ROWS < new <= _MOST_ROWS_DIVIDED:
+        return _flash(queries, keys, values, is_causal=True, scale=rule.scale)
+
+    def up_to(stop: int, own: Tensor) -> tuple[Tensor, Tensor]:
+        rows = own.shape[2]
+        mask = own.new_full((rows, stop), -torch.inf).triu_(stop - rows + 1)
+        return _flash(own, keys[:, :, :stop], values[:, :, :stop], attn_mask=mask, scale=rule.scale)
+
+    blocks = queries.split(_CAUSAL_ROWS, dim=2)
+    stops = accumulate(block.shape[2] for block in blocks)
+    outputs, masses = zip(*map(up_to, stops, blocks), strict=True)
+    return torch.cat(outputs, dim=2), torch.cat(masses, dim=2)
 
 
 def _to_the_past(queries: Tensor, past: Entries, rule: Rule) -> tuple[Tensor, Tensor]:

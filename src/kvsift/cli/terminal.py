@@ -60,7 +60,7 @@ def layer_progress(label: str, layers: Sequence[Any], calls: int) -> Iterator[No
 
         showing.enter_context(bar)
         for layer in layers:
-            showing.enter_context(layer.register_forward_hook(advance))
+            showing.enter_context(layer.register_forward_pre_hook(advance))
         yield
 
 

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from kvsift.hf.drafts import Prompt
-from kvsift.keep.policy import Policy
+from kvsift.keep.policy import LONGEST_GUIDE, Policy
 from kvsift.keep.scorer import QUESTION_TOKENS
-
-LONGEST_GUIDE = 256
 
 
 class Chunk(NamedTuple):

@@ -15,10 +15,16 @@ from kvsift.hf.settling import Settling, window_attention
 from kvsift.keep.policy import Policy
 
 
+class NothingLeftError(Exception):
+    """Spares a chunk the rest of its last layer, which nothing reads."""
+
+
 class PromptPass:
     """Builds a new row and leaves `past` untouched, so a failure loses nothing."""
 
-    def __init__(self, past: Row | None, policy: Policy, shapes: list[LayerShape]) -> None:
+    def __init__(
+        self, past: Row | None, policy: Policy, shapes: list[LayerShape], context: int | None = None
+    ) -> None:
         self.row = Row([], 0, list(past.layers), past.shift) if past else Row([], 0, [])
         self.first = self.position = len(past.ids) if past else 0
         self.tally: Tensor | None = None
@@ -26,9 +32,12 @@ class PromptPass:
         self.observed: list[Observed] = [{} for _ in shapes]
         self.awaits_replay = False
         """Whether the cut is left to `settle_all`."""
+        self.wants_output = True
+        """If not, the call ends in `NothingLeftError` once the last layer has its keys."""
         self.replayed = past.replayed if past else ()
         self.replayed_until = past.settled if past and past.replayed else 0
         self._policy, self._shapes, self._layer = policy, shapes, 0
+        self._context = context
         self._settling: Settling | None = None
         scorer = policy.scorer
         self._observer = Observer(scorer.window, scorer.needs) if scorer else Observer()
@@ -47,6 +56,7 @@ class PromptPass:
             first=self.first,
             whole=whole,
             guide=guide,
+            context=self._context,
         )
         if self._settling.cut is None:
             self._observer, self.observed = Observer(), [{} for _ in self._shapes]
@@ -74,13 +84,17 @@ class PromptPass:
             self.position - self.row.shift,
             self._shapes[index].rotary,
         )
-        output = self._attend(queries, entries, rule, observed.get("received"))
+        ends_here = not self.wants_output and index == len(self._shapes) - 1
+        if not ends_here or "received" in observed:
+            output = self._attend(queries, entries, rule, observed.get("received"))
         complete = self._settling and end == len(self.row.ids) + self._settling.guide
         if complete and not self.awaits_replay:
             self._settle(index, entries)
         self._layer = (index + 1) % len(self._shapes)
         if self._layer == 0:
             self.position = end
+        if ends_here:
+            raise NothingLeftError
         return output.flatten(1, 2)[None]
 
     def _attend(

@@ -1,6 +1,7 @@
 """One row's prompt on its way through the seam, in one call or several."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from kvsift.errors import KvsiftError
 from kvsift.hf.cache import Cache
 from kvsift.hf.chunks import Outputs, early_chunks
 from kvsift.hf.drafts import Prompt
-from kvsift.hf.prompt_pass import PromptPass
+from kvsift.hf.prompt_pass import NothingLeftError, PromptPass
 from kvsift.hf.prompts import Prompts
 from kvsift.hf.replay import replay, replay_size
 from kvsift.hf.seam import Seam, Visitor
+from kvsift.hf.support import Context
 from kvsift.hf.watch import Seen, Wanted, watch
 
 
@@ -91,8 +93,10 @@ class Reading:
             visitor.end_with(ids[:stop], whole=len(ids), guide=len(guide))
             wanted = outputs.wanted(start, stop)
             logits = wanted + len(guide) if wanted else 1
-            output = self._run(visitor, ids[start:stop] + guide, logits, hidden_states)
-            outputs.add(output, start, stop, len(guide))
+            visitor.wants_output = bool(wanted or hidden_states)
+            with suppress(NothingLeftError):
+                output = self._run(visitor, ids[start:stop] + guide, logits, hidden_states)
+                outputs.add(output, start, stop, len(guide))
             visitor = self._begin(prompt, self._settled(visitor))
         return visitor
 
@@ -113,7 +117,8 @@ class Reading:
     def _begin(self, prompt: Prompt, past: Row | None) -> PromptPass:
         if past and self._context.switches(len(past.ids), len(prompt.ids)):
             past = None  # Its keys were rotated for a shorter sequence.
-        return PromptPass(past, self._cache._policy_for(prompt), self._cache._shapes)
+        cache, context = self._cache, Context.of(self._cache._model.config).length
+        return PromptPass(past, cache._policy_for(prompt), cache._shapes, context)
 
     def _run(self, visitor: PromptPass, tokens: list[int], logits: int, hidden_states: bool) -> Any:
         first = visitor.position - visitor.row.shift

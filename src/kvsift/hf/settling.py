@@ -38,6 +38,7 @@ class Settling:
         first: int = 0,
         whole: int | None = None,
         guide: int = 0,
+        context: int | None = None,
     ) -> None:
         """It replaces the layers of `row`, whose tokens are new from `first` on.
 
@@ -51,6 +52,7 @@ class Settling:
         if policy.scorer is not None and self._budget < seen:
             later = seen - first if first and whole is None else 0
             self.cut = Cut.of(policy.scorer, self._budget, policy.least, seen, later, len(shapes))
+            self.cut.longest = policy.longest_head(self._budget, context)
         self._uncut: list[Tensor] = []  # Each layer's positions, for what must wait for the last.
         self._replay_scores: list[Tensor] = []
 

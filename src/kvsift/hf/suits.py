@@ -4,12 +4,11 @@ import dataclasses
 from typing import Any
 
 from kvsift.errors import KvsiftError
-from kvsift.hf.chunks import LONGEST_GUIDE
 from kvsift.hf.probe import LayerShape, token_bytes
 from kvsift.hf.prompts import Prompts
 from kvsift.hf.replay import replay_size
 from kvsift.hf.support import Context
-from kvsift.keep.policy import Policy
+from kvsift.keep.policy import LONGEST_GUIDE, Policy
 from kvsift.keep.scorer import Scorer
 
 
@@ -32,11 +31,11 @@ def require_room(policy: Policy, context: Context, bytes_per_token: int) -> None
     if not (policy.mode.renumber and policy.mode.chunk and context.length):
         return
     budget, question = policy.budget.tokens(0, bytes_per_token), max(LONGEST_GUIDE, policy.least)
-    readings = 2 if "replayed" in policy.needs else 1
-    if budget + readings * (policy.mode.chunk + question) > context.length:
+    if budget + policy.passing > context.length:
+        replay = ", and their replay," * ("replayed" in policy.needs)
         raise KvsiftError(
             f"To renumber, the budget ({budget:,}), a chunk ({policy.mode.chunk:,}) and {question} "
-            f"tokens of a question{', and their replay,' * (readings - 1)} must fit the model's "
+            f"tokens of a question{replay} must fit the model's "
             f"context of {context.length:,}. Lower the budget or the chunk."
         )
 

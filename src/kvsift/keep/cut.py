@@ -1,6 +1,7 @@
 """Cutting one sequence to its budget, layer by layer, as the prompt passes through the model."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 
 import torch
@@ -18,6 +19,9 @@ SURPLUS_BEFORE_CUTTING = 1.5  # Each cut copies every layer so far.
 
 
 class Cut(ABC):
+    longest = sys.maxsize
+    """The most that one head may keep."""
+
     def __init__(self, scorer: Scorer, plan: list[int], least: int, seen: int, window: int) -> None:
         self.plan = [max(least, count) for count in plan]
         self._scorer, self._least, self._seen, self._window = scorer, least, seen, window
@@ -60,9 +64,10 @@ class EqualCut(Cut):
 
     def _add(self, layer: Layer, scores: Tensor, tiers: Tensor) -> Shrinking:
         self._orders.append(best_first(scores, tiers))
+        counts = (min(count, self.longest) for count in self._counts(layer))
         return {
             index: self._shrink(index, count)
-            for index, count in enumerate(self._counts(layer))
+            for index, count in enumerate(counts)
             if count < self._orders[index].shape[-1]
         }
 
@@ -95,6 +100,7 @@ class UnequalCut(Cut):
         assert scorer._rivalry is not None
         self._rivalry: Rivalry = scorer._rivalry
         self._worths: dict[int, Tensor] = {}  # per layer that may yet shrink, [heads, held]
+        self._held = 0
 
     def _add(self, layer: Layer, scores: Tensor, tiers: Tensor) -> Shrinking:
         heads, worth = len(scores), self._worth(layer, scores, tiers)
@@ -110,10 +116,11 @@ class UnequalCut(Cut):
             raise KvsiftError("Layers with different numbers of KV heads cannot share one budget.")
         self._worths[layer.index] = worth
         total = heads * sum(self.plan)
-        held = sum(int((worth > -torch.inf).sum()) for worth in self._worths.values())
+        self._held += int((worth > -torch.inf).sum())
         # The best of the layers so far include all of theirs that are among the best of all.
-        if len(self._worths) < len(self.plan) and held <= SURPLUS_BEFORE_CUTTING * total:
+        if len(self._worths) < len(self.plan) and self._held <= SURPLUS_BEFORE_CUTTING * total:
             return {}
+        self._held = min(self._held, total)
         return self._keep_best(total)
 
     def _worth(self, layer: Layer, scores: Tensor, tiers: Tensor) -> Tensor:
@@ -123,7 +130,10 @@ class UnequalCut(Cut):
         if (stays.sum(dim=1) != sure).any():  # Or the window and sinks are all, and need no sort.
             ranks = best_first(scores, tiers).argsort()
             stays = ((ranks < sure) & (tiers > 0)) | (ranks == 0)
-        return scores.masked_fill(tiers == 0, -torch.inf).masked_fill(stays, torch.inf).cpu()
+        worth = scores.masked_fill(tiers == 0, -torch.inf).masked_fill(stays, torch.inf).cpu()
+        if worth.shape[1] > self.longest:
+            worth[~torch.stack([among_best(head, self.longest) for head in worth])] = -torch.inf
+        return worth
 
     def _keep_best(self, total: int) -> Shrinking:
         flat = torch.cat([worth.flatten() for worth in self._worths.values()])

@@ -1,5 +1,6 @@
 """A scorer with its budget."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,6 +16,9 @@ PolicyLike = str | Scorer | Callable[[Layer], Tensor]
 
 DEFAULT_POLICY = "auto"
 
+LONGEST_GUIDE = 256
+"""How much of a question is read after each chunk."""
+_LONGEST_HEAD = 4  # Budgets or chunks. A layer is worked on at the length of its longest head.
 _SHORT_STRIDE, _LONGEST_STRIDE = 16, 256  # A cut costs a few decode steps.
 
 
@@ -87,6 +91,21 @@ class Policy:
 
     def replays(self, seen: int, bytes_per_token: int) -> bool:
         return "replayed" in self.needs and self.tokens(seen, bytes_per_token) < seen
+
+    def longest_head(self, budget: int, context: int | None) -> int:
+        """Left alone, one head can gather a dozen budgets over a long text."""
+        chunk, longest = self.mode.chunk, sys.maxsize
+        if chunk and self.scorer and self.scorer._rivalry and self.scorer._rivalry.across_layers:
+            longest = _LONGEST_HEAD * max(budget, chunk)
+        if self.mode.renumber and context:  # A head's first key is as far away as the head is long.
+            longest = min(longest, context - self.passing)
+        return longest
+
+    @property
+    def passing(self) -> int:
+        """The most tokens that follow what is kept, while a chunk is read."""
+        readings = 2 if "replayed" in self.needs else 1
+        return readings * ((self.mode.chunk or 0) + max(LONGEST_GUIDE, self.least))
 
     def stride(self, bytes_per_token: int) -> int:
         """The slots that each cut leaves free under `hold`, and so the steps between two cuts."""
