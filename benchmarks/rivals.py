@@ -83,7 +83,7 @@ def add_presses(folder: RunFolder, manifest: Json, options: argparse.Namespace) 
         seed=conditions["seed"],
     )
     tasks = catalogue.load(dict.fromkeys(manifest["tasks"]), source, "", options.max_new_tokens)
-    labels = {f"kvpress:{press}@{options.budget}": press for press in PRESSES}
+    labels = {f"kvpress:{press}@{options.budget}": press for press in options.press or PRESSES}
     for label, press in labels.items():
         setting = {"policy": f"kvpress:{press}", "budget": str(options.budget), "repeat": "none"}
         manifest["settings"][label] = setting | {"gate": None}
@@ -108,6 +108,7 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("--kvpress-python", required=True, help="a Python that has kvpress")
     parser.add_argument("--budget", type=int, required=True)
+    parser.add_argument("--press", action="append", choices=PRESSES, help="by default, each")
     parser.add_argument("--data", type=Path, help="as for the run")
     parser.add_argument("--samples", type=int, help="at most the run's")
     parser.add_argument("--max-new-tokens", type=int, help="as for the run")
