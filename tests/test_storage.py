@@ -35,7 +35,10 @@ def test_a_batch_stays_within_budget_plus_answer_plus_slack(model, policy, new):
         generate(model, padded([tokens(80), tokens(900), tokens(5)]), cache, new)
     stats, held = cache.stats(), 40 + 450 + 5 + 3 * (new - 1)
     assert sum(stats.kept_tokens) == held
-    assert float_bytes_reachable_from(cache) == stats.cache_bytes
+    positions = stats.cache_bytes // 16  # 4 bytes a slot, beside 64 of a key and a value
+    masks = stats.position_bytes - positions
+    assert float_bytes_reachable_from(cache) == stats.cache_bytes + masks
+    assert 0 <= masks <= positions
     assert held * PER_TOKEN <= stats.cache_bytes <= (held + 3 * SLACK) * PER_TOKEN
 
 

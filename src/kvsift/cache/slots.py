@@ -52,6 +52,11 @@ class Pages(NamedTuple):
     offsets: Tensor  # [lanes]: a new token's slot in the pool, less its position
     table: PageTable | None
 
+    @property
+    def mask_bytes(self) -> int:
+        mask = self.table.runs.mask if self.table else None
+        return 0 if mask is None else mask.nbytes
+
 
 class Slots:
     def __init__(self, rows: Sequence[Lanes], room: int = 0) -> None:

@@ -57,7 +57,9 @@ class Store:
     @property
     def position_bytes(self) -> int:
         scores = {id(layer): layer.nbytes for row in self._replayed for layer in row}
-        return sum(slots.position_bytes for slots in self._layers) + sum(scores.values())
+        positions = sum(slots.position_bytes for slots in self._layers)
+        masks = sum(pages.mask_bytes for pages in self._runway.layers) if self._runway else 0
+        return positions + masks + sum(scores.values())
 
     def held(self, row: int) -> float:
         """Tokens per head, on average over the layers."""
