@@ -22,6 +22,8 @@ class Flops:
         dim = vars(config).get("head_dim") or config.hidden_size // max(1, heads)
         self._per_pair = [4 * heads * dim * k.startswith(("full", "sliding")) for k in kinds]
         self._windows = configured_windows(config)
+        kv_heads = vars(config).get("num_key_value_heads") or heads
+        self._to_keys = 2 * config.hidden_size * dim * (heads + 2 * kv_heads)
 
     def reading(self, tokens: int, layers: int | None = None) -> int:
         """Through the first `layers`, or through all and then the last token's logits."""
@@ -30,10 +32,14 @@ class Flops:
     def passing(self, tokens: int, past: int, layers: int | None = None) -> int:
         """Through the layers, behind a cache of `past` tokens."""
         total = 0
-        for at in range(layers or len(self._per_token)):
+        for at in range(len(self._per_token))[:layers]:
             pairs = _pairs(past + tokens, self._windows[at]) - _pairs(past, self._windows[at])
             total += self._per_token[at] * tokens + self._per_pair[at] * pairs
         return total
+
+    def early_chunk(self, tokens: int, past: int) -> int:
+        """It ends once the last layer has its queries, keys and values."""
+        return self.passing(tokens, past, len(self._per_token) - 1) + self._to_keys * tokens
 
 
 def _pairs(tokens: int, window: int | None) -> int:

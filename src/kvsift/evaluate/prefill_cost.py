@@ -27,7 +27,7 @@ def _reading(own: Flops, trial: Trial, kept: int) -> int:
     tokens, total, start = len(prompt.ids), own.head, 0
     for stop, guide in [*early_chunks(prompt, 0, policy, kept), (tokens, [])]:
         past, new = min(start, kept), stop - start
-        total += own.passing(new + len(guide), past)
+        total += (own.early_chunk if stop < tokens else own.passing)(new + len(guide), past)
         if replays:
             size = replay_size(
                 min(stop, len(trial.opening) or stop), planner.prompts, planner.context.length
