@@ -201,13 +201,13 @@ def test_shards_of_another_model_or_cut_short_are_not_trusted(tmp_path, tokenize
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_killed_twice_it_ends_with_the_same_gate(train, saved_model, monkeypatch):
-    write_corpus("corpus.jsonl", count=60, length=1000)
+    write_corpus("corpus.jsonl", count=30, length=1000)
     options = ["--epochs=12", "--work=w", "--output=resumed"]
     arguments = ["gate", "train", "corpus.jsonl", "--model", saved_model, "--device=cpu", *options]
     for awaited in ("*.losses.safetensors", "*.fit.safetensors"):
         process = subprocess.Popen([sys.executable, "-m", "kvsift", *arguments], env=os.environ)
         while not list(Path("w").glob(awaited)) and process.poll() is None:
-            time.sleep(0.005)
+            time.sleep(0.02)
         process.kill()
         assert process.wait() == -signal.SIGKILL
     epochs, run_epoch = [], fit.Fit._epoch

@@ -1,6 +1,7 @@
 """The real lm-evaluation-harness, on local tasks."""
 
 import json
+from functools import partialmethod
 from pathlib import Path
 
 import lm_eval
@@ -138,7 +139,10 @@ def test_of_a_conversation_only_the_users_last_message_is_repeated(tokenizer):
     assert (turn.text, turn.encode(turn.text)) == ("Turn 3", ids)
 
 
-def test_the_command_passes_its_arguments_to_the_harness(command, folder, saved_model):
+def test_the_command_passes_its_arguments_to_the_harness(command, folder, saved_model, monkeypatch):
+    # Or it first parses the thousands of tasks that come with it.
+    own_tasks_only = partialmethod(TaskManager.__init__, include_defaults=False)
+    monkeypatch.setattr(TaskManager, "__init__", own_tasks_only)
     status, printed, said = command(
         *("lm-eval", "--model", "kvsift", "--tasks", folder / "choose.yaml", "--device", "cpu"),
         *("--model_args", f"pretrained={saved_model},tokenizer={folder / 'words'},budget=40"),
