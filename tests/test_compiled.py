@@ -74,12 +74,20 @@ def test_after_its_first_step_a_runway_calls_the_graphs_directly(model, traced_o
 
 
 def test_the_reader_reports_warm_up_apart(model, tokenizer, traced_only):
-    reader = kvsift.Reader(model, tokenizer, budget=40, compile=True)
+    reader = kvsift.Reader(model, tokenizer, "snapkv", budget=40, compile=True)
     first, second = (reader.ask("word " * 30, "Why?", max_new_tokens=8) for _ in range(2))
     assert first.compiled
     assert first.warmup_s > 0 == second.warmup_s == reader.warm_up()
-    plain = kvsift.Reader(model, tokenizer, budget=40).ask("word " * 30, "Why?", max_new_tokens=8)
+    uncompiled = kvsift.Reader(model, tokenizer, "snapkv", budget=40)
+    plain = uncompiled.ask("word " * 30, "Why?", max_new_tokens=8)
     assert first.token_ids == second.token_ids == plain.token_ids
+
+
+def test_warming_up_also_compiles_for_unequal_heads(model, tokenizer, traced_only):
+    reader = kvsift.Reader(model, tokenizer, budget=100, compile=True)
+    assert reader.warm_up() > 0
+    for text in ("Short.", " ".join(map(str, range(200)))):
+        assert reader.ask(text, "Why?", max_new_tokens=3).warmup_s == 0
 
 
 @pytest.mark.parametrize("lengths", [[50], [50, 3]])

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, Unpack
 
-import torch
-
 from kvsift.hf.batch import Batch, empty_batch
 from kvsift.hf.drafts import Look, Prompt
 from kvsift.hf.prompts import Prompts, Turn, user_message
+from kvsift.hf.warm_up import warm_up
 from kvsift.keep.mode import Mode
 from kvsift.keep.policy import PolicyLike
 from kvsift.reader.answer import Answer
@@ -103,13 +102,7 @@ class Reader:
 
     def warm_up(self) -> float:
         """Compile now, where the first answer otherwise would. Returns the seconds it took."""
-        batch = self._empty.fork()
-        before = batch.stats()
-        if before.compiled:
-            with batch.open():
-                batch.read([lambda _: Prompt([0, 0])])
-                batch.step(torch.zeros(1, 1, dtype=torch.long))
-        return batch.stats().warmup_s - before.warmup_s
+        return warm_up(self._empty)
 
     def _questions(
         self, pairs: Iterable[tuple[str, str]], prompts: Prompts, earlier: Scores | None = None
