@@ -85,9 +85,13 @@ def test_the_reader_reports_warm_up_apart(model, tokenizer, traced_only):
 
 def test_warming_up_also_compiles_for_unequal_heads(model, tokenizer, traced_only):
     reader = kvsift.Reader(model, tokenizer, budget=100, compile=True)
+    uncompiled = kvsift.Reader(model, tokenizer, budget=100)
     assert reader.warm_up() > 0
     for text in ("Short.", " ".join(map(str, range(200)))):
-        assert reader.ask(text, "Why?", max_new_tokens=3).warmup_s == 0
+        answer, plain = (own.ask(text, "Why?", max_new_tokens=8) for own in (reader, uncompiled))
+        assert answer.compiled
+        assert answer.warmup_s == 0
+        assert answer.token_ids == plain.token_ids
 
 
 @pytest.mark.parametrize("lengths", [[50], [50, 3]])
