@@ -9,10 +9,10 @@ from benchmarks.in_process import QUESTION, prose
 from benchmarks.meters import PeakMemory
 from benchmarks.ours import generate
 from benchmarks.plan import BUDGET, NEW_TOKENS, Job
-from kvsift.hf.footprint import Sizes, footprint
-from kvsift.hf.prompts import Prompts
-from kvsift.keep.mode import Mode
-from kvsift.keep.policy import Policy
+from kvsift.engine.memory_plan import Sizes, footprint
+from kvsift.eviction.mode import Mode
+from kvsift.eviction.policy import Policy
+from kvsift.models.prompts import Prompts
 
 MODES: dict[str, dict[str, Any]] = {
     "auto-whole": {},

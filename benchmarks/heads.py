@@ -10,7 +10,7 @@ from benchmarks.in_process import main, prose, timed_rounds
 from benchmarks.plan import BUDGET
 from benchmarks.records import Records
 from benchmarks.tables import Series, spread, table, verdict
-from kvsift.hf.seam import CACHE_ARGUMENT
+from kvsift.models.runner import CACHE_ARGUMENT
 
 EQUAL, UNEQUAL = "snapkv", ("ada:snapkv", "auto")
 STEPS = 32

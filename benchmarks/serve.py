@@ -19,8 +19,8 @@ from benchmarks.in_process import prose
 from benchmarks.plan import SMALL
 from benchmarks.records import ROOT, Records, load, save
 from benchmarks.tables import spread, table, verdict
-from kvsift.hf.footprint import Sizes
-from kvsift.keep.policy import Policy
+from kvsift.engine.memory_plan import Sizes
+from kvsift.eviction.policy import Policy
 from kvsift.serve.intake import bytes_to_answer
 
 PROMPT, ANSWER, BUDGET = 4000, 256, 256

@@ -11,7 +11,7 @@ from benchmarks.tables import Series, spread, table, verdict
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import sweep
 from kvsift.evaluate.sweep import Conditions, sweep_example
-from kvsift.workers import Loaded
+from kvsift.workers.local import Loaded
 
 TOKENS = 4000
 NEW_TOKENS = 16

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import kvsift
 from kvsift import Reader
-from kvsift.keep.ranking import among_best
+from kvsift.eviction.ranking import among_best
 from support.models import assert_equal, generate, tiny, tokens
 from support.oracle import every_cut, masked_logits
 

@@ -11,7 +11,7 @@ from benchmarks import __main__ as runner
 from benchmarks import heads, long, meters, plan, repeat, rivals, saved, sweep, worker
 from benchmarks.report import report
 from kvsift.evaluate.example import Example
-from kvsift.hf.prompts import Prompts
+from kvsift.models.prompts import Prompts
 from support.models import COMMON, byte_tokenizer, tiny
 from support.repeating import random_gate
 

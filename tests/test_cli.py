@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 import kvsift
 from kvsift import errors
-from kvsift.hf import loading
+from kvsift.models import loading
 
 TEXT = "Sphinx of black quartz, judge my vow.\n" * 5
 COMMAND = [sys.executable, "-m", "kvsift"]

@@ -72,7 +72,7 @@ def test_a_run_takes_more_settings_and_samples_and_repeats_nothing(evaluate, job
 
 def test_running_out_of_memory_is_recorded_and_tried_again(evaluate, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("kvsift.hf.engine.Engine.step", lambda *_: bytearray(2**60))
+        patch.setattr("kvsift.engine.engine.Engine.step", lambda *_: bytearray(2**60))
         status, out, _ = evaluate("--samples=1")
     assert (status, records()[0]["outcomes"]["full"]) == (0, {"failure": "out of memory"})
     assert "full: 1 out of memory" in out
@@ -145,7 +145,7 @@ def test_a_run_in_format_1_opens_and_goes_on(evaluate, command, jobs, monkeypatc
     assert "knorm@10" in command("report", "run")[1]
     stored = json.loads(Path("run/run.json").read_text())["model"]["weights"]
     # Another torch may draw other random weights.
-    monkeypatch.setattr("kvsift.workers.weights_digest", lambda _: stored)
+    monkeypatch.setattr("kvsift.workers.local.weights_digest", lambda _: stored)
     status, out, err = evaluate("--policy=knorm", "--budget=10", "--samples=2")
     assert (status, jobs) == (0, [["full", "knorm@10"]]), err
     assert "Tokens/s" in out

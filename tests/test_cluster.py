@@ -61,7 +61,7 @@ def test_an_evaluation(cluster, evaluate, monkeypatch):
     evaluate(*options, "--output=straight")
     dying = killing_a_worker_at_first(RunFolder.save_record, head)
     monkeypatch.setattr(RunFolder, "save_record", dying)
-    monkeypatch.setattr("kvsift.workers.ThisProcess", None)
+    monkeypatch.setattr("kvsift.workers.local.ThisProcess", None)
     status, _, err = evaluate(*options, "--ray", address, "--workers=2")
     assert status == 0, err
     assert "A Ray worker died" in err
@@ -76,7 +76,7 @@ def test_gate_labelling(cluster, command, saved_model, monkeypatch):
     command(*train, "--output=straight")
     dying = killing_a_worker_at_first(collect.write_tensors, head)
     monkeypatch.setattr(collect, "write_tensors", dying)
-    monkeypatch.setattr("kvsift.workers.ThisProcess", None)
+    monkeypatch.setattr("kvsift.workers.local.ThisProcess", None)
     status, _, err = command(*train, "--output=spread", "--ray", address)
     assert status == 0, err
     assert "A Ray worker died" in err

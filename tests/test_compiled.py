@@ -10,8 +10,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import kvsift
-from kvsift.hf import compiled, layer_graph
-from kvsift.hf.doors import opened
+from kvsift.engine import compiled_layers, decode
+from kvsift.integrations.transformers.generate_hooks import opened
 from support.models import FAMILIES, assert_equal, generate, padded, tiny, tokens, using
 from support.watch import fingerprint
 
@@ -67,8 +67,8 @@ def test_an_adapter_traces_whole(model, traced_only):
 
 
 def test_after_its_first_step_a_runway_calls_the_graphs_directly(model, traced_only, monkeypatch):
-    checked, mark = [], layer_graph._leave_length_open
-    monkeypatch.setattr(layer_graph, "_leave_length_open", lambda p: checked.append(mark(p)))
+    checked, mark = [], compiled_layers._leave_length_open
+    monkeypatch.setattr(compiled_layers, "_leave_length_open", lambda p: checked.append(mark(p)))
     both_ways(model, tokens(64), new=140)
     assert len(checked) == 2 * 3
 
@@ -100,7 +100,7 @@ def test_a_recorded_step_stays_right_for_its_whole_runway(model, lengths):
     with kvsift.sift(model, "pyramidkv(window=4)", budget=40) as cache:
         sequences, logits = generate(model, padded([tokens(n) for n in lengths]), cache, new=20)
 
-    class Recording(compiled.Compiler):
+    class Recording(decode.Compiler):
         graph = None
 
         def step(self, run, runway, tokens):

@@ -6,9 +6,10 @@ import datasets
 import pyarrow.parquet
 import pytest
 
-from kvsift import KvsiftError, text_files
+from kvsift import KvsiftError
 from kvsift.gate import corpus
 from kvsift.gate.corpus import Corpus
+from kvsift.io import text_files
 
 TEXTS = ["Café au lait\u2028in one line", "Second\nof two lines", "Third"]
 

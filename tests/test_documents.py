@@ -7,7 +7,7 @@ import pytest
 from fpdf import FPDF
 
 from kvsift import KvsiftError
-from kvsift.documents import read_documents
+from kvsift.io.documents import read_documents
 
 PAGE = """<!doctype html><html><head>{}<style>p {{ color: red }}</style></head><body>
 <h1>Café</h1><script>alert(1)</script><p>The <b>key</b>_1 is <a href="http://a.example">here</a>.

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import kvsift
-from kvsift.cache.eight_bit import encoded, restored
-from kvsift.cache.lanes import Pool
-from kvsift.cache.store import Store
+from kvsift.cache.codec import encoded, restored
+from kvsift.cache.manager import Store
+from kvsift.cache.packed import Pool
 from support.models import assert_equal, generate, tiny, tokens, using
 from support.oracle import every_cut, masked_logits
 

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvsift
-from kvsift.cache import prompt_attention, step_attention
-from kvsift.hf import tuning
+from kvsift.attention import torch_decode, torch_prefill
+from kvsift.models import tuning
 from support.models import FAMILIES, assert_equal, config_of, generate, padded, tiny, tokens, using
 from support.oracle import masked_logits, snapshot
 
@@ -79,7 +79,7 @@ def test_block_sizes_change_nothing(family, policy, monkeypatch):
             return torch.cat([model(tokens(n), **using(cache)).logits for n in (64, 23, 1)], dim=1)
 
     whole = run()
-    monkeypatch.setitem(prompt_attention._WEIGHTS_PER_BLOCK, "cpu", 900)
+    monkeypatch.setitem(torch_prefill._WEIGHTS_PER_BLOCK, "cpu", 900)
     monkeypatch.setitem(tuning._MLP_TOKENS, "cpu", 10)
     assert_equal(run(), whole)
 
@@ -88,7 +88,7 @@ def test_block_sizes_change_nothing(family, policy, monkeypatch):
 def test_long_unequal_rows_equal_stock_without_the_pages(family, monkeypatch):
     model = tiny(family)
     batch = padded([tokens(200), tokens(200, 1), tokens(9, 2)])
-    monkeypatch.delattr(step_attention, "_across_pages")
+    monkeypatch.delattr(torch_decode, "_across_pages")
     with kvsift.sift(model, "full") as cache:
         assert_equal(generate(model, batch, cache)[1], generate(model, batch)[1])
 

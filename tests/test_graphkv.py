@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvsift import GraphKV, Layer
-from kvsift.keep import graphkv
+from kvsift.eviction import graphkv
 from support import formulas
 from support.watch import Operations
 

@@ -12,7 +12,7 @@ from lm_eval.tasks import TaskManager
 
 from kvsift import Reader
 from kvsift.harness import HarnessModel
-from kvsift.hf.prompts import Prompts
+from kvsift.models.prompts import Prompts
 from kvsift.repeat.formatted import turn_within
 from support.oracle import every_cut, masked_logits
 

@@ -83,7 +83,7 @@ def test_long_lanes_decode_as_short_ones_do(family, name, monkeypatch):
         return run(tiny(family), tokens(130), *EVERY_MODE[name], new=40, num_beams=2)[1]
 
     in_pages = logits()
-    monkeypatch.setattr("kvsift.cache.step_attention._SLOTS_WORTH_A_CALL", 0)
+    monkeypatch.setattr("kvsift.attention.torch_decode._SLOTS_WORTH_A_CALL", 0)
     assert_same(name, logits(), in_pages)
 
 

@@ -8,11 +8,11 @@ import torch
 
 import kvsift
 from kvsift.cli import fitting
+from kvsift.engine.memory_plan import Sizes, footprint
 from kvsift.evaluate.timing import peak_bytes
-from kvsift.hf import free_memory
-from kvsift.hf.footprint import Sizes, footprint
-from kvsift.keep.mode import Mode
-from kvsift.keep.policy import Policy
+from kvsift.eviction.mode import Mode
+from kvsift.eviction.policy import Policy
+from kvsift.models import free_memory
 from support.models import tiny
 
 CPU = torch.device("cpu")

@@ -5,9 +5,9 @@ import torch
 
 import kvsift
 from kvsift import CAKE, GraphKV, KvsiftError, SnapKV
-from kvsift.keep.budget import Budget
-from kvsift.keep.names import parse_policy
-from kvsift.keep.policy import Policy
+from kvsift.eviction.budget import Budget
+from kvsift.eviction.names import parse_policy
+from kvsift.eviction.policy import Policy
 from support.models import tokens, using
 
 OWN_SCORERS = """

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvsift import KvsiftError
-from kvsift.hf.prompts import Prompts
+from kvsift.models.prompts import Prompts
 from support.models import CHATML, byte_tokenizer, sentencepiece_tokenizer
 
 

@@ -5,11 +5,11 @@ import torch
 
 import kvsift
 from kvsift import KvsiftError, Reader
-from kvsift.hf.prompts import Prompts
+from kvsift.engine.detokenizer import Detokenizer
+from kvsift.engine.sampler import Chooser
+from kvsift.engine.sampling_params import SamplingParams
+from kvsift.models.prompts import Prompts
 from kvsift.reader import decode
-from kvsift.reader.choose import Chooser
-from kvsift.reader.settings import Settings
-from kvsift.reader.text_stream import TextStream
 from support.models import generate, tiny, using
 from support.watch import fingerprint
 
@@ -73,7 +73,7 @@ def test_sampling_follows_its_seed(reader):
 
 def test_sampling_draws_from_the_tempered_distribution():
     torch.manual_seed(0)
-    choose = Chooser(Settings(temperature=0.5, top_k=3), 4000, torch.device("cpu"))
+    choose = Chooser(SamplingParams(temperature=0.5, top_k=3), 4000, torch.device("cpu"))
     drawn = collections.Counter(
         choose(torch.tensor([1.0, 2, 3, 4]).log().expand(4000, 4))[:, 0].tolist()
     )
@@ -160,7 +160,7 @@ def test_the_reader_crosses_phi3s_original_context_as_generate_does(tokenizer):
 
 def test_text_streams_in_whole_characters(tokenizer):
     pieces = []
-    stream = TextStream(tokenizer, pieces.append)
+    stream = Detokenizer(tokenizer, pieces.append)
     for token in tokenizer.encode("a<|end|> 漢😀é"):
         stream.put(token)
     assert pieces == ["a", " ", "漢", "😀", "é"]

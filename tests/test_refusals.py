@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvsift
 from kvsift import KvsiftError
-from kvsift.hf import engine
+from kvsift.engine import engine
 from support.models import assert_equal, config_of, generate, padded, tiny, tokens, using
 from support.watch import fingerprint
 

@@ -13,8 +13,8 @@ import torch
 
 import kvsift
 from kvsift import Document, KvsiftError, Reader
-from kvsift.keep.names import built_in_policy, parse_policy, policy_text
-from kvsift.keep.scorers import BUILT_IN
+from kvsift.eviction.names import built_in_policy, parse_policy, policy_text
+from kvsift.eviction.scorers import BUILT_IN
 from kvsift.reader.saved import DOCUMENT
 from support.models import CHATML, byte_tokenizer, sentencepiece_tokenizer, tiny
 

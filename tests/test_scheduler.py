@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import kvsift
 from kvsift import Reader
-from kvsift.hf.engine import Engine
-from kvsift.keep.mode import Mode
+from kvsift.engine.engine import Engine
+from kvsift.eviction.mode import Mode
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import NoRepetition
 from kvsift.serve.intake import Intake

@@ -11,9 +11,9 @@ from transformers import DynamicCache
 from transformers.models.llama.modeling_llama import rotate_half
 
 import kvsift
-from kvsift.hf import replay
-from kvsift.hf.prompts import Prompts
-from kvsift.keep.shares import proportional_shares, round_keeping_total
+from kvsift.engine import replay
+from kvsift.eviction.shares import proportional_shares, round_keeping_total
+from kvsift.models.prompts import Prompts
 from support import formulas
 from support.models import assert_equal, tiny, tokens, using
 from support.oracle import attention_modules, every_cut, masked_run, snapshot

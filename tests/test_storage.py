@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import kvsift
-from kvsift.cache import prompt_attention
-from kvsift.hf.seam import current_visitor
+from kvsift.attention import torch_prefill
+from kvsift.models.runner import current_visitor
 from support.models import generate, padded, tiny, tokens, using
 from support.watch import Operations, float_bytes_reachable_from
 
@@ -105,7 +105,7 @@ def test_no_tokens_by_tokens_matrix(family, policy):
     model = tiny(family, max_position_embeddings=n)
     with kvsift.sift(model, policy, budget=64) as cache, Operations() as operations:
         model(tokens(n), logits_to_keep=1, **using(cache))
-    assert operations.largest <= 4 * prompt_attention._WEIGHTS_PER_BLOCK["cpu"] < n * n
+    assert operations.largest <= 4 * torch_prefill._WEIGHTS_PER_BLOCK["cpu"] < n * n
 
 
 @pytest.mark.parametrize("lengths", [[50], [50, 3]])

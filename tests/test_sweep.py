@@ -7,14 +7,14 @@ import torch
 
 import kvsift
 from benchmarks import flops
+from kvsift.engine import shared_prefill
+from kvsift.engine.engine import Engine
 from kvsift.evaluate.flops import Flops
 from kvsift.evaluate.settings import Setting, listed, modes, sweep
 from kvsift.evaluate.sweep import Conditions, Sweep
 from kvsift.evaluate.timing import peak_bytes, time_settings
-from kvsift.hf import shared
-from kvsift.hf.engine import Engine
-from kvsift.keep.mode import Mode
-from kvsift.workers import Loaded
+from kvsift.eviction.mode import Mode
+from kvsift.workers.local import Loaded
 from support.evaluating import EXAMPLE, assert_same_outcomes
 from support.models import FAMILIES, tiny, tokens
 from support.repeating import QUESTION, SAID, TEXT, random_gate, templated, tokens_through
@@ -173,10 +173,12 @@ def test_short_of_memory_the_prefill_moves_to_the_host(model, tokenizer, monkeyp
             raise torch.OutOfMemoryError
         return step(self, cache, tokens)
 
-    begin = shared.SharedPass.__init__
+    begin = shared_prefill.SharedPass.__init__
     monkeypatch.setattr(Engine, "step", step_in_little_memory)
     monkeypatch.setattr(
-        shared.SharedPass, "__init__", lambda s, *a: passes.append(a[0].on_host) or begin(s, *a)
+        shared_prefill.SharedPass,
+        "__init__",
+        lambda s, *a: passes.append(a[0].on_host) or begin(s, *a),
     )
     with tokens_through(model.model.layers[0]) as counts:
         assert_same_outcomes(outcomes(model, tokenizer, FEW), expected)
@@ -185,13 +187,13 @@ def test_short_of_memory_the_prefill_moves_to_the_host(model, tokenizer, monkeyp
 
 
 def test_on_the_host_no_layer_stays_on_the_device(model, tokenizer, monkeypatch):
-    monkeypatch.setattr(shared, "HOST", torch.device("meta"))
+    monkeypatch.setattr(shared_prefill, "HOST", torch.device("meta"))
     engine = Engine(model)
     cache = engine.new_cache(FEW[0].plan.policy, False)
     with engine.reading():
         scorers = [setting.plan.policy.scorer for setting in FEW[1:]]
-        reading = engine.shared_reading(cache, shared.Sharing(scorers, on_host=True))
-        reading.look(tokens(40)[0].tolist(), shared.Wanted())
+        reading = engine.shared_reading(cache, shared_prefill.Sharing(scorers, on_host=True))
+        reading.prefill_start(tokens(40)[0].tolist(), shared_prefill.CaptureSpec())
     held = [part for layer in reading._pass.row.layers for part in layer.pool]
     held += [part for layer in reading._pass.observed for part in layer.values()]
     assert [part.is_meta for part in held] == [True] * 15

@@ -13,7 +13,7 @@ from kvsift.evaluate.presets import PRESETS
 from kvsift.evaluate.settings import sweep
 from kvsift.evaluate.tasks import catalogue, longbench, ruler
 from kvsift.evaluate.tasks.haystack import english
-from kvsift.hf.prompts import Prompts
+from kvsift.models.prompts import Prompts
 from support.evaluating import tasks_of, write_lines
 from support.models import byte_tokenizer
 

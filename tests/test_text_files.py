@@ -4,7 +4,7 @@ import random
 import pytest
 
 from kvsift import KvsiftError
-from kvsift.text_files import read_text
+from kvsift.io.text_files import read_text
 
 TEXT = "Café “Zoë” costs €5.\nSecond line.\n"
 

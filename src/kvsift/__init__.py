@@ -8,27 +8,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvsift.errors import KvsiftError as KvsiftError
-    from kvsift.hf.cache import Cache as Cache
-    from kvsift.hf.cache import Stats as Stats
-    from kvsift.hf.sift import sift as sift
-    from kvsift.keep.graphkv import GraphKV as GraphKV
-    from kvsift.keep.scorer import Layer as Layer
-    from kvsift.keep.scorer import Scorer as Scorer
-    from kvsift.keep.scorers import CAKE as CAKE
-    from kvsift.keep.scorers import H2O as H2O
-    from kvsift.keep.scorers import TOVA as TOVA
-    from kvsift.keep.scorers import ExpectedAttention as ExpectedAttention
-    from kvsift.keep.scorers import KeyDiff as KeyDiff
-    from kvsift.keep.scorers import KNorm as KNorm
-    from kvsift.keep.scorers import KVzip as KVzip
-    from kvsift.keep.scorers import PyramidKV as PyramidKV
-    from kvsift.keep.scorers import Random as Random
-    from kvsift.keep.scorers import Recital as Recital
-    from kvsift.keep.scorers import SnapKV as SnapKV
-    from kvsift.keep.scorers import Streaming as Streaming
-    from kvsift.keep.scorers import Trail as Trail
-    from kvsift.keep.unequal import AdaKV as AdaKV
-    from kvsift.keep.unequal import Global as Global
+    from kvsift.eviction.graphkv import GraphKV as GraphKV
+    from kvsift.eviction.scorer import Layer as Layer
+    from kvsift.eviction.scorer import Scorer as Scorer
+    from kvsift.eviction.scorers import CAKE as CAKE
+    from kvsift.eviction.scorers import H2O as H2O
+    from kvsift.eviction.scorers import TOVA as TOVA
+    from kvsift.eviction.scorers import ExpectedAttention as ExpectedAttention
+    from kvsift.eviction.scorers import KeyDiff as KeyDiff
+    from kvsift.eviction.scorers import KNorm as KNorm
+    from kvsift.eviction.scorers import KVzip as KVzip
+    from kvsift.eviction.scorers import PyramidKV as PyramidKV
+    from kvsift.eviction.scorers import Random as Random
+    from kvsift.eviction.scorers import Recital as Recital
+    from kvsift.eviction.scorers import SnapKV as SnapKV
+    from kvsift.eviction.scorers import Streaming as Streaming
+    from kvsift.eviction.scorers import Trail as Trail
+    from kvsift.eviction.unequal import AdaKV as AdaKV
+    from kvsift.eviction.unequal import Global as Global
+    from kvsift.integrations.transformers.cache import Cache as Cache
+    from kvsift.integrations.transformers.cache import Stats as Stats
+    from kvsift.integrations.transformers.sift import sift as sift
     from kvsift.reader.answer import Answer as Answer
     from kvsift.reader.chat import Chat as Chat
     from kvsift.reader.document import Document as Document
@@ -38,11 +38,11 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "errors": ("KvsiftError",),
-    "hf.cache": ("Cache", "Stats"),
-    "hf.sift": ("sift",),
-    "keep.graphkv": ("GraphKV",),
-    "keep.scorer": ("Layer", "Scorer"),
-    "keep.scorers": (
+    "integrations.transformers.cache": ("Cache", "Stats"),
+    "integrations.transformers.sift": ("sift",),
+    "eviction.graphkv": ("GraphKV",),
+    "eviction.scorer": ("Layer", "Scorer"),
+    "eviction.scorers": (
         "CAKE",
         "H2O",
         "KNorm",
@@ -57,7 +57,7 @@ _EXPORTS = {
         "Trail",
         "Recital",
     ),
-    "keep.unequal": ("AdaKV", "Global"),
+    "eviction.unequal": ("AdaKV", "Global"),
     "reader.answer": ("Answer",),
     "reader.chat": ("Chat",),
     "reader.document": ("Document",),

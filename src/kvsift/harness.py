@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
+from kvsift.engine.batch import SiftedBatch, empty_batch
+from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.errors import KvsiftError
-from kvsift.hf.batch import SiftedBatch, empty_batch
-from kvsift.hf.drafts import Look, Prompt
-from kvsift.hf.prompts import Prompts
-from kvsift.hf.seam import CACHE_ARGUMENT
-from kvsift.keep.mode import Mode
-from kvsift.keep.policy import PolicyLike
+from kvsift.eviction.mode import Mode
+from kvsift.eviction.policy import PolicyLike
+from kvsift.models.prompts import Prompts
+from kvsift.models.runner import CACHE_ARGUMENT
 from kvsift.reader.plan import Plan
 from kvsift.repeat.formatted import turn_within
 from kvsift.repeat.methods import Method, NoRepetition
@@ -54,12 +54,16 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         self._empty = empty_batch(self.model, plan.policy, False, plan.evicts, prompts)
         self._repeater = Repeater(plan.method, self._empty.model, prompts, mode)
 
-    def _prompt(self, ids: list[int], look: Look) -> Prompt:
+    def _prompt(self, ids: list[int], prefill_start: PrefillStart) -> Prompt:
         planner = self._repeater.planner
         if isinstance(planner.method, NoRepetition):
             return Prompt(ids)
         turn = turn_within(planner.prompts, ids)
-        return self._repeater.rewrite(planner.lay_out(turn), look).prompt if turn else Prompt(ids)
+        return (
+            self._repeater.rewrite(planner.lay_out(turn), prefill_start).prompt
+            if turn
+            else Prompt(ids)
+        )
 
     def _loglikelihood_tokens(
         self, requests: list[Any], disable_tqdm: bool = False, override_bs: int | None = None
@@ -82,8 +86,8 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         """The context's last token is read after the cut, or its logits would have seen it all."""
         batch, last = self._empty.fork(), context[-1:]
 
-        def all_but_the_last(look: Look) -> Prompt:
-            prompt = self._prompt(context, look)
+        def all_but_the_last(prefill_start: PrefillStart) -> Prompt:
+            prompt = self._prompt(context, prefill_start)
             last[:] = prompt.ids[-1:]
             batch.context.require_fits(len(prompt.ids) + max(map(len, continuations)) - 1)
             return dataclasses.replace(prompt, ids=prompt.ids[:-1])

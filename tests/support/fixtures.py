@@ -40,7 +40,7 @@ def no_weights(monkeypatch):
     def load(_):
         raise AssertionError("The weights were loaded.")
 
-    monkeypatch.setattr("kvsift.hf.loading.Checkpoint.load", load)
+    monkeypatch.setattr("kvsift.models.loading.Checkpoint.load", load)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 from transformers import AttentionInterface
 from transformers.models.llama.modeling_llama import rotate_half
 
-from kvsift.hf.settling import Settling
+from kvsift.eviction.evictor import Evictor
 
 
 def attention_modules(model):
@@ -24,7 +24,7 @@ def snapshot(model, cache, seen, row=0):
 @contextmanager
 def every_cut():
     """Gives a list that grows by a snapshot at each cut, also within a prompt or an answer."""
-    cuts, settle = [], Settling.settle
+    cuts, settle = [], Evictor.settle
 
     def noting(self, index, *rest):
         settle(self, index, *rest)
@@ -32,7 +32,7 @@ def every_cut():
             kept = [lanes.entries().positions.tolist() for lanes in self.row.layers]
             cuts.append((len(self.row.ids), [[set(h) - {-1} for h in layer] for layer in kept]))
 
-    with mock.patch.object(Settling, "settle", noting):
+    with mock.patch.object(Evictor, "settle", noting):
         yield cuts
 
 

@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch
 
+from kvsift.engine.sampler import Chooser
 from kvsift.gate import file
 from kvsift.gate.network import GateNetwork
-from kvsift.hf.identity import Identity
-from kvsift.reader.choose import Chooser
+from kvsift.models.identity import Identity
 
 TEXT = "Jackdaws love my big sphinx of quartz; 1984 waltzing nymphs vex Bud."
 QUESTION = "Who?"

@@ -1,1 +1,1 @@
-"""Storage that knows its tokens' positions, and attention over it. Knows no transformers."""
+"""The paged KV cache: block pools, block tables, sequences, codecs and RoPE."""

@@ -20,8 +20,8 @@ from kvsift.cli.repeat import repeat
 from kvsift.cli.report import report
 from kvsift.cli.serve import serve
 from kvsift.cli.terminal import say
-from kvsift.disk import cache_folder
 from kvsift.errors import KvsiftError
+from kvsift.io.disk import cache_folder
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(ask)

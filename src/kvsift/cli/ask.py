@@ -11,12 +11,12 @@ from typer import Argument, Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import say, write
-from kvsift.documents import is_saved, read_documents
-from kvsift.keep.budget import Budget
-from kvsift.keep.mode import Mode
-from kvsift.reader.settings import DEFAULT_MAX_NEW_TOKENS, Options, Settings
-from kvsift.texts import require_text
-from kvsift.units import size
+from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, SamplingParams
+from kvsift.eviction.budget import Budget
+from kvsift.eviction.mode import Mode
+from kvsift.io.documents import is_saved, read_documents
+from kvsift.io.texts import require_text
+from kvsift.io.units import size
 
 if TYPE_CHECKING:
     from kvsift import Answer
@@ -65,7 +65,7 @@ def ask(
         num_beams=num_beams,
     )
     # The checks run from the cheapest to the dearest, and all before the weights load.
-    Settings.of(options)
+    SamplingParams.of(options)
     mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
     if budget is not None:
         Budget.parse(budget)

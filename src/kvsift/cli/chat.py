@@ -12,11 +12,11 @@ from typer import Argument, Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import say, write
-from kvsift.documents import is_saved, read_documents
+from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, SamplingParams
 from kvsift.errors import KvsiftError
-from kvsift.keep.mode import Mode
-from kvsift.reader.settings import DEFAULT_MAX_NEW_TOKENS, Options, Settings
-from kvsift.units import size
+from kvsift.eviction.mode import Mode
+from kvsift.io.documents import is_saved, read_documents
+from kvsift.io.units import size
 
 if TYPE_CHECKING:
     from kvsift import Chat
@@ -52,7 +52,7 @@ def chat(
     options = Options(
         max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )
-    Settings.of(options)
+    SamplingParams.of(options)
     files, mode = files or [], Mode(chunk=chunk, renumber=renumber, cache_bits=cache_bits)
     if "-" in files:
         raise KvsiftError("Standard input carries the conversation, so it cannot be a FILE.")

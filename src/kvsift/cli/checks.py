@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import torch
 
-from kvsift.hf.footprint import Sizes
-from kvsift.hf.identity import Identity
-from kvsift.hf.loading import Checkpoint
-from kvsift.hf.prompts import Prompts, Turn
-from kvsift.hf.suits import require_room
-from kvsift.hf.support import Context
-from kvsift.keep.mode import PLAIN, Mode
-from kvsift.keep.policy import Policy
+from kvsift.engine.memory_plan import Sizes
+from kvsift.engine.validate import require_room
+from kvsift.eviction.mode import PLAIN, Mode
+from kvsift.eviction.policy import Policy
+from kvsift.models.identity import Identity
+from kvsift.models.loading import Checkpoint
+from kvsift.models.prompts import Prompts, Turn
+from kvsift.models.support import Context
 from kvsift.repeat.layout import Planner
 from kvsift.repeat.lingua import open_compressor
 from kvsift.repeat.methods import Lingua, Method, PartRep

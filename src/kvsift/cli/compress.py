@@ -7,10 +7,10 @@ from typer import Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import say
-from kvsift.documents import SAVED_SUFFIX, read_documents
 from kvsift.errors import KvsiftError
-from kvsift.keep.mode import Mode
-from kvsift.units import size
+from kvsift.eviction.mode import Mode
+from kvsift.io.documents import SAVED_SUFFIX, read_documents
+from kvsift.io.units import size
 
 _OUTPUT_HELP = f"By default, the first file's name with {SAVED_SUFFIX} for its suffix."
 _REPEAT_HELP = "The partrep that questions will use, so that its scores are saved too."

@@ -12,14 +12,14 @@ from kvsift.cli import gate
 from kvsift.cli import options as shared
 from kvsift.cli.report import report
 from kvsift.cli.terminal import progress, say
-from kvsift.disk import held, require_folder
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
 from kvsift.evaluate.folder import RunFolder
 from kvsift.evaluate.presets import GATE_CORPUS, PRESETS
+from kvsift.io.disk import held, require_folder
 
 if TYPE_CHECKING:
     from kvsift.evaluate.settings import Setting
-    from kvsift.hf.loading import Checkpoint
+    from kvsift.models.loading import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +71,9 @@ class Experiment:
         from kvsift.evaluate.sweep import Conditions
         from kvsift.evaluate.tasks import catalogue
         from kvsift.evaluate.tasks.source import Source
-        from kvsift.hf.prompts import Prompts
-        from kvsift.hf.support import Context
-        from kvsift.workers import open_workers
+        from kvsift.models.prompts import Prompts
+        from kvsift.models.support import Context
+        from kvsift.workers.local import open_workers
 
         named = catalogue.named(self.tasks)
         with shared.scorers_here():

@@ -8,11 +8,11 @@ from typer import Argument, Option
 from kvsift.cli import options as shared
 from kvsift.cli.report import require_eval_extra
 from kvsift.cli.terminal import say
-from kvsift.disk import require_folder, write_whole
 from kvsift.errors import KvsiftError
-from kvsift.keep.budget import DEFAULT_BUDGET
+from kvsift.eviction.budget import DEFAULT_BUDGET
+from kvsift.io.disk import require_folder, write_whole
+from kvsift.io.text_files import read_text
 from kvsift.repeat.methods import PartRep
-from kvsift.text_files import read_text
 
 
 def explain(
@@ -48,10 +48,10 @@ def explain(
 
     from kvsift.cli.checks import check_method, check_policy, check_prompt
     from kvsift.evaluate import explanation
+    from kvsift.eviction.policy import DEFAULT_POLICY, Policy
     from kvsift.gate.recipe import checked_layers
-    from kvsift.hf.doors import unwrap
-    from kvsift.hf.prompts import user_message
-    from kvsift.keep.policy import DEFAULT_POLICY, Policy
+    from kvsift.integrations.transformers.generate_hooks import unwrap
+    from kvsift.models.prompts import user_message
     from kvsift.report.explain_page import explain_page
 
     message = user_message(text, question)

@@ -5,16 +5,16 @@ from typing import Any
 import torch
 
 from kvsift.cli.terminal import say
-from kvsift.hf.batch import SiftedBatch, empty_batch
-from kvsift.hf.footprint import Sizes, chunked_to_fit, footprint
-from kvsift.hf.free_memory import free_bytes
-from kvsift.hf.loading import Checkpoint
-from kvsift.hf.prompts import Prompts
-from kvsift.hf.running import input_device
-from kvsift.hf.suits import document_policy
-from kvsift.keep.mode import Mode
-from kvsift.keep.policy import Policy
-from kvsift.units import size
+from kvsift.engine.batch import SiftedBatch, empty_batch
+from kvsift.engine.memory_plan import Sizes, chunked_to_fit, footprint
+from kvsift.engine.validate import document_policy
+from kvsift.eviction.mode import Mode
+from kvsift.eviction.policy import Policy
+from kvsift.io.units import size
+from kvsift.models.free_memory import free_bytes
+from kvsift.models.loading import Checkpoint
+from kvsift.models.prompts import Prompts
+from kvsift.models.running import input_device
 
 
 def chunked_if_need_be(checkpoint: Checkpoint, model: Any, policy: Policy, tokens: int) -> Mode:

@@ -11,10 +11,10 @@ from typer import Argument, Option, Typer
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import progress, say, write
-from kvsift.disk import cache_folder, held, require_folder
 from kvsift.errors import KvsiftError
 from kvsift.gate.corpus import Corpus
 from kvsift.gate.recipe import KINDS, Recipe, checked_layers
+from kvsift.io.disk import cache_folder, held, require_folder
 
 app = Typer(help="Train and inspect PartRep's gates.", rich_markup_mode=None)
 
@@ -60,18 +60,18 @@ def train(
 
     import torch
 
-    from kvsift.gate import file, shelf
+    from kvsift.gate import file, registry
     from kvsift.gate.splits import split_corpus
     from kvsift.gate.training import Training
-    from kvsift.hf.support import Context
-    from kvsift.workers import open_workers
+    from kvsift.models.support import Context
+    from kvsift.workers.local import open_workers
 
     loading = {"revision": revision, "adapter": adapter, "quantize": quantize}
     checkpoint = shared.open_checkpoint(model, device=device, dtype=dtype, evicts=False, **loading)
     layers = checked_layers([int(n) for n in layer.split(",")] if layer else [], checkpoint.config)
     settings = hashlib.sha256(f"{model} {loading} {corpus} {recipe} {layers}".encode()).hexdigest()
-    name = f"{shelf.slug(model)}-{settings[:8]}"
-    target = output or shelf.own_gates() / f"{name}.safetensors"
+    name = f"{registry.slug(model)}-{settings[:8]}"
+    target = output or registry.own_gates() / f"{name}.safetensors"
     if target.suffix != ".safetensors" or target.is_dir():
         target /= file.FILE_NAME
     if target.exists():

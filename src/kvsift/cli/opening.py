@@ -11,13 +11,13 @@ from kvsift.cli import options as shared
 from kvsift.cli.checks import check_method, check_policy, check_prompt
 from kvsift.cli.fitting import chunked_if_need_be, document_cut_by
 from kvsift.cli.terminal import layer_progress, say
-from kvsift.hf.chunks import chunk_stops
-from kvsift.hf.identity import Identity
-from kvsift.hf.loading import Checkpoint
-from kvsift.hf.prompts import Prompts, user_message
-from kvsift.hf.replay import REPLAY_TOKENS
-from kvsift.hf.tuning import decoder_layers
-from kvsift.keep.mode import Mode
+from kvsift.engine.chunks import chunk_stops
+from kvsift.engine.replay import REPLAY_TOKENS
+from kvsift.eviction.mode import Mode
+from kvsift.models.identity import Identity
+from kvsift.models.loading import Checkpoint
+from kvsift.models.prompts import Prompts, user_message
+from kvsift.models.tuning import decoder_layers
 from kvsift.reader.document import Document, restored, saved_plan
 from kvsift.reader.plan import Plan
 from kvsift.reader.reader import Reader

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from kvsift.errors import KvsiftError
-from kvsift.keep.mode import Mode
+from kvsift.eviction.mode import Mode
 from kvsift.repeat.connectors import NAMED
 from kvsift.repeat.methods import METHODS, SELECTORS, WINDOWS, Method, parse_method
 
 if TYPE_CHECKING:
-    from kvsift.hf.loading import Checkpoint
+    from kvsift.models.loading import Checkpoint
 
 Model = Annotated[str, Option(help="A name on the Hugging Face Hub, or a folder.")]
 ModelIfNeeded = Annotated[
@@ -102,7 +102,7 @@ def scorers_here() -> Iterator[None]:
 
 
 def open_checkpoint(name: str, **options: Any) -> "Checkpoint":
-    from kvsift.hf.loading import Checkpoint, quieten
+    from kvsift.models.loading import Checkpoint, quieten
 
     quieten(progress_bars=sys.stderr.isatty())
     return Checkpoint.open(name, **options)

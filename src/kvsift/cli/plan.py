@@ -8,10 +8,10 @@ from typer import Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import aligned, inert, write
+from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS
 from kvsift.errors import KvsiftError, require_count
-from kvsift.keep.mode import DEFAULT_CHUNK, Mode
-from kvsift.reader.settings import DEFAULT_MAX_NEW_TOKENS
-from kvsift.units import size
+from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
+from kvsift.io.units import size
 
 
 def plan(
@@ -38,9 +38,9 @@ def plan(
     import torch
 
     from kvsift.cli.checks import check_policy
-    from kvsift.hf.footprint import Sizes, footprint, weight_bytes
-    from kvsift.hf.support import Context
-    from kvsift.keep.policy import Policy
+    from kvsift.engine.memory_plan import Sizes, footprint, weight_bytes
+    from kvsift.eviction.policy import Policy
+    from kvsift.models.support import Context
     from kvsift.reader.plan import Plan
 
     with shared.scorers_here():

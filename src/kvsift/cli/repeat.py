@@ -8,7 +8,7 @@ from typer import Argument, Option
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import say, write
 from kvsift.errors import KvsiftError, require_choice
-from kvsift.text_files import name_of, read_text
+from kvsift.io.text_files import name_of, read_text
 
 _FILE_HELP = "A prompt as text, messages as .json, or - for standard input."
 _FORMS = ("text", "messages", "template")
@@ -52,8 +52,8 @@ def repeat(
     body = _parsed(text, name_of(file)) if messages else None
 
     from kvsift.cli.checks import check_method, check_prompt
-    from kvsift.hf.doors import unwrap
-    from kvsift.hf.prompts import Prompts, user_message
+    from kvsift.integrations.transformers.generate_hooks import unwrap
+    from kvsift.models.prompts import Prompts, user_message
     from kvsift.repeat.repeater import Repeater
     from kvsift.repeat.rewrite import rewritten, text_method, turn_of, with_text
 

@@ -11,10 +11,10 @@ from typer import Option
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import say
 from kvsift.errors import KvsiftError, require_extra
-from kvsift.keep.budget import Budget
-from kvsift.keep.mode import Mode
+from kvsift.eviction.budget import Budget
+from kvsift.eviction.mode import Mode
+from kvsift.io.units import size
 from kvsift.repeat.methods import parse_method
-from kvsift.units import size
 
 _CACHE_HELP = "All requests' keys and values together, as 2GiB. By default, half the free memory."
 _REUSE_HELP = "Cut a document apart from its question, and keep it for the next."
@@ -58,9 +58,9 @@ def serve(
     import uvicorn
 
     from kvsift.cli import opening
-    from kvsift.hf.doors import unwrap
-    from kvsift.hf.free_memory import free_bytes
-    from kvsift.hf.running import input_device
+    from kvsift.integrations.transformers.generate_hooks import unwrap
+    from kvsift.models.free_memory import free_bytes
+    from kvsift.models.running import input_device
     from kvsift.serve.app import build_app
     from kvsift.serve.settings import Defaults, Limits
 

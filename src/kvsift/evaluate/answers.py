@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvsift.engine.batch import Batch, Follow
+from kvsift.engine.detokenizer import Detokenizer
+from kvsift.engine.sampling_params import SamplingParams
 from kvsift.evaluate.example import Example
-from kvsift.hf.batch import Batch, Follow
-from kvsift.hf.generating import stop_tokens
-from kvsift.hf.prompts import Prompts
+from kvsift.models.generating import stop_tokens
+from kvsift.models.prompts import Prompts
 from kvsift.reader.answering import until_stopped
 from kvsift.reader.decode import beam_search, token_by_token
-from kvsift.reader.settings import Settings
-from kvsift.reader.text_stream import TextStream
 
 FIDELITY_TOKENS = 64
 
@@ -53,8 +53,8 @@ class Answers:
         if beams > 1:
             steps = beam_search(batch, logits, beams, count, stops)
         else:
-            steps = token_by_token(batch, logits, Settings(), count)
-        streams = [TextStream(tokenizer, None) for _ in logits]
+            steps = token_by_token(batch, logits, SamplingParams(), count)
+        streams = [Detokenizer(tokenizer, None) for _ in logits]
         self.tokens = until_stopped(steps, streams, stops)
         self.texts = [stream.end() for stream in streams]
 

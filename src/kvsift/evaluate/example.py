@@ -5,8 +5,8 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 
-from kvsift.cache.row import common_length
-from kvsift.hf.prompts import Content, Prompts, Turn
+from kvsift.cache.sequence import common_length
+from kvsift.models.prompts import Content, Prompts, Turn
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.hf.batch import SiftedBatch, empty_batch
-from kvsift.hf.drafts import Prompt
-from kvsift.hf.prompts import Message, Prompts
-from kvsift.hf.shared import Sharing
-from kvsift.hf.watch import Wanted
-from kvsift.keep.graphkv import GraphKV
-from kvsift.keep.policy import Policy
+from kvsift.engine.batch import SiftedBatch, empty_batch
+from kvsift.engine.prompt import Prompt
+from kvsift.engine.shared_prefill import Sharing
+from kvsift.eviction.graphkv import GraphKV
+from kvsift.eviction.policy import Policy
+from kvsift.models.capture import CaptureSpec
+from kvsift.models.prompts import Message, Prompts
 from kvsift.repeat.methods import PartRep
 from kvsift.repeat.pieces import Piece, Splitter
 from kvsift.repeat.repeater import Repeater
@@ -64,8 +64,8 @@ def explain(
             batch.cache, Sharing([scorer], repeater.selector.wanted)
         )
         if batch.context.can_resume(len(layout.stem), len(ids)):
-            reading.look(layout.stem, Wanted())
-        repeated = repeater.rewrite(layout, reading.look).positions
+            reading.prefill_start(layout.stem, CaptureSpec())
+        repeated = repeater.rewrite(layout, reading.prefill_start).positions
         (full, *rows), _ = reading.cut([Prompt(ids, each) for each in policies])
     kept, *by_round = ([own.entries().positions.long().cpu() for own in r.layers] for r in rows)
     plotted = full.layers[at[0]].entries()

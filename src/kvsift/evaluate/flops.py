@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from kvsift.hf.footprint import configured_windows
-from kvsift.hf.watch import text_layers
+from kvsift.engine.memory_plan import configured_windows
+from kvsift.models.capture import text_layers
 
 
 class Flops:

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from kvsift.disk import require_folder, write_whole
 from kvsift.errors import KvsiftError
+from kvsift.io.disk import require_folder, write_whole
 
 FORMAT = 1
 PAGE, RESULTS, EXAMPLES = "report.html", "results.csv", "examples.csv"

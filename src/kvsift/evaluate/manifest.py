@@ -11,9 +11,9 @@ from kvsift.evaluate.folder import RunFolder
 from kvsift.evaluate.settings import Setting
 from kvsift.evaluate.sweep import Conditions
 from kvsift.evaluate.tasks.catalogue import Tasks
-from kvsift.hf.identity import Identity
-from kvsift.hf.loading import Checkpoint
-from kvsift.workers import Description
+from kvsift.models.identity import Identity
+from kvsift.models.loading import Checkpoint
+from kvsift.workers.local import Description
 
 
 class Manifest:

@@ -3,18 +3,18 @@
 import dataclasses
 from pathlib import Path
 
+from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.evaluate.settings import Setting
-from kvsift.hf.drafts import Look, Prompt
-from kvsift.hf.loading import Checkpoint
-from kvsift.hf.prompts import Prompts
-from kvsift.hf.running import input_device
-from kvsift.hf.support import Context
+from kvsift.models.loading import Checkpoint
+from kvsift.models.prompts import Prompts
+from kvsift.models.running import input_device
+from kvsift.models.support import Context
 from kvsift.repeat.layout import Layout, Planner
 from kvsift.repeat.methods import Method, PartRep
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.rewrite import rewritten
 from kvsift.repeat.selectors import Scores, Selector
-from kvsift.workers import Loaded
+from kvsift.workers.local import Loaded
 
 
 class Borrowed(Repeater):
@@ -26,7 +26,9 @@ class Borrowed(Repeater):
         )
         self.model, self.selector, self.picker = own.model, None, picker
 
-    def rewrite(self, layout: Layout, look: Look, earlier: Scores | None = None) -> Rewritten:
+    def rewrite(
+        self, layout: Layout, prefill_start: PrefillStart, earlier: Scores | None = None
+    ) -> Rewritten:
         result = rewritten(self.picker, layout.turn.text, raw=False)
         return dataclasses.replace(result, prompt=Prompt(layout.turn.encode(result.parts)))
 

@@ -11,7 +11,7 @@ from kvsift.evaluate.settings import Setting
 from kvsift.evaluate.sweep import Conditions, sweep_example
 from kvsift.evaluate.tasks.catalogue import Tasks
 from kvsift.evaluate.timing import TIMED_TOKENS, time_settings
-from kvsift.workers import Loaded, Progress, Workers
+from kvsift.workers.local import Loaded, Progress, Workers
 
 _SHOWN_CHARACTERS = 600
 

@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import product
 
 from kvsift.errors import KvsiftError
-from kvsift.keep.budget import DEFAULT_BUDGET
-from kvsift.keep.mode import PLAIN, Mode
-from kvsift.keep.policy import DEFAULT_POLICY
+from kvsift.eviction.budget import DEFAULT_BUDGET
+from kvsift.eviction.mode import PLAIN, Mode
+from kvsift.eviction.policy import DEFAULT_POLICY
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import PartRep, parse_method
 

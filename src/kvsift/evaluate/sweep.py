@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvsift.engine.batch import Batch, SiftedBatch
 from kvsift.errors import KvsiftError
 from kvsift.evaluate import metrics
 from kvsift.evaluate.answers import Answers, Reference
@@ -19,9 +20,8 @@ from kvsift.evaluate.prefill_cost import prefill_flops
 from kvsift.evaluate.repeaters import repeater_of
 from kvsift.evaluate.settings import FULL, Setting
 from kvsift.evaluate.trial import Posed, RefusedError, Together, Trial
-from kvsift.hf.batch import Batch, SiftedBatch
-from kvsift.hf.running import running
-from kvsift.workers import Loaded
+from kvsift.models.running import running
+from kvsift.workers.local import Loaded
 
 Outcome = dict[str, Any]
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
+from kvsift.engine.sampling_params import SamplingParams
 from kvsift.errors import KvsiftError
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import OUT_OF_MEMORY
 from kvsift.evaluate.settings import Setting
 from kvsift.evaluate.sweep import Conditions, trials_of
-from kvsift.hf.running import input_device
+from kvsift.models.running import input_device
 from kvsift.reader.decode import token_by_token
-from kvsift.reader.settings import Settings
-from kvsift.workers import Loaded
+from kvsift.workers.local import Loaded
 
 TIMED_TOKENS = 32
 
@@ -33,7 +33,7 @@ def time_settings(
         batch = trial.new_batch(loaded.model)
         with batch.open():
             started = time.perf_counter()
-            steps = token_by_token(batch, trial.read_alone(batch), Settings(), TIMED_TOKENS)
+            steps = token_by_token(batch, trial.read_alone(batch), SamplingParams(), TIMED_TOKENS)
             next(steps)
             first = time.perf_counter()
             return first - started, len(list(steps)) / (time.perf_counter() - first)

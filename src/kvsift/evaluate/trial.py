@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.cache.row import Row
+from kvsift.cache.sequence import Row
+from kvsift.engine.batch import Batch, SiftedBatch, empty_batch
+from kvsift.engine.prompt import PrefillStart, Prompt
+from kvsift.engine.replay import replay_size
+from kvsift.engine.shared_prefill import SharedReading, Sharing
 from kvsift.errors import KvsiftError
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import Setting
-from kvsift.hf.batch import Batch, SiftedBatch, empty_batch
-from kvsift.hf.cache import Cache
-from kvsift.hf.drafts import Look, Prompt
-from kvsift.hf.replay import replay_size
-from kvsift.hf.shared import SharedReading, Sharing
-from kvsift.hf.watch import Wanted
-from kvsift.keep.policy import Policy
-from kvsift.keep.scorer import Scorer
-from kvsift.keep.scorers import H2O, Trail
+from kvsift.eviction.policy import Policy
+from kvsift.eviction.scorer import Scorer
+from kvsift.eviction.scorers import H2O, Trail
+from kvsift.integrations.transformers.cache import Cache
+from kvsift.models.capture import CaptureSpec
 from kvsift.reader.plan import Plan
 from kvsift.repeat.layout import Layout
 from kvsift.repeat.methods import FullH2O, FullTrail
@@ -116,10 +116,10 @@ class Trial:
         assert isinstance(batch, SiftedBatch)
         return batch.cache
 
-    def prompt(self, look: Look, earlier: Scores | None = None) -> Prompt:
+    def prompt(self, prefill_start: PrefillStart, earlier: Scores | None = None) -> Prompt:
         planner = self.repeater.planner
         try:
-            self.rewritten = self.repeater.rewrite(self.layout, look, earlier)
+            self.rewritten = self.repeater.rewrite(self.layout, prefill_start, earlier)
             prompt = self.rewritten.prompt
             answer = self.example.longest_answer(planner.prompts)
             planner.context.require_fits(len(prompt.ids) + answer - 1)
@@ -139,14 +139,16 @@ class Trial:
         """As the reader would. Returns [1, vocabulary] logits."""
         earlier: Scores | None = None
 
-        def opening(look: Look) -> Prompt:
+        def opening(prefill_start: PrefillStart) -> Prompt:
             nonlocal earlier
-            earlier = self.repeater.score_opening(look, self.opening)
+            earlier = self.repeater.score_opening(prefill_start, self.opening)
             return Prompt.document(self.opening)
 
         if self.opening:
             batch.read([opening])
-        return batch.read([lambda look: self.under_its_policy(self.prompt(look, earlier))])
+        return batch.read(
+            [lambda prefill_start: self.under_its_policy(self.prompt(prefill_start, earlier))]
+        )
 
 
 class Together:
@@ -161,14 +163,14 @@ class Together:
         layout = next((t.layout for t in trials if t.layout.head != t.layout.plain), None)
         with self._engine.reading():
             if layout and layout.stem:
-                self._reading.look(layout.stem, Wanted())
+                self._reading.prefill_start(layout.stem, CaptureSpec())
             for _, same in groupby(trials, lambda trial: trial.repeater):
                 self._settle_prompts(list(same))
 
     def _settle_prompts(self, trials: list[Trial]) -> None:
         """A repetition is chosen once for all its policies."""
         try:
-            prompt = trials[0].prompt(self._reading.look)
+            prompt = trials[0].prompt(self._reading.prefill_start)
         except RefusedError as error:
             self.refused |= dict.fromkeys(trials, error)
             return
@@ -213,9 +215,9 @@ def _scorers(trials: Sequence[Trial]) -> list[Scorer]:
     return [scorer for trial in trials if (scorer := scorer_of(trial.setting.plan)) is not None]
 
 
-def _wanted(trials: Sequence[Trial]) -> Wanted:
+def _wanted(trials: Sequence[Trial]) -> CaptureSpec:
     each = [trial.repeater.selector.wanted for trial in trials if trial.repeater.selector]
-    return Wanted(
+    return CaptureSpec(
         layers=tuple(sorted({layer for wanted in each for layer in wanted.layers})),
         losses=any(wanted.losses for wanted in each),
         attention=any(wanted.attention for wanted in each),

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kvsift.engine.stock import Stock
 from kvsift.errors import KvsiftError
 from kvsift.gate.shards import Labelled, intact, write_tensors
-from kvsift.hf.stock import Stock
-from kvsift.hf.watch import Wanted
-from kvsift.workers import Loaded, Progress, Workers
+from kvsift.models.capture import CaptureSpec
+from kvsift.workers.local import Loaded, Progress, Workers
 
 
 def collect(
@@ -32,7 +32,7 @@ def collect(
     jobs = (
         (
             [ids.tolist() for ids in shard.shard.sequences()],
-            Wanted(layers=tuple(missing[shard]), losses=not intact(shard.path("losses"))),
+            CaptureSpec(layers=tuple(missing[shard]), losses=not intact(shard.path("losses"))),
         )
         for shard in waiting
     )
@@ -51,7 +51,7 @@ def _missing(shard: Labelled, layers: list[int]) -> list[int]:
 
 
 def label(
-    loaded: Loaded, sequences: list[list[int]], wanted: Wanted
+    loaded: Loaded, sequences: list[list[int]], wanted: CaptureSpec
 ) -> tuple[dict[int, Tensor], Tensor | None]:
     """[tokens, width] states for each layer, and [tokens] losses."""
     stock = Stock(loaded.model)

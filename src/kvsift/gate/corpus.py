@@ -8,9 +8,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from kvsift import rows
 from kvsift.errors import KvsiftError
-from kvsift.text_files import streamed_text
+from kvsift.io import rows
+from kvsift.io.text_files import streamed_text
 
 _IN_FOLDERS = (*rows.JSON_LINES, ".parquet", ".txt", ".text", ".md", ".rst")
 _TABLES = (".json", ".csv", ".tsv")

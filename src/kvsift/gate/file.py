@@ -11,8 +11,8 @@ from torch import Tensor
 from kvsift.errors import KvsiftError, first_line
 from kvsift.gate.network import GateNetwork
 from kvsift.gate.recipe import KINDS
-from kvsift.hf.identity import Identity
-from kvsift.tensor_file import Kind
+from kvsift.io.tensor_file import Kind
+from kvsift.models.identity import Identity
 
 GATE = Kind("gate", "kvsift_gate", format=1)
 FILE_NAME = "gate.safetensors"

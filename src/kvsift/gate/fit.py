@@ -14,7 +14,7 @@ from torch import Tensor
 from kvsift.gate.network import GateNetwork
 from kvsift.gate.recipe import BATCH_TOKENS, LEARNING_RATE, PATIENCE, Recipe
 from kvsift.gate.shards import Labelled, intact, write_tensors
-from kvsift.workers import Progress
+from kvsift.workers.local import Progress
 
 _SHUFFLED_SHARDS = 8
 

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from kvsift.disk import write_whole
+from kvsift.io.disk import write_whole
 from kvsift.repeat.methods import share_of
 
 _HEADER = {"kvsift_shard": "1"}

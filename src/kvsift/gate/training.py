@@ -13,7 +13,7 @@ from kvsift.gate.recall import Recall, by_gate, by_rarity, chance
 from kvsift.gate.recipe import Recipe
 from kvsift.gate.shards import Labelled
 from kvsift.gate.splits import Split
-from kvsift.workers import Progress, Workers
+from kvsift.workers.local import Progress, Workers
 
 _CURVE_DIVISORS = (8, 4, 2)
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvsift.hf.batch import Batch
-from kvsift.hf.drafts import Look, Prompt
-from kvsift.hf.generating import stop_tokens
+from kvsift.engine.batch import Batch
+from kvsift.engine.detokenizer import Detokenizer
+from kvsift.engine.prompt import PrefillStart, Prompt
+from kvsift.engine.sampling_params import SamplingParams
+from kvsift.models.generating import stop_tokens
 from kvsift.reader.answer import Answer
 from kvsift.reader.decode import beam_search, token_by_token
-from kvsift.reader.settings import Settings
-from kvsift.reader.text_stream import TextStream
 from kvsift.repeat.layout import Layout
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.selectors import Scores
@@ -31,13 +31,17 @@ class Request:
     """Its tokens, where the question is known apart from the text."""
     rewritten: Rewritten | None = None
 
-    def __call__(self, look: Look) -> Prompt:
-        self.rewritten = self.repeater.rewrite(self.layout, look, self.earlier)
+    def __call__(self, prefill_start: PrefillStart) -> Prompt:
+        self.rewritten = self.repeater.rewrite(self.layout, prefill_start, self.earlier)
         return dataclasses.replace(self.rewritten.prompt, question=self.question)
 
 
 def answer(
-    batch: Batch, tokenizer: Any, requests: Sequence[Request], settings: Settings, on_text: OnText
+    batch: Batch,
+    tokenizer: Any,
+    requests: Sequence[Request],
+    settings: SamplingParams,
+    on_text: OnText,
 ) -> list[Answer]:
     def room_after(lengths: list[int]) -> int:
         count, context = settings.max_new_tokens, batch.context
@@ -57,7 +61,7 @@ def answer(
         steps = beam_search(batch, logits, beams, count, stops)
     else:
         steps = token_by_token(batch, logits, settings, count)
-    streams = [TextStream(tokenizer, on_text) for _ in requests]
+    streams = [Detokenizer(tokenizer, on_text) for _ in requests]
     generated = until_stopped(steps, streams, stops)
 
     warmup, warmup_steps = batch.warmup()
@@ -84,7 +88,7 @@ def answer(
 
 
 def until_stopped(
-    steps: Iterator[list[int]], streams: list[TextStream], stops: list[int]
+    steps: Iterator[list[int]], streams: list[Detokenizer], stops: list[int]
 ) -> list[list[int]]:
     """Each row's tokens, up to its first stop."""
     generated: list[list[int]] = [[] for _ in streams]

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING, Unpack
 
-from kvsift.hf.batch import Batch
-from kvsift.hf.cache import Stats
-from kvsift.hf.prompts import Message, Prompts, user_message
+from kvsift.engine.batch import Batch
+from kvsift.engine.sampling_params import Options
+from kvsift.integrations.transformers.cache import Stats
+from kvsift.io.texts import require_text
+from kvsift.models.prompts import Message, Prompts, user_message
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText
-from kvsift.reader.settings import Options
 from kvsift.repeat.selectors import Scores
-from kvsift.texts import require_text
 
 if TYPE_CHECKING:
     from kvsift.reader.reader import Reader

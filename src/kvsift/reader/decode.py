@@ -7,9 +7,9 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from kvsift.hf.batch import Batch
-from kvsift.reader.choose import Chooser
-from kvsift.reader.settings import Settings
+from kvsift.engine.batch import Batch
+from kvsift.engine.sampler import Chooser
+from kvsift.engine.sampling_params import SamplingParams
 
 
 def _steps_ahead(device: torch.device) -> int:
@@ -31,7 +31,7 @@ def _send_to_host(tokens: Tensor) -> Callable[[], list[int]]:
 
 
 def token_by_token(
-    batch: Batch, logits: Tensor, settings: Settings, count: int
+    batch: Batch, logits: Tensor, settings: SamplingParams, count: int
 ) -> Iterator[list[int]]:
     """From the prompts' [rows, vocabulary] logits, yield each row's next token `count` times."""
     choose = Chooser(settings, len(logits), logits.device)

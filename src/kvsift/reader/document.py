@@ -6,20 +6,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from kvsift.engine.batch import Batch, SiftedBatch
+from kvsift.engine.sampling_params import Options
 from kvsift.errors import KvsiftError
-from kvsift.hf.batch import Batch, SiftedBatch
-from kvsift.hf.cache import Stats
-from kvsift.hf.fingerprint import Fingerprint
-from kvsift.hf.prompts import Prompts
-from kvsift.hf.running import input_device, running
-from kvsift.keep.names import built_in_policy, policy_text
-from kvsift.keep.policy import PolicyLike
+from kvsift.eviction.names import built_in_policy, policy_text
+from kvsift.eviction.policy import PolicyLike
+from kvsift.integrations.transformers.cache import Stats
+from kvsift.models.fingerprint import Fingerprint
+from kvsift.models.prompts import Prompts
+from kvsift.models.running import input_device, running
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText
 from kvsift.reader.chat import Chat
 from kvsift.reader.plan import Plan
 from kvsift.reader.saved import Saved
-from kvsift.reader.settings import Options
 from kvsift.repeat.methods import Method
 from kvsift.repeat.selectors import Scores
 

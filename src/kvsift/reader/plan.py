@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 
 from kvsift.errors import KvsiftError
-from kvsift.keep.budget import DEFAULT_BUDGET
-from kvsift.keep.mode import PLAIN, Mode
-from kvsift.keep.policy import DEFAULT_POLICY, Policy, PolicyLike
+from kvsift.eviction.budget import DEFAULT_BUDGET
+from kvsift.eviction.mode import PLAIN, Mode
+from kvsift.eviction.policy import DEFAULT_POLICY, Policy, PolicyLike
 from kvsift.repeat.methods import Echo, FullH2O, Lingua, Method, PartRep, Summary, parse_method
 
 

@@ -4,18 +4,18 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, Unpack
 
-from kvsift.hf.batch import Batch, empty_batch
-from kvsift.hf.drafts import Look, Prompt
-from kvsift.hf.prompts import Prompts, Turn, user_message
-from kvsift.hf.warm_up import warm_up
-from kvsift.keep.mode import Mode
-from kvsift.keep.policy import PolicyLike
+from kvsift.engine.batch import Batch, empty_batch
+from kvsift.engine.prompt import PrefillStart, Prompt
+from kvsift.engine.sampling_params import Options, SamplingParams
+from kvsift.engine.warm_up import warm_up
+from kvsift.eviction.mode import Mode
+from kvsift.eviction.policy import PolicyLike
+from kvsift.models.prompts import Prompts, Turn, user_message
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Request, answer
 from kvsift.reader.chat import Chat, message_of
 from kvsift.reader.document import Document
 from kvsift.reader.plan import Plan
-from kvsift.reader.settings import Options, Settings
 from kvsift.repeat.methods import Method
 from kvsift.repeat.repeater import Repeater
 from kvsift.repeat.selectors import Scores
@@ -87,8 +87,8 @@ class Reader:
         batch.context.require_fits(len(ids))
         scores: list[Scores | None] = []
 
-        def draft(look: Look) -> Prompt:
-            scores.append(self._repeater.score_opening(look, ids))
+        def draft(prefill_start: PrefillStart) -> Prompt:
+            scores.append(self._repeater.score_opening(prefill_start, ids))
             return Prompt.document(ids)
 
         with batch.open():
@@ -121,7 +121,7 @@ class Reader:
     def _answer(
         self, batch: Batch, requests: Sequence[Request], options: Options, on_text: OnText = None
     ) -> list[Answer]:
-        settings = Settings.of(options)
+        settings = SamplingParams.of(options)
         if not requests:
             return []
         with batch.open():

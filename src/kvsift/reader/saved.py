@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.cache.lanes import Lanes, Pool
-from kvsift.cache.row import Row
-from kvsift.disk import require_folder
+from kvsift.cache.packed import PackedKV, Pool
+from kvsift.cache.sequence import Row
 from kvsift.errors import KvsiftError
-from kvsift.hf.fingerprint import Fingerprint
-from kvsift.keep.mode import Mode
+from kvsift.eviction.mode import Mode
+from kvsift.io.disk import require_folder
+from kvsift.io.tensor_file import Kind
+from kvsift.models.fingerprint import Fingerprint
 from kvsift.repeat.selectors import Scores
-from kvsift.tensor_file import Kind
 
 DOCUMENT = Kind("saved document", "kvsift_document", format=1)
 
@@ -103,12 +103,12 @@ def require_writable(path: Path) -> None:
 
 
 def _row(description: dict[str, Any], tensors: dict[str, Tensor]) -> Row:
-    def lanes(index: int) -> Lanes:
+    def lanes(index: int) -> PackedKV:
         pool = Pool(*(tensors[f"{name}.{index}"] for name in Pool._fields))
         counts = tuple(tensors[f"counts.{index}"].tolist())
         if min(counts) < 1 or any(len(part) != sum(counts) for part in pool):
             raise ValueError(f"layer {index} does not hold what it counts")
-        return Lanes(pool, tuple(accumulate(counts[:-1], initial=0)), counts)
+        return PackedKV(pool, tuple(accumulate(counts[:-1], initial=0)), counts)
 
     ids, layers = tensors["ids"].tolist(), range(description["layers"])
     replayed = tuple(tensors[f"replayed.{n}"] for n in layers if "replayed.0" in tensors)

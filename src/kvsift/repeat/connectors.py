@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from kvsift.errors import KvsiftError, require_choice
-from kvsift.texts import Markup, require_text
+from kvsift.io.texts import Markup, require_text
 
 BLANK_LINE = "\n\n"
 _CUE = "Pay attention to these key tokens: "

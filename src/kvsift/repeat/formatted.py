@@ -3,9 +3,9 @@
 import re
 import uuid
 
-from kvsift.cache.row import common_length
-from kvsift.hf.prompts import Content, Prompts, Turn
-from kvsift.texts import Markup
+from kvsift.cache.sequence import common_length
+from kvsift.io.texts import Markup
+from kvsift.models.prompts import Content, Prompts, Turn
 
 
 def turn_within(prompts: Prompts, ids: list[int]) -> Turn | None:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from kvsift.cache.row import common_length
-from kvsift.hf.prompts import Prompts, Turn
-from kvsift.hf.support import Context, ContextError
+from kvsift.cache.sequence import common_length
+from kvsift.models.prompts import Prompts, Turn
+from kvsift.models.support import Context, ContextError
 from kvsift.repeat.connectors import BLANK_LINE, Connector
 from kvsift.repeat.methods import (
     Full,

@@ -8,10 +8,10 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from kvsift.errors import require_extra
-from kvsift.hf.loading import Checkpoint
-from kvsift.hf.running import running
-from kvsift.hf.seam import CACHE_ARGUMENT
-from kvsift.hf.support import Context
+from kvsift.models.loading import Checkpoint
+from kvsift.models.runner import CACHE_ARGUMENT
+from kvsift.models.running import running
+from kvsift.models.support import Context
 
 _SEGMENT = 200  # LLMLingua's default.
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
-from kvsift.option_text import build
+from kvsift.io.option_text import build
 from kvsift.repeat.connectors import Connector
 
 DEFAULT_TAU = 0.15

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.errors import KvsiftError
-from kvsift.hf.drafts import Look, Prompt
-from kvsift.hf.generating import continuation, stop_tokens
-from kvsift.hf.prompts import Prompts
-from kvsift.hf.running import input_device
-from kvsift.hf.support import Context
-from kvsift.keep.mode import PLAIN, Mode
-from kvsift.keep.policy import Policy
-from kvsift.keep.scorers import H2O, Trail
+from kvsift.eviction.mode import PLAIN, Mode
+from kvsift.eviction.policy import Policy
+from kvsift.eviction.scorers import H2O, Trail
+from kvsift.models.generating import continuation, stop_tokens
+from kvsift.models.prompts import Prompts
+from kvsift.models.running import input_device
+from kvsift.models.support import Context
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.repeat.layout import Layout, Planner
 from kvsift.repeat.lingua import Compressor
@@ -56,11 +56,15 @@ class Repeater:
         if isinstance(method, Lingua):
             self.compress = Compressor(method.compressor, input_device(model))
 
-    def score_opening(self, look: Look, ids: list[int]) -> Scores | None:
+    def score_opening(self, prefill_start: PrefillStart, ids: list[int]) -> Scores | None:
         """For a document that is read before its question, and so before its repetition."""
-        return self.selector.scores(look, ids, 0, None, last=True) if self.selector else None
+        return (
+            self.selector.scores(prefill_start, ids, 0, None, last=True) if self.selector else None
+        )
 
-    def rewrite(self, layout: Layout, look: Look, earlier: Scores | None = None) -> Rewritten:
+    def rewrite(
+        self, layout: Layout, prefill_start: PrefillStart, earlier: Scores | None = None
+    ) -> Rewritten:
         method, planner, turn = self._method, self.planner, layout.turn
         if isinstance(method, LinguaOfFull):
             words = planner.prompts.words_of(turn.text)
@@ -69,7 +73,7 @@ class Repeater:
             return Rewritten((short,), Prompt(turn.encode(short)), 0)
         if isinstance(method, PartRep):
             selection = planner.selection(layout, method.window)
-            picked = self._picked(method, selection, layout, look, earlier)
+            picked = self._picked(method, selection, layout, prefill_start, earlier)
             repeated, positions = selection.text(picked), selection.positions(picked)
         else:
             repeated, positions = self._repeated(layout), []
@@ -100,13 +104,13 @@ class Repeater:
         method: PartRep,
         selection: Selection,
         layout: Layout,
-        look: Look,
+        prefill_start: PrefillStart,
         earlier: Scores | None,
     ) -> Sequence[int]:
         planner = self.planner
         if not (selection.tokens and self.selector):
             return []
-        scores = self.selector.scores(look, layout.head, layout.start, earlier)
+        scores = self.selector.scores(prefill_start, layout.head, layout.start, earlier)
         picked = selection.best(scores.values.tolist(), method.tau)
         cap, limit = planner.cap(method, selection), planner.context.length
 

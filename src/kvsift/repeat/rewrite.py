@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, overload
 
+from kvsift.engine.batch import SiftedBatch, empty_batch
+from kvsift.engine.stock import Stock
 from kvsift.errors import KvsiftError
-from kvsift.hf.batch import SiftedBatch, empty_batch
-from kvsift.hf.doors import opened, unwrap
-from kvsift.hf.prompts import Message, Prompts, Turn, last_user_turn
-from kvsift.hf.stock import Stock
-from kvsift.hf.watch import Seen, Wanted
-from kvsift.keep.policy import Policy
+from kvsift.eviction.policy import Policy
+from kvsift.integrations.transformers.generate_hooks import opened, unwrap
+from kvsift.models.capture import Activations, CaptureSpec
+from kvsift.models.prompts import Message, Prompts, Turn, last_user_turn
 from kvsift.repeat.methods import Method, PartRep, parse_method
 from kvsift.repeat.repeater import Repeater, Rewritten
 
@@ -66,15 +66,17 @@ def rewritten(repeater: Repeater, prompt: str | list[Message], raw: bool) -> Rew
     stock = Stock(model)
     layout = repeater.planner.lay_out(turn_of(repeater.planner.prompts, prompt, raw))
 
-    def look(ids: list[int], wanted: Wanted, reuse: int = 0, last: bool = False) -> Seen:
+    def prefill_start(
+        ids: list[int], wanted: CaptureSpec, reuse: int = 0, last: bool = False
+    ) -> Activations:
         # Through the seam, attention is summed in blocks.
         batch = wanted.attention and empty_batch(model, Policy.of("full", 1), False, False)
         if isinstance(batch, SiftedBatch):
             with opened(model) as engine:
-                return engine.look(batch.cache, ids, wanted)
+                return engine.prefill_start(batch.cache, ids, wanted)
         return stock.glance(ids, wanted)
 
-    return repeater.rewrite(layout, look)
+    return repeater.rewrite(layout, prefill_start)
 
 
 def _as_message(text: str) -> Message:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvsift.engine.prompt import PrefillStart
 from kvsift.errors import KvsiftError
-from kvsift.gate import shelf
+from kvsift.gate import registry
 from kvsift.gate.file import Gate, load
-from kvsift.hf.drafts import Look
-from kvsift.hf.identity import Identity
-from kvsift.hf.watch import Seen, Wanted
+from kvsift.models.capture import Activations, CaptureSpec
+from kvsift.models.identity import Identity
 from kvsift.repeat.methods import PartRep
 
 
@@ -32,7 +32,7 @@ def gate_for(method: PartRep, model: Identity) -> Gate | None:
         named = load(str(method.gate))
         named.require_fits(model)
         return named
-    gate = shelf.find(model) if method.selector in (None, "gate") else None
+    gate = registry.find(model) if method.selector in (None, "gate") else None
     if gate is None and method.selector == "gate":
         raise KvsiftError(f"No gate fits {model.name}. {_how_to_train(model)}")
     return gate
@@ -57,21 +57,26 @@ class Selector:
         self._name = method.selector or ("gate" if self.gate else "surprisal")
         self.label = self.gate.checksum if self.gate else self._name
         """Selectors of one label can go on from each other's scores."""
-        self.wanted = Wanted(
+        self.wanted = CaptureSpec(
             layers=(self.gate.layer,) if self.gate else (),
             losses=self._name in ("surprisal", "low-loss"),
             attention=self._name == "attention",
         )
 
     def scores(
-        self, look: Look, ids: list[int], start: int, earlier: Scores | None, last: bool = False
+        self,
+        prefill_start: PrefillStart,
+        ids: list[int],
+        start: int,
+        earlier: Scores | None,
+        last: bool = False,
     ) -> Scores:
         """Score `ids` from `start` on. `earlier` has the scores of the tokens already cached."""
         if self._name == "random":
             return self._random(ids)
         # A token's loss comes from the one before it, so that one must pass too.
         reuse = len(earlier.values) if earlier else max(0, start - 1)
-        seen = look(ids, self.wanted, min(reuse, len(ids) - 1), last)
+        seen = prefill_start(ids, self.wanted, min(reuse, len(ids) - 1), last)
         if earlier is None or seen.first != len(earlier.values):
             earlier = Scores(torch.zeros(seen.first))
         if seen.attention is not None:
@@ -85,7 +90,7 @@ class Selector:
         seed = zlib.crc32(f"{self._seed} {ids}".encode())
         return Scores(torch.rand(len(ids), generator=torch.Generator().manual_seed(seed)))
 
-    def _of_passed(self, seen: Seen, ids: list[int], earlier: Scores) -> Tensor:
+    def _of_passed(self, seen: Activations, ids: list[int], earlier: Scores) -> Tensor:
         if self.gate is not None:
             states = seen.states[self.gate.layer]
             # The gate never saw a first token's state, which is huge, and would sway the others'.

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from kvsift.disk import write_whole
 from kvsift.evaluate.folder import EXAMPLES, PAGE, RESULTS, Record, RunFolder
+from kvsift.io.disk import write_whole
 from kvsift.report import tables
 from kvsift.report.csv_files import examples_csv, results_csv
 from kvsift.report.html import page

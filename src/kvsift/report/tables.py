@@ -6,9 +6,9 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from kvsift.evaluate.folder import OUT_OF_MEMORY
+from kvsift.io.units import size
 from kvsift.report.intervals import Estimate
 from kvsift.report.summary import Line, Summary
-from kvsift.units import size
 
 _UNSURE = "Too close to tell from"
 

@@ -5,13 +5,13 @@ import logging
 import torch
 from torch import Tensor
 
-from kvsift.cache.row import Row
-from kvsift.cache.store import Store
+from kvsift.cache.manager import Store
+from kvsift.cache.sequence import Row
+from kvsift.engine.batch import SiftedBatch
+from kvsift.engine.prefix_cache import PrefixCache
 from kvsift.errors import KvsiftError
-from kvsift.hf.batch import SiftedBatch
 from kvsift.serve.job import Job
 from kvsift.serve.protocol import ApiError
-from kvsift.serve.shelf import Shelf
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -24,7 +24,7 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 class Decoding:
-    def __init__(self, batch: SiftedBatch, shelf: Shelf) -> None:
+    def __init__(self, batch: SiftedBatch, shelf: PrefixCache) -> None:
         """`batch` is empty, and stays open."""
         self.jobs: list[Job] = []
         self._batch, self._shelf = batch, shelf

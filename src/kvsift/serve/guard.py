@@ -7,9 +7,9 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kvsift.io.units import size
 from kvsift.serve.metrics import Metrics
 from kvsift.serve.protocol import ApiError
-from kvsift.units import size
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 

@@ -6,19 +6,20 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
-from kvsift.cache.row import common_length
-from kvsift.cache.slots import PAGE
-from kvsift.cache.store import RUNWAY_STEPS
+from kvsift.cache.block_pool import PAGE
+from kvsift.cache.manager import RUNWAY_STEPS
+from kvsift.cache.sequence import common_length
+from kvsift.engine.batch import SiftedBatch, empty_batch
+from kvsift.engine.prompt import Prompt
+from kvsift.engine.validate import validate_policy
 from kvsift.errors import KvsiftError
-from kvsift.hf.batch import SiftedBatch, empty_batch
-from kvsift.hf.cache import Cache
-from kvsift.hf.drafts import Prompt
-from kvsift.hf.generating import stop_tokens
-from kvsift.hf.prompts import Prompts, Turn, last_user_turn
-from kvsift.hf.running import input_device
-from kvsift.hf.suits import require_suits
-from kvsift.hf.support import ContextError
-from kvsift.keep.policy import Policy
+from kvsift.eviction.policy import Policy
+from kvsift.integrations.transformers.cache import Cache
+from kvsift.io.units import size
+from kvsift.models.generating import stop_tokens
+from kvsift.models.prompts import Prompts, Turn, last_user_turn
+from kvsift.models.running import input_device
+from kvsift.models.support import ContextError
 from kvsift.reader.answering import Request
 from kvsift.reader.plan import Plan
 from kvsift.repeat.connectors import BLANK_LINE
@@ -30,7 +31,6 @@ from kvsift.serve.job import Event, Job
 from kvsift.serve.protocol import MOST_CHOICES, ApiError, ChatRequest, CompletionRequest
 from kvsift.serve.settings import Defaults, Limits
 from kvsift.serve.writer import Writer
-from kvsift.units import size
 
 SHORTEST_DOCUMENT = 256
 _COMPLETION_TOKENS = 16  # OpenAI's default.
@@ -67,7 +67,7 @@ class Intake:
     ) -> list[Job]:
         try:
             plan = self._defaults.overridden(asked.policy, asked.budget, asked.repeat)
-            require_suits(plan.policy, self._model.config, self._empty._shapes)
+            validate_policy(plan.policy, self._model.config, self._empty._shapes)
             most, turns = self._most_tokens(asked), self._turns(asked, plan)
             repeater = self._repeater(plan.method)
         except KvsiftError as error:

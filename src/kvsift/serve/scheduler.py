@@ -5,16 +5,16 @@ import time
 from collections import deque
 from functools import partial
 
-from kvsift.hf.batch import SiftedBatch
-from kvsift.hf.drafts import Prompt
-from kvsift.hf.running import running
+from kvsift.engine.batch import SiftedBatch
+from kvsift.engine.prefix_cache import PrefixCache
+from kvsift.engine.prompt import Prompt
+from kvsift.models.running import running
 from kvsift.serve.decoding import Decoding, as_api_error
 from kvsift.serve.intake import SHORTEST_DOCUMENT, Intake, bytes_to_answer
 from kvsift.serve.job import Job
 from kvsift.serve.metrics import Metrics
 from kvsift.serve.protocol import ApiError
 from kvsift.serve.settings import Limits
-from kvsift.serve.shelf import Shelf
 
 _SHORTEST_SPELL = 0.02  # Seconds of reading between two decode steps.
 
@@ -26,7 +26,7 @@ class _CancelledError(Exception):
 class Scheduler:
     def __init__(self, intake: Intake, limits: Limits, metrics: Metrics) -> None:
         self._intake, self._limits, self._metrics = intake, limits, metrics
-        self._batch, self._shelf = SiftedBatch(intake.new_cache()), Shelf()
+        self._batch, self._shelf = SiftedBatch(intake.new_cache()), PrefixCache()
         self._decoding = Decoding(self._batch, self._shelf)
         context = self._batch.context
         # transformers chooses such a model's rotation by the longest row of a batch.

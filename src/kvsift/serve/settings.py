@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 
 from kvsift.errors import KvsiftError, require_count
-from kvsift.keep.budget import Budget
-from kvsift.keep.names import built_in_policy, policy_text
-from kvsift.keep.policy import DEFAULT_POLICY
-from kvsift.keep.scorer import Scorer
+from kvsift.eviction.budget import Budget
+from kvsift.eviction.names import built_in_policy, policy_text
+from kvsift.eviction.policy import DEFAULT_POLICY
+from kvsift.eviction.scorer import Scorer
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import Lingua, Method, PartRep, Summary, parse_method
 

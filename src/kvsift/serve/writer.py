@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.reader.choose import Chooser
-from kvsift.reader.settings import Settings
-from kvsift.reader.text_stream import TextStream
+from kvsift.engine.detokenizer import Detokenizer
+from kvsift.engine.sampler import Chooser
+from kvsift.engine.sampling_params import SamplingParams
 from kvsift.serve.protocol import Generation
 
 _SMALLEST_TOP_P = 1e-9  # OpenAI's 0 means the likeliest token alone.
@@ -38,7 +38,7 @@ class Writer:
     def __init__(
         self, asked: Generation, choice: int, tokenizer: Any, ends: list[int], device: torch.device
     ) -> None:
-        settings = Settings(
+        settings = SamplingParams(
             temperature=asked.temperature,
             top_k=asked.top_k,
             top_p=None if asked.top_p == 1 else max(asked.top_p, _SMALLEST_TOP_P),
@@ -48,7 +48,7 @@ class Writer:
         self.finish_reason: str | None = None
         self._asked, self._ends = asked, ends
         self._choose = Chooser(settings, 1, device)
-        self._stream, self._stop = TextStream(tokenizer, None), StopText(asked.stop)
+        self._stream, self._stop = Detokenizer(tokenizer, None), StopText(asked.stop)
         self._counts: Counter[int] = Counter()
         self._sent = 0
 

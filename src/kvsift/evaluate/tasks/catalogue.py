@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvsift import rows
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import listed
 from kvsift.evaluate.tasks import continuation, exams, longbench, names, needles, own, ruler
 from kvsift.evaluate.tasks.source import Source
-from kvsift.option_text import build
+from kvsift.io import rows
+from kvsift.io.option_text import build
 
 Tasks = dict[str, list[Example]]
 

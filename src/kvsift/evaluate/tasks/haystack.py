@@ -12,7 +12,7 @@ from itertools import cycle, islice
 from kvsift.errors import KvsiftError, require_count
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.tasks.source import DataSet, Source, converted, text
-from kvsift.text_files import read_text
+from kvsift.io.text_files import read_text
 
 DEFAULT_LENGTH = 4096
 NOISE = "The river is wide. The hill is steep. The road is long. On we walk. Out and home again."

@@ -7,12 +7,12 @@ import urllib.request
 import zipfile
 from typing import Any
 
-from kvsift import rows
-from kvsift.disk import cache_folder, require_folder, write_whole
 from kvsift.errors import KvsiftError, first_line, require_count
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.tasks.source import DataSet, Source, converted, text, texts
-from kvsift.text_files import read_text
+from kvsift.io import rows
+from kvsift.io.disk import cache_folder, require_folder, write_whole
+from kvsift.io.text_files import read_text
 
 REPOSITORY = "THUDM/LongBench"
 _COMMIT = "2e00731f8d0b"

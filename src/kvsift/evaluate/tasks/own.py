@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kvsift import rows
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.metrics import FOR_OWN_DATA
 from kvsift.evaluate.tasks.source import Source, text
 from kvsift.evaluate.tasks.spreadsheet import in_spreadsheet
-from kvsift.text_files import read_text
+from kvsift.io import rows
+from kvsift.io.text_files import read_text
 
 SUFFIXES = (*rows.JSON_LINES, ".json", ".csv", ".tsv", ".txt", ".parquet")
 _NAMES = {

@@ -8,10 +8,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvsift import rows
 from kvsift.errors import KvsiftError, first_line
 from kvsift.evaluate.example import Example
-from kvsift.hf.prompts import Prompts
+from kvsift.io import rows
+from kvsift.models.prompts import Prompts
 
 T = TypeVar("T")
 

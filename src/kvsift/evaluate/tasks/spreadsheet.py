@@ -7,8 +7,8 @@ from itertools import zip_longest
 from pathlib import Path
 
 from kvsift.errors import KvsiftError
-from kvsift.rows import Rows
-from kvsift.text_files import streamed_text
+from kvsift.io.rows import Rows
+from kvsift.io.text_files import streamed_text
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 30

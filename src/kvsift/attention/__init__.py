@@ -1,0 +1,1 @@
+"""Attention over the KV cache: one backend interface, with torch, Triton and C++ behind it."""

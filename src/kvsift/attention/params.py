@@ -1,0 +1,44 @@
+"""How one layer attends: its scale, sliding window, soft cap and sinks."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvsift.cache.dense import HOLE
+
+
+class AttentionParams(NamedTuple):
+    scale: float
+    window: int | None = None
+    """A query sees this many positions, its own included."""
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    """[query heads]: logits that take a share of the softmax and have no value."""
+    holes: bool = False
+    """Whether some of the keys are holes, which nothing sees."""
+
+    @property
+    def fusable(self) -> bool:
+        """Whether torch's fused attention can compute it."""
+        return self.softcap is None and self.sinks is None
+
+    def visible(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        """The two broadcast against each other."""
+        visible = key_positions <= query_positions
+        if self.window is not None:
+            visible = visible & (key_positions > query_positions - self.window)
+        return visible & (key_positions != HOLE) if self.holes else visible
+
+    def capped(self, logits: Tensor) -> Tensor:
+        """Scaled logits -> float32, under the soft cap."""
+        logits = logits.float()
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+
+    def softmax(self, logits: Tensor, in_place: bool = False) -> Tensor:
+        """[..., heads, group, queries, keys], masked -> weights of the same shape."""
+        if self.sinks is None:
+            # In place, a block of a prompt's weights stays in the processor's cache.
+            return torch.softmax(logits, dim=-1, out=logits if in_place else None)
+        sinks = self.sinks.float().view(*logits.shape[-4:-2], 1, 1)
+        return logits.softmax(dim=-1) * torch.sigmoid(logits.logsumexp(-1, keepdim=True) - sinks)

@@ -1,0 +1,65 @@
+"""Where a prompt is cut on its way, and the model's outputs for its parts made into one."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from kvsift.engine.prompt import Prompt
+from kvsift.eviction.policy import LONGEST_GUIDE, Policy
+from kvsift.eviction.scorer import QUESTION_TOKENS
+
+
+class Chunk(NamedTuple):
+    stop: int
+    guide: list[int]
+    """The end of the prompt, read after the chunk so that its queries score it."""
+
+
+def _tail(question: int | None, policy: Policy) -> int:
+    """The end of a prompt that no early chunk reaches into."""
+    asking = QUESTION_TOKENS if question is None else question
+    return max(1, policy.scorer.window if policy.scorer else 0, min(asking, LONGEST_GUIDE))
+
+
+def chunk_stops(first: int, tokens: int, question: int | None, policy: Policy) -> range:
+    size = policy.mode.chunk
+    return range(0) if size is None else range(first + size, tokens - _tail(question, policy), size)
+
+
+def early_chunks(prompt: Prompt, first: int, policy: Policy, budget: int) -> Iterator[Chunk]:
+    """Of the tokens from `first` on, every chunk but the last, which holds the whole question."""
+    watches = policy.scorer and policy.scorer.window and "replayed" not in policy.needs
+    guide = (
+        prompt.ids[-_tail(prompt.question, policy) :] if watches and prompt.question != 0 else []
+    )
+    for stop in chunk_stops(first, len(prompt.ids), prompt.question, policy):
+        yield Chunk(stop, guide if stop > budget else [])
+
+
+class Outputs:
+    """What a single call on the whole prompt would have given."""
+
+    def __init__(self, tokens: int, logits: int) -> None:
+        self._first_wanted = tokens - logits
+        self._logits: list[torch.Tensor] = []
+        self._states: list[list[torch.Tensor]] = []
+
+    def wanted(self, start: int, stop: int) -> int:
+        """How many logits of the tokens from `start` to `stop`."""
+        return max(0, stop - max(start, self._first_wanted))
+
+    def add(self, output: Any, start: int, stop: int, guide: int) -> None:
+        end = output.logits.shape[1] - guide
+        if wanted := self.wanted(start, stop):
+            self._logits.append(output.logits[:, end - wanted : end])
+        if output.hidden_states is not None:
+            self._states.append([state[:, : stop - start] for state in output.hidden_states])
+
+    def ending_with(self, last: Any) -> Any:
+        if self._logits:
+            last.logits = torch.cat([*self._logits, last.logits], dim=1)
+        if self._states:
+            layers = zip(*self._states, last.hidden_states, strict=True)
+            last.hidden_states = tuple(torch.cat(layer, dim=1) for layer in layers)
+        return last

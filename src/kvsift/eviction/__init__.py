@@ -1,0 +1,1 @@
+"""Which tokens to keep: scorers, policies, budgets and selection."""

@@ -1,0 +1,102 @@
+"""GraphKV (Li, Jin and Zhang, 2025; arXiv 2509.00388)."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from fractions import Fraction
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvsift.errors import KvsiftError, require_choice, require_count, require_number
+from kvsift.eviction.ranking import best_first, top
+from kvsift.eviction.scorer import Layer, Wrapper, as_scorer, checked_scores
+
+_VECTORS = {"q": "queries", "k": "keys", "v": "values"}
+_SIMILARITIES = ("kk", "qq", "qk", "kv", "vv")
+_SIGNALS: dict[str, Callable[[Tensor], Tensor]] = {
+    "decay": lambda cosine: 1 - cosine,
+    "enhance": lambda cosine: 1 + cosine,
+    "evict": torch.zeros_like,
+    "none": torch.ones_like,
+}
+_TOKENS_PER_NEIGHBOUR = 1000
+_COSINES_PER_BLOCK = 2**22  # With a fractional budget, sources x tokens is quadratic.
+
+
+@dataclass(frozen=True)
+class GraphKV(Wrapper):
+    """Discounts the tokens that resemble the best ones, so that what is kept is more varied."""
+
+    _: KW_ONLY
+    sources: float | int = 0.3
+    """How many top tokens send a signal: a float is a share of the budget, an int a count."""
+    neighbours: int | str = "adaptive"
+    """How many tokens each source reaches. "adaptive" is one per 1,000 tokens."""
+    max_neighbours: int = 8
+    """The cap on "adaptive"."""
+    rounds: int = 1
+    similarity: str = "kk"
+    """The source's vector, then the neighbour's: query, key or value."""
+    signal: str = "decay"
+    clip: bool = False
+    """Treat a negative cosine as 0. In the paper it turns the signal around."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.sources, int):
+            require_count("sources", self.sources, 1)
+        else:
+            require_number("sources", self.sources, 0, 1, above=True)
+        if isinstance(self.neighbours, str):
+            require_choice("neighbours setting", self.neighbours, ["adaptive"])
+        else:
+            require_count("neighbours", self.neighbours, 1)
+        require_count("max_neighbours", self.max_neighbours, 1)
+        require_count("rounds", self.rounds, 0)
+        require_choice("similarity", self.similarity, _SIMILARITIES)
+        require_choice("signal", self.signal, _SIGNALS)
+        if not isinstance(self.clip, bool):
+            raise KvsiftError(f"clip must be true or false, not {self.clip!r}.")
+        needs = as_scorer(self.base).needs
+        self._inherit(needs=(*needs, "queries") if "q" in self.similarity else needs)
+
+    def score(self, layer: Layer) -> Tensor:
+        scores = checked_scores(self.base, layer)
+        if self.rounds == 0 or self.signal == "none":
+            return scores
+        sources = best_first(scores, layer.candidates)[:, : self._source_count(layer.budget)]
+        # The graph is fixed, so rounds are a power. A hub of many sources can overflow float32.
+        return (scores * self._factors(layer, sources) ** self.rounds).nan_to_num()
+
+    def _source_count(self, budget: int) -> int:
+        if isinstance(self.sources, int):
+            return self.sources
+        return max(1, int(Fraction(str(self.sources)) * budget))
+
+    def _neighbour_count(self, tokens: int) -> int:
+        if isinstance(self.neighbours, int):
+            return self.neighbours
+        return max(1, min(self.max_neighbours, tokens // _TOKENS_PER_NEIGHBOUR))
+
+    def _factors(self, layer: Layer, sources: Tensor) -> Tensor:
+        """[heads, sources] indices -> [heads, tokens]: the product of each token's signals."""
+        heads, tokens = layer.candidates.shape
+        unit = {
+            letter: F.normalize(getattr(layer, _VECTORS[letter]).float(), dim=-1)
+            for letter in set(self.similarity)
+        }
+        senders, receivers = (unit[letter] for letter in self.similarity)
+        if senders.shape != receivers.shape:
+            raise KvsiftError(f"similarity={self.similarity} needs keys and values of one size.")
+        out_of_graph = torch.where(layer.candidates, 0.0, -torch.inf).float()[:, None]
+        factors = senders.new_ones(heads, tokens)
+        for block in sources.split(max(1, _COSINES_PER_BLOCK // (heads * tokens)), dim=1):
+            vectors = senders.take_along_dim(block[..., None], dim=1)
+            cosines = torch.baddbmm(out_of_graph, vectors, receivers.mT)  # [heads, block, tokens]
+            cosines.scatter_(2, block[..., None], -torch.inf)
+            edges, neighbours = top(cosines, self._neighbour_count(tokens))
+            # A small layer can have fewer candidates than sources or neighbours.
+            real = edges.isfinite() & layer.candidates.gather(1, block)[..., None]
+            signals = _SIGNALS[self.signal](edges.clamp(0 if self.clip else -1, 1)).where(real, 1)
+            factors.scatter_reduce_(1, neighbours.flatten(1), signals.flatten(1), "prod")
+        return factors

@@ -1,0 +1,89 @@
+"""The text that names a policy: `graphkv(rounds=2):snapkv(window=64)`."""
+
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable
+from importlib.metadata import entry_points
+
+from kvsift.errors import KvsiftError, first_line, require_choice
+from kvsift.eviction.graphkv import GraphKV
+from kvsift.eviction.scorer import Scorer, as_scorer
+from kvsift.eviction.scorers import BUILT_IN
+from kvsift.eviction.unequal import AdaKV, Global
+from kvsift.io.option_text import build
+
+ENTRY_POINT_GROUP = "kvsift.scorers"
+
+_OPTIONS = r"\s*(?:\((?P<options>[^()]*)\))?\s*"
+_WRAPPERS: dict[str, type[Scorer]] = {"graphkv": GraphKV, "ada": AdaKV, "global": Global}
+_WRAPPED = re.compile(
+    rf"\s*(?P<name>{'|'.join(_WRAPPERS)}){_OPTIONS}(?::(?P<base>.*))?", re.IGNORECASE
+)
+_SCORER = re.compile(rf"\s*(?P<name>[\w.:-]+){_OPTIONS}")
+
+
+def parse_policy(text: str) -> Scorer | None:
+    """Build the scorer that `text` names. `full` gives None."""
+    return _parsed(text, _find)
+
+
+def built_in_policy(text: str) -> Scorer | None:
+    """For text from a file or a request, which may not import anything."""
+
+    def find(name: str) -> object:
+        require_choice("policy", name.lower(), ["full", *BUILT_IN])
+        return BUILT_IN.get(name.lower())
+
+    return _parsed(text, find)
+
+
+def policy_text(scorer: Scorer | None) -> str | None:
+    """With every option spelled out. None for a scorer that is not built in."""
+    if scorer is None:
+        return "full"
+    name = {kind: name for name, kind in (BUILT_IN | _WRAPPERS).items()}.get(type(scorer))
+    if name is None:
+        return None
+    options = {n: getattr(scorer, n) for n in inspect.signature(type(scorer)).parameters}
+    base = options.pop("base", None)
+    text = name + (f"({','.join(f'{n}={v}' for n, v in options.items())})" if options else "")
+    if base is None:
+        return text
+    return (inner := policy_text(base)) and f"{text}:{inner}"
+
+
+def _parsed(text: str, find: Callable[[str], object]) -> Scorer | None:
+    if text.strip().lower() == "full":
+        return None
+    if wrapped := _WRAPPED.fullmatch(text):
+        name, base = wrapped["name"].lower(), wrapped["base"] and _parsed(wrapped["base"], find)
+        if not base:
+            raise KvsiftError(f"{name} needs a scorer to refine, as in '{name}:snapkv'.")
+        return build(name, _WRAPPERS[name], wrapped["options"], base=base)
+    plain = _SCORER.fullmatch(text)
+    if plain is None:
+        raise KvsiftError(
+            f"Cannot read the policy {text!r}. Write it as 'snapkv', 'graphkv:snapkv' or "
+            "'graphkv(rounds=2):snapkv(window=64,kernel=5)'."
+        )
+    name, source = plain["name"], find(plain["name"])
+    if isinstance(source, type) and issubclass(source, Scorer):
+        return build(name, source, plain["options"])
+    return build(name, lambda: as_scorer(source), plain["options"])
+
+
+def _find(name: str) -> object:
+    if name.lower() in BUILT_IN:
+        return BUILT_IN[name.lower()]
+    installed = entry_points(group=ENTRY_POINT_GROUP)
+    names = ["full", *BUILT_IN, *sorted(installed.names)]
+    module, colon, attribute = name.rpartition(":")
+    if name not in installed.names and not colon and "." not in name:
+        require_choice("policy", name, [known for known in names if known != name])
+    try:
+        return installed[name].load() if name in installed.names else pkgutil.resolve_name(name)
+    except Exception as error:  # Importing a user's module can raise anything.
+        if isinstance(error, ModuleNotFoundError) and error.name == module and attribute in names:
+            require_choice("policy", name, [f"{wrapper}:{attribute}" for wrapper in _WRAPPERS])
+        raise KvsiftError(f"Cannot load the scorer {name!r}: {first_line(error)}") from error

@@ -1,0 +1,121 @@
+"""A scorer with its budget."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kvsift.errors import KvsiftError, require_choice, require_count
+from kvsift.eviction.budget import Budget
+from kvsift.eviction.mode import PLAIN, Mode
+from kvsift.eviction.names import parse_policy
+from kvsift.eviction.scorer import NEEDS, Layer, Scorer, as_scorer
+
+PolicyLike = str | Scorer | Callable[[Layer], Tensor]
+
+DEFAULT_POLICY = "auto"
+
+LONGEST_GUIDE = 256
+"""How much of a question is read after each chunk."""
+_LONGEST_HEAD = 4  # Budgets or chunks. A layer is worked on at the length of its longest head.
+_SHORT_STRIDE, _LONGEST_STRIDE = 16, 256  # A cut costs a few decode steps.
+
+
+@dataclass(frozen=True)
+class Policy:
+    scorer: Scorer | None
+    """None evicts nothing."""
+    budget: Budget
+    mode: Mode = PLAIN
+
+    @classmethod
+    def of(cls, policy: PolicyLike, budget: int | float | str, mode: Mode = PLAIN) -> "Policy":
+        scorer = parse_policy(policy) if isinstance(policy, str) else as_scorer(policy)
+        if scorer is not None:
+            require_count("A scorer's window", scorer.window, 0)
+            require_count("A scorer's sinks", scorer.sinks, 0)
+            for need in scorer.needs:
+                require_choice("need", need, NEEDS)
+        parsed = cls(scorer, Budget.parse(budget), mode)
+        parsed._check_mode()
+        if parsed.budget.unit == "tokens":
+            parsed._require_room(int(parsed.budget.amount), "")
+        return parsed
+
+    @property
+    def least(self) -> int:
+        """The fewest tokens that a head may hold."""
+        return max(1, self.scorer.window + self.scorer.sinks) if self.scorer else 0
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return self.scorer.needs if self.scorer else ()
+
+    def _check_mode(self) -> None:
+        for name in {"hold", "renumber"}.intersection(self.mode.in_use):
+            if self.scorer is None or self.budget.unit == "fraction":
+                raise KvsiftError(
+                    f"{name} needs a policy that evicts, and a budget in tokens or bytes."
+                )
+        if "replayed" in self.needs and self.mode.hold:
+            raise KvsiftError("This policy replays the text at each cut, so it cannot hold.")
+
+    def check_bytes(self, bytes_per_token: int) -> None:
+        """A budget in bytes can be checked only against a model."""
+        if self.budget.unit == "bytes":
+            self._require_room(
+                self.budget.tokens(0, bytes_per_token),
+                f" ({int(self.budget.amount):,} bytes at {bytes_per_token:,} a token)",
+            )
+
+    def _require_room(self, tokens: int, origin: str) -> None:
+        if tokens < self.least:
+            raise KvsiftError(
+                f"The budget of {tokens} tokens{origin} is below the {self.least} that this policy "
+                "always keeps (its window and sinks). Raise the budget or shrink the window."
+            )
+        if tokens == self.least and self.mode.hold:
+            raise KvsiftError(
+                f"The budget of {tokens} tokens{origin} is just what this policy always keeps, "
+                "which leaves hold no room for an answer. Raise it."
+            )
+
+    def tokens(self, seen: int, bytes_per_token: int) -> int:
+        """Mean tokens per KV head to keep out of `seen`."""
+        if self.scorer is None:
+            return seen
+        budget = self.budget.tokens(seen, bytes_per_token) - self.stride(bytes_per_token)
+        # A fraction of a short prompt can fall below the window, through no fault of the setting.
+        return min(seen, max(self.least, budget))
+
+    def replays(self, seen: int, bytes_per_token: int) -> bool:
+        return "replayed" in self.needs and self.tokens(seen, bytes_per_token) < seen
+
+    def longest_head(self, budget: int, context: int | None) -> int:
+        """Left alone, one head can gather a dozen budgets over a long text."""
+        chunk, longest = self.mode.chunk, sys.maxsize
+        if chunk and self.scorer and self.scorer._rivalry and self.scorer._rivalry.across_layers:
+            longest = _LONGEST_HEAD * max(budget, chunk)
+        if self.mode.renumber and context:  # A head's first key is as far away as the head is long.
+            longest = min(longest, context - self.passing)
+        return longest
+
+    @property
+    def passing(self) -> int:
+        """The most tokens that follow what is kept, while a chunk is read."""
+        readings = 2 if "replayed" in self.needs else 1
+        return readings * ((self.mode.chunk or 0) + max(LONGEST_GUIDE, self.least))
+
+    def stride(self, bytes_per_token: int) -> int:
+        """The slots that each cut leaves free under `hold`, and so the steps between two cuts."""
+        if not self.mode.hold:
+            return 0
+        spare = self.budget.tokens(0, bytes_per_token) - self.least
+        return min(_LONGEST_STRIDE, max(spare // 8, min(_SHORT_STRIDE, (spare + 1) // 2)))
+
+    def next_cut(self, settled: int, bytes_per_token: int) -> int | None:
+        """The tokens seen when decoding has filled the budget, given those at the last cut."""
+        if not self.mode.hold:
+            return None
+        return max(self.budget.tokens(0, bytes_per_token), settled + self.stride(bytes_per_token))

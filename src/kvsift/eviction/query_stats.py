@@ -1,0 +1,78 @@
+"""What a scorer needs of a layer's queries, gathered while a prompt is read."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvsift.cache.rope import Rotary
+from kvsift.eviction.scorer import Forecast
+
+Observed = dict[str, Tensor]
+"""Its tensors are replaced and never written to, except `received` by the call that extends it."""
+
+PER_TOKEN = ("received", "queries", "replayed")
+
+_FORECAST_POSITIONS = 512
+_UNTYPICAL_TOKENS = 4  # A sequence's first queries are unlike all later ones.
+
+
+@dataclass(frozen=True)
+class Observer:
+    window: int = 0
+    needs: Collection[str] = ()
+
+    def watch(
+        self, known: Observed, queries: Tensor, held: int, first: int, rotary: Rotary | None
+    ) -> Observed:
+        """queries is [heads, group, new, dim], turned for the positions from `first` on.
+
+        They belong to the last of `held` slots.
+        """
+        heads, _, new, dim = queries.shape
+        observed = dict(known)
+
+        def extend(name: str, more: Tensor, start: Tensor) -> None:
+            observed[name] = torch.cat([known.get(name, start), more], dim=1)
+
+        if self.window:
+            recent = [known.get("window", queries[:, :, :0]), queries[:, :, -self.window :]]
+            observed["window"] = torch.cat(recent, dim=2)[:, :, -self.window :]
+        if "received" in self.needs:
+            zeros = queries.new_zeros(heads, held, dtype=torch.float32)
+            extend("received", zeros[:, :new], zeros[:, new:])
+        if "queries" in self.needs:
+            extend("queries", queries.mean(dim=1), queries.new_zeros(heads, held - new, dim))
+        if "forecast" in self.needs:
+            assert rotary is not None
+            observed["moments"] = known.get("moments", 0) + _moments(queries, first, rotary)
+        return observed
+
+
+def _moments(queries: Tensor, first: int, rotary: Rotary) -> Tensor:
+    """[heads, group, dim + 1, dim + 1]: the products of the unrotated queries, with a 1 appended.
+
+    So one matrix holds their count, their sum and the sum of their outer products.
+    """
+    positions = torch.arange(first, first + queries.shape[2], device=queries.device)
+    typical = slice(max(0, _UNTYPICAL_TOKENS - first), None)
+
+    def of_head(own: Tensor) -> Tensor:
+        plain = rotary.turned(own[:, typical], -positions[typical])
+        extended = torch.nn.functional.pad(plain, (0, 1), value=1)
+        return extended.mT @ extended
+
+    with torch.autocast(queries.device.type, enabled=False):
+        return torch.stack([of_head(own) for own in queries])
+
+
+def forecast(observed: Observed, following: int, scale: float, rotary: Rotary) -> Forecast:
+    """Of the queries at the positions from `following` on."""
+    moments = observed["moments"]
+    moments = moments / moments[..., -1:, -1:].clamp(min=1)
+    mean = moments[..., -1, :-1]
+    covariance = moments[..., :-1, :-1] - mean[..., None] * mean[..., None, :]
+    ahead = torch.arange(following, following + _FORECAST_POSITIONS, device=mean.device)
+    covariance = rotary.mean_turned(rotary.mean_turned(covariance, ahead).mT, ahead)
+    return Forecast(scale * rotary.mean_turned(mean, ahead), scale**2 * covariance)

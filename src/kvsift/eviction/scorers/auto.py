@@ -1,0 +1,13 @@
+"""The default: whichever of kvsift's own scorers suits the prompt."""
+
+from kvsift.eviction.scorers.recital import Recital
+from kvsift.eviction.scorers.trail import Trail
+
+
+class Auto(Trail):
+    """It takes no options, so that a later release may choose otherwise."""
+
+    _for_documents = Recital()
+
+    def __init__(self) -> None:
+        super().__init__()

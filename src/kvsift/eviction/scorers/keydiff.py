@@ -1,0 +1,20 @@
+"""KeyDiff (Park et al., 2025)."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvsift.eviction.scorer import QUESTION_TOKENS, Layer, Scorer
+
+
+@dataclass(frozen=True)
+class KeyDiff(Scorer):
+    """Keeps the keys that point furthest from their head's mean direction. Needs no queries."""
+
+    _later_window = QUESTION_TOKENS
+
+    def score(self, layer: Layer) -> Tensor:
+        unit = F.normalize(layer.keys.float(), dim=-1)
+        anchor = F.normalize(unit.sum(dim=1, keepdim=True), dim=-1)
+        return (1 - (unit * anchor).sum(dim=-1)).clamp(min=0)

@@ -1,0 +1,23 @@
+"""kvsift's own scorer, for a text whose questions are not known yet."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kvsift.errors import require_count
+from kvsift.eviction.scorer import Layer
+from kvsift.eviction.scorers.kvzip import KVzip
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recital(KVzip):
+    """KVzip's replay, with attention squared and summed: a key that many tokens need gains."""
+
+    window: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("window", self.window, 0)
+
+    def score(self, layer: Layer) -> Tensor:
+        return layer._replayed_squares

@@ -1,0 +1,40 @@
+"""Wrappers that let heads, or heads and layers, compete for one budget."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from kvsift.errors import require_number
+from kvsift.eviction.scorer import BudgetSharing, Layer, Wrapper, checked_scores
+
+
+@dataclass(frozen=True)
+class _Competing(Wrapper):
+    _: KW_ONLY
+    floor: float = 0
+    """The share of an equal budget, beyond the window and sinks, that each head is sure of."""
+    _across_layers: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        require_number("floor", self.floor, 0, 1)
+        self._inherit(_rivalry=BudgetSharing(self._across_layers, self.floor))
+
+    def score(self, layer: Layer) -> Tensor:
+        return checked_scores(self.base, layer)
+
+
+@dataclass(frozen=True)
+class AdaKV(_Competing):
+    """Ada-KV (Feng et al., 2024): a layer's heads share its budget by score."""
+
+    _: KW_ONLY
+    floor: float = 0.2
+    _across_layers = False
+
+
+@dataclass(frozen=True)
+class Global(_Competing):
+    """All heads of all layers share the whole budget by score."""
+
+    _across_layers = True

@@ -1,1 +1,0 @@
-"""Everything that knows how transformers works inside."""

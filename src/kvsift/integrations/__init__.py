@@ -1,0 +1,1 @@
+"""Adapters that run kvsift inside other libraries."""

@@ -1,0 +1,1 @@
+"""Eviction under a model's own `forward` and `generate`."""

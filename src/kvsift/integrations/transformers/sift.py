@@ -1,0 +1,62 @@
+"""Eviction under a model's own `generate`."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kvsift.errors import KvsiftError
+from kvsift.eviction.budget import DEFAULT_BUDGET
+from kvsift.eviction.mode import Mode
+from kvsift.eviction.policy import DEFAULT_POLICY, Policy, PolicyLike
+from kvsift.integrations.transformers.cache import Cache
+from kvsift.integrations.transformers.generate_hooks import opened
+from kvsift.models.runner import CACHE_ARGUMENT
+
+
+@contextmanager
+def sift(
+    model: Any,
+    policy: PolicyLike | Cache = DEFAULT_POLICY,
+    *,
+    budget: int | float | str | None = None,
+    compile: bool = False,
+    chunk: int | None = None,
+    hold: bool = False,
+    renumber: bool = False,
+    cache_bits: int | None = None,
+) -> Iterator[Cache]:
+    """Give a cache that is cut to `budget` at the end of each prompt.
+
+        with kvsift.sift(model, budget=512) as cache:
+            output = model.generate(**inputs, cache=cache)
+
+    `budget` is tokens per KV head (512 by default), a fraction of the prompt, or a size such as
+    "256MiB", for each sequence. In place of a policy, give an earlier block's cache to go on with
+    it. Calls without the cache run as they always do, and the block leaves the model as it was.
+
+    `chunk` also cuts after each so many tokens of a prompt, and `hold` while decoding. `renumber`
+    reads past the model's context. `cache_bits=8` stores what is kept in 8 bits.
+    """
+    mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
+    if isinstance(policy, Cache):
+        if budget is not None or compile or mode.in_use:
+            raise KvsiftError("A cache keeps the budget and the settings that it was made with.")
+        with opened(model):
+            yield policy
+        return
+    parsed = Policy.of(policy, DEFAULT_BUDGET if budget is None else budget, mode)
+    if "replayed" in parsed.needs:
+        raise KvsiftError(
+            "This policy asks the model to repeat the text, which takes a tokenizer. "
+            "Use a kvsift.Reader in place of sift."
+        )
+    with opened(model) as engine:
+        cache = engine.new_cache(parsed, compile)
+        reads = engine.reads
+        yield cache
+        if engine.reads == reads:
+            warnings.warn(
+                f"Nothing was evicted: pass the sift block's cache, as {CACHE_ARGUMENT}=cache.",
+                stacklevel=3,
+            )

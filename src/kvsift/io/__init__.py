@@ -1,0 +1,1 @@
+"""Reading users' files and text, and writing files atomically."""

@@ -1,0 +1,64 @@
+"""Rows from JSONL, Parquet or a Hub dataset, each with the place that an error should name."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from kvsift.errors import KvsiftError, first_line, require_extra
+from kvsift.io.text_files import streamed_text
+
+JSON_LINES = (".jsonl", ".ndjson")
+
+Rows = Iterator[tuple[str, Any]]
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def in_json_lines(path: Path) -> Rows:
+    with streamed_text(path) as lines:
+        yield from parsed_lines(lines, str(path))
+
+
+def parsed_lines(lines: Iterable[str], name: str) -> Rows:
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", first_line(error))
+            raise KvsiftError(f"{name}, line {number} is not JSON: {reason}.") from error
+        yield f"{name}, line {number}", row
+
+
+def in_parquet(path: Path, column: str | None = None) -> Rows:
+    """If the file has `column`, the others are not read."""
+    require_extra("Parquet", "data", "pyarrow")
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as table:
+            columns = [column] if column in table.schema_arrow.names else None
+            batches = table.iter_batches(batch_size=64, columns=columns)
+            yield from _numbered(chain.from_iterable(b.to_pylist() for b in batches), str(path))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise KvsiftError(f"Cannot read {path}: {first_line(error)}") from error
+
+
+def on_hub(name: str, subset: str | None, split: str, failure: str) -> Rows:
+    """Streamed. `failure` begins the message if they do not come."""
+    require_extra(f"{failure}: that", "data", "datasets")
+    import datasets
+
+    try:
+        yield from _numbered(datasets.load_dataset(name, subset, split=split, streaming=True), name)
+    except Exception as error:  # The Hub and each file format raise their own.
+        raise KvsiftError(f"{failure}: {first_line(error)}") from error
+
+
+def _numbered(rows: Iterable[Any], name: str) -> Rows:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, start=1))

@@ -1,0 +1,84 @@
+"""kvsift's own safetensors files: a versioned description in the header, under a checksum."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from kvsift.errors import KvsiftError, first_line
+from kvsift.io.disk import write_whole
+
+
+class Content(NamedTuple):
+    description: dict[str, Any]
+    tensors: dict[str, Tensor]
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Kind:
+    noun: str
+    key: str
+    """The header's entry for the description."""
+    format: int
+
+    def write(self, path: Path, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        text = json.dumps({"format": self.format} | description)
+        header = {self.key: text, "sha256": _checksum(text, tensors)}
+        write_whole(path, safetensors.torch.save(tensors, header))
+
+    def require_replaceable(self, path: Path) -> None:
+        """One may replace its own kind, but not, say, a model's weights."""
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                if self.key in (file.metadata() or {}):
+                    return
+        except (OSError, safetensors.SafetensorError):
+            pass
+        raise KvsiftError(
+            f"{path} exists and is not a {self.noun}. Remove it, or choose another --output."
+        )
+
+    @contextmanager
+    def reading(self, path: Path, source: object) -> Iterator[Content]:
+        """Whatever the block cannot make sense of is reported as damage to `source`."""
+        try:
+            yield self._read(path, source)
+        except KvsiftError:
+            raise
+        except Exception as error:  # safetensors, JSON and torch each raise their own.
+            raise KvsiftError(
+                f"The {self.noun} {source} is damaged, or not a {self.noun}: {first_line(error)}."
+            ) from error
+
+    def _read(self, path: Path, source: object) -> Content:
+        with safetensors.safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+            if self.key not in header:
+                raise KvsiftError(f"{source} is a safetensors file, but not a kvsift {self.noun}.")
+            description = json.loads(header[self.key])
+            if description["format"] > self.format:
+                raise KvsiftError(
+                    f"The {self.noun} {source} is in format {description['format']}, and this "
+                    f"kvsift reads up to {self.format}. Upgrade kvsift."
+                )
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if header["sha256"] != _checksum(header[self.key], tensors):
+            raise ValueError("its checksum does not match")
+        return Content(description, tensors, header["sha256"])
+
+
+def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(description.encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

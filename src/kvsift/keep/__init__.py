@@ -1,1 +1,0 @@
-"""Which tokens to keep: tensors in, indices out. Knows neither transformers nor the cache."""

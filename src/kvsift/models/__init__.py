@@ -1,0 +1,1 @@
+"""Loading, probing and running transformers models."""

@@ -1,0 +1,71 @@
+"""Telling one model from another, whatever its folder, precision or quantisation."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kvsift.models.running import input_device, running
+
+_SAMPLED_TOKENS = 16
+_SAMPLED_NUMBERS = 8
+_ROUNDING = 0.005  # Between unit vectors. Rounding to bfloat16 moves one by about 0.002.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    name: str
+    architecture: str
+    layers: int
+    width: int
+    tokenizer: str
+    """A digest of the vocabulary, without tokens added on top of it."""
+    embeddings: list[float] | None
+    """A sample, at unit length. None before the weights load."""
+
+    @classmethod
+    def of(cls, config: Any, tokenizer: Any, model: Any = None) -> "Identity":
+        text = config.get_text_config()
+        size = tokenizer.vocab_size
+        vocabulary = sorted((at, word) for word, at in tokenizer.get_vocab().items() if at < size)
+        return cls(
+            name=config.name_or_path or config.model_type,
+            architecture=text.model_type,
+            layers=text.num_hidden_layers,
+            width=text.hidden_size,
+            tokenizer=hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(),
+            embeddings=None if model is None else _sample(model, min(size, text.vocab_size)),
+        )
+
+    def difference(self, other: "Identity") -> str | None:
+        """What shows that `other` is another model, if anything does."""
+        for what in ("architecture", "layers", "width"):
+            if getattr(self, what) != getattr(other, what):
+                return f"{what} {getattr(self, what)}, not {getattr(other, what)}"
+        if self.tokenizer != other.tokenizer:
+            return "another tokenizer"
+        ours, theirs = self.embeddings, other.embeddings
+        if ours and theirs and (len(ours) != len(theirs) or math.dist(ours, theirs) > _ROUNDING):
+            return "other weights"
+        return None
+
+
+def _sample(model: Any, vocabulary: int) -> list[float]:
+    # Quantisers leave embeddings alone. The module is called, since its weight may be offloaded.
+    ids = [(2 * n + 1) * vocabulary // (2 * _SAMPLED_TOKENS) for n in range(_SAMPLED_TOKENS)]
+    with running(model):
+        rows = model.get_input_embeddings()(torch.tensor([ids], device=input_device(model)))
+    sample = rows[0, :, :_SAMPLED_NUMBERS].float().flatten()
+    return [round(number, 6) for number in (sample / sample.norm()).tolist()]
+
+
+def weights_digest(model: Any) -> str:
+    """Changes with any fine-tuning, adapter, precision or quantisation."""
+    digest = hashlib.sha256()
+    for name, weight in model.named_parameters():
+        start = [] if weight.is_meta else weight.detach().flatten()[:64].float().tolist()
+        digest.update(f"{name} {weight.dtype} {start}".encode())
+    return digest.hexdigest()

@@ -1,0 +1,158 @@
+"""Loading a model for the commands: first what is small and can be checked, then the weights."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub.utils.logging
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+from kvsift.errors import KvsiftError, first_line, installed, require_choice, require_extra
+from kvsift.models.support import require_decoder_only, require_supported
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+QUANTIZERS = ("8bit", "4bit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A model whose name, options and architecture have been checked."""
+
+    name: str
+    revision: str | None
+    adapter: str | None
+    quantize: str | None
+    device: torch.device | None
+    """None spreads the model over the GPUs."""
+    dtype: torch.dtype
+    config: Any
+    tokenizer: Any
+    asked: dict[str, str]
+    """The device and the dtype as given, since another machine settles "auto" for itself."""
+
+    @classmethod
+    def open(
+        cls,
+        name: str,
+        *,
+        revision: str | None = None,
+        adapter: str | None = None,
+        quantize: str | None = None,
+        device: str = "auto",
+        dtype: str = "auto",
+        evicts: bool = True,
+    ) -> "Checkpoint":
+        require_choice("dtype", dtype, ["auto", *DTYPES])
+        if quantize is not None:
+            require_choice("quantisation", quantize, QUANTIZERS)
+            require_extra("--quantize", "quantize", "bitsandbytes", "accelerate")
+        placement = _placement(device)
+        at = f" at revision {revision!r}" if revision else ""
+        with _loading("model", name, at):
+            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise KvsiftError(f"{name!r} is a {config.model_type}, not a causal language model.")
+        model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        require_decoder_only(config)
+        if evicts:
+            require_supported(config, model_class)
+        with _loading("tokenizer of", name, at):
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=False
+            )
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise KvsiftError(f"The model {name!r} has no tokenizer files.")
+        if adapter is not None:
+            require_extra("--adapter", "adapters", "peft")
+            from peft import PeftConfig
+
+            with _loading("adapter", adapter):
+                PeftConfig.from_pretrained(adapter)
+        # Most CPUs read a prompt several times slower in 16 bits.
+        on_cpu = placement is not None and placement.type == "cpu"
+        saved = torch.float32 if on_cpu else config.dtype or torch.float32
+        return cls(
+            name=name,
+            revision=revision,
+            adapter=adapter,
+            quantize=quantize,
+            device=placement,
+            dtype=DTYPES.get(dtype, saved),
+            config=config,
+            tokenizer=tokenizer,
+            asked={"device": device, "dtype": dtype},
+        )
+
+    @property
+    def commit(self) -> str | None:
+        """The revision that the Hub gave. None for a folder."""
+        if Path(self.name).exists():
+            return None
+        found = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        return Path(found).parent.name if isinstance(found, str) else None
+
+    def load(self) -> Any:
+        options: dict[str, Any] = {"revision": self.revision, "dtype": self.dtype}
+        if self.quantize is not None:
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_8bit=self.quantize == "8bit",
+                load_in_4bit=self.quantize == "4bit",
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_compute_dtype=self.dtype,
+            )
+        if installed("accelerate"):
+            options["device_map"] = self.device or "auto"
+        with _loading("weights of", self.name):
+            model: Any = AutoModelForCausalLM.from_pretrained(self.name, **options)
+            if "device_map" not in options:
+                model.to(self.device)
+        if self.adapter is not None:
+            from peft import PeftModel
+
+            with _loading("adapter", self.adapter):
+                model = PeftModel.from_pretrained(model, self.adapter)
+        return model.eval()
+
+
+def _placement(name: str) -> torch.device | None:
+    if name == "auto":
+        if torch.cuda.device_count() > 1 and installed("accelerate"):
+            return None
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except Exception as error:  # Each backend reports its absence in its own way.
+        reason = first_line(error).split(". ")[0]
+        raise KvsiftError(
+            f"Cannot use the device {name!r} ({reason}). Try auto, cpu or cuda."
+        ) from error
+    return device
+
+
+@contextmanager
+def _loading(what: str, name: str, at: str = "") -> Iterator[None]:
+    if name.startswith(("/", ".", os.sep)) and not Path(name).exists():
+        raise KvsiftError(f"Cannot load the {what} {name!r}: there is no such folder.")
+    try:
+        yield
+    except Exception as error:  # The Hub, JSON, safetensors and torch each raise their own.
+        reason = first_line(error)
+        if "couldn't connect" in reason:
+            reason = (
+                "it is not a folder, is not cached, and the Hub did not give it. Check the name."
+            )
+        raise KvsiftError(f"Cannot load the {what} {name!r}{at}: {reason}") from error
+
+
+def quieten(progress_bars: bool) -> None:
+    """Keep retries and bars off standard error. Warnings about the weights still show."""
+    huggingface_hub.utils.logging.set_verbosity_error()
+    if not progress_bars:
+        transformers.logging.disable_progress_bar()

@@ -1,0 +1,100 @@
+"""What a model's configuration says about it, before any weights are loaded."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from kvsift.errors import KvsiftError
+from kvsift.eviction.mode import Mode
+
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+class ContextError(KvsiftError):
+    """A prompt is too long for the model."""
+
+
+class CannotEvictError(KvsiftError):
+    """The model can still answer from its own cache."""
+
+
+def unsupported(config: Any, reason: str) -> KvsiftError:
+    return CannotEvictError(f"kvsift cannot evict from {config.model_type} models: {reason}.")
+
+
+def require_decoder_only(config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise KvsiftError(
+            f"kvsift cannot run {config.model_type} models: it has an encoder, and only "
+            "decoder-only models are supported."
+        )
+
+
+def require_supported(config: Any, model_class: type) -> None:
+    text = config.get_text_config()
+    other_layers = set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES
+    require_decoder_only(config)
+    if other_layers:
+        raise unsupported(config, f"it has {' and '.join(sorted(other_layers))} layers")
+    if getattr(model_class, "_is_stateful", False):
+        raise unsupported(config, "it keeps a recurrent state")
+    if getattr(text, "kv_lora_rank", None):
+        raise unsupported(config, "it caches latents, not the keys that attention sees")
+    if getattr(text, "num_kv_shared_layers", 0) or "reuse" in (
+        getattr(text, "kv_sharing_modes", None) or ()
+    ):
+        raise unsupported(config, "its layers share keys")
+    if getattr(text, "attention_chunk_size", None):
+        raise unsupported(config, "it has chunked_attention layers")
+    if not getattr(model_class, "_supports_attention_backend", False):
+        raise unsupported(config, "its attention bypasses transformers' attention interface")
+
+
+@dataclass(frozen=True)
+class Context:
+    """How far a model's positions reach."""
+
+    length: int | None
+    rope_switch: int | None
+    """LongRoPE (Phi-3) rotates a sequence longer than this differently, from its first token."""
+    rope_stretch: int | None
+    """Dynamic scaling rotates each call that ends past this by where it ends."""
+
+    @classmethod
+    def of(cls, config: Any) -> "Context":
+        text = config.get_text_config()
+        length = getattr(text, "max_position_embeddings", None)
+        rope = getattr(text, "rope_parameters", None) or {}
+        kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
+        stretch = length if kind == "dynamic" else None
+        if length and kind in ("yarn", "dynamic", "linear"):
+            length = max(length, int((original or length) * (rope.get("factor") or 1)))
+        return cls(length, original if kind == "longrope" else None, stretch)
+
+    def under(self, mode: Mode) -> "Context":
+        return dataclasses.replace(self, length=None) if mode.renumber else self
+
+    def require_fits(self, tokens: int, counted_all: bool = True) -> None:
+        if tokens == 0:
+            raise KvsiftError("The prompt has no tokens.")
+        if self.length is not None and tokens > self.length:
+            raise ContextError(
+                f"The prompt has {'' if counted_all else 'over '}{tokens:,} tokens, past the "
+                f"model's context of {self.length:,}. Shorten it, use a model with a longer one, "
+                "or read it with renumber."
+            )
+
+    def switches(self, shorter: int, longer: int) -> bool:
+        return self.rope_switch is not None and shorter <= self.rope_switch < longer
+
+    def can_resume(self, read: int, whole: int) -> bool:
+        """Whether reading a prompt in two calls rotates its keys as one call would."""
+        return not self.switches(read, whole) and whole <= (self.rope_stretch or whole)
+
+    def require_one_rotation(self, lengths: list[int], steps: int) -> None:
+        """transformers chooses one rotation for a whole batch, by its longest row."""
+        if min(lengths) < max(lengths) and self.switches(min(lengths), max(lengths) + steps):
+            raise KvsiftError(
+                f"This model's longrope rotation changes past {self.rope_switch:,} tokens, and the "
+                "rows of this batch would lie on both sides of that. Run them one at a time."
+            )

@@ -1,0 +1,96 @@
+"""Work that needs the loaded model, done in this process or spread over a Ray cluster."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeVar
+
+from kvsift.errors import KvsiftError, require_count, require_extra
+from kvsift.integrations.transformers.generate_hooks import unwrap
+from kvsift.models.identity import Identity, weights_digest
+from kvsift.models.loading import Checkpoint
+from kvsift.models.running import input_device
+
+T = TypeVar("T")
+
+Progress = Callable[[str, int, int], None]
+"""Called with what is being done, how much is done, and how much there is."""
+
+
+@dataclass
+class Loaded:
+    """What a worker keeps between jobs."""
+
+    model: Any
+    tokenizer: Any
+    kept: dict[object, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Loaded":
+        return cls(unwrap(checkpoint.load()), checkpoint.tokenizer)
+
+    def once(self, key: object, make: Callable[[], T]) -> T:
+        if key not in self.kept:
+            self.kept[key] = make()
+        return self.kept[key]
+
+
+@dataclass(frozen=True)
+class Description:
+    identity: Identity
+    weights: str
+    dtype: str
+    device: str
+
+
+class Workers(ABC):
+    @abstractmethod
+    def map(
+        self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]
+    ) -> Iterator[tuple[int, T]]:
+        """Yield each job's number and `function(loaded, *job)`, in any order."""
+
+    def call(self, function: Callable[..., T], *job: Any) -> T:
+        ((_, result),) = self.map(function, [job])
+        return result
+
+    def describe(self) -> Description:
+        return self.call(_describe)
+
+
+class ThisProcess(Workers):
+    def __init__(self, load: Callable[[], Loaded]) -> None:
+        self._load = cache(load)
+
+    def map(
+        self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]
+    ) -> Iterator[tuple[int, T]]:
+        return ((at, function(self._load(), *job)) for at, job in enumerate(jobs))
+
+
+def open_workers(
+    checkpoint: Checkpoint, ray: str | None, count: int | None
+) -> AbstractContextManager[Workers]:
+    """The weights load with the first job."""
+    if count is not None:
+        require_count("--workers", count, 1)
+    if ray is None:
+        if count is not None:
+            raise KvsiftError("--workers counts a Ray cluster's workers. Add --ray ADDRESS.")
+        return nullcontext(ThisProcess(lambda: Loaded.of(checkpoint)))
+    require_extra("--ray", "ray", "ray")
+    from kvsift.workers.cluster import connected
+
+    return connected(ray, checkpoint, count)
+
+
+def _describe(loaded: Loaded) -> Description:
+    model = loaded.model
+    return Description(
+        Identity.of(model.config, loaded.tokenizer, model),
+        weights_digest(model),
+        str(model.dtype).removeprefix("torch."),
+        input_device(model).type,
+    )
