@@ -1,4 +1,4 @@
-"""Decoding from unequal heads beside equal ones, at the same bytes."""
+"""Decoding from unequal heads beside equal ones, at the same budget."""
 
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from benchmarks.in_process import main, prose, timed_rounds
 from benchmarks.plan import BUDGET
 from benchmarks.records import Records
 from benchmarks.tables import Series, spread, table, verdict
-from kvsift.models.runner import CACHE_ARGUMENT
+from kvsift.models.attention_hook import CACHE_ARGUMENT
 
 EQUAL, UNEQUAL = "snapkv", ("ada:snapkv", "auto")
 STEPS = 32
@@ -32,13 +32,13 @@ def measure(
         for policy in (EQUAL, *UNEQUAL):
             with kvsift.sift(model, policy, budget=BUDGET, compile=compile) as cache:
                 model(ids, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
-            calls[policy], sizes[policy] = partial(decode, cache), cache.stats().cache_bytes
+            calls[policy], sizes[policy] = partial(decode, cache), cache.stats().kept_tokens[0]
             decode(cache)  # Pays the costs of first use.
             if cache.stats().compiled != compile:
                 raise RuntimeError("The decode step did not compile.")
         records += [
             {"policy": policy, "compiled": compile, "round": number}
-            | {"tokens_per_s": STEPS / seconds, "cache_bytes": sizes[policy]}
+            | {"tokens_per_s": STEPS / seconds, "kept_tokens": sizes[policy]}
             for policy, number, seconds in timed_rounds(calls, rounds)
         ]
     return records

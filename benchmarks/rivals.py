@@ -12,13 +12,13 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.records import ROOT
-from kvsift.cache.sequence import common_length
 from kvsift.evaluate import metrics
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import RunFolder
 from kvsift.evaluate.tasks import catalogue
 from kvsift.evaluate.tasks.source import Source
 from kvsift.io.disk import held
+from kvsift.io.token_ids import common_length
 from kvsift.models.prompts import Prompts
 from kvsift.models.support import Context
 

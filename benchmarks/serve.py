@@ -20,8 +20,8 @@ from benchmarks.plan import SMALL
 from benchmarks.records import ROOT, Records, load, save
 from benchmarks.tables import spread, table, verdict
 from kvsift.engine.memory_plan import Sizes
+from kvsift.engine.serving import bytes_to_answer
 from kvsift.eviction.policy import Policy
-from kvsift.serve.intake import bytes_to_answer
 
 PROMPT, ANSWER, BUDGET = 4000, 256, 256
 SOAK_REQUESTS, SOAK_BATCH, SOAK_PROMPT, SOAK_ANSWER = 200, 20, 400, 8

@@ -101,7 +101,7 @@ def test_the_long_suite_pairs_its_lengths_by_round():
 
 def test_unequal_heads_are_timed_at_the_same_bytes(model, tokenizer):
     records = heads.measure(model, tokenizer, tokens=700, rounds=1, compiled=False)
-    assert len({record["cache_bytes"] for record in records}) == 1
+    assert {record["kept_tokens"] for record in records} == {512}
     assert f"| {records[2]['tokens_per_s'] / records[0]['tokens_per_s']:.2f} |" in heads.report(
         records
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import kvsift
-from kvsift.models.runner import CACHE_ARGUMENT
+from kvsift.models.attention_hook import CACHE_ARGUMENT
 from support.models import tokens, using
 
 ROOT = Path(__file__).parents[1]

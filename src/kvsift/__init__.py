@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvsift.engine.stats import Stats as Stats
     from kvsift.errors import KvsiftError as KvsiftError
     from kvsift.eviction.graphkv import GraphKV as GraphKV
     from kvsift.eviction.scorer import Layer as Layer
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from kvsift.eviction.unequal import AdaKV as AdaKV
     from kvsift.eviction.unequal import Global as Global
     from kvsift.integrations.transformers.cache import Cache as Cache
-    from kvsift.integrations.transformers.cache import Stats as Stats
     from kvsift.integrations.transformers.sift import sift as sift
     from kvsift.reader.answer import Answer as Answer
     from kvsift.reader.chat import Chat as Chat
@@ -38,7 +38,8 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "errors": ("KvsiftError",),
-    "integrations.transformers.cache": ("Cache", "Stats"),
+    "integrations.transformers.cache": ("Cache",),
+    "engine.stats": ("Stats",),
     "integrations.transformers.sift": ("sift",),
     "eviction.graphkv": ("GraphKV",),
     "eviction.scorer": ("Layer", "Scorer"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,13 +13,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from kvsift.engine.batch import SiftedBatch, empty_batch
+from kvsift.engine.create import create_engine
+from kvsift.engine.engine import PrefillJob
+from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import PolicyLike
+from kvsift.integrations.transformers.cache import Cache, CacheState
+from kvsift.integrations.transformers.generate_hooks import hooked
+from kvsift.models.attention_hook import CACHE_ARGUMENT
 from kvsift.models.prompts import Prompts
-from kvsift.models.runner import CACHE_ARGUMENT
 from kvsift.reader.plan import Plan
 from kvsift.repeat.formatted import turn_within
 from kvsift.repeat.methods import Method, NoRepetition
@@ -51,8 +56,8 @@ class HarnessModel(HFLM):  # type: ignore[misc]
             raise KvsiftError("The kvsift model type takes no mixed_precision_dtype or tp_plan.")
         super().__init__(pretrained, **options)
         prompts = Prompts(self.tokenizer)
-        self._empty = empty_batch(self.model, plan.policy, False, plan.evicts, prompts)
-        self._repeater = Repeater(plan.method, self._empty.model, prompts, mode)
+        self._engine = create_engine(self.model, plan.policy, plan.evicts, prompts)
+        self._repeater = Repeater(plan.method, self._engine.model, prompts, mode)
 
     def _prompt(self, ids: list[int], prefill_start: PrefillStart) -> Prompt:
         planner = self._repeater.planner
@@ -84,24 +89,24 @@ class HarnessModel(HFLM):  # type: ignore[misc]
 
     def _scored(self, context: list[int], continuations: list[list[int]]) -> list[Scored]:
         """The context's last token is read after the cut, or its logits would have seen it all."""
-        batch, last = self._empty.fork(), context[-1:]
+        engine, last = self._engine, context[-1:]
 
         def all_but_the_last(prefill_start: PrefillStart) -> Prompt:
             prompt = self._prompt(context, prefill_start)
             last[:] = prompt.ids[-1:]
-            batch.context.require_fits(len(prompt.ids) + max(map(len, continuations)) - 1)
+            engine.context.require_fits(len(prompt.ids) + max(map(len, continuations)) - 1)
             return dataclasses.replace(prompt, ids=prompt.ids[:-1])
 
-        def alone(_: int, ids: list[int]) -> Tensor:
+        def alone(ids: list[int]) -> Tensor:
             return self._model_call(torch.tensor([ids], device=self.device))[0]
 
-        with batch.open():
-            if len(context) > 1:
-                batch.read([all_but_the_last])
-            follow = batch.follower() if len(context) > 1 else alone
-            # Choices of one token each all come from the same logits.
-            leads = dict.fromkeys(tuple(last + own[:-1]) for own in continuations)
-            logits = {lead: follow(0, list(lead)) for lead in leads}
+        follow: Callable[[list[int]], Tensor] = alone
+        if len(context) > 1:
+            ((sequence, _),) = engine.prefill([PrefillJob(all_but_the_last)])
+            follow = partial(engine.logits_after, sequence)
+        # Choices of one token each all come from the same logits.
+        leads = dict.fromkeys(tuple(last + own[:-1]) for own in continuations)
+        logits = {lead: follow(list(lead)) for lead in leads}
         return [_score(logits[tuple(last + own[:-1])], own) for own in continuations]
 
     def _model_generate(
@@ -110,18 +115,19 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         """context is [rows, tokens]. Returns that, followed by the new tokens."""
         real = options.pop("attention_mask", torch.ones_like(context)).bool()
         rows = [row[keep].tolist() for row, keep in zip(context, real, strict=True)]
-        batch = self._empty.fork()
-        with batch.open():
-            logits = batch.read([partial(self._prompt, ids) for ids in rows])
-            read = [context.new_tensor(row.ids) for row in batch.held()]
-            padded = partial(pad_sequence, batch_first=True, padding_side="left")
-            ids = padded(read, padding_value=self.tokenizer.pad_token_id)
-            options["attention_mask"] = padded([torch.ones_like(row) for row in read])
-            if isinstance(batch, SiftedBatch):
-                batch.cache._first_logits, options[CACHE_ARGUMENT] = logits, batch.cache
-            length = ids.shape[1] + max_length - context.shape[1]
-            batch.context.require_fits(length - 1)
-            output = super()._model_generate(ids, length, stop, **options)
+        engine, new = self._engine, max_length - context.shape[1]
+        jobs = [PrefillJob(partial(self._prompt, ids), answer_tokens=new) for ids in rows]
+        sequences, outputs = zip(*engine.prefill(jobs), strict=True)
+        prompts = [context.new_tensor(sequence.ids) for sequence in sequences]
+        padded = partial(pad_sequence, batch_first=True, padding_side="left")
+        ids = padded(prompts, padding_value=self.tokenizer.pad_token_id)
+        options["attention_mask"] = padded([torch.ones_like(row) for row in prompts])
+        if isinstance(engine, PagedEngine):
+            logits = torch.cat([output.logits[:, -1] for output in outputs])
+            options[CACHE_ARGUMENT] = Cache(CacheState(engine, list(sequences), logits))
+        engine.context.require_fits(ids.shape[1] + new - 1)
+        with hooked(engine.model):
+            output = super()._model_generate(ids, ids.shape[1] + new, stop, **options)
         return torch.cat([context, output[:, ids.shape[1] :]], dim=1)
 
 

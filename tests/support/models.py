@@ -4,7 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from kvsift.models.runner import CACHE_ARGUMENT
+from kvsift.models.attention_hook import CACHE_ARGUMENT
 
 VOCABULARY = 260
 COMMON = {

@@ -8,6 +8,16 @@ from transformers import AttentionInterface
 from transformers.models.llama.modeling_llama import rotate_half
 
 from kvsift.eviction.evictor import Evictor
+from kvsift.integrations.transformers.cache import Cache, CacheState, state_of
+
+
+def cache_of(document):
+    own = document._prefilled
+    return Cache(CacheState(own.pipeline.engine, [own.sequence.fork()]))
+
+
+def first_sequence(cache):
+    return state_of(cache).sequences[0]
 
 
 def attention_modules(model):
@@ -24,15 +34,15 @@ def snapshot(model, cache, seen, row=0):
 @contextmanager
 def every_cut():
     """Gives a list that grows by a snapshot at each cut, also within a prompt or an answer."""
-    cuts, settle = [], Evictor.settle
+    cuts, finish = [], Evictor.finish
 
-    def noting(self, index, *rest):
-        settle(self, index, *rest)
-        if index == len(self._shapes) - 1:
-            kept = [lanes.entries().positions.tolist() for lanes in self.row.layers]
-            cuts.append((len(self.row.ids), [[set(h) - {-1} for h in layer] for layer in kept]))
+    def noting(self, read):
+        result = finish(self, read)
+        kept = [layer.dense().positions.tolist() for layer in result.layers]
+        cuts.append((len(result.ids), [[set(h) - {-1} for h in layer] for layer in kept]))
+        return result
 
-    with mock.patch.object(Evictor, "settle", noting):
+    with mock.patch.object(Evictor, "finish", noting):
         yield cuts
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from kvsift.engine.sampler import Chooser
+from kvsift.engine import scheduler
 from kvsift.gate import file
 from kvsift.gate.network import GateNetwork
 from kvsift.models.identity import Identity
@@ -41,13 +41,13 @@ def templated(tokenizer, messages):
 @contextmanager
 def chosen_from():
     """Gives a list that fills with the [rows, vocabulary] logits of each answer token."""
-    steps, choose = [], Chooser.__call__
+    steps, choose = [], scheduler.sample
 
-    def recording(self, logits):
+    def recording(logits, rows):
         steps.append(logits.clone())
-        return choose(self, logits)
+        return choose(logits, rows)
 
-    with mock.patch.object(Chooser, "__call__", recording):
+    with mock.patch.object(scheduler, "sample", recording):
         yield steps
 
 

@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from kvsift.models.runner import ModelRunner
+
 
 class Operations(TorchDispatchMode):
     """Records each operator's name, and the largest storage that any of them returns."""
@@ -31,7 +33,7 @@ def float_bytes_reachable_from(root):
     while waiting:
         item = waiting.pop()
         if id(item) in seen or isinstance(
-            item, torch.nn.Module | type | types.ModuleType | types.FunctionType
+            item, torch.nn.Module | ModelRunner | type | types.ModuleType | types.FunctionType
         ):
             continue
         seen.add(id(item))

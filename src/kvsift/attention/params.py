@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvsift.cache.dense import HOLE
+from kvsift.cache.dense import PAD
 
 
 class AttentionParams(NamedTuple):
@@ -15,8 +15,8 @@ class AttentionParams(NamedTuple):
     softcap: float | None = None
     sinks: Tensor | None = None
     """[query heads]: logits that take a share of the softmax and have no value."""
-    holes: bool = False
-    """Whether some of the keys are holes, which nothing sees."""
+    padding: tuple[int, ...] = ()
+    """In prefill after unequal heads: each head's leading columns, which nothing sees."""
 
     @property
     def fusable(self) -> bool:
@@ -28,11 +28,9 @@ class AttentionParams(NamedTuple):
         visible = key_positions <= query_positions
         if self.window is not None:
             visible = visible & (key_positions > query_positions - self.window)
-        return visible & (key_positions != HOLE) if self.holes else visible
+        return visible & (key_positions != PAD) if self.padding else visible
 
     def capped(self, logits: Tensor) -> Tensor:
-        """Scaled logits -> float32, under the soft cap."""
-        logits = logits.float()
         return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
 
     def softmax(self, logits: Tensor, in_place: bool = False) -> Tensor:

@@ -1,151 +1,96 @@
-"""Attention for one new token in each row: fixed shapes, writes in place, no wait on the device."""
+"""Decode attention over blocks in torch, with no wait for the device.
+
+A CPU attends to each run of consecutive blocks where it lies. Elsewhere, and where runs are short,
+the blocks are gathered and attended to all at once. Either way the parts of a head are merged by
+their log-sum-exp.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvsift.attention.decode_plan import DecodePlan, Parts, plan_for
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.block_pool import PAGE, Pages, PageTable, Run
-from kvsift.cache.codec import encoded, restored
+from kvsift.attention.torch_prefill import cpu_flash
+from kvsift.cache.paged import PagedKV
 
-_HIDDEN = torch.finfo(torch.float32).min  # Finite, so that a wholly hidden page gives no NaN.
-_SLOTS_WORTH_A_CALL = 128
+_HIDDEN = -1e30  # Finite, so that a wholly masked part gives no NaN.
+_SLOTS_WORTH_A_CALL = 96
 
 
-def attend_step(
-    query: Tensor, key: Tensor, value: Tensor, now: Tensor, pages: Pages, rule: AttentionParams
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    params: AttentionParams,
+    caches: list[PagedKV],
+    layer: int,
 ) -> Tensor:
-    """Store the token, then attend. Returns [rows, 1, query heads, dim].
-
-    query is [rows, query heads, 1, dim]; key and value are [rows, heads, 1, dim]; now is [rows],
-    int32: the token's position.
-    """
-    rows, heads = key.shape[:2]
+    rows, heads = len(caches), key.shape[1]
+    if rows < len(query):
+        output = attend(query[:rows], key[:rows], value[:rows], params, caches, layer)
+        return F.pad(output, (0, 0, 0, 0, 0, 0, 0, len(query) - rows))
+    plan, step = plan_for(caches, layer)
     lanes = rows * heads
-    now = now[:, None].expand(rows, heads).reshape(lanes)
-    key, value = key.reshape(lanes, -1), value.reshape(lanes, -1)
-    slots, widened = pages.offsets + now, pages.keys.dtype == torch.int8
-    if widened:
-        _store(pages, slots, encoded(key), encoded(value), now)
-        pages = pages._replace(
-            keys=restored(pages.keys, query.dtype), values=restored(pages.values, query.dtype)
-        )
-    else:
-        _store(pages, slots, key, value, now)
+    positions = plan.write(key.reshape(lanes, -1), value.reshape(lanes, -1), step)
     # A group's query heads stand where the tokens would, so keys are never expanded.
-    queries = query.reshape(lanes, -1, query.shape[-1])
-    if pages.table is not None and _runs_are_long(pages, pages.table, rule):
-        alone = None if widened or rule.window else slots
-        output = _run_by_run(queries, now, pages, pages.table, rule, alone)
-    elif pages.table is not None:
-        output = _across_pages(queries, now, pages, pages.table, rule, heads)
-    elif rule.fusable and not _compiling_for_cpu(query):
-        visible = rule.visible(now[:, None], pages.positions)[:, None, None]
-        output = F.scaled_dot_product_attention(
-            queries[:, None], pages.keys[:, None], pages.values[:, None], visible, scale=rule.scale
-        )
+    queries = query.reshape(lanes, 1, -1, query.shape[-1])
+    fuses = query.is_cpu and params.fusable and key.shape[-1] == value.shape[-1]
+    if fuses and plan.slots_per_run >= _SLOTS_WORTH_A_CALL:
+        output = _run_by_run(queries, positions, plan, step, params, heads)
     else:
-        weights = _softmax(_logits(queries, now, pages, rule), rule, heads)
-        output = _mix(weights, pages.values)
-    return output.reshape(rows, 1, query.shape[1], -1)
-
-
-def _compiling_for_cpu(query: Tensor) -> bool:
-    return torch.compiler.is_compiling() and query.device.type == "cpu"
-
-
-# Compiled for a CPU, the two products are written as reductions. Those join the layer's one kernel,
-# where a matrix product would split it to call BLAS, and a group's fuse into one pass over memory.
-
-
-def _dot(queries: Tensor, keys: Tensor) -> Tensor:
-    """[pages, group, dim] and [pages, slots, dim] -> [pages, group, slots]"""
-    if not _compiling_for_cpu(queries):
-        return queries @ keys.mT
-    return torch.stack([(q[:, None] * keys).sum(dim=-1) for q in queries.float().unbind(1)], dim=1)
-
-
-def _mix(weights: Tensor, values: Tensor) -> Tensor:
-    """[pages, group, slots], float32, and [pages, slots, dim] -> [pages, group, dim]"""
-    if not _compiling_for_cpu(weights):
-        return weights.to(values.dtype) @ values
-    # A few slots at a time, so that the values are read in the order in which they lie.
-    runs = values.unflatten(1, (-1, PAGE))
-    members = computed_once(weights).unflatten(2, (-1, PAGE)).unbind(1)
-    mixed = [(member[..., None] * runs).sum(dim=2).sum(dim=1) for member in members]
-    return torch.stack(mixed, dim=1).to(values.dtype)
-
-
-def computed_once(tensor: Tensor) -> Tensor:
-    """Makes the compiler store a tensor that it would otherwise recompute inside a reduction."""
-    tensor = tensor.contiguous()
-    return tensor.as_strided(tensor.shape, tensor.stride())
-
-
-def _store(pages: Pages, slots: Tensor, keys: Tensor, values: Tensor, now: Tensor) -> None:
-    for part, new in ((pages.keys, keys), (pages.values, values), (pages.positions, now)):
-        part.flatten(0, 1).index_copy_(0, slots, new.to(part.dtype))
-
-
-def _logits(queries: Tensor, now: Tensor, pages: Pages, rule: AttentionParams) -> Tensor:
-    """[pages, group, dim] queries at [pages] positions -> [pages, group, slots], masked."""
-    logits = rule.capped(_dot(queries * rule.scale, pages.keys))
-    return logits.where(rule.visible(now[:, None], pages.positions)[:, None], _HIDDEN)
-
-
-def _softmax(logits: Tensor, rule: AttentionParams, heads: int) -> Tensor:
-    """[lanes, group, n] -> the same shape."""
-    return rule.softmax(logits.unflatten(0, (-1, heads)).unsqueeze(-2)).view_as(logits)
-
-
-def _runs_are_long(pages: Pages, table: PageTable, rule: AttentionParams) -> bool:
-    """Uncompiled on a CPU, a few fused calls beat many small products."""
-    if torch.compiler.is_compiling() or not (rule.fusable and pages.keys.is_cpu):
-        return False
-    return pages.positions.numel() >= _SLOTS_WORTH_A_CALL * len(table.runs.shapes)
+        with torch.autocast(query.device.type, enabled=False):  # In 16 bits q·k can overflow.
+            output = _all_blocks(queries[:, 0], positions, plan, step, params, heads)
+    return output.to(query.dtype).reshape(rows, 1, query.shape[1], -1)
 
 
 def _run_by_run(
-    queries: Tensor,
-    now: Tensor,
-    pages: Pages,
-    table: PageTable,
-    rule: AttentionParams,
-    slots: Tensor | None,
+    queries: Tensor, now: Tensor, plan: DecodePlan, step: int, params: AttentionParams, heads: int
 ) -> Tensor:
-    """`slots` are the new token's, if nothing else in `pages` has changed since the last step."""
-    runs = table.runs
-    if slots is not None and runs.mask is not None:
-        runs.mask.index_fill_(0, slots, 0)
-        views = runs.views
-    else:
-        visible = rule.visible(now[table.owners, None], pages.positions).flatten()
-        mask = queries.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
-        views = _runs_of(pages, mask, runs.shapes)
-        if slots is not None:
-            runs.views, runs.mask = views, mask
-    own_queries = queries[:, None].split_with_sizes([lanes for lanes, _ in runs.shapes])
-    pairs = zip(own_queries, views, strict=True)
-    return torch.cat(
-        [F.scaled_dot_product_attention(q, *run, scale=rule.scale) for q, run in pairs]
+    (runs, parts), format = plan.runs, plan.pool.format
+    if not format.quantised:
+        queries = queries.to(format.dtype)
+    results = []
+    for run in runs:
+        slots, lanes = run.slab.slots, slice(run.first_lane, run.first_lane + run.lanes)
+        if format.quantised:
+            seen = slots.map(lambda part, run=run: run.view(part, step))  # type: ignore[misc]
+            keys, values = seen.dequantised(queries.dtype)[:2]
+        else:
+            keys, values = run.view(slots.keys, step), run.view(slots.values, step)
+        mask = None
+        if params.window is not None:
+            behind = now[lanes, None, None] - run.view(slots.positions, step)
+            hidden = max(_HIDDEN, torch.finfo(queries.dtype).min)
+            mask = ((behind >= params.window)[:, None] * hidden).to(queries.dtype)
+        results.append(cpu_flash(queries[lanes], keys, values, attn_mask=mask, scale=params.scale))
+    outputs = results[0][0] if len(runs) == 1 else torch.cat([output for output, _ in results])
+    if parts is None:
+        return outputs
+    return _merged(
+        outputs[:, 0], torch.cat([lse for _, lse in results])[:, 0], parts, params, heads
     )
 
 
-def _runs_of(pages: Pages, mask: Tensor, shapes: tuple[tuple[int, int], ...]) -> list[Run]:
-    sizes = [lanes * slots for lanes, slots in shapes]
-    parts = (p.split(sizes) for p in (pages.keys.flatten(0, 1), pages.values.flatten(0, 1), mask))
-    return [
-        Run(keys.view(n, 1, slots, -1), values.view(n, 1, slots, -1), own.view(n, 1, 1, slots))
-        for (n, slots), keys, values, own in zip(shapes, *parts, strict=True)
-    ]
-
-
-def _across_pages(
-    queries: Tensor, now: Tensor, pages: Pages, table: PageTable, rule: AttentionParams, heads: int
+def _all_blocks(
+    queries: Tensor, now: Tensor, plan: DecodePlan, step: int, params: AttentionParams, heads: int
 ) -> Tensor:
-    """Attend within each page, then weigh a lane's pages by their share of its softmax."""
-    logits = _logits(queries[table.owners], now[table.owners], pages, rule)
-    within = _mix(logits.softmax(dim=-1), pages.values)  # [pages, group, dim]
-    masses = logits.logsumexp(dim=-1)[table.pages].masked_fill(table.padding[..., None], _HIDDEN)
-    shares = _softmax(masses.mT, rule, heads)  # [lanes, group, most pages]
-    return (shares.mT[..., None] * within[table.pages]).sum(dim=1).to(queries.dtype)
+    placements, lanes, first_step, parts = plan.pages
+    keys, values, positions, _ = plan.pool.read(placements).dequantised(queries.dtype)
+    visible = first_step <= step  # [blocks, slots]
+    if params.window is not None:
+        visible &= positions > now[lanes, None] - params.window
+    logits = params.capped((queries.float() * params.scale)[lanes] @ keys.float().mT)
+    logits = logits.where(visible[:, None], _HIDDEN)  # [blocks, group, slots]
+    # An unused slot may hold anything, and a NaN would survive a weight of 0.
+    outputs = logits.softmax(dim=-1) @ values.float().masked_fill_(~visible[..., None], 0)
+    return _merged(outputs, logits.logsumexp(dim=-1), parts, params, heads)
+
+
+def _merged(
+    outputs: Tensor, lses: Tensor, parts: Parts, params: AttentionParams, heads: int
+) -> Tensor:
+    """[parts, group, dim] and [parts, group] -> [lanes, group, dim]"""
+    lses = lses[parts.of_lane].masked_fill_(parts.padding[..., None], _HIDDEN).mT
+    shares = params.softmax(lses.unflatten(0, (-1, heads)).unsqueeze(-2)).view_as(lses)
+    return (shares.mT[..., None] * outputs[parts.of_lane]).sum(dim=1)

@@ -1,6 +1,6 @@
-"""Attention for a run of one sequence's prompt tokens. No tokens x tokens matrix is ever held.
+"""Prefill attention in torch, fused where it can be and otherwise in blocks of queries.
 
-Queries are [heads, group, new, dim], and belong to the last `new` of the entries.
+Queries are [heads, group, new, dim], and belong to the last `new` columns of the keys.
 """
 
 from collections.abc import Iterator
@@ -10,36 +10,44 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import HOLE, DenseKV
+from kvsift.cache.dense import PAD, DenseKV
 
 # Attention weights held at once: sized for a CPU's last cache, and to keep a GPU busy.
 _WEIGHTS_PER_BLOCK = {"cpu": 2**21}
 _WEIGHTS_PER_GPU_BLOCK = 2**27
 _CAUSAL_ROWS, _MOST_ROWS_DIVIDED = 192, 1200
+# cuDNN's attention makes a new plan for each shape, which takes far longer than the call.
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+"""Unlike the public function, it also returns the log-sum-exp of each query's logits."""
 
 
 def attend(
-    queries: Tensor, entries: DenseKV, rule: AttentionParams, received: Tensor | None
+    queries: Tensor, kv: DenseKV, params: AttentionParams, received: Tensor | None
 ) -> Tensor:
-    """Returns [new, heads, group, dim], and adds each key's attention to `received`, if given."""
     heads, group, new, _ = queries.shape
-    fused = rule.fusable and received is None
-    if fused and new == entries.tokens <= (rule.window or new):
-        return _fused(queries, entries, rule, None).permute(2, 0, 1, 3)
-    same_dim = entries.values.shape[-1] == queries.shape[-1]
-    if fused and rule.window is None and queries.is_cpu and same_dim:
-        return _after_a_past(queries, entries, rule).permute(2, 0, 1, 3)
-    output = queries.new_empty(new, heads, group, entries.values.shape[-1])
-    for head, rows, columns, block, seen, own_rule in _in_blocks(queries, entries, rule):
+    fused = params.fusable and received is None
+    if fused and is_plain_causal(queries, kv, params):
+        output = _sdpa(queries, *_for_each_member(kv, group), is_causal=True, scale=params.scale)
+        return output.permute(2, 0, 1, 3)
+    if fused and params.window is None and _fuses_on_cpu(queries, kv):
+        return _after_a_past(queries, kv, params).permute(2, 0, 1, 3)
+    output = queries.new_empty(new, heads, group, kv.values.shape[-1])
+    for head, rows, columns, block, seen, own_params in _in_blocks(queries, kv, params):
         if fused:
-            visible = _visible(block.shape[2], seen.positions, rule)
-            output[rows, head] = _fused(block, seen, rule, visible)[0].transpose(0, 1)
+            # Not `_for_each_member`: with a mask, CUDA's memory-efficient kernel misreads keys
+            # that have a stride of 0 (pytorch issue 191937).
+            keys, values = seen.keys[:, None], seen.values[:, None]
+            mask = _visible(block.shape[2], seen.positions, params)
+            mixed = _sdpa(block, keys, values, mask, scale=params.scale, enable_gqa=True)
+            output[rows, head] = mixed[0].transpose(0, 1)
             continue
-        weights = attention_weights(block, seen, own_rule)[0].flatten(0, 1)
+        weights = attention_weights(block, seen, own_params)[0].flatten(0, 1)
         mixed = weights.to(queries.dtype) @ seen.values[0]  # [group * rows, dim]
         output[rows, head] = mixed.unflatten(0, (group, -1)).transpose(0, 1)
         if received is not None:
@@ -47,16 +55,23 @@ def attend(
     return output
 
 
-def strongest_attention(
-    queries: Tensor, entries: DenseKV, rule: AttentionParams
-) -> tuple[Tensor, Tensor]:
-    """Of the most that each key gets from a token's group: the largest, and the sum of squares.
+def is_plain_causal(queries: Tensor, kv: DenseKV, params: AttentionParams) -> bool:
+    """Whether one call of a fused kernel covers it. Some GPUs have none for some dtypes."""
+    group, new = queries.shape[1:3]
+    if not (params.fusable and new == kv.tokens <= (params.window or new)):
+        return False
+    if not queries.is_cuda:
+        return _fuses_on_cpu(queries, kv)
+    call = cuda.SDPAParams(queries, *_for_each_member(kv, group), None, 0.0, True, False)
+    return cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
 
-    Both are [heads, tokens], float32.
-    """
-    largest, squares = entries.keys.new_zeros(2, *entries.positions.shape, dtype=torch.float32)
-    for head, _, columns, block, seen, own_rule in _in_blocks(queries, entries, rule):
-        group = attention_weights(block, seen, own_rule)[0]
+
+def strongest_attention(
+    queries: Tensor, kv: DenseKV, params: AttentionParams
+) -> tuple[Tensor, Tensor]:
+    largest, squares = kv.keys.new_zeros(2, *kv.positions.shape, dtype=torch.float32)
+    for head, _, columns, block, seen, own_params in _in_blocks(queries, kv, params):
+        group = attention_weights(block, seen, own_params)[0]
         most = reduce(lambda first, other: first.clamp_(min=other), group)  # [rows, columns]
         largest[head, columns].clamp_(min=most.amax(dim=0))
         squares[head, columns].add_(most.square_().sum(dim=0))
@@ -64,112 +79,111 @@ def strongest_attention(
     return largest, squares
 
 
-def attention_weights(queries: Tensor, entries: DenseKV, rule: AttentionParams) -> Tensor:
+def attention_weights(queries: Tensor, kv: DenseKV, params: AttentionParams) -> Tensor:
     """Returns [heads, group, new, tokens], float32."""
     group, new = queries.shape[1:3]
-    logits = (queries * rule.scale).flatten(1, 2) @ entries.keys.to(queries.dtype).mT
-    logits = rule.capped(logits).unflatten(1, (group, new))
-    if rule.holes:  # A row of numbers is added faster than a mask is applied.
-        logits += torch.where(entries.positions == HOLE, -torch.inf, 0.0)[:, None, None]
+    with torch.autocast(queries.device.type, enabled=False):  # In 16 bits q·k can overflow.
+        logits = (queries.float() * params.scale).flatten(1, 2) @ kv.keys.float().mT
+    logits = params.capped(logits).unflatten(1, (group, new))
+    if params.padding:  # A row of numbers is added faster than a mask is applied.
+        logits += torch.where(kv.positions == PAD, -torch.inf, 0.0)[:, None, None]
     # Without a sliding window, nothing else can be hidden but the queries' own tokens.
-    masked = slice(-new if rule.window is None else 0, None)
-    logits[..., masked].masked_fill_(~_visible(new, entries.positions[:, masked], rule), -torch.inf)
-    return rule.softmax(logits, in_place=True)
-
-
-def _visible(new: int, positions: Tensor, rule: AttentionParams) -> Tensor:
-    """[heads, tokens] -> [heads, 1, new, tokens]"""
-    return rule.visible(positions[:, None, -new:, None], positions[:, None, None, :])
-
-
-def _fused(
-    queries: Tensor, entries: DenseKV, rule: AttentionParams, visible: Tensor | None
-) -> Tensor:
-    return F.scaled_dot_product_attention(
-        queries, *_shared(entries, queries), visible, is_causal=visible is None, scale=rule.scale
-    )
-
-
-def _shared(entries: DenseKV, queries: Tensor) -> tuple[Tensor, Tensor]:
-    # A stride of 0 shares the keys within a group. `enable_gqa` would too, but on CUDA it can
-    # fall back to the kernel that holds the whole matrix.
-    keys, values = (part[:, None].expand(-1, queries.shape[1], -1, -1) for part in entries[:2])
-    return keys, values
-
-
-def _after_a_past(queries: Tensor, entries: DenseKV, rule: AttentionParams) -> Tensor:
-    """Attend to the past and to the new tokens apart, which needs no mask, and merge the two."""
-    group, new = queries.shape[1:3]
-    behind, behind_mass = _to_the_past(queries.flatten(1, 2), entries.span(0, -new), rule)
-    among, among_mass = _among_themselves(queries, *_shared(entries.span(-new), queries), rule)
-    share = torch.sigmoid(behind_mass.reshape(-1, group, new) - among_mass)[..., None]
-    return among.float().lerp_(behind.reshape(among.shape).float(), share).to(queries.dtype)
-
-
-def _among_themselves(
-    queries: Tensor, keys: Tensor, values: Tensor, rule: AttentionParams
-) -> tuple[Tensor, Tensor]:
-    """The kernel skips hidden keys only 512 at a time, which saves a chunk next to nothing."""
-    new = queries.shape[2]
-    if not _CAUSAL_ROWS < new <= _MOST_ROWS_DIVIDED:
-        return _flash(queries, keys, values, is_causal=True, scale=rule.scale)
-
-    def up_to(stop: int, own: Tensor) -> tuple[Tensor, Tensor]:
-        rows = own.shape[2]
-        mask = own.new_full((rows, stop), -torch.inf).triu_(stop - rows + 1)
-        return _flash(own, keys[:, :, :stop], values[:, :, :stop], attn_mask=mask, scale=rule.scale)
-
-    blocks = queries.split(_CAUSAL_ROWS, dim=2)
-    stops = accumulate(block.shape[2] for block in blocks)
-    outputs, masses = zip(*map(up_to, stops, blocks), strict=True)
-    return torch.cat(outputs, dim=2), torch.cat(masses, dim=2)
-
-
-def _to_the_past(queries: Tensor, past: DenseKV, rule: AttentionParams) -> tuple[Tensor, Tensor]:
-    """[heads, rows, dim] -> the output and the log of its mass. No work is spent on holes."""
-    parts = [part[:, None] for part in (queries, past.keys, past.values)]
-    if not rule.holes:
-        return _flash(*parts, scale=rule.scale)
-    heads = zip(*parts, (past.positions == HOLE).sum(dim=1).tolist(), strict=True)
-    outputs, masses = zip(
-        *(
-            _flash(own[None], keys[None, :, holes:], values[None, :, holes:], scale=rule.scale)
-            for own, keys, values, holes in heads
-        ),
-        strict=True,
-    )
-    return torch.cat(outputs), torch.cat(masses)
+    masked = slice(-new if params.window is None else 0, None)
+    logits[..., masked].masked_fill_(~_visible(new, kv.positions[:, masked], params), -torch.inf)
+    return params.softmax(logits, in_place=True)
 
 
 def weights_per_block(device: torch.device) -> int:
     return _WEIGHTS_PER_BLOCK.get(device.type, _WEIGHTS_PER_GPU_BLOCK)
 
 
+def _fuses_on_cpu(queries: Tensor, kv: DenseKV) -> bool:
+    return queries.is_cpu and kv.values.shape[-1] == queries.shape[-1]
+
+
+def _sdpa(queries: Tensor, *arguments: Tensor, **options: float) -> Tensor:
+    with sdpa_kernel(_NOT_CUDNN):
+        return F.scaled_dot_product_attention(queries, *arguments, **options)  # type: ignore[arg-type]
+
+
+def _visible(new: int, positions: Tensor, params: AttentionParams) -> Tensor:
+    """[heads, tokens] -> [heads, 1, new, tokens]"""
+    return params.visible(positions[:, None, -new:, None], positions[:, None, None, :])
+
+
+def _for_each_member(kv: DenseKV, group: int) -> tuple[Tensor, Tensor]:
+    # A stride of 0 shares the keys within a group. `enable_gqa` would too, but on CUDA it can
+    # fall back to the kernel that holds the whole matrix.
+    keys, values = (part[:, None].expand(-1, group, -1, -1) for part in kv[:2])
+    return keys, values
+
+
+def _after_a_past(queries: Tensor, kv: DenseKV, params: AttentionParams) -> Tensor:
+    """Attend to the past and to the new tokens apart, which needs no mask, and merge the two."""
+    group, new = queries.shape[1:3]
+    past, past_lse = _to_the_past(queries.flatten(1, 2), kv.span(0, -new), params)
+    own, own_lse = _to_new_tokens(queries, *_for_each_member(kv.span(-new), group), params.scale)
+    share = torch.sigmoid(past_lse.reshape(-1, group, new) - own_lse)[..., None]
+    return own.float().lerp_(past.reshape(own.shape).float(), share).to(queries.dtype)
+
+
+def _to_new_tokens(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The kernel skips masked keys only 512 at a time, so a chunk is divided into shorter calls."""
+    new = queries.shape[2]
+    if not _CAUSAL_ROWS < new <= _MOST_ROWS_DIVIDED:
+        return cpu_flash(queries, keys, values, is_causal=True, scale=scale)
+
+    def up_to(stop: int, own: Tensor) -> tuple[Tensor, Tensor]:
+        rows = own.shape[2]
+        mask = own.new_full((rows, stop), -torch.inf).triu_(stop - rows + 1)
+        return cpu_flash(own, keys[:, :, :stop], values[:, :, :stop], attn_mask=mask, scale=scale)
+
+    blocks = queries.split(_CAUSAL_ROWS, dim=2)
+    stops = accumulate(block.shape[2] for block in blocks)
+    outputs, lses = zip(*map(up_to, stops, blocks), strict=True)
+    return torch.cat(outputs, dim=2), torch.cat(lses, dim=2)
+
+
+def _to_the_past(queries: Tensor, past: DenseKV, params: AttentionParams) -> tuple[Tensor, Tensor]:
+    """[heads, rows, dim] -> the output and its log-sum-exp. No work is spent on padding."""
+    parts = [part[:, None] for part in (queries, past.keys, past.values)]
+    if not params.padding:
+        return cpu_flash(*parts, scale=params.scale)
+    outputs, lses = zip(
+        *(
+            cpu_flash(own[None], keys[None, :, skip:], values[None, :, skip:], scale=params.scale)
+            for own, keys, values, skip in zip(*parts, params.padding, strict=True)
+        ),
+        strict=True,
+    )
+    return torch.cat(outputs), torch.cat(lses)
+
+
 def _in_blocks(
-    queries: Tensor, entries: DenseKV, rule: AttentionParams
+    queries: Tensor, kv: DenseKV, params: AttentionParams
 ) -> Iterator[tuple[int, slice, slice, Tensor, DenseKV, AttentionParams]]:
     """Head by head, so that a block is many queries tall and its products run at full speed."""
-    heads = len(queries)
+    heads, sinks = len(queries), params.sinks
     for head in range(heads):
         own = slice(head, head + 1)
-        lane = DenseKV(*(part[own].contiguous() for part in entries))
-        own_rule = (
-            rule if rule.sinks is None else rule._replace(sinks=rule.sinks.chunk(heads)[head])
-        )
-        for rows, columns in _blocks(queries, entries.tokens, rule):
-            seen = lane.span(columns.start, columns.stop)
-            yield head, rows, columns, queries[own, :, rows], seen, own_rule
+        own_kv = DenseKV(*(part[own].contiguous() for part in kv))
+        own_params = params if sinks is None else params._replace(sinks=sinks.chunk(heads)[head])
+        for rows, columns in _blocks(queries, kv.tokens, params.window):
+            seen = own_kv.span(columns.start, columns.stop)
+            yield head, rows, columns, queries[own, :, rows], seen, own_params
 
 
-def _blocks(queries: Tensor, tokens: int, rule: AttentionParams) -> Iterator[tuple[slice, slice]]:
-    """Yield blocks of queries, each with the slots that it might see."""
+def _blocks(queries: Tensor, tokens: int, window: int | None) -> Iterator[tuple[slice, slice]]:
+    """Yield blocks of queries, each with the columns that it might see."""
     group, new = queries.shape[1:3]
-    reach = min(tokens, rule.window or tokens)
+    reach = min(tokens, window or tokens)
     room = weights_per_block(queries.device)
     # A multiple of 8 divides evenly among threads and vector lanes.
     height = max(8, min(room // (group * reach), max(reach, 64)) // 8 * 8)
     past = tokens - new
     for start in range(0, new, height):
         stop = min(new, start + height)
-        # Positions rise by at least 1 a slot, so a window spans at most that many slots.
+        # Positions rise by at least 1 a column, so a window spans at most that many columns.
         yield slice(start, stop), slice(max(0, past + start - reach + 1), past + stop)

@@ -1,118 +1,203 @@
-"""One layer's storage, for a whole batch.
+"""A pool of reference-counted blocks. A block is 16 slots of one KV head, of any layer.
 
-A lane is one KV head of one row. PackedKV lie end to end in one pool, each at its own length, so a
-short one is never padded to the longest.
+The pool is made of slabs, each one allocation. It grows by adding a slab and shrinks by dropping
+an empty one, so a block never moves: kernels are given its address, and a CUDA graph stays valid.
 """
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate, groupby
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kvsift.cache.packed import PackedKV, Pool
+from kvsift.cache.ranges import NO_INTS, FreeList, Ints
+from kvsift.cache.slots import KVSlots, SlotFormat
+from kvsift.cache.transfer import to_device
+from kvsift.errors import KvsiftError
+from kvsift.io.units import size
 
-PAGE = 16
-EMPTY = torch.iinfo(torch.int32).max  # Later than any query, so the causal mask hides it.
-
-
-class Run(NamedTuple):
-    """Neighbouring lanes of one length, as fused attention takes them."""
-
-    keys: Tensor  # [lanes, 1, slots, dim]
-    values: Tensor  # [lanes, 1, slots, dim]
-    mask: Tensor  # [lanes, 1, 1, slots], to add to the logits
+BLOCK_SIZE = 16
+ADDRESSES_PER_BLOCK = 4
+"""Of its keys, values, positions and scales. The last is 0 where nothing is quantised."""
 
 
-@dataclass(eq=False)
-class Runs:
-    shapes: tuple[tuple[int, int], ...]
-    """Of each run: how many lanes, and how long."""
-    mask: Tensor | None = None
-    """[slots]. It and its views are kept from step to step, where they stay true."""
-    views: Sequence[Run] = ()
+class OutOfMemoryError(KvsiftError, torch.OutOfMemoryError):
+    """A device or a pool is full. Handlers of either parent class catch it."""
 
 
-class PageTable(NamedTuple):
-    owners: Tensor  # [pages]: the lane that each page belongs to
-    pages: Tensor  # [lanes, most pages]: each lane's pages, padded with page 0
-    padding: Tensor  # [lanes, most pages], bool
-    runs: Runs
+class Slab(NamedTuple):
+    first: int
+    """The id of its first block."""
+    size: int
+    slots: KVSlots  # [count * BLOCK_SIZE, ...]
+    blocks: KVSlots  # [count, BLOCK_SIZE, ...], a view of the same
+    addresses: list[int]
+    permanent: bool
 
 
-class Pages(NamedTuple):
-    """The pool as a decode step sees it. PackedKV of one length are one page each, with no table."""
+class Placement(NamedTuple):
+    """The part of a list of blocks that lies in one slab."""
 
-    keys: Tensor  # [pages, slots, dim]
-    values: Tensor  # [pages, slots, dim]
-    positions: Tensor  # [pages, slots]
-    offsets: Tensor  # [lanes]: a new token's slot in the pool, less its position
-    table: PageTable | None
+    slab: Slab
+    among: Tensor | None
+    """Their indices in the list. None where they are all of it."""
+    blocks: Tensor
+    """Their indices in the slab."""
+
+
+class Blocks:
+    """One reference to each of some blocks, given back when this object is dropped."""
+
+    ids = NO_INTS
+
+    def __init__(self, pool: "BlockPool", ids: Ints) -> None:
+        self.pool = pool
+        pool.retain(ids)
+        self.ids = ids
+
+    def __del__(self) -> None:
+        if self.ids.size and not sys.is_finalizing():
+            self.pool.release(self.ids)
+
+
+class BlockPool:
+    def __init__(self, format: SlotFormat) -> None:
+        self.format = format
+        self.block_bytes = BLOCK_SIZE * format.kv_bytes
+        self.used = 0
+        self.limit = sys.maxsize
+        """The most blocks in use."""
+        self.reclaim: Callable[[], bool] = lambda: False
+        """Called when the pool is full. It frees some blocks, or returns False."""
+        self._slabs: list[Slab] = []  # By id. The list is replaced, never changed.
+        self._references = np.zeros(0, dtype=np.int32)
+        self._free, self._spare_ids = FreeList(), FreeList()
+        self._lock = threading.Lock()
+        self._released: deque[Ints] = deque()
 
     @property
-    def mask_bytes(self) -> int:
-        mask = self.table.runs.mask if self.table else None
-        return 0 if mask is None else mask.nbytes
+    def capacity(self) -> int:
+        return sum(slab.size for slab in self._slabs)
 
+    def preallocate(self, count: int) -> None:
+        """Add a slab that stays when it is empty."""
+        with self._lock:
+            first = self._add_slab(count, permanent=True)
+            self._free.add(np.array([first]), np.array([first + count]))
 
-class Slots:
-    def __init__(self, rows: Sequence[PackedKV], room: int = 0) -> None:
-        """Copy `rows` in, with at least `room` free slots in each lane."""
-        self._heads = len(rows[0].counts)
-        self._capacities = [
-            math.ceil((count + room) / PAGE) * PAGE if room else count
-            for row in rows
-            for count in row.counts
+    def allocate(self, count: int) -> Blocks:
+        """Consecutive blocks where possible, since a CPU attends to a run in one call."""
+        self._collect()
+        while self.used + count > self.limit:
+            if not self.reclaim():
+                raise OutOfMemoryError(
+                    f"The KV cache is full: {size(count * self.block_bytes)} more does not fit "
+                    f"beside the {size(self.used * self.block_bytes)} in use. "
+                    "The other sequences are intact."
+                )
+        with self._lock:
+            first = self._free.take_run(count)
+            scatters = any(slab.permanent for slab in self._slabs) and len(self._free) >= count
+            if first is None and scatters:
+                ids = self._free.take_any(count)
+            else:
+                ids = np.arange(count) + (self._add_slab(count) if first is None else first)
+            self.used += count
+        return Blocks(self, ids)
+
+    def retain(self, ids: Ints) -> None:
+        with self._lock:
+            self._references[ids] += 1
+
+    def release(self, ids: Ints) -> None:
+        self._released.append(ids)
+        self._collect()
+
+    def is_shared(self, block: int) -> bool:
+        return bool(self._references[block] > 1)
+
+    def addresses(self, ids: Ints) -> Ints:
+        """[blocks] -> [blocks, ADDRESSES_PER_BLOCK], in device memory."""
+        slabs, owners, within = self.find(ids)
+        strides = [part[0].nbytes for part in slabs[0].blocks.tensors] + [0]
+        bases = np.array([slab.addresses for slab in slabs], dtype=np.int64)
+        return bases[owners] + within[:, None] * np.array(strides[:ADDRESSES_PER_BLOCK])
+
+    def find(self, ids: Ints) -> tuple[list[Slab], Ints, Ints]:
+        """The slabs; for each block, the index of its slab; and its index within that."""
+        slabs = self._slabs
+        firsts = np.array([slab.first for slab in slabs])
+        owners = np.searchsorted(firsts, ids, side="right") - 1
+        return slabs, owners, ids - firsts[owners]
+
+    def locate(self, ids: Ints) -> list[Placement]:
+        (slabs, owners, within), device = self.find(ids), self.format.device
+        if (owners == owners[0]).all():
+            return [Placement(slabs[owners[0]], None, to_device(within, device))]
+        parts = ((slabs[owner], np.flatnonzero(owners == owner)) for owner in np.unique(owners))
+        return [
+            Placement(slab, *to_device(np.stack([at, within[at]]), device)) for slab, at in parts
         ]
-        *self._starts, size = accumulate(self._capacities, initial=0)
-        keys, values, positions = rows[0].pool
-        # Zeros, since a masked slot is still multiplied, and must not hold a NaN.
-        self._pool = Pool(
-            keys.new_zeros(size, keys.shape[-1]),
-            values.new_zeros(size, values.shape[-1]),
-            positions.new_full((size,), EMPTY),
-        )
-        for index, row in enumerate(rows):
-            self.row(index, row.counts).fill(row)
 
-    @property
-    def kv_bytes(self) -> int:
-        return sum(part.untyped_storage().nbytes() for part in self._pool[:2])
+    def read(self, placements: list[Placement]) -> KVSlots:
+        """A copy of these blocks: [blocks, BLOCK_SIZE, ...]"""
+        if len(placements) == 1:
+            return placements[0].slab.blocks.select(placements[0].blocks)
+        count = sum(len(part.blocks) for part in placements)
+        copy = as_blocks(self.format.empty(count * BLOCK_SIZE))
+        for slab, among, blocks in placements:
+            assert among is not None
+            copy.write(among, slab.blocks.select(blocks))
+        return copy
 
-    @property
-    def position_bytes(self) -> int:
-        return self._pool[2].untyped_storage().nbytes()
+    def write(self, ids: Ints, source: KVSlots) -> None:
+        """source is [blocks, BLOCK_SIZE, ...]"""
+        for slab, among, blocks in self.locate(ids):
+            slab.blocks.write(blocks, source if among is None else source.select(among))
 
-    def row(self, index: int, counts: tuple[int, ...]) -> PackedKV:
-        """A view of the first slots of each of a row's lanes."""
-        starts = self._starts[index * self._heads : (index + 1) * self._heads]
-        return PackedKV(self._pool, tuple(starts), counts)
+    def _add_slab(self, count: int, permanent: bool = False) -> int:
+        slots = self.format.empty(count * BLOCK_SIZE)
+        # One id is left unused after each slab, so that a run of ids never spans two.
+        first = self._spare_ids.take_run(count + 1)
+        if first is None:
+            first = len(self._references)
+            self._references = np.pad(self._references, (0, count + 1))
+        addresses = [0 if part is None else part.data_ptr() for part in slots]
+        slab = Slab(first, count, slots, as_blocks(slots), addresses, permanent)
+        self._slabs = sorted([*self._slabs, slab], key=lambda slab: slab.first)
+        return first
 
-    def permute(self, order: Sequence[int]) -> None:
-        """Move rows of equal capacities among each other, in place."""
-        firsts = range(0, len(self._capacities), self._heads)
-        sizes = [sum(self._capacities[first : first + self._heads]) for first in firsts]
-        for part in self._pool:
-            rows = part.split(sizes)
-            part.copy_(torch.cat([rows[index] for index in order]))
+    def _collect(self) -> None:
+        # Garbage collection can release blocks in any thread, and while this one holds the lock.
+        # They then wait in the queue for the next call.
+        while self._released and not self._lock.locked():
+            with self._lock:
+                if self._released:
+                    self._drop_references(self._released.popleft())
 
-    def pages(self, evicted: Sequence[int]) -> Pages:
-        """`evicted` counts, for each lane, the tokens seen that it no longer holds."""
-        device = self._pool[0].device
-        capacities = torch.tensor(self._capacities)
-        starts = torch.tensor(self._starts)
-        offsets = starts - torch.tensor(evicted)
-        size, table = self._capacities[0], None
-        if len(set(self._capacities)) > 1:
-            size, counts = PAGE, capacities // PAGE
-            nth = torch.arange(int(counts.max()))
-            padding = nth >= counts[:, None]
-            pages = (starts[:, None] // PAGE + nth).masked_fill(padding, 0)
-            owners = torch.repeat_interleave(counts)
-            runs = tuple((len(list(same)), slots) for slots, same in groupby(self._capacities))
-            table = PageTable(owners.to(device), pages.to(device), padding.to(device), Runs(runs))
-        keys, values, positions = (part.unflatten(0, (-1, size)).detach() for part in self._pool)
-        return Pages(keys, values, positions, offsets.to(device), table)
+    def _drop_references(self, ids: Ints) -> None:
+        self._references[ids] -= 1
+        freed = ids[self._references[ids] == 0]
+        if not freed.size:
+            return
+        self.used -= freed.size
+        self._free.add(freed, freed + 1)
+        slabs = [slab for slab in self._slabs if not slab.permanent]
+        firsts = np.array([slab.first for slab in slabs], dtype=np.int64)
+        stops = firsts + np.array([slab.size for slab in slabs], dtype=np.int64)
+        if (empty := self._free.take_whole(firsts, stops)).any():
+            dropped = set(firsts[empty].tolist())
+            self._slabs = [slab for slab in self._slabs if slab.first not in dropped]
+            self._spare_ids.add(firsts[empty], stops[empty] + 1)
+
+
+def as_blocks(slots: KVSlots) -> KVSlots:
+    return slots.map(lambda part: part.unflatten(0, (-1, BLOCK_SIZE)))
+
+
+def blocks_for(slots: int) -> int:
+    return -(-slots // BLOCK_SIZE)

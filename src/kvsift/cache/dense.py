@@ -1,22 +1,30 @@
-"""One layer of one sequence, as attention and scorers work on it."""
+"""One layer of one sequence as dense tensors, which prefill attention and scorers work on."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-HOLE = -1
+PAD = -1
 
 
 class DenseKV(NamedTuple):
     """Each head's tokens are in order of position.
 
-    A head with fewer tokens than the others begins with holes: zero vectors at position `HOLE`.
+    A head with fewer tokens than the others is padded at the front: zero vectors at position `PAD`.
     """
 
     keys: Tensor  # [heads, tokens, dim]
     values: Tensor  # [heads, tokens, dim]
     positions: Tensor  # [heads, tokens], int32
+
+    @classmethod
+    def of_new_tokens(
+        cls, key: Tensor, value: Tensor, positions: Tensor, dtype: torch.dtype
+    ) -> "DenseKV":
+        """key and value are [1, heads, new, dim], as a model gives them; positions is [new]."""
+        parts = key[0].to(dtype), value[0].to(dtype), positions.expand(key.shape[1], -1)
+        return cls(*(part.contiguous() for part in parts))
 
     @property
     def tokens(self) -> int:
@@ -25,10 +33,11 @@ class DenseKV(NamedTuple):
     def followed_by(self, *later: "DenseKV") -> "DenseKV":
         return DenseKV(*(torch.cat(parts, dim=1) for parts in zip(self, *later, strict=True)))
 
-    def slots_among(self, positions: Tensor) -> Tensor:
-        """[heads, tokens]: where these stand among [heads, more] positions that include them."""
-        return torch.searchsorted(positions.contiguous(), self.positions.contiguous())
-
     def span(self, start: int, stop: int | None = None) -> "DenseKV":
-        """A view of the slots from `start` to `stop`."""
+        """A view of the columns from `start` to `stop`."""
         return DenseKV(*(part[:, start:stop] for part in self))
+
+    def take(self, columns: Tensor) -> "DenseKV":
+        """A copy of each head's [heads, kept] columns."""
+        heads = torch.arange(len(columns), device=columns.device)[:, None]
+        return DenseKV(*(part[heads, columns] for part in self))

@@ -1,139 +1,98 @@
-"""Every layer's slots for a batch, with the tokens that each row has seen."""
+"""The block pools of one engine, and writing prefilled sequences into them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from fractions import Fraction
-from statistics import mean
-from typing import Any
+from collections import defaultdict
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from kvsift.cache.block_pool import Pages, Slots
+from kvsift.cache.block_pool import BLOCK_SIZE, BlockPool, Blocks, as_blocks, blocks_for
+from kvsift.cache.block_table import BlockTable
 from kvsift.cache.packed import PackedKV
-from kvsift.cache.sequence import Row, common_length
-from kvsift.errors import KvsiftError
-
-RUNWAY_STEPS = 32
-
-
-@dataclass(eq=False)
-class Runway:
-    """Storage that keeps its shapes and addresses for some decode steps."""
-
-    layers: list[Pages]
-    now: Tensor  # [rows], int32: the next token's position
-    shifts: Tensor  # [rows], int32: how much less the model takes that to be
-    steps_left: int
-    replays: dict[object, Any] = field(default_factory=dict)
-    """What a compiled step has prepared for these addresses. It goes when they do."""
+from kvsift.cache.paged import PagedKV
+from kvsift.cache.ranges import Ints, ranges, starts_of
+from kvsift.cache.slots import SlotFormat
+from kvsift.cache.snapshot import Snapshot
+from kvsift.cache.transfer import to_device
 
 
-class Store:
-    def __init__(self, rows: Sequence[Row]) -> None:
-        """Copy `rows` in at their exact size, emptying them layer by layer to keep the peak low."""
-        self.seen = [len(row.ids) for row in rows]
-        self.settled = [row.settled for row in rows]
-        self.shifts = [row.shift for row in rows]
-        self._replayed = [row.replayed for row in rows]
-        self._ids = [list(row.ids) for row in rows]
-        self._unrecorded: list[Tensor] = []  # Decoded tokens stay on the device until needed.
-        self._evicted = [
-            [[len(row.ids) - count for count in lanes.counts] for lanes in row.layers]
-            for row in rows
-        ]
-        self._runway: Runway | None = None
-        self._layers: list[Slots] = []
-        distinct = {id(row): row for row in rows}.values()
-        while rows and rows[0].layers:
-            self._layers.append(Slots([row.layers[0] for row in rows]))
-            for row in distinct:
-                del row.layers[0]
+class _StoredLayer(NamedTuple):
+    """One layer of one sequence, once it is in blocks."""
+
+    kept: Ints  # [heads]
+    prompt: Ints  # [blocks], head by head
+    decode: Ints  # [heads, blocks]
+
+
+class KVCacheManager:
+    def __init__(self) -> None:
+        self.pools: dict[SlotFormat, BlockPool] = {}
 
     @property
-    def kv_bytes(self) -> int:
-        return sum(slots.kv_bytes for slots in self._layers)
+    def used_bytes(self) -> int:
+        return sum(pool.used * pool.block_bytes for pool in list(self.pools.values()))
 
-    @property
-    def position_bytes(self) -> int:
-        scores = {id(layer): layer.nbytes for row in self._replayed for layer in row}
-        positions = sum(slots.position_bytes for slots in self._layers)
-        masks = sum(pages.mask_bytes for pages in self._runway.layers) if self._runway else 0
-        return positions + masks + sum(scores.values())
+    def store(self, snapshots: list[Snapshot], room: list[int]) -> list[PagedKV]:
+        """Copy these into blocks, each with `room` free slots in every head.
 
-    def held(self, row: int) -> float:
-        """Tokens per head, on average over the layers."""
-        evicted = mean(Fraction(sum(own), len(own)) for own in self._evicted[row])
-        return float(self.seen[row] - evicted)
+        The snapshots are emptied layer by layer, which keeps the peak low.
+        """
+        room_blocks = np.array([blocks_for(slots) for slots in room])
+        allocations = []  # They hold the blocks until the tables do.
+        stored: dict[BlockPool, dict[int, list[_StoredLayer]]] = defaultdict(dict)
+        for layer in range(len(snapshots[0].layers)):
+            sources = [snapshot.layers.pop(0) for snapshot in snapshots]
+            format = sources[0].slots.format
+            pool = self.pools.get(format) or self.pools.setdefault(format, BlockPool(format))
+            allocation, stored[pool][layer] = _store_layer(pool, sources, room_blocks)
+            allocations.append(allocation)
 
-    def lanes(self, row: int, layer: int) -> PackedKV:
-        counts = tuple(self.seen[row] - evicted for evicted in self._evicted[row][layer])
-        return self._layers[layer].row(row, counts)
+        def paged(row: int, length: int) -> PagedKV:
+            tables = (
+                _table(pool, {layer: rows[row] for layer, rows in layers.items()}, length)
+                for pool, layers in stored.items()
+            )
+            return PagedKV(tables, length)
 
-    def row(self, index: int) -> Row:
-        """A view of one row."""
-        self._record()
-        layers = [self.lanes(index, layer) for layer in range(len(self._layers))]
-        settled, shift = self.settled[index], self.shifts[index]
-        return Row(self._ids[index], settled, layers, shift, self._replayed[index])
+        return [paged(row, len(snapshot.ids)) for row, snapshot in enumerate(snapshots)]
 
-    def rows_for(self, batch: int) -> list[Row | None]:
-        """What each row of a batch continues. `generate` repeats rows for beams and samples."""
-        rows = len(self.seen)
-        if rows and batch % rows:
-            raise KvsiftError(f"The cache holds {rows} sequences, and cannot continue {batch}.")
-        return [self.row(index * rows // batch) if rows else None for index in range(batch)]
 
-    def longest_prefix(self, ids: list[int]) -> Row | None:
-        """The row that covers most of `ids`, wound back to where they part, if it can be."""
-        best = None
-        for row in map(self.row, range(len(self.seen))):
-            # The last token is always read, for its logits.
-            shared = common_length(row.ids, ids[:-1])
-            if shared >= row.settled and (best is None or shared > len(best.ids)):
-                best = row.rewound(shared)
-        return best
+def _store_layer(
+    pool: BlockPool, sources: list[PackedKV], room: Ints
+) -> tuple[Blocks, list[_StoredLayer]]:
+    """All rows in one allocation, in which each head's room follows its tokens."""
+    kept = np.array([source.counts for source in sources])  # [rows, heads]
+    filled = -(-kept // BLOCK_SIZE)
+    sizes = filled + room[:, None]
+    allocation = pool.allocate(int(sizes.sum()))
+    firsts = starts_of(sizes.ravel()).reshape(sizes.shape)
+    prompt = allocation.ids[ranges(firsts.ravel(), filled.ravel())]
+    # Where each block's 16 slots begin in its source. A head's first block reaches back past the
+    # head's own tokens; the table marks those slots as unused.
+    ends = np.array([source.starts for source in sources]) + kept
+    origins = ranges(-filled.ravel(), filled.ravel()) * BLOCK_SIZE
+    origins += np.repeat(ends.ravel(), filled.ravel())
+    bounds = np.r_[0, np.cumsum(filled.sum(axis=1))].tolist()
 
-    def selected(self, order: Sequence[int]) -> "Store":
-        """A copy that holds these rows, in this order."""
-        return Store([self.row(index) for index in order])
+    device, start = pool.format.device, 0
+    within = torch.arange(BLOCK_SIZE, device=device)
+    for row, source in enumerate(sources, start=1):
+        if row < len(sources) and sources[row].slots is source.slots:
+            continue  # The rows of a packed prefill share their source, and one copy.
+        own, start = slice(start, bounds[row]), bounds[row]
+        slots = (to_device(origins[own], device)[:, None] + within).flatten().clamp(min=0)
+        pool.write(prompt[own], as_blocks(source.slots.select(slots)))
 
-    def reordered(self, order: Sequence[int]) -> "Store":
-        """Like `selected`, but in place where the shapes allow, as they do between beams."""
-        shapes = list(zip(self.seen, self.settled, self.shifts, self._evicted, strict=True))
-        if [shapes[index] for index in order] != shapes:
-            return self.selected(order)
-        self._record()
-        self._ids = [list(self._ids[index]) for index in order]
-        self._replayed = [self._replayed[index] for index in order]
-        for slots in self._layers:
-            slots.permute(order)
-        return self
+    def stored(row: int) -> _StoredLayer:
+        decode = allocation.ids[(firsts[row] + filled[row])[:, None] + np.arange(room[row])]
+        return _StoredLayer(kept[row], prompt[bounds[row] : bounds[row + 1]], decode)
 
-    def runway(self, steps: int) -> Runway:
-        """The storage for the next decode step, grown by `steps` slots if it is used up."""
-        if self._runway is None or self._runway.steps_left == 0:
-            self._runway = None  # Its views would keep the old storage alive.
-            pages, rows = [], range(len(self.seen))
-            for layer in range(len(self._layers)):
-                self._layers[layer] = Slots([self.lanes(row, layer) for row in rows], steps)
-                evicted = [count for row in rows for count in self._evicted[row][layer]]
-                pages.append(self._layers[layer].pages(evicted))
-            now, shifts = map(pages[0].positions.new_tensor, (self.seen, self.shifts))
-            self._runway = Runway(pages, now, shifts, steps)
-        return self._runway
+    return allocation, [stored(row) for row in range(len(sources))]
 
-    def advance(self, runway: Runway, tokens: Tensor) -> None:
-        """Count the [rows, 1] tokens that a step wrote. Until then, the step can be run again."""
-        self._runway = None  # If this is interrupted, the next step starts from the counts.
-        self._unrecorded.append(tokens.clone())
-        self.seen = [count + 1 for count in self.seen]
-        runway.now += 1
-        runway.steps_left -= 1
-        self._runway = runway
 
-    def _record(self) -> None:
-        if self._unrecorded:
-            decoded = torch.cat(self._unrecorded, dim=1).tolist()
-            self._ids = [ids + new for ids, new in zip(self._ids, decoded, strict=True)]
-            self._unrecorded = []
+def _table(pool: BlockPool, layers: dict[int, _StoredLayer], position: int) -> BlockTable:
+    heads, start = {}, 0
+    for layer, stored in layers.items():
+        heads[layer], start = slice(start, start + len(stored.kept)), start + len(stored.kept)
+    kept, prompt, decode = map(np.concatenate, zip(*layers.values(), strict=True))
+    return BlockTable(heads, kept, Blocks(pool, prompt), Blocks(pool, decode), position)

@@ -1,57 +1,83 @@
-"""One layer of one sequence, as it is stored: each head's lane at its own length."""
+"""One layer of one sequence with no padding: each head's slots are a run of their own length."""
 
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kvsift.cache.dense import HOLE, DenseKV
-
-
-class Pool(NamedTuple):
-    keys: Tensor  # [slots, dim]
-    values: Tensor  # [slots, dim]
-    positions: Tensor  # [slots], int32
+from kvsift.cache.dense import PAD, DenseKV
+from kvsift.cache.ranges import ranges
+from kvsift.cache.slots import KVSlots
+from kvsift.cache.transfer import to_device
 
 
 class PackedKV(NamedTuple):
-    pool: Pool
+    slots: KVSlots
     starts: tuple[int, ...]
+    """Each head's first slot. Slots outside the heads' runs are ignored."""
     counts: tuple[int, ...]
 
     @classmethod
-    def of(cls, entries: DenseKV, counts: tuple[int, ...]) -> "PackedKV":
-        """`counts` leaves out each head's holes."""
-        starts = tuple((head + 1) * entries.tokens - count for head, count in enumerate(counts))
-        return cls(Pool(*(part.flatten(0, 1) for part in entries)), starts, counts)
+    def of(cls, dense: DenseKV, counts: tuple[int, ...] | None = None) -> "PackedKV":
+        """`counts` leaves out each head's padding. By default there is none."""
+        counts = counts or (dense.tokens,) * len(dense.positions)
+        starts = tuple((head + 1) * dense.tokens - count for head, count in enumerate(counts))
+        return cls(KVSlots(*(part.flatten(0, 1) for part in dense)), starts, counts)
+
+    @classmethod
+    def end_to_end(cls, slots: KVSlots, counts: tuple[int, ...]) -> "PackedKV":
+        return cls(slots, tuple(accumulate(counts[:-1], initial=0)), counts)
+
+    @property
+    def device(self) -> torch.device:
+        return self.slots.keys.device
 
     @property
     def longest(self) -> int:
         return max(self.counts)
 
     @property
-    def ragged(self) -> bool:
-        return min(self.counts) < self.longest
+    def padding(self) -> tuple[int, ...]:
+        """How many columns of `dense` each head lacks. Empty where the heads are equal."""
+        longest = self.longest
+        return tuple(longest - count for count in self.counts) if min(self.counts) < longest else ()
 
-    @property
-    def kv_bytes(self) -> int:
-        """Of the tokens held, whatever else lies in the pool."""
-        return sum(self.counts) * (self.pool.keys[0].nbytes + self.pool.values[0].nbytes)
+    def dense(self, dtype: torch.dtype = torch.float32) -> DenseKV:
+        """A view where the heads are equal, or else a copy. 8 bits are decoded to `dtype`."""
+        strides = {later - earlier for earlier, later in pairwise(self.starts)} or {1}
+        if not self.padding and len(strides) == 1:
+            shape, stride = (len(self.starts), self.longest), strides.pop()
 
-    def entries(self) -> DenseKV:
-        """A view where the lanes are equal, and otherwise a copy with holes."""
-        if (view := self._view()) is not None:
-            return view
-        order = torch.arange(self.longest, device=self._device)
-        slots = self._origins() + order
-        holes = slots < self._column(self.starts)
-        keys, values, positions = (part[slots.clamp(min=0)] for part in self.pool)
+            def view(part: Tensor) -> Tensor:
+                steps = stride * part.stride(0), *part.stride()
+                return part[self.starts[0] :].as_strided((*shape, *part.shape[1:]), steps)
+
+            return DenseKV(*self.slots.map(view).dequantised(dtype).tensors)
+        starts, counts = to_device([self.starts, self.counts], self.device)[..., None]
+        slots = starts + counts + torch.arange(-self.longest, 0, device=self.device)
+        padded = slots < starts
+        gathered = self.slots.select(slots.flatten().clamp(min=0)).dequantised(dtype)
+        keys, values, positions = (part.unflatten(0, slots.shape) for part in gathered.tensors)
         return DenseKV(
-            keys.masked_fill_(holes[..., None], 0),
-            values.masked_fill_(holes[..., None], 0),
-            positions.masked_fill_(holes, HOLE),
+            keys.masked_fill_(padded[..., None], 0),
+            values.masked_fill_(padded[..., None], 0),
+            positions.masked_fill_(padded, PAD),
         )
+
+    def columns_among(self, positions: Tensor) -> Tensor:
+        """[sum(counts)]: each token's column in [heads, more] positions that include it."""
+        own = self.dense().positions.contiguous()
+        columns = torch.searchsorted(positions.contiguous(), own).flatten()
+        counts = np.array(self.counts)
+        real = ranges(np.arange(1, len(counts) + 1) * self.longest - counts, counts)
+        return columns[to_device(real, self.device)]
+
+    def of_each_token(self, of_each_head: Tensor) -> Tensor:
+        """[heads] -> [sum(counts)]"""
+        counts = to_device(self.counts, self.device)
+        return of_each_head.repeat_interleave(counts, output_size=sum(self.counts))
 
     def without_last(self, tokens: int) -> "PackedKV":
         return self._replace(counts=tuple(count - tokens for count in self.counts))
@@ -59,63 +85,19 @@ class PackedKV(NamedTuple):
     def last(self, tokens: int) -> "PackedKV":
         counts = tuple(min(count, tokens) for count in self.counts)
         triples = zip(self.starts, self.counts, counts, strict=True)
-        return PackedKV(self.pool, tuple(start + was - now for start, was, now in triples), counts)
-
-    def take(self, indices: Tensor) -> "PackedKV":
-        """A copy of the slots at [heads, kept] indices into `entries`. A negative one is a hole."""
-        indices = indices.to(self._device)
-        real = indices >= 0
-        return self._packed((self._origins() + indices)[real], tuple(real.sum(dim=1).tolist()))
+        return PackedKV(self.slots, tuple(start + was - now for start, was, now in triples), counts)
 
     def compact(self) -> "PackedKV":
-        """Lets go of any larger tensors that these are views of."""
+        """With the heads end to end, in tensors that hold nothing else."""
         held = sum(self.counts)
-        if all(part.untyped_storage().nbytes() == held * part[0].nbytes for part in self.pool):
+        parts = self.slots.tensors
+        if all(part.untyped_storage().nbytes() == held * part[0].nbytes for part in parts):
             return self
-        return self._packed(self._slots(), self.counts)
+        slots = to_device(ranges(np.array(self.starts), np.array(self.counts)), self.device)
+        return self.end_to_end(self.slots.select(slots), self.counts)
 
-    def fill(self, source: "PackedKV") -> None:
-        """Write over these with lanes of the same counts."""
-        own, theirs = self._view(), source._view()
-        if own is not None and theirs is not None:
-            for target, part in zip(own, theirs, strict=True):
-                target.copy_(part)
-            return
-        to, taken = self._slots(), source._slots()
-        for target, part in zip(self.pool, source.pool, strict=True):
-            target.index_copy_(0, to, part.index_select(0, taken))
+    def quantised(self) -> "PackedKV":
+        return self._replace(slots=self.slots.quantised())
 
     def to(self, device: torch.device) -> "PackedKV":
-        return self._replace(pool=Pool(*(part.to(device) for part in self.pool)))
-
-    @property
-    def _device(self) -> torch.device:
-        return self.pool.keys.device
-
-    def _column(self, numbers: tuple[int, ...]) -> Tensor:
-        return torch.tensor(numbers, device=self._device)[:, None]
-
-    def _origins(self) -> Tensor:
-        """[heads, 1]: where each lane would start if it were as long as the longest."""
-        return self._column(self.starts) + self._column(self.counts) - self.longest
-
-    def _slots(self) -> Tensor:
-        counts = torch.tensor(self.counts)
-        gaps = torch.tensor(self.starts) - (counts.cumsum(0) - counts)
-        return (gaps.repeat_interleave(counts) + torch.arange(sum(self.counts))).to(self._device)
-
-    def _packed(self, slots: Tensor, counts: tuple[int, ...]) -> "PackedKV":
-        pool = Pool(*(part.index_select(0, slots) for part in self.pool))
-        return PackedKV(pool, tuple(accumulate(counts[:-1], initial=0)), counts)
-
-    def _view(self) -> DenseKV | None:
-        strides = {later - earlier for earlier, later in pairwise(self.starts)} or {1}
-        if self.ragged or len(strides) > 1:
-            return None
-        shape, stride = (len(self.starts), self.longest), strides.pop()
-
-        def lanes_of(part: Tensor) -> Tensor:
-            steps = stride * part.stride(0), *part.stride()
-            return part[self.starts[0] :].as_strided((*shape, *part.shape[1:]), steps)
-
-        return DenseKV(*map(lanes_of, self.pool))
+        return self._replace(slots=self.slots.map(lambda part: part.to(device)))

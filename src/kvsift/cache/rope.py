@@ -1,33 +1,34 @@
-"""Turning keys and queries as a layer's rotary embedding does."""
+"""Rotating keys and queries as a layer's rotary position embedding (RoPE) does."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvsift.cache.codec import encoded, restored
+from kvsift.cache.codec import decode, encode
 from kvsift.cache.packed import PackedKV
+from kvsift.cache.transfer import to_device
 
 
-class Rotary(NamedTuple):
+class Rope(NamedTuple):
     """A pure rotation: any amplitude, such as YaRN's, is in the vectors already."""
 
     frequencies: tuple[float, ...]
-    """One for each pair of dimensions. Any further dimensions are not turned."""
+    """One for each pair of dimensions. Any further dimensions are not rotated."""
     interleaved: bool
 
-    def turned(self, vectors: Tensor, steps: Tensor) -> Tensor:
+    def rotate(self, vectors: Tensor, steps: Tensor) -> Tensor:
         """[..., dim] vectors, each moved by its [...] number of positions. Returns float32."""
         angles = self._angles(steps)
         return self._applied(vectors, angles.cos(), angles.sin())
 
-    def mean_turned(self, vectors: Tensor, steps: Tensor) -> Tensor:
+    def mean_rotation(self, vectors: Tensor, steps: Tensor) -> Tensor:
         """The mean of [..., dim] vectors over all of [count] moves."""
         angles = self._angles(steps)
         return self._applied(vectors, angles.cos().mean(dim=0), angles.sin().mean(dim=0))
 
     def _angles(self, steps: Tensor) -> Tensor:
-        return steps[..., None].float() * steps.new_tensor(self.frequencies, dtype=torch.float32)
+        return steps[..., None].float() * to_device(self.frequencies, steps.device, torch.float32)
 
     def _applied(self, vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         pairs, result = len(self.frequencies), vectors.to(torch.float32, copy=True)
@@ -39,15 +40,19 @@ class Rotary(NamedTuple):
         return result
 
 
-def renumbered(kept: PackedKV, before: Tensor, step: int, rotary: Rotary) -> PackedKV:
-    """Close the gaps that a cut has left, and move the next token's position by `step`.
+def renumbered(kept: PackedKV, before: Tensor, step: int, rope: Rope) -> PackedKV:
+    """Close the gaps that eviction has left, and move the next token's position by `step`.
 
-    `before` is [heads, tokens]: the positions held before the cut. Every cut closes its own gaps,
-    so a key's distance from the next token is its distance from the end of its lane.
+    `kept` is compact. `before` is [heads, tokens]: the positions held before eviction. Every
+    eviction closes its own gaps, so a key's distance from the next token is its distance from the
+    end of its head.
     """
-    entries, stored = kept.entries(), kept.pool.keys.dtype
-    were_at = entries.slots_among(before)
-    are_at = torch.arange(before.shape[1] - entries.tokens, before.shape[1], device=before.device)
-    keys = rotary.turned(restored(entries.keys, torch.float32), are_at - were_at + step)
-    keys = encoded(keys) if stored == torch.int8 else keys.to(stored)
-    return PackedKV.of(entries._replace(keys=keys), kept.counts).compact()
+    head_ends = kept.of_each_token(to_device(kept.counts, kept.device).cumsum(0))
+    columns = torch.arange(len(head_ends), device=kept.device) - head_ends + before.shape[1]
+    steps, (keys, _, _, scales) = columns - kept.columns_among(before) + step, kept.slots
+    if scales is None:
+        keys = rope.rotate(keys, steps).to(keys.dtype)
+    else:
+        keys, exponents = encode(rope.rotate(decode(keys, scales[:, 0], torch.float32), steps))
+        scales = torch.stack([exponents, scales[:, 1]], dim=1)
+    return kept._replace(slots=kept.slots._replace(keys=keys, scales=scales))

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -42,6 +41,7 @@ def ask(
     cap: shared.Cap = None,
     connector: shared.Connector = None,
     compile: shared.Compile = False,
+    cuda_graphs: shared.CudaGraphs = True,
     as_json: Annotated[bool, Option("--json", help="Print one object, with the costs.")] = False,
     max_new_tokens: shared.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     temperature: shared.Temperature = None,
@@ -81,21 +81,28 @@ def ask(
     require_text("question", question)
 
     from kvsift.cli import opening
+    from kvsift.engine.decode import DecodeOptions
+    from kvsift.reader.document import Document
     from kvsift.reader.saved import Saved
 
     loading = opening.Loading(model, revision, adapter, quantize, device, dtype)
+    decoding = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
     bar: AbstractContextManager[None] = nullcontext()
     if from_saved:
         saved = Saved.read(Path(files[0]))
-        document = opening.load_document(saved, loading, policy, method, compile)
-        reader, asking = document._reader, partial(document.ask)
+        document = opening.load_document(saved, loading, policy, method, decoding)
+        pipeline = document.pipeline
     else:
         plan = opening.plan_of(policy, budget, method, mode)
-        reader, bar = opening.reader_for(text, question, plan, loading.open(plan.evicts), compile)
-        asking = partial(reader.ask, text)
-    warmup_s = reader.warm_up() if num_beams == 1 else 0.0
+        checkpoint = loading.open(plan.evicts)
+        pipeline, bar = opening.pipeline_for(text, question, plan, checkpoint, decoding)
+    warmup_s = pipeline.engine.warm_up() if num_beams == 1 else 0.0
+    on_text = None if as_json else write
     with bar:
-        answer = asking(question, on_text=None if as_json else write, **options)
+        if from_saved:
+            answer = Document(document).ask(question, on_text=on_text, **options)
+        else:
+            answer = pipeline.ask(text, question, options, on_text)
     answer = dataclasses.replace(answer, warmup_s=warmup_s + answer.warmup_s)
     write(_as_json(answer) + "\n" if as_json else "\n")
     _report(answer)

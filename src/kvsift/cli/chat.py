@@ -37,6 +37,7 @@ def chat(
     cache_bits: shared.CacheBits = None,
     repeat: shared.Repeat = None,
     compile: shared.Compile = False,
+    cuda_graphs: shared.CudaGraphs = True,
     max_new_tokens: shared.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     temperature: shared.Temperature = None,
     top_k: shared.TopK = None,
@@ -62,24 +63,30 @@ def chat(
     text = read_documents(files) if files and not from_saved else None
 
     from kvsift.cli import opening
+    from kvsift.engine.decode import DecodeOptions
+    from kvsift.reader.chat import new_chat
+    from kvsift.reader.document import Document
     from kvsift.reader.saved import Saved
 
     loading = opening.Loading(model, revision, adapter, quantize, device, dtype)
+    decoding = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
     if from_saved:
         shared.require_saved_settings(files[0], budget, mode)
         saved = Saved.read(Path(files[0]))
         with shared.scorers_here():
             plan = opening.saved_plan(saved, policy, repeat)
         saved = dataclasses.replace(saved, mode=plan.holding(hold).policy.mode)
-        begin = opening.load_document(saved, loading, policy, repeat, compile).chat
+        begin = Document(opening.load_document(saved, loading, policy, repeat, decoding)).chat
     else:
         plan = opening.plan_of(policy or "auto", budget, repeat, mode).holding(hold)
         if text is None:
             checkpoint = loading.open(plan.evicts)
-            reader = opening.reader_of(opening.load(checkpoint, plan), checkpoint, plan, compile)
-            begin = partial(reader.chat, system)
+            loaded = opening.load(checkpoint, plan)
+            begin = partial(
+                new_chat, opening.pipeline_of(loaded, checkpoint, plan, decoding), system
+            )
         else:
-            begin = opening.read_document(text, plan, loading, compile)[0].chat
+            begin = Document(opening.prefill_document(text, plan, loading, decoding)[0]).chat
     _converse(begin, options)
 
 

@@ -40,15 +40,15 @@ def compress(
         raise KvsiftError("Standard input has no name to save under. Give --output.")
     output = output or Path(files[0]).with_suffix(SAVED_SUFFIX)
 
-    from kvsift.cli.opening import Loading, plan_of, read_document
+    from kvsift.cli.opening import Loading, plan_of, prefill_document
     from kvsift.reader.saved import require_writable
 
     require_writable(output)
     plan = plan_of(policy or "auto", budget, repeat, mode)
     loading = Loading(model, revision, adapter, quantize, device, dtype)
-    document, checkpoint = read_document(text, plan, loading)
-    document._as_saved(output, Loading.to_save(checkpoint)).write()
-    stats = document.stats()
+    document, checkpoint = prefill_document(text, plan, loading)
+    document.as_saved(output, Loading.to_save(checkpoint)).write()
+    stats = document.pipeline.engine.stats([document.sequence])
     say(
         f"Kept {stats.kept_tokens[0]:,.0f} of {stats.seen_tokens[0]:,} tokens: "
         f"{size(stats.cache_bytes)} of cache, against {size(stats.full_cache_bytes)} in full."

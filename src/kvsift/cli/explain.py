@@ -50,8 +50,8 @@ def explain(
     from kvsift.evaluate import explanation
     from kvsift.eviction.policy import DEFAULT_POLICY, Policy
     from kvsift.gate.recipe import checked_layers
-    from kvsift.integrations.transformers.generate_hooks import unwrap
     from kvsift.models.prompts import user_message
+    from kvsift.models.unwrap import unwrap
     from kvsift.report.explain_page import explain_page
 
     message = user_message(text, question)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from kvsift.cli.terminal import say
-from kvsift.engine.batch import SiftedBatch, empty_batch
+from kvsift.engine.create import create_engine
 from kvsift.engine.memory_plan import Sizes, chunked_to_fit, footprint
+from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.validate import document_policy
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import Policy
@@ -43,5 +44,5 @@ def document_cut_by(checkpoint: Checkpoint, policy: Policy, tokens: int) -> Poli
 
 def _can_chunk(model: Any, chunk: int, tokens: int) -> bool:
     """A prediction is no reason to refuse a prompt that might yet fit."""
-    batch = empty_batch(model, Policy.of("full", 1), compile=False, evicts=False)
-    return isinstance(batch, SiftedBatch) and batch.context.can_resume(chunk, tokens)
+    engine = create_engine(model, Policy.of("full", 1), evicts=False)
+    return isinstance(engine, PagedEngine) and engine.context.can_resume(chunk, tokens)

@@ -12,15 +12,16 @@ from kvsift.cli.checks import check_method, check_policy, check_prompt
 from kvsift.cli.fitting import chunked_if_need_be, document_cut_by
 from kvsift.cli.terminal import layer_progress, say
 from kvsift.engine.chunks import chunk_stops
+from kvsift.engine.decode import DEFAULT_DECODING, DecodeOptions
 from kvsift.engine.replay import REPLAY_TOKENS
 from kvsift.eviction.mode import Mode
 from kvsift.models.identity import Identity
 from kvsift.models.loading import Checkpoint
 from kvsift.models.prompts import Prompts, user_message
 from kvsift.models.tuning import decoder_layers
-from kvsift.reader.document import Document, restored, saved_plan
+from kvsift.reader.answering import Pipeline
+from kvsift.reader.document import PrefilledText, read_document, restored, saved_plan
 from kvsift.reader.plan import Plan
-from kvsift.reader.reader import Reader
 from kvsift.reader.saved import Saved
 from kvsift.repeat.methods import Method, NoRepetition
 
@@ -74,17 +75,17 @@ def load(checkpoint: Checkpoint, plan: Plan) -> Any:
     return checkpoint.load()
 
 
-def reader_of(model: Any, checkpoint: Checkpoint, plan: Plan, compile: bool = False) -> Reader:
-    reader = Reader._of(model, checkpoint.tokenizer, plan, compile)
-    if compile:
+def pipeline_of(model: Any, checkpoint: Checkpoint, plan: Plan, options: DecodeOptions) -> Pipeline:
+    pipeline = Pipeline(model, checkpoint.tokenizer, plan, options)
+    if options.compile:
         say("Compiling the decode step (cached on disk for the next run)")
-    return reader
+    return pipeline
 
 
-def reader_for(
-    text: str, question: str | None, plan: Plan, checkpoint: Checkpoint, compile: bool
-) -> tuple[Reader, AbstractContextManager[None]]:
-    """A reader, which chunks `text` if it would not fit, and the progress bar of that reading."""
+def pipeline_for(
+    text: str, question: str | None, plan: Plan, checkpoint: Checkpoint, options: DecodeOptions
+) -> tuple[Pipeline, AbstractContextManager[None]]:
+    """A pipeline, which chunks `text` if it would not fit, and the progress bar of its prefill."""
     message, policy = user_message(text, question or "?"), plan.policy
     tokens = check_prompt(checkpoint, plan.method, lambda p: p.turn([message]), policy.mode)
     model, prompts = load(checkpoint, plan), Prompts(checkpoint.tokenizer)
@@ -98,24 +99,28 @@ def reader_for(
     if "replayed" in policy.needs:
         calls += max(calls, math.ceil(tokens / REPLAY_TOKENS))
     bar = layer_progress(f"Reading {tokens:,} tokens", decoder_layers(model), calls)
-    return reader_of(model, checkpoint, plan, compile), bar
+    return pipeline_of(model, checkpoint, plan, options), bar
 
 
-def read_document(
-    text: str, plan: Plan, loading: Loading, compile: bool = False
-) -> tuple[Document, Checkpoint]:
+def prefill_document(
+    text: str, plan: Plan, loading: Loading, options: DecodeOptions = DEFAULT_DECODING
+) -> tuple[PrefilledText, Checkpoint]:
     checkpoint = loading.open(evicts=True)
-    reader, bar = reader_for(text, None, plan, checkpoint, compile)
+    pipeline, bar = pipeline_for(text, None, plan, checkpoint, options)
     with bar:
-        return reader.read(text), checkpoint
+        return read_document(pipeline, text), checkpoint
 
 
 def load_document(
-    saved: Saved, loading: Loading, policy: str | None, repeat: str | Method | None, compile: bool
-) -> Document:
+    saved: Saved,
+    loading: Loading,
+    policy: str | None,
+    repeat: str | Method | None,
+    options: DecodeOptions,
+) -> PrefilledText:
     with shared.scorers_here():
         plan = saved_plan(saved, policy, repeat)
     checkpoint = loading.or_else(saved).open(evicts=True)
     identity = Identity.of(checkpoint.config, checkpoint.tokenizer)
     saved.require_no(saved.fingerprint.identity.difference(identity), checkpoint.name)
-    return restored(saved, reader_of(load(checkpoint, plan), checkpoint, plan, compile))
+    return restored(saved, pipeline_of(load(checkpoint, plan), checkpoint, plan, options))

@@ -48,6 +48,7 @@ Renumber = Annotated[bool, Option("--renumber", help="Read past the model's cont
 CacheBits = Annotated[int | None, Option(help="8 stores what is kept in 8 bits.")]
 
 Compile = Annotated[bool, Option("--compile", help="Decode with torch.compile.")]
+CudaGraphs = Annotated[bool, Option(help="On a GPU, replay decode steps as CUDA graphs.")]
 MaxNewTokens = Annotated[int, Option(help="The longest answer.")]
 Temperature = Annotated[float | None, Option(help="Sample, at this temperature.")]
 TopK = Annotated[int | None, Option(help="Sample among this many tokens.")]

@@ -52,8 +52,8 @@ def repeat(
     body = _parsed(text, name_of(file)) if messages else None
 
     from kvsift.cli.checks import check_method, check_prompt
-    from kvsift.integrations.transformers.generate_hooks import unwrap
     from kvsift.models.prompts import Prompts, user_message
+    from kvsift.models.unwrap import unwrap
     from kvsift.repeat.repeater import Repeater
     from kvsift.repeat.rewrite import rewritten, text_method, turn_of, with_text
 

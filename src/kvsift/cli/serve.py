@@ -20,6 +20,7 @@ _CACHE_HELP = "All requests' keys and values together, as 2GiB. By default, half
 _REUSE_HELP = "Cut a document apart from its question, and keep it for the next."
 _KEY_HELP = "Required of every request, as a bearer token."
 _CACHE_WHERE_UNKNOWN = 2**31
+_LARGEST_SHARE = 0.8  # Of free memory. The pool is allocated at once, and prefill needs the rest.
 _SECONDS_TO_FINISH = 5
 
 
@@ -32,6 +33,8 @@ def serve(
     hold: shared.Hold = False,
     renumber: shared.Renumber = False,
     cache_bits: shared.CacheBits = None,
+    compile: shared.Compile = False,
+    cuda_graphs: shared.CudaGraphs = True,
     reuse_documents: Annotated[bool, Option("--reuse-documents", help=_REUSE_HELP)] = False,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
@@ -58,9 +61,10 @@ def serve(
     import uvicorn
 
     from kvsift.cli import opening
-    from kvsift.integrations.transformers.generate_hooks import unwrap
+    from kvsift.engine.decode import DecodeOptions
+    from kvsift.engine.paged_engine import PagedEngine
     from kvsift.models.free_memory import free_bytes
-    from kvsift.models.running import input_device
+    from kvsift.models.prompts import Prompts
     from kvsift.serve.app import build_app
     from kvsift.serve.settings import Defaults, Limits
 
@@ -85,10 +89,15 @@ def serve(
                 f"Anyone who reaches {address} can use the model. Set --api-key.", stacklevel=1
             )
         checkpoint = opening.Loading(model, revision, adapter, quantize, device, dtype).open(True)
-        loaded = unwrap(opening.load(checkpoint, defaults.plan))
-        if not max_cache and (free := free_bytes(input_device(loaded))):
-            limits = dataclasses.replace(limits, cache_bytes=free // 2)
-        app = build_app(loaded, checkpoint.tokenizer, name or model, defaults, limits, api_key)
+        options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
+        loaded, prompts = opening.load(checkpoint, defaults.plan), Prompts(checkpoint.tokenizer)
+        engine = PagedEngine(loaded, defaults.plan.policy, prompts, options)
+        if free := free_bytes(engine.runner.device):
+            cache = min(limits.cache_bytes, int(_LARGEST_SHARE * free)) if max_cache else free // 2
+            limits = dataclasses.replace(limits, cache_bytes=cache)
+        if engine.decoder.needs_warm_up:
+            say("Preparing the decode step for each size of batch")
+        app = build_app(engine, name or model, defaults, limits, api_key)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         say(f"Serving {name or model} at {url} with {size(limits.cache_bytes)} for caches.")
         config = uvicorn.Config(

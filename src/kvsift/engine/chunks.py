@@ -1,19 +1,20 @@
-"""Where a prompt is cut on its way, and the model's outputs for its parts made into one."""
+"""Dividing a prompt into chunks, and joining the model's outputs for them."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from kvsift.engine.prompt import Prompt
 from kvsift.eviction.policy import LONGEST_GUIDE, Policy
 from kvsift.eviction.scorer import QUESTION_TOKENS
+from kvsift.models.runner import Output
 
 
 class Chunk(NamedTuple):
     stop: int
     guide: list[int]
-    """The end of the prompt, read after the chunk so that its queries score it."""
+    """The end of the prompt, prefilled after the chunk so that its queries score it."""
 
 
 def _tail(question: int | None, policy: Policy) -> int:
@@ -37,7 +38,7 @@ def early_chunks(prompt: Prompt, first: int, policy: Policy, budget: int) -> Ite
         yield Chunk(stop, guide if stop > budget else [])
 
 
-class Outputs:
+class ChunkOutputs:
     """What a single call on the whole prompt would have given."""
 
     def __init__(self, tokens: int, logits: int) -> None:
@@ -49,17 +50,18 @@ class Outputs:
         """How many logits of the tokens from `start` to `stop`."""
         return max(0, stop - max(start, self._first_wanted))
 
-    def add(self, output: Any, start: int, stop: int, guide: int) -> None:
+    def add(self, output: Output, start: int, stop: int, guide: int) -> None:
         end = output.logits.shape[1] - guide
         if wanted := self.wanted(start, stop):
             self._logits.append(output.logits[:, end - wanted : end])
         if output.hidden_states is not None:
             self._states.append([state[:, : stop - start] for state in output.hidden_states])
 
-    def ending_with(self, last: Any) -> Any:
+    def ending_with(self, last: Output) -> Output:
+        logits, states = last
         if self._logits:
-            last.logits = torch.cat([*self._logits, last.logits], dim=1)
+            logits = torch.cat([*self._logits, logits], dim=1)
         if self._states:
-            layers = zip(*self._states, last.hidden_states, strict=True)
-            last.hidden_states = tuple(torch.cat(layer, dim=1) for layer in layers)
-        return last
+            layers = zip(*self._states, states or (), strict=True)
+            states = tuple(torch.cat(layer, dim=1) for layer in layers)
+        return Output(logits, states)

@@ -1,24 +1,29 @@
 """One compiled decoder layer, shared by all the layers of a model.
 
-Its weights and storage are inputs, and the storage's length is left open. So one graph serves
+Its weights are inputs, and attention is an opaque operator. So one graph for each batch size serves
 every layer, budget and prompt length, and builds far sooner than a whole model does.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kvsift.cache.block_pool import Pages
-from kvsift.models.patches import Patches
-from kvsift.models.runner import current_visitor
-from kvsift.models.tuning import Patch, decoder_layers, threaded_linear
+from kvsift.errors import first_line
+from kvsift.models.patches import Patch, Patches
+from kvsift.models.tuning import decoder_layers, threaded_linear, threaded_linears
 
 # A graph is built for each architecture, batch size and kind of layer in the process.
 _DYNAMO_SETTINGS = {"recompile_limit": 256}
+
+_Replay = Callable[[list[Tensor]], Tensor]
+
+
+class CompileError(Exception):
+    """The model can still decode uncompiled."""
 
 
 class _Activity(threading.local):
@@ -29,47 +34,74 @@ class _Activity(threading.local):
 activity = _Activity()
 
 
-def compiled_modules(model: Any, linears: list[Patch]) -> Iterator[Patch]:
-    """`linears` are traced into the layers. The output layer, if among them, is compiled too."""
-    head = model.get_output_embeddings()
-    if any(module is head for module, _, _ in linears):
-        yield head, "forward", partial(_run_head, head)
-    for layer in decoder_layers(model):
-        inside = set(layer.modules())
-        traced = Patches(patch for patch in linears if patch[0] in inside)
-        yield layer, "forward", partial(_run_layer, layer, traced)
+def why_not_compiled(model: nn.Module) -> str | None:
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is not None and not quantizer.is_compileable:
+        return f"{type(quantizer).__name__} does not compile"
+    layers = decoder_layers(model)
+    if not layers:
+        return "its decoder layers were not found"
+    if any(hasattr(layer, "_hf_hook") for layer in layers):
+        return "it is offloaded or spread over several devices"
+    return None
 
 
-def _run_head(head: nn.Module, hidden: Tensor) -> Tensor:
-    replays = current_visitor().runway.replays
-    if replay := replays.get(head):
-        return replay([hidden])
-    with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
-        logits = _compiled(threaded_linear)(head, hidden)
-    replays[head] = _replay_of_last_call([hidden], [*head.parameters()], logits)
-    return logits
+class CompiledLayers:
+    """For as long as the model stays as it is."""
 
+    def __init__(self, model: Any) -> None:
+        self._replays: dict[int, dict[nn.Module, _Replay | None]] = {}  # By batch size.
+        self._current: dict[nn.Module, _Replay | None] = {}
+        linears, head = list(threaded_linears(model)), model.get_output_embeddings()
+        patches: list[Patch] = []
+        if any(module is head for module, _, _ in linears):
+            patches.append(
+                (head, "forward", partial(self._run, threaded_linear, head, Patches([])))
+            )
+        for layer in decoder_layers(model):
+            inside = set(layer.modules())
+            traced = Patches(patch for patch in linears if patch[0] in inside)
+            patches.append((layer, "forward", partial(self._run, _layer, layer, traced)))
+        self._patches = Patches(patches)
 
-def _run_layer(layer: nn.Module, traced: Patches, /, *args: Any, **kwargs: Any) -> Any:
-    visitor = current_visitor()
-    replays, (now, pages) = visitor.runway.replays, visitor.next_layer()
-    fresh = _tensors_in([*args, *kwargs.values()])
-    if replay := replays.get(id(pages)):
-        return replay(fresh)
-    _leave_length_open(pages)
-    with torch._dynamo.config.patch(_DYNAMO_SETTINGS), traced:
-        output = _compiled(_layer)(layer, *args, **kwargs, kvsift_step=(now, pages))
-    lasting = [*layer.parameters(), *layer.buffers(), now, *_tensors_in([*pages])]
-    replays[id(pages)] = _replay_of_last_call(fresh, lasting, output)
-    return output
+    @property
+    def sizes(self) -> list[int]:
+        """The batch sizes that have been compiled."""
+        return [rows for rows, replays in self._replays.items() if replays]
+
+    def for_rows(self, rows: int) -> Patches:
+        self._current = self._replays.setdefault(rows, {})
+        return self._patches
+
+    def _run(
+        self,
+        function: Callable[..., Any],
+        module: nn.Module,
+        traced: Patches,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        fresh = _tensors_in([*args, *kwargs.values()])
+        if replay := self._current.get(module):
+            return replay(fresh)
+        dynamo = torch._dynamo
+        try:
+            with dynamo.config.patch(_DYNAMO_SETTINGS), traced:
+                output = _compiled(function)(module, *args, **kwargs)
+        except (dynamo.exc.TorchDynamoException, dynamo.exc.FailOnRecompileLimitHit) as error:
+            raise CompileError(first_line(getattr(error, "inner_exception", error))) from error
+        lasting = [*module.parameters(), *module.buffers()]
+        self._current[module] = _replay_of_last_call(fresh, lasting, output)
+        return output
 
 
 def _replay_of_last_call(
     fresh: list[Tensor], lasting: list[Tensor], output: object
-) -> Callable[[list[Tensor]], Tensor] | None:
-    """Call the graph directly from now on: torch.compile's checks are a fifth of a CPU step.
+) -> _Replay | None:
+    """Call the graph directly from now on: torch.compile's guards are a fifth of a CPU step.
 
-    They run again for each runway. None where an input or the output cannot be accounted for.
+    None where an input or the output cannot be accounted for.
     """
     call, activity.last_call = activity.last_call, None
     if call is None:
@@ -99,7 +131,7 @@ def _tensors_in(values: list[Any]) -> list[Tensor]:
 
 
 def _layer(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(layer).forward(layer, *args, **kwargs)
+    return type(layer).forward(layer, *args, **kwargs, kvsift_compiled=True)
 
 
 def _inductor(module: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
@@ -119,13 +151,3 @@ def _inductor(module: torch.fx.GraphModule, examples: list[Any]) -> Callable[...
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, backend=_inductor, fullgraph=True, dynamic=False)
-
-
-def _leave_length_open(pages: Pages) -> None:
-    mark = torch._dynamo.maybe_mark_dynamic
-    for part in (pages.keys, pages.values, pages.positions):
-        mark(part, 1 if pages.table is None else 0)
-    if pages.table is not None:
-        mark(pages.table.owners, 0)
-        mark(pages.table.pages, 1)
-        mark(pages.table.padding, 1)

@@ -1,80 +1,176 @@
-"""The compiled decode step: when it is possible, its CUDA graph, and what warming it up costs."""
+"""One decode step: eager, with compiled layers, or replayed from a CUDA graph."""
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
-from kvsift.cache.manager import RUNWAY_STEPS, Runway
-from kvsift.engine.compiled_layers import activity
-from kvsift.engine.cuda_graph import CapturedStep
-from kvsift.errors import first_line
-from kvsift.models.tuning import decoder_layers
-
-# The first step of a runway costs a few: torch checks its guards, and CUDA captures a graph.
-_COMPILED_RUNWAY_STEPS = 128
-_CAPTURED = "captured step"
-
-
-def _obstacle(model: nn.Module) -> str | None:
-    quantizer = getattr(model, "hf_quantizer", None)
-    if quantizer is not None and not quantizer.is_compileable:
-        return f"{type(quantizer).__name__} does not compile"
-    layers = decoder_layers(model)
-    if not layers:
-        return "its decoder layers were not found"
-    if any(hasattr(layer, "_hf_hook") for layer in layers):
-        return "it is offloaded or spread over several devices"
-    return None
+from kvsift.attention.metadata import AttentionMetadata
+from kvsift.attention.params import AttentionParams
+from kvsift.attention.select import backend_for
+from kvsift.cache.paged import PagedKV
+from kvsift.cache.ranges import Ints
+from kvsift.cache.transfer import to_device
+from kvsift.engine import cuda_graph
+from kvsift.engine.compiled_layers import CompiledLayers, CompileError, activity, why_not_compiled
+from kvsift.engine.engine import WarmUp
+from kvsift.engine.sequence import PagedSequence
+from kvsift.errors import KvsiftError
+from kvsift.models import tuning
+from kvsift.models.runner import ModelRunner, Output, Prepared
 
 
-class Compiler:
-    """Runs steps compiled for as long as that works."""
+@dataclass(frozen=True, kw_only=True)
+class DecodeOptions:
+    compile: bool = False
+    cuda_graphs: bool = True
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.working = True
-        self.warmup_s = 0.0
-        self.warmup_steps = 0
-        self._captures = device.type == "cuda"
-        if reason := _obstacle(model):
-            self._give_up(reason)
+
+DEFAULT_DECODING = DecodeOptions()
+
+
+def bucket_of(rows: int) -> int:
+    """A batch is padded to one of few sizes, each of which is compiled or captured once."""
+    return 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // 16) * 16
+
+
+class Decoder:
+    def __init__(self, runner: ModelRunner, options: DecodeOptions, warmup: WarmUp) -> None:
+        self._runner, self._options, self._warmup = runner, options, warmup
+        self.compiled = options.compile
+        if self.compiled and (reason := why_not_compiled(runner.model)):
+            self._stop_compiling(reason)
 
     @property
-    def runway_steps(self) -> int:
-        return _COMPILED_RUNWAY_STEPS if self.working else RUNWAY_STEPS
+    def needs_warm_up(self) -> bool:
+        return self.compiled or (self._options.cuda_graphs and self._runner.device.type == "cuda")
 
-    def step(self, run: Callable[[Tensor], Any], runway: Runway, tokens: Tensor) -> Any:
-        """Returns what `run` does, or None if it cannot be compiled."""
-        if captured := runway.replays.get(_CAPTURED):
-            return captured(tokens)
+    def warm_up(self, sequence: PagedSequence, rows: int) -> None:
+        """The largest first, so that later graphs fit in the memory of earlier ones."""
+        token = torch.zeros(1, dtype=torch.long)
+        for bucket in sorted({bucket_of(count) for count in range(1, rows + 1)}, reverse=True):
+            self.step([sequence], token, least_rows=bucket)
+
+    def step(
+        self,
+        sequences: list[PagedSequence],
+        tokens: Tensor,
+        hidden_states: bool = False,
+        least_rows: int = 0,
+    ) -> Output:
+        """tokens is [rows]. Each sequence has room for its token, and is not told of it."""
+        prepared, device = self._runner.refresh(), self._runner.device
+        tokens, rows = tokens.to(device), len(sequences)
+        # A graph runs no Python, so it would skip a user's hooks and give no hidden states.
+        if self.needs_warm_up and not (hidden_states or prepared.state.has_user_hooks()):
+            bucket = bucket_of(max(rows, least_rows))
+            try:
+                logits = self._replayed(prepared, sequences, tokens, bucket)
+                if logits is None:
+                    logits = self._with_compiled_layers(prepared, sequences, tokens, bucket)
+            except CompileError as error:
+                self._stop_compiling(str(error))
+                return self.step(sequences, tokens)
+            if logits is not None:
+                return Output(logits[:rows])
+        caches, inputs = [own.kv for own in sequences], to_device(_inputs(sequences, rows), device)
+        return self._forward(prepared, caches, tokens, inputs, hidden_states=hidden_states)
+
+    def _replayed(
+        self, prepared: Prepared, sequences: list[PagedSequence], tokens: Tensor, bucket: int
+    ) -> Tensor | None:
+        runner, caches = self._runner, [own.kv for own in sequences]
+        if not (self._options.cuda_graphs and backend_for(runner.device, self.compiled).capturable):
+            return None
+        if "graphs" not in prepared.derived:
+            prepared.derived["graphs"] = cuda_graph.Graphs(runner.model, runner.device)
+        graphs: cuda_graph.Graphs = prepared.derived["graphs"]
+        if not graphs.usable:
+            return None
+        inputs = _inputs(sequences, bucket)
+        key = bucket, self.compiled, runner.autocast, *(own.pool.format for own in caches[0].tables)
+        if key not in graphs.steps:
+            forward = partial(self._forward, prepared, caches)
+            layers = self._compiled_layers(prepared) if self.compiled else None
+            with self._timed(always=True):
+                graphs.capture(key, forward, partial(forward, layers=layers), tokens, inputs)
+        return graphs.steps[key](tokens, inputs) if key in graphs.steps else None
+
+    def _with_compiled_layers(
+        self, prepared: Prepared, sequences: list[PagedSequence], tokens: Tensor, bucket: int
+    ) -> Tensor | None:
+        if not self.compiled or (tokens.is_cpu and bucket > tuning.MOST_FUSED_ROWS):
+            return None
+        layers = self._compiled_layers(prepared)
+        # Rather than compile in the middle of an answer as rows leave, pad to a size that is ready.
+        ready = [size for size in layers.sizes if size >= bucket]
+        if ready and sequences[0].kv.decoded:
+            bucket = min(ready)
+        inputs = to_device(_inputs(sequences, bucket), tokens.device)
+        caches, padded = [own.kv for own in sequences], F.pad(tokens, (0, bucket - len(tokens)))
+        with self._timed():
+            return self._forward(prepared, caches, padded, inputs, layers).logits
+
+    def _compiled_layers(self, prepared: Prepared) -> CompiledLayers:
+        key = "compiled layers", self._runner.autocast
+        if key not in prepared.derived:
+            prepared.derived[key] = CompiledLayers(self._runner.model)
+        return prepared.derived[key]
+
+    def _forward(
+        self,
+        prepared: Prepared,
+        caches: list[PagedKV],
+        tokens: Tensor,
+        inputs: Tensor,
+        layers: CompiledLayers | None = None,
+        hidden_states: bool = False,
+    ) -> Output:
+        metadata, native = AttentionMetadata(caches, inputs[:-1]), self.compiled
+
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+        ) -> Tensor:
+            if query.device != (held_on := metadata.format(layer).device):
+                raise KvsiftError(
+                    f"This cache is on {held_on}, and the model has since moved to {query.device}."
+                )
+            backend = backend_for(held_on, native)
+            return backend.decode(query, key, value, params, metadata, layer)
+
+        patches = (
+            prepared.decode_few_rows if len(tokens) in tuning.BLOCKED_ROWS else prepared.decode
+        )
+        with self._runner.applying(layers.for_rows(len(tokens)) if layers else patches):
+            return self._runner.forward(attend, tokens[:, None], inputs[-1:].T, 1, hidden_states)
+
+    @contextmanager
+    def _timed(self, always: bool = False) -> Iterator[None]:
         started, graphs_before = time.perf_counter(), activity.graphs_built
         try:
-            output = run(tokens)
-        except (
-            torch._dynamo.exc.TorchDynamoException,
-            torch._dynamo.exc.FailOnRecompileLimitHit,
-        ) as error:
-            self._give_up(first_line(getattr(error, "inner_exception", error)))
-            self.warmup_s += time.perf_counter() - started
-            return None
-        if activity.graphs_built > graphs_before:
-            self.warmup_s += time.perf_counter() - started
-            self.warmup_steps += 1
-        if self._captures:
-            try:
-                runway.replays[_CAPTURED] = CapturedStep(run, tokens)
-            except RuntimeError as error:
-                self._captures = False
-                _warn(f"Decoding is compiled, but without CUDA graphs: {first_line(error)}")
-        return output
+            yield
+        finally:
+            if always or activity.graphs_built > graphs_before:
+                self._warmup.seconds += time.perf_counter() - started
+                self._warmup.steps += 1
 
-    def _give_up(self, reason: str) -> None:
-        self.working = False
-        _warn(f"Cannot compile this model, so it decodes uncompiled: {reason}")
+    def _stop_compiling(self, reason: str) -> None:
+        self.compiled = False
+        warnings.warn(
+            f"Cannot compile this model, so it decodes uncompiled: {reason}", stacklevel=2
+        )
 
 
-_warn = partial(warnings.warn, stacklevel=2)
+def _inputs(sequences: list[PagedSequence], rows: int) -> Ints:
+    """[2 + layers, rows]: the attention metadata, then the positions that the model is given."""
+    metadata = AttentionMetadata.describe([own.kv for own in sequences], rows)
+    positions = metadata[0].copy()
+    positions[: len(sequences)] -= [own.shift for own in sequences]
+    return np.vstack([metadata, positions])

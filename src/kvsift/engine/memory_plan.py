@@ -8,13 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kvsift.attention.torch_prefill import weights_per_block
-from kvsift.cache.block_pool import PAGE
-from kvsift.cache.manager import RUNWAY_STEPS
+from kvsift.cache.block_pool import BLOCK_SIZE
 from kvsift.engine.replay import REPLAY_TOKENS
 from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorer import QUESTION_TOKENS
-from kvsift.eviction.selection import SURPLUS_BEFORE_CUTTING
 from kvsift.models.tuning import mlp_tokens
 
 _FLOAT32 = 4
@@ -93,20 +91,22 @@ def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 1) -> Foo
         reach = sum(min(count, window or count) for window in sizes.windows)
         return int(reach * (size / len(sizes.windows) + _FLOAT32 * sizes.heads))
 
-    rivalry = policy.scorer._rivalry if policy.scorer else None
-    most = min(keys, kept * (SURPLUS_BEFORE_CUTTING if rivalry and rivalry.across_layers else 1))
-    if new < tokens and most > kept:
-        most += kept * (1 - most / keys)  # The layers not yet reached hold the last chunk's cut.
-    reading = held(most) + _one_layer(sizes, policy, new, keys, kept)
+    whole_precision = sizes.token_bytes(None) if kept < tokens else per_token
+    survivors = held(kept, whole_precision)
+    if new < tokens and policy.shares_across_layers:
+        survivors += held(kept)  # The layers not yet reached hold what the last chunk kept.
+    reading = survivors + _one_layer(sizes, policy, new, keys, kept)
     if policy.replays(tokens, per_token):
         again = min(new, REPLAY_TOKENS)
         replaying = _one_layer(sizes, policy, again, keys + again, kept)
         first = _one_layer(sizes, policy, new, keys, kept)
         reading = held(keys, sizes.token_bytes(None)) + max(first, replaying)
-    room = policy.stride(per_token) if mode.hold else answer + RUNWAY_STEPS // 2
-    written = held(kept) + (min(room, answer + RUNWAY_STEPS) + PAGE // 2) * per_token
-    # A cut while decoding builds its storage beside the old.
-    copies = 2 if mode.hold and answer > room else 1 + 1 / len(sizes.windows)
+    room = answer + BLOCK_SIZE // 2
+    if mode.hold:
+        room = min(room, policy.stride(per_token) + BLOCK_SIZE // 2)
+    written = held(kept) + (room + BLOCK_SIZE // 2) * per_token
+    # Eviction while decoding builds the new blocks beside the old.
+    copies = 2.5 if mode.hold and answer > room else 1 + 1 / len(sizes.windows)
     decoding = int(copies * written) + 2 * _FLOAT32 * sizes.vocabulary
     return Footprint(held(kept), reading, decoding)
 

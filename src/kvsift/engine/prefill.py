@@ -1,4 +1,4 @@
-"""One row's prompt on its way through the seam, in one call or several."""
+"""One sequence's prefill: in one forward pass or several, in chunks, and with a replay."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,137 +8,181 @@ import torch
 from torch import Tensor
 
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.sequence import Row
-from kvsift.engine.chunks import Outputs, early_chunks
-from kvsift.engine.prefill_pass import NothingLeftError, PromptPass
+from kvsift.cache.snapshot import Past
+from kvsift.cache.spec import token_bytes
+from kvsift.cache.transfer import to_device
+from kvsift.engine.chunks import ChunkOutputs, early_chunks
+from kvsift.engine.engine import Pause
+from kvsift.engine.prefill_pass import PrefillPass, StopForwardError
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.replay import replay, replay_size
+from kvsift.engine.validate import document_policy, validate_policy
 from kvsift.errors import KvsiftError
-from kvsift.integrations.transformers.cache import Cache
+from kvsift.eviction.evictor import Evictor, finish_all
+from kvsift.eviction.policy import Policy
+from kvsift.models.attention_hook import AttentionHandler
 from kvsift.models.capture import Activations, CaptureSpec, capture
+from kvsift.models.probe import layer_specs
 from kvsift.models.prompts import Prompts
-from kvsift.models.runner import ModelRunner, Visitor
-from kvsift.models.support import Context
+from kvsift.models.runner import ModelRunner, Output
+from kvsift.models.support import Context, require_supported
+
+_NO_OUTPUT = Output(torch.empty(1, 0, 0))
 
 
-class Reading:
+class PrefillSetup:
+    """What all the prefills of one engine have in common. They share the mode of `policy`."""
+
+    def __init__(self, model: Any, policy: Policy, prompts: Prompts | None) -> None:
+        require_supported(model.config, type(model))
+        self.runner, self.policy, self._prompts = ModelRunner.of(model), policy, prompts
+        self.specs = layer_specs(self.runner)
+        validate_policy(policy, model.config, self.specs)
+        self.token_bytes = token_bytes(self.specs, policy.mode.cache_bits)
+        self.model_context = Context.of(model.config)
+        self.context = self.model_context.under(policy.mode)
+
+    @property
+    def prompts(self) -> Prompts:
+        assert self._prompts is not None
+        return self._prompts
+
+    def policy_for(self, prompt: Prompt, default: Policy | None = None) -> Policy:
+        policy = prompt.policy or default or self.policy
+        if not prompt.awaits_questions or self._prompts is None:
+            return policy
+        tokens, config = len(prompt.ids), self.runner.model.config
+        return document_policy(policy, tokens, self._prompts, config, self.token_bytes)
+
+
+class Prefill:
+    """It works within `ModelRunner.prefilling`."""
+
     def __init__(
         self,
-        seam: ModelRunner,
-        device: torch.device,
-        cache: Cache,
-        past_of: Callable[[list[int]], Row | None],
+        setup: PrefillSetup,
+        policy: Policy | None,
+        past_of: Callable[[list[int]], Past | None],
+        pause: Pause = None,
     ) -> None:
-        """`past_of` gives the row that some ids go on from. It never covers the last of them."""
-        self._seam, self._context, self._device = seam, cache._context, device
-        self._cache, self._past_of = cache, past_of
-        self._looked_at: list[int] = []
-        self._pass: PromptPass | None = None
-        self._output: Any = None
+        """`past_of` gives what some ids continue. It never covers the last of them."""
+        self._setup, self._policy, self._past_of, self._pause = setup, policy, past_of, pause
+        self._context = setup.context
+        self.started: list[int] = []
+        """What `start` has prefilled."""
+        self._pass: PrefillPass | None = None
+        self._output = _NO_OUTPUT
 
-    def prefill_start(
+    def start(
         self, ids: list[int], wanted: CaptureSpec, reuse: int = 0, last: bool = False
     ) -> Activations:
-        prompt = Prompt.document(ids) if last else Prompt(ids)
-        visitor = self._begin(prompt, self._past_of(ids[: reuse + 1]))
+        """See `PrefillStart`."""
+        prompt, runner = Prompt.document(ids) if last else Prompt(ids), self._setup.runner
+        own = self._begin(prompt, self._past_of(ids[: reuse + 1]))
         if last:
-            visitor.end_with(ids)
-        visitor.tally = torch.zeros(len(ids)) if wanted.attention else None
+            own.end_with(ids)
+        own.tally = torch.zeros(len(ids), device=runner.device) if wanted.attention else None
 
-        def run(logits: int) -> Any:
-            self._output = self._run(visitor, ids[visitor.position :], logits, False)
+        def run(logits: int) -> Output:
+            self._output = self._run(own, ids[own.position :], logits, False)
             return self._output
 
-        seen = capture(self._cache._model, run, ids, visitor.position, wanted)
-        seen.attention, visitor.tally = visitor.tally, None
-        self._looked_at, self._pass = ids, visitor
+        seen = capture(runner.model, run, ids, own.position, wanted)
+        if own.tally is not None:
+            seen.attention, own.tally = own.tally.cpu(), None
+        self.started, self._pass = ids, own
         return seen
 
     def finish(
         self, prompt: Prompt, logits: int = 1, hidden_states: bool = False, call: int | None = None
-    ) -> tuple[Row, Any]:
-        """Read what is left, in calls of at most `call` tokens, and cut.
-
-        Returns the row and the model's output.
-        """
-        ids, visitor, read = prompt.ids, self._pass, len(self._looked_at)
+    ) -> tuple[Evictor, Output]:
+        """Prefill what is left, in passes of at most `call` tokens. The evictor has every layer."""
+        ids, own, done, setup = prompt.ids, self._pass, len(self.started), self._setup
         self._context.require_fits(len(ids))
-        if visitor is not None and visitor.row.ids == ids:
-            return self._settled(visitor), self._output
-        if self._cache._policy_for(prompt).replays(len(ids), self._cache._token_bytes):
-            replay_size(len(ids), self._prompts, self._context.length)  # Refuses before any work.
-        outputs = Outputs(len(ids), logits)
-        goes_on = read < len(ids) and ids[:read] == self._looked_at
-        if visitor is None or not (goes_on and self._context.can_resume(read, len(ids))):
-            visitor = self._pass = None  # Frees what was looked at.
-            visitor = self._up_to_the_last_chunk(prompt, outputs, hidden_states)
-        visitor.end_with(ids, prompt.forget)
-        if call is None or self._context.switches(visitor.position, len(ids)):
+        if own is not None and own.evictor is not None and own.evictor.ids == ids:
+            return self._evicted(own), self._output
+        if setup.policy_for(prompt, self._policy).replays(len(ids), setup.token_bytes):
+            replay_size(len(ids), setup.prompts, self._context.length)  # Refuses before any work.
+        outputs = ChunkOutputs(len(ids), logits)
+        continues = done < len(ids) and ids[:done] == self.started
+        if own is None or not (continues and self._context.can_resume(done, len(ids))):
+            own = self._pass = None  # Frees what `start` holds.
+            own = self._up_to_the_last_chunk(prompt, outputs, hidden_states)
+        own.end_with(ids, prompt.forget)
+        own.wants_output, output = logits > 0, _NO_OUTPUT
+        if call is None or self._context.switches(own.position, len(ids)):
             call = len(ids)
-        while (first := visitor.position) < len(ids):
-            output = self._run(visitor, ids[first : first + call], logits, hidden_states)
-        return self._settled(visitor), outputs.ending_with(output)
+        while (first := own.position) < len(ids):
+            with suppress(StopForwardError):
+                output = self._run(own, ids[first : first + call], logits, hidden_states)
+        return self._evicted(own), outputs.ending_with(output)
 
     def _up_to_the_last_chunk(
-        self, prompt: Prompt, outputs: Outputs, hidden_states: bool
-    ) -> PromptPass:
-        ids, policy = prompt.ids, self._cache._policy_for(prompt)
-        visitor = self._begin(prompt, self._past_of(ids))
-        budget = policy.tokens(len(ids), self._cache._token_bytes)
-        for stop, guide in early_chunks(prompt, visitor.position, policy, budget):
+        self, prompt: Prompt, outputs: ChunkOutputs, hidden_states: bool
+    ) -> PrefillPass:
+        ids, policy = prompt.ids, self._setup.policy_for(prompt, self._policy)
+        own = self._begin(prompt, self._past_of(ids))
+        budget = policy.tokens(len(ids), self._setup.token_bytes)
+        for stop, guide in early_chunks(prompt, own.position, policy, budget):
             if not self._context.can_resume(stop, len(ids)):
                 raise KvsiftError(
                     f"This model rotates a prompt of {len(ids):,} tokens differently from its "
                     "start alone, so it cannot be read in chunks."
                 )
-            start = visitor.position
-            visitor.end_with(ids[:stop], whole=len(ids), guide=len(guide))
+            start = own.position
+            own.end_with(ids[:stop], whole=len(ids), guide=len(guide))
             wanted = outputs.wanted(start, stop)
             logits = wanted + len(guide) if wanted else 1
-            visitor.wants_output = bool(wanted or hidden_states)
-            with suppress(NothingLeftError):
-                output = self._run(visitor, ids[start:stop] + guide, logits, hidden_states)
+            own.wants_output = bool(wanted or hidden_states)
+            with suppress(StopForwardError):
+                output = self._run(own, ids[start:stop] + guide, logits, hidden_states)
                 outputs.add(output, start, stop, len(guide))
-            visitor = self._begin(prompt, self._settled(visitor))
-        return visitor
+            own = self._begin(prompt, finish_all([self._evicted(own)])[0].drain())
+        return own
 
-    def _settled(self, visitor: PromptPass) -> Row:
-        if visitor.awaits_replay:
-            self._replay(visitor, visitor.row.ids)
-            visitor.settle_all()
-        return visitor.row
+    def _evicted(self, own: PrefillPass) -> Evictor:
+        assert own.evictor is not None
+        if own.awaits_replay:
+            self._replay(own, own.evictor.ids)
+            own.evict_after_replay()
+        return own.evictor
 
-    def _replay(self, visitor: PromptPass, ids: list[int]) -> None:
-        replay(visitor, ids, self._prompts, self._context.length, self._through_the_model)
+    def _replay(self, own: PrefillPass, ids: list[int]) -> None:
+        replay(own, ids, self._setup.prompts, self._context.length, self._forward)
 
-    @property
-    def _prompts(self) -> Prompts:
-        assert self._cache._prompts is not None
-        return self._cache._prompts
-
-    def _begin(self, prompt: Prompt, past: Row | None) -> PromptPass:
+    def _begin(self, prompt: Prompt, past: Past | None) -> PrefillPass:
         if past and self._context.switches(len(past.ids), len(prompt.ids)):
             past = None  # Its keys were rotated for a shorter sequence.
-        cache, context = self._cache, Context.of(self._cache._model.config).length
-        return PromptPass(past, cache._policy_for(prompt), cache._shapes, context)
+        setup = self._setup
+        policy = setup.policy_for(prompt, self._policy)
+        return PrefillPass(past, policy, setup.specs, setup.model_context.length)
 
-    def _run(self, visitor: PromptPass, tokens: list[int], logits: int, hidden_states: bool) -> Any:
-        first = visitor.position - visitor.row.shift
-        return self._through_the_model(visitor, tokens, first, logits, hidden_states)
+    def _run(self, own: PrefillPass, tokens: list[int], logits: int, hidden_states: bool) -> Output:
+        return self._forward(own, tokens, own.position - own.shift, logits, hidden_states)
 
-    def _through_the_model(
-        self, visitor: Visitor, tokens: list[int], first: int, logits: int = 1, hidden: bool = False
-    ) -> Any:
-        positions = torch.arange(first, first + len(tokens), device=self._device)[None]
-        if self._cache._pause is not None:
-            visitor = _pausing(visitor, self._cache._pause)
-        return self._seam.run(visitor, positions.new_tensor([tokens]), positions, logits, hidden)
+    def _forward(
+        self,
+        handler: AttentionHandler,
+        tokens: list[int],
+        first: int,
+        logits: int = 1,
+        hidden_states: bool = False,
+    ) -> Output:
+        runner = self._setup.runner
+        ids, handler = to_device([tokens], runner.device), pausing(handler, self._pause)
+        positions = torch.arange(first, first + len(tokens), device=ids.device)[None]
+        return runner.forward(handler, ids, positions, logits, hidden_states)
 
 
-def _pausing(visitor: Visitor, pause: Callable[[], None]) -> Visitor:
-    def visit(query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
-        output = visitor(query, key, value, rule)
+def pausing(handler: AttentionHandler, pause: Pause) -> AttentionHandler:
+    if pause is None:
+        return handler
+
+    def handle(
+        layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor:
+        output = handler(layer, query, key, value, params)
         pause()
         return output
 
-    return visit
+    return handle

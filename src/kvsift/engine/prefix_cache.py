@@ -1,18 +1,15 @@
-"""Caches that no request is using, kept in case a later prompt begins with one."""
+"""Sequences that no request is using, kept in case a later prompt begins with one."""
 
 from typing import NamedTuple
 
-from kvsift.cache.manager import Store
-from kvsift.cache.sequence import common_length
-from kvsift.reader.plan import Plan
+from kvsift.engine.sequence import PagedSequence
 
 _MOST_ENTRIES = 256  # Each is compared with each new prompt.
 
 
 class _Entry(NamedTuple):
-    plan: Plan
-    ids: list[int]
-    store: Store
+    settings: object
+    sequence: PagedSequence
     is_document: bool
 
 
@@ -21,29 +18,34 @@ class PrefixCache:
         self.kv_bytes = 0
         self._entries: list[_Entry] = []  # The least recently used first.
 
-    def put(self, plan: Plan, store: Store, is_document: bool = False) -> None:
-        """`store` holds one row."""
-        self._entries.append(_Entry(plan, store.row(0).ids, store, is_document))
-        self.kv_bytes += store.kv_bytes
+    def put(self, settings: object, sequence: PagedSequence, is_document: bool = False) -> None:
+        """It is found again only under equal `settings`."""
+        self._entries.append(_Entry(settings, sequence, is_document))
+        self.kv_bytes += sequence.kv.block_bytes
         if len(self._entries) > _MOST_ENTRIES:
-            self._drop_oldest()
+            self.drop_oldest()
 
-    def find(self, plan: Plan, ids: list[int], documents: bool) -> tuple[Store, int]:
-        """The store that covers most of `ids`, and how many. What a cut dropped cannot return."""
-        best, covered = None, 0
-        for at, entry in enumerate(self._entries):
-            usable = entry.plan == plan and (documents or not entry.is_document)
-            shared = common_length(entry.ids, ids) if usable else 0
-            if shared >= entry.store.settled[0] and shared > covered:
-                best, covered = at, shared
-        if best is None:
-            return Store([]), 0
-        self._entries.append(self._entries.pop(best))
-        return self._entries[-1].store, covered
+    def find(
+        self, settings: object, ids: list[int], documents: bool
+    ) -> tuple[list[PagedSequence], int]:
+        """The sequence that covers most of `ids`, if any, and how many."""
+        covered = [
+            entry.sequence.shared_with(ids)
+            if entry.settings == settings and (documents or not entry.is_document)
+            else 0
+            for entry in self._entries
+        ]
+        if not any(covered):
+            return [], 0
+        self._entries.append(self._entries.pop(covered.index(max(covered))))
+        return [self._entries[-1].sequence], max(covered)
 
     def shrink_to(self, kv_bytes: int) -> None:
-        while self._entries and self.kv_bytes > kv_bytes:
-            self._drop_oldest()
+        while self.kv_bytes > kv_bytes and self.drop_oldest():
+            pass
 
-    def _drop_oldest(self) -> None:
-        self.kv_bytes -= self._entries.pop(0).store.kv_bytes
+    def drop_oldest(self) -> bool:
+        if not self._entries:
+            return False
+        self.kv_bytes -= self._entries.pop(0).sequence.kv.block_bytes
+        return True

@@ -12,16 +12,16 @@ from kvsift.models.capture import Activations, CaptureSpec
 class Prompt:
     ids: list[int]
     policy: Policy | None = None
-    """In place of the cache's own."""
+    """In place of the sequence's own, for this prompt alone."""
     forget: range = range(0)
-    """Positions to drop once the prompt is read, where no policy cuts it."""
+    """Positions to drop after prefill, where no policy evicts."""
     question: int | None = None
     """How many of the last tokens ask something: 0 if none do, None if unknown."""
     awaits_questions: bool = False
 
     @classmethod
     def document(cls, ids: list[int], policy: Policy | None = None) -> "Prompt":
-        """A text that is cut now and asked about later."""
+        """A text that is evicted from now, and asked about later."""
         return cls(ids, policy, question=0, awaits_questions=True)
 
 
@@ -29,9 +29,9 @@ class PrefillStart(Protocol):
     def __call__(
         self, ids: list[int], wanted: CaptureSpec, reuse: int = 0, last: bool = False
     ) -> Activations:
-        """Read the start of a prompt, and watch it pass. The prompt then goes on from there.
+        """Prefill the start of a prompt and capture its activations. The rest continues from it.
 
-        At most `reuse` tokens come from an earlier cache, unseen. With `last`, it is a document.
+        At most `reuse` tokens come from a parent, uncaptured. With `last`, it is a whole document.
         """
 
 

@@ -1,4 +1,4 @@
-"""KVzip's second reading: the model is asked to say the text again, and its attention is noted."""
+"""KVzip's replay: the model is asked to repeat the text, and its attention is recorded."""
 
 from collections.abc import Callable
 
@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from kvsift.attention.params import AttentionParams
-from kvsift.attention.torch_prefill import attend, strongest_attention
-from kvsift.cache.dense import HOLE
-from kvsift.cache.sequence import common_length
-from kvsift.engine.prefill_pass import PromptPass, arriving
+from kvsift.attention.select import backend_for
+from kvsift.cache.dense import PAD, DenseKV
+from kvsift.engine.prefill_pass import PrefillPass
 from kvsift.errors import KvsiftError
+from kvsift.io.token_ids import common_length
 from kvsift.models.prompts import Prompts
 
 _ASK_FOR_ALL = "\n\nRepeat the text above exactly."
@@ -22,24 +22,24 @@ _SINKS = 4
 
 
 def replay(
-    read: PromptPass,
+    prefill: PrefillPass,
     ids: list[int],
     prompts: Prompts,
     context: int | None,
     run: Callable[["ReplayPass", list[int], int], object],
 ) -> None:
-    """Add `replayed` to what an uncut reading of `ids` has observed.
+    """Add `replayed` to the query statistics of a prefill of `ids` that has yet to evict.
 
     `run` passes some tokens through the model, from a position on.
     """
-    first = max(read.replayed_until, min(common_length(ids, prompts.opening), len(ids) - 1))
+    first = max(prefill.replayed_until, min(common_length(ids, prompts.opening), len(ids) - 1))
     whole, part = map(prompts.following, (_ASK_FOR_ALL, _ASK_FOR_PART))
     size = replay_size(len(ids), prompts, context)
     for start in range(first, len(ids), size):
         text = range(start, min(len(ids), start + size))
         cue = whole if start == first else part + ids[start - _LEAD_TOKENS : start]
-        visitor = ReplayPass(read, len(ids), first, text)
-        run(visitor, cue + prompts.closing + ids[text.start : text.stop], len(ids) - read.row.shift)
+        handler = ReplayPass(prefill, len(ids), first, text)
+        run(handler, cue + prompts.closing + ids[text.start : text.stop], len(ids) - prefill.shift)
 
 
 def replay_size(tokens: int, prompts: Prompts, context: int | None) -> int:
@@ -57,31 +57,33 @@ def replay_size(tokens: int, prompts: Prompts, context: int | None) -> int:
 class ReplayPass:
     """Attends to the whole prompt and stores nothing."""
 
-    def __init__(self, read: PromptPass, seen: int, first: int, text: range) -> None:
-        """Of the `seen` tokens, those from `first` on are replayed: in this call, `text`."""
-        self._read, self._seen, self._first, self._text = read, seen, first, text
-        self._indices = iter(range(len(read.observed)))
+    def __init__(self, prefill: PrefillPass, seen: int, first: int, text: range) -> None:
+        """Of the `seen` tokens, those from `first` on are replayed: in this pass, `text`."""
+        self._prefill, self._seen, self._first, self._text = prefill, seen, first, text
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
-        index = next(self._indices)
-        lanes, observed = self._read.row.layers[index], self._read.observed[index]
-        held, fresh = lanes.to(key.device).entries(), arriving(query, key, value, self._seen)
-        rule, queries = rule._replace(holes=lanes.ragged), query[0].unflatten(0, (key.shape[1], -1))
-        # As in the paper, the scores' softmax leaves out the parts that other calls replay.
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor:
+        prefill, backend, (heads, new) = self._prefill, backend_for(key.device), key.shape[1:3]
+        packed, stats = prefill.layers[layer], prefill.stats[layer]
+        held, queries = packed.to(key.device).dense(), query[0].unflatten(0, (heads, -1))
+        positions = torch.arange(self._seen, self._seen + new, dtype=torch.int32, device=key.device)
+        fresh = DenseKV.of_new_tokens(key, value, positions, query.dtype)
+        params = params._replace(padding=packed.padding)
+        # As in the paper, the scores' softmax leaves out the parts that other passes replay.
         evicted = self._seen - held.tokens
         start, stop = (max(0, end - evicted) for end in (self._text.start, self._text.stop))
         base = min(start, max(_SINKS, self._first - evicted))
         scored = held.span(0, base).followed_by(held.span(start, stop), fresh)
-        home = lanes.pool.keys.device
         largest, squares = (
-            part[:, : -fresh.tokens].to(home) for part in strongest_attention(queries, scored, rule)
+            own.to(packed.device) for own in backend.strongest_attention(queries, scored, params)
         )
-        known = observed.get("replayed", largest.new_zeros(*held.positions.shape, 2)).clone()
-        columns = torch.cat([torch.arange(base), torch.arange(start, stop)]).to(home)
-        known[:, columns, 0] = known[:, columns, 0].maximum(largest)
-        known[:, columns, 1] += squares
-        if self._read.replayed:
-            earlier = (held.positions != HOLE) & (held.positions < self._read.replayed_until)
-            known[earlier] = self._read.replayed[index]
-        self._read.observed[index] = observed | {"replayed": known}
-        return attend(queries, held.followed_by(fresh), rule, None).flatten(1, 2)[None]
+        known = stats.get("replayed", largest.new_zeros(*held.positions.shape, 2)).clone()
+        for columns, among in (slice(base),) * 2, (slice(start, stop), slice(base, -new)):
+            known[:, columns, 0].clamp_(min=largest[:, among])
+            known[:, columns, 1] += squares[:, among]
+        if prefill.replayed:
+            earlier = (held.positions != PAD) & (held.positions < prefill.replayed_until)
+            known.masked_scatter_(earlier[..., None], prefill.replayed[layer].to(known.device))
+        prefill.stats[layer] = stats | {"replayed": known}
+        return backend.prefill(queries, held.followed_by(fresh), params).flatten(1, 2)[None]

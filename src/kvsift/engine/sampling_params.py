@@ -1,6 +1,6 @@
 """How an answer is decoded."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from typing import TypedDict
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
@@ -27,11 +27,14 @@ class SamplingParams:
     top_p: float | None = None
     seed: int | None = None
     num_beams: int = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: dict[int, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, options: Options) -> "SamplingParams":
         for name in options:
-            require_choice("option", name, [field.name for field in fields(cls)])
+            require_choice("option", name, list(Options.__annotations__))
         return cls(**options)
 
     def __post_init__(self) -> None:
@@ -47,6 +50,10 @@ class SamplingParams:
             require_count("seed", self.seed, 0)
         if self.samples and self.num_beams > 1:
             raise KvsiftError("Beam search does not take temperature, top_k or top_p.")
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty)
 
     @property
     def samples(self) -> bool:

@@ -1,148 +1,145 @@
-"""One reading of a prompt, from which any number of policies each take their own cut."""
+"""One prefill of a prompt, from which any number of policies each evict on their own."""
 
 import copy
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.packed import PackedKV
-from kvsift.cache.sequence import Row
-from kvsift.engine.prefill import Reading
-from kvsift.engine.prefill_pass import PromptPass
+from kvsift.cache.snapshot import Past, Snapshot
+from kvsift.cache.spec import LayerSpec
+from kvsift.engine.prefill import Prefill, PrefillSetup
+from kvsift.engine.prefill_pass import PrefillPass
 from kvsift.engine.prompt import Prompt
-from kvsift.eviction.evictor import Evictor, window_attention
+from kvsift.engine.validate import validate_scorer
+from kvsift.eviction.evictor import Evictor, PrefilledLayer, finish_all
 from kvsift.eviction.policy import Policy
-from kvsift.eviction.query_stats import Observed, Observer
+from kvsift.eviction.query_stats import Observer, QueryStats
 from kvsift.eviction.scorer import Scorer
-from kvsift.integrations.transformers.cache import Cache
 from kvsift.models.capture import Activations, CaptureSpec
-from kvsift.models.probe import LayerSpec
-from kvsift.models.runner import ModelRunner
+from kvsift.models.runner import Output
 
 HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Sharing:
-    scorers: Sequence[Scorer]
-    """All that will cut, so that what they need is observed."""
+    scorers: list[Scorer]
+    """All that will evict, so that what they need is observed."""
     wanted: CaptureSpec = dataclasses.field(default_factory=CaptureSpec)
     """All that any selector will ask to see."""
     on_host: bool = False
-    """Keep each layer in host memory, but for the moments that it is worked on."""
+    """Keep each layer in host memory, except while it is worked on."""
 
 
-class SharedPass(PromptPass):
-    """Cuts nothing itself, and keeps what it observed."""
+class SharedPass(PrefillPass):
+    """Evicts nothing itself, and keeps what it observed."""
 
-    def __init__(self, sharing: Sharing, shapes: list[LayerSpec]) -> None:
-        super().__init__(None, Policy.of("full", 1), shapes)
+    def __init__(self, sharing: Sharing, specs: list[LayerSpec]) -> None:
+        super().__init__(None, Policy.of("full", 1), specs)
         self._observer = Observer(
             max((scorer.window for scorer in sharing.scorers), default=0),
             {need for scorer in sharing.scorers for need in scorer.needs},
         )
         self._on_host = sharing.on_host
-        self._homes: dict[int, torch.device] = {}
+        self._devices: dict[int, torch.device] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
-        index, layers = self._layer, self.row.layers
-        self._homes[index] = key.device
-        if index < len(layers):
-            layers[index], self.observed[index] = self._moved(index, key.device)
-        output = super().__call__(query, key, value, rule)
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor:
+        self._devices[layer] = key.device
+        if layer in self.layers:
+            self.layers[layer], self.stats[layer] = self._moved(layer, key.device)
+        output = super().__call__(layer, query, key, value, params)
         # The window is a view of all the queries, which would otherwise stay alive.
-        self.observed[index] = {name: t.clone() for name, t in self.observed[index].items()}
+        self.stats[layer] = {name: own.clone() for name, own in self.stats[layer].items()}
         if self._on_host:
-            layers[index], self.observed[index] = self._moved(index, HOST)
+            self.layers[layer], self.stats[layer] = self._moved(layer, HOST)
         return output
 
     def fork(self) -> "SharedPass":
-        """Reading on replaces tensors and writes to none, so the two can share them."""
+        """A further pass replaces tensors and writes to none, so the two can share them."""
         twin = copy.copy(self)
-        twin.row = Row([], 0, list(self.row.layers))
-        twin.observed = [{n: t for n, t in own.items() if n != "replayed"} for own in self.observed]
+        twin.layers = dict(self.layers)
+        twin.stats = [{n: t for n, t in own.items() if n != "replayed"} for own in self.stats]
         return twin
 
-    def cut(self, prompts: Sequence[Prompt], policies: Sequence[Policy]) -> list[Row]:
+    def evict(self, prompts: list[Prompt], policies: list[Policy]) -> list[Snapshot]:
         """Layer by layer, so that each moves once and policies share its window's attention."""
-        cuts = [
-            Evictor(Row(p.ids, len(p.ids), []), policy, self._shapes, forget=p.forget)
-            for p, policy in zip(prompts, policies, strict=True)
+        evictors = [
+            Evictor(prompt.ids, policy, self._specs, forget=prompt.forget)
+            for prompt, policy in zip(prompts, policies, strict=True)
         ]
-        for index, device in self._homes.items():
-            lanes, observed = self._moved(index, device)
-            entries, rule = lanes.entries(), self._rules[index]
-            attention = window_attention(observed, entries, rule)
-            for cut in cuts:
-                cut.row.layers.append(lanes)
-                cut.settle(index, entries, rule, observed, attention)
-        return [cut.row for cut in cuts]
+        for layer, device in self._devices.items():
+            held, stats = self._moved(layer, device)
+            whole = PrefilledLayer(held.dense(), held.counts, self.params[layer], stats)
+            for evictor in evictors:
+                evictor.add(layer, whole)
+        return finish_all(evictors)
 
-    def _moved(self, index: int, device: torch.device) -> tuple[PackedKV, Observed]:
-        observed = {name: part.to(device) for name, part in self.observed[index].items()}
-        return self.row.layers[index].to(device), observed
+    def _moved(self, layer: int, device: torch.device) -> tuple[PackedKV, QueryStats]:
+        stats = {name: part.to(device) for name, part in self.stats[layer].items()}
+        return self.layers[layer].to(device), stats
 
 
-class _Passed(NamedTuple):
+class _Prefix(NamedTuple):
     ids: list[int]
-    visitor: SharedPass
+    own: SharedPass
     seen: Activations
-    output: Any
+    output: Output
 
 
-class SharedReading(Reading):
-    """Whatever begins with something that was looked at goes on from there."""
+class SharedPrefill(Prefill):
+    """A prompt that begins with something given to `start` continues from there."""
 
     _pass: SharedPass
 
-    def __init__(
-        self, seam: ModelRunner, device: torch.device, cache: Cache, sharing: Sharing
-    ) -> None:
-        super().__init__(seam, device, cache, lambda _: None)
+    def __init__(self, setup: PrefillSetup, sharing: Sharing) -> None:
+        for scorer in sharing.scorers:
+            validate_scorer(scorer, setup.runner.model.config, setup.specs)
+        super().__init__(setup, None, lambda _: None)
         self._sharing = sharing
-        self._looks: list[_Passed] = []
-        self._latest: _Passed | None = None
+        self._prefixes: list[_Prefix] = []
+        self._latest: _Prefix | None = None
 
-    def prefill_start(
+    def start(
         self, ids: list[int], wanted: CaptureSpec, reuse: int = 0, last: bool = False
     ) -> Activations:
-        known = self._longest_start_of(ids)
+        known = self._longest_prefix(ids)
         if known is None or known.ids != ids:
-            seen = super().prefill_start(ids, self._sharing.wanted)
+            seen = super().start(ids, self._sharing.wanted)
             if known is not None:
-                seen = known.seen.followed_by(seen, ids)
+                seen, added = known.seen.followed_by(seen, ids), len(ids) - len(known.ids)
                 # The shorter becomes a view of the longer, so that it takes no memory.
-                known.visitor.row.layers = [
-                    lanes.without_last(len(ids) - len(known.ids)) for lanes in self._pass.row.layers
-                ]
-            self._looks.append(known := _Passed(ids, self._pass, seen, self._output))
+                longer = self._pass.layers.items()
+                known.own.layers = {layer: held.without_last(added) for layer, held in longer}
+            self._prefixes.append(known := _Prefix(ids, self._pass, seen, self._output))
         return known.seen if wanted.attention else dataclasses.replace(known.seen, attention=None)
 
-    def cut(self, prompts: Sequence[Prompt]) -> tuple[list[Row], Tensor]:
-        """For prompts of the same ids: a row for each, and the [1, vocabulary] logits."""
+    def evict(self, prompts: list[Prompt]) -> tuple[list[Snapshot], Tensor]:
+        """For prompts of the same ids: what each one's policy keeps, and [1, vocabulary] logits."""
         ids = prompts[0].ids
         if self._latest is None or self._latest.ids != ids:
-            self._latest = self._longest_start_of(ids)  # This also frees the one before.
+            self._latest = self._longest_prefix(ids)  # This also frees the one before.
         if self._latest is None or self._latest.ids != ids:
-            visitor = self._begin(prompts[0], None)
-            output = self._run(visitor, ids[visitor.position :], 1, False)
-            self._latest = _Passed(ids, visitor, Activations(0), output)
-        visitor = self._latest.visitor
-        policies = [self._cache._policy_for(prompt) for prompt in prompts]
-        replays = any(policy.replays(len(ids), self._cache._token_bytes) for policy in policies)
-        if replays and "replayed" not in visitor.observed[0]:
-            self._replay(visitor, ids)
-        return visitor.cut(prompts, policies), self._latest.output.logits[:, -1]
+            own = self._begin(prompts[0], None)
+            output = self._run(own, ids[own.position :], 1, False)
+            self._latest = _Prefix(ids, own, Activations(0), output)
+        own = self._latest.own
+        policies = [self._setup.policy_for(prompt) for prompt in prompts]
+        replays = any(policy.replays(len(ids), self._setup.token_bytes) for policy in policies)
+        if replays and "replayed" not in own.stats[0]:
+            self._replay(own, ids)
+        return own.evict(prompts, policies), self._latest.output.logits[:, -1]
 
-    def _longest_start_of(self, ids: list[int]) -> _Passed | None:
-        starts = [known for known in self._looks if ids[: len(known.ids)] == known.ids]
+    def _longest_prefix(self, ids: list[int]) -> _Prefix | None:
+        starts = [known for known in self._prefixes if ids[: len(known.ids)] == known.ids]
         return max(starts, key=lambda known: len(known.ids), default=None)
 
-    def _begin(self, prompt: Prompt, past: Row | None) -> SharedPass:
-        known = self._longest_start_of(prompt.ids)
-        return known.visitor.fork() if known else SharedPass(self._sharing, self._cache._shapes)
+    def _begin(self, prompt: Prompt, past: Past | None) -> SharedPass:
+        known = self._longest_prefix(prompt.ids)
+        return known.own.fork() if known else SharedPass(self._sharing, self._setup.specs)

@@ -2,35 +2,50 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from statistics import fmean
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from kvsift.cache.transfer import Tokens
+from kvsift.engine.engine import Engine, Pause, PrefillJob
 from kvsift.engine.prompt import Prompt
+from kvsift.engine.sequence import Sequence, Usage
+from kvsift.engine.stats import Stats
 from kvsift.errors import KvsiftError
 from kvsift.models import tuning
+from kvsift.models.attention_hook import CACHE_ARGUMENTS, attention_setting
 from kvsift.models.capture import Activations, CaptureSpec, capture, in_this_thread, text_layers
 from kvsift.models.patches import Patches
-from kvsift.models.runner import CACHE_ARGUMENTS, attention_setting
+from kvsift.models.runner import Output
 from kvsift.models.running import input_device, running
 from kvsift.models.support import Context, require_decoder_only
 
 
-@dataclass(frozen=True)
-class StockRow:
-    ids: list[int]
-    cache: Any = None
+class StockSequence(Sequence):
+    def __init__(self, ids: list[int], cache: Any = None) -> None:
+        self.tokens, self.cache = ids, cache
+
+    @property
+    def ids(self) -> list[int]:
+        return self.tokens
+
+    def fork(self) -> Self:
+        return copy.deepcopy(self)
+
+    def end_at(self, length: int) -> None:
+        """It keeps no room, and is never fed ahead."""
 
 
-class Stock:
+class StockEngine(Engine[StockSequence]):
+    """Each sequence has its own cache and takes its own step, so nothing is padded."""
+
     def __init__(self, model: Any) -> None:
         require_decoder_only(model.config)
-        self.model = model
-        self.context = Context.of(model.config)
+        super().__init__(model, Context.of(model.config))
         self._takes = inspect.signature(model.forward).parameters
         names = (*CACHE_ARGUMENTS, "cache_params", "state")
         self._cache_name = next((name for name in names if name in self._takes), "")
@@ -40,13 +55,63 @@ class Stock:
             kind.endswith("attention") and not kind.startswith("linear") for kind in kinds
         )
 
+    def prefill(
+        self, jobs: list[PrefillJob], pause: Pause = None
+    ) -> list[tuple[StockSequence, Output]]:
+        def one(job: PrefillJob) -> tuple[StockSequence, Output]:
+            prefill = StockPrefill(self, job.parents)
+            prompt = job.prompt if isinstance(job.prompt, Prompt) else job.prompt(prefill.start)
+            sequence, output = prefill.finish(prompt)
+            return sequence, Output(output.logits)
+
+        with self.prefilling():
+            return list(map(one, jobs))
+
+    def decode(self, sequences: list[StockSequence], tokens: Tokens) -> Output:
+        logits = []
+        with running(self.model):
+            for sequence, token in zip(sequences, tokens.tolist(), strict=True):
+                after, output = self.run(sequence, [*sequence.ids, token])
+                sequence.tokens, sequence.cache = after.tokens, after.cache
+                logits.append(output.logits[:, -1:])
+        return Output(torch.cat(logits))
+
+    def logits_after(self, sequence: StockSequence, tokens: list[int]) -> Tensor:
+        ids = sequence.ids + tokens
+        past = sequence.fork() if self.leads_to(sequence, ids) else StockSequence([])
+        with self.prefilling():
+            return self.run(past, ids, len(tokens))[1].logits[0, -len(tokens) :]
+
+    def usage(self, sequence: StockSequence) -> Usage:
+        pairs = [
+            (layer.keys, layer.values)
+            for layer in getattr(sequence.cache, "layers", ())
+            if isinstance(getattr(layer, "keys", None), Tensor) and layer.keys.numel()
+        ]
+        size = sum(keys.nbytes + values.nbytes for keys, values in pairs)
+        kept = round(fmean([keys.shape[-2] for keys, _ in pairs] or [0]))
+        return Usage(sequence.length, kept, size, size)
+
+    def stats(self, sequences: list[StockSequence]) -> Stats:
+        rows = list(map(self.usage, sequences))
+        size = sum(row.cache_bytes for row in rows)
+        return Stats(
+            seen_tokens=tuple(row.tokens for row in rows),
+            kept_tokens=tuple(row.kept_tokens for row in rows),
+            cache_bytes=size,
+            position_bytes=0,
+            full_cache_bytes=size,
+            compiled=False,
+            warmup_s=0.0,
+        )
+
     @contextmanager
-    def reading(self) -> Iterator[None]:
-        with running(self.model), Patches(tuning.for_reading(self.model)):
+    def prefilling(self) -> Iterator[None]:
+        with running(self.model), Patches(tuning.for_prefill(self.model)):
             yield
 
-    def leads_to(self, row: StockRow, ids: list[int]) -> bool:
-        """Whether `ids` can go on from `row`. A stock cache cannot be wound back."""
+    def leads_to(self, row: StockSequence, ids: list[int]) -> bool:
+        """Whether `ids` can continue `row`. A stock cache cannot be wound back."""
         read = len(row.ids)
         return (
             self._resumes
@@ -57,9 +122,9 @@ class Stock:
         )
 
     def run(
-        self, past: StockRow, ids: list[int], logits: int = 1, keep: bool = True
-    ) -> tuple[StockRow, Any]:
-        """Go on from `past`, whose cache this writes to. Returns the new row and the output."""
+        self, past: StockSequence, ids: list[int], logits: int = 1, keep: bool = True
+    ) -> tuple[StockSequence, Any]:
+        """Continue `past`, whose cache this writes to."""
         first, device = 0 if past.cache is None else len(past.ids), input_device(self.model)
         offered = {
             "position_ids": torch.arange(first, len(ids), device=device)[None],
@@ -69,13 +134,13 @@ class Stock:
         }
         arguments = {name: value for name, value in offered.items() if name in self._takes}
         output = self.model(input_ids=torch.tensor([ids[first:]], device=device), **arguments)
-        return StockRow(ids, getattr(output, self._cache_name, None)), output
+        return StockSequence(ids, getattr(output, self._cache_name, None)), output
 
     def glance(self, ids: list[int], wanted: CaptureSpec) -> Activations:
         """Run only as many layers as `wanted` needs, and keep no cache."""
-        with self.reading():
+        with self.prefilling():
             return self.captured(
-                lambda logits: self.run(StockRow([]), ids, logits, keep=False)[1],
+                lambda logits: self.run(StockSequence([]), ids, logits, keep=False)[1],
                 ids,
                 0,
                 wanted,
@@ -114,15 +179,15 @@ class Stock:
         return seen
 
 
-class StockReading:
-    """One row's prompt, read in one call or two. It leaves `pasts` as they are."""
+class StockPrefill:
+    """One prompt, in one forward pass or two. It leaves `pasts` as they are."""
 
-    def __init__(self, stock: Stock, pasts: Sequence[StockRow]) -> None:
+    def __init__(self, stock: StockEngine, pasts: list[StockSequence]) -> None:
         self._stock, self._pasts = stock, pasts
-        self._row = StockRow([])
+        self._row = StockSequence([])
         self._output: Any = None
 
-    def prefill_start(
+    def start(
         self, ids: list[int], wanted: CaptureSpec, reuse: int = 0, last: bool = False
     ) -> Activations:
         past = self._past_of(ids, reuse)
@@ -133,7 +198,7 @@ class StockReading:
 
         return self._stock.captured(run, ids, len(past.ids), wanted)
 
-    def finish(self, prompt: Prompt) -> tuple[StockRow, Any]:
+    def finish(self, prompt: Prompt) -> tuple[StockSequence, Any]:
         ids = prompt.ids
         self._stock.context.require_fits(len(ids))
         if self._row.ids == ids:
@@ -142,8 +207,8 @@ class StockReading:
             self._row = self._past_of(ids, len(ids))
         return self._stock.run(self._row, ids)
 
-    def _past_of(self, ids: list[int], most: int) -> StockRow:
+    def _past_of(self, ids: list[int], most: int) -> StockSequence:
         for row in self._pasts:
             if len(row.ids) <= most and self._stock.leads_to(row, ids):
-                return StockRow(row.ids, copy.deepcopy(row.cache))
-        return StockRow([])
+                return row.fork()
+        return StockSequence([])

@@ -3,26 +3,26 @@
 import dataclasses
 from typing import Any
 
+from kvsift.cache.spec import LayerSpec, token_bytes
 from kvsift.engine.replay import replay_size
 from kvsift.errors import KvsiftError
 from kvsift.eviction.policy import LONGEST_GUIDE, Policy
-from kvsift.eviction.scorer import Scorer
-from kvsift.models.probe import LayerSpec, token_bytes
+from kvsift.eviction.scorer import Scorer, traits
 from kvsift.models.prompts import Prompts
 from kvsift.models.support import Context
 
 
-def validate_policy(policy: Policy, config: Any, shapes: list[LayerSpec]) -> None:
+def validate_policy(policy: Policy, config: Any, specs: list[LayerSpec]) -> None:
     if policy.mode.renumber:
-        _require_rotary("renumber", config, shapes)
+        _require_rotary("renumber", config, specs)
     if policy.scorer is not None:
-        validate_scorer(policy.scorer, config, shapes)
-    require_room(policy, Context.of(config), token_bytes(shapes, policy.mode.cache_bits))
+        validate_scorer(policy.scorer, config, specs)
+    require_room(policy, Context.of(config), token_bytes(specs, policy.mode.cache_bits))
 
 
-def validate_scorer(scorer: Scorer, config: Any, shapes: list[LayerSpec]) -> None:
+def validate_scorer(scorer: Scorer, config: Any, specs: list[LayerSpec]) -> None:
     if "forecast" in scorer.needs:
-        _require_rotary("A forecast of the queries", config, shapes)
+        _require_rotary("A forecast of the queries", config, specs)
 
 
 def require_room(policy: Policy, context: Context, bytes_per_token: int) -> None:
@@ -43,13 +43,11 @@ def require_room(policy: Policy, context: Context, bytes_per_token: int) -> None
 def document_policy(
     policy: Policy, tokens: int, prompts: Prompts, config: Any, bytes_per_token: int
 ) -> Policy:
-    """What cuts a text of so many tokens before any question is known."""
-    if policy.scorer is None or policy.scorer._for_documents is None:
+    """What evicts from a text of so many tokens before any question is known."""
+    scorer = traits(policy.scorer).for_documents if policy.scorer else None
+    if scorer is None:
         return policy
-    own, context = (
-        dataclasses.replace(policy, scorer=policy.scorer._for_documents),
-        Context.of(config),
-    )
+    own, context = dataclasses.replace(policy, scorer=scorer), Context.of(config)
     try:
         require_room(own, context, bytes_per_token)
         replay_size(tokens, prompts, context.under(policy.mode).length)
@@ -58,8 +56,8 @@ def document_policy(
     return own
 
 
-def _require_rotary(what: str, config: Any, shapes: list[LayerSpec]) -> None:
-    if any(shape.rotary is None for shape in shapes):
+def _require_rotary(what: str, config: Any, specs: list[LayerSpec]) -> None:
+    if any(spec.rope is None for spec in specs):
         raise KvsiftError(
             f"{what} needs rotary positions of fixed frequencies, which kvsift did not find in "
             f"this {config.model_type} model."

@@ -1,4 +1,4 @@
-"""From rows that have been read to their answers, and their distance from the full cache."""
+"""From prefilled sequences to their answers, and their distance from the full cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.engine.batch import Batch, Follow
 from kvsift.engine.detokenizer import Detokenizer
+from kvsift.engine.engine import Engine
+from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.evaluate.example import Example
+from kvsift.integrations.transformers.beams import write_answers
 from kvsift.models.generating import stop_tokens
 from kvsift.models.prompts import Prompts
-from kvsift.reader.answering import until_stopped
-from kvsift.reader.decode import beam_search, token_by_token
 
 FIDELITY_TOKENS = 64
 
@@ -32,30 +32,35 @@ class Reference:
         gaps = (own - log_chances).where(own > -torch.inf, 0)
         return {
             "kl": max(0.0, (own.exp() * gaps).sum(dim=-1).mean().item()),
-            "top1": (own.argmax(dim=-1) == log_chances.argmax(dim=-1)).double().mean().item(),
+            "top1": int((own.argmax(dim=-1) == log_chances.argmax(dim=-1)).sum()) / len(own),
         }
 
 
 class Answers:
-    """Each row's answer to one example. The batch must stay open while this is used."""
+    """Each row's answer to one example."""
 
     def __init__(
-        self, batch: Batch, logits: Tensor, example: Example, tokenizer: Any, beams: int
+        self,
+        engine: Engine[Any],
+        sequences: list[Any],
+        logits: Tensor,
+        example: Example,
+        tokenizer: Any,
+        beams: int,
     ) -> None:
         self._logits = logits  # [rows, vocabulary]
-        self._follow: Follow = batch.follower()
+        self._engine, self._prompts = engine, [sequence.fork() for sequence in sequences]
         self.texts: list[str]
         self.tokens: Sequence[list[int]]
         if example.choices:
             self._choose(example.choices, Prompts(tokenizer))
             return
-        stops, count = stop_tokens(batch.model, tokenizer), example.max_new_tokens
-        if beams > 1:
-            steps = beam_search(batch, logits, beams, count, stops)
-        else:
-            steps = token_by_token(batch, logits, SamplingParams(), count)
-        streams = [Detokenizer(tokenizer, None) for _ in logits]
-        self.tokens = until_stopped(steps, streams, stops)
+        params = SamplingParams(max_new_tokens=example.max_new_tokens, num_beams=beams)
+        stops = stop_tokens(engine.model, tokenizer)
+        streams = [Detokenizer(tokenizer, None) for _ in sequences]
+        requests = [Request(None, params, stops, stream) for stream in streams]
+        write_answers(engine, requests, sequences, logits)
+        self.tokens = [request.tokens for request in requests]
         self.texts = [stream.end() for stream in streams]
 
     def _choose(self, choices: Sequence[str], prompts: Prompts) -> None:
@@ -76,7 +81,7 @@ class Answers:
         """[tokens, vocabulary]: what a row predicts for each, given those before it."""
         logits = self._logits[row : row + 1]
         if len(tokens) > 1:
-            logits = torch.cat([logits, self._follow(row, tokens[:-1])])
+            logits = torch.cat([logits, self._engine.logits_after(self._prompts[row], tokens[:-1])])
         return logits.float().log_softmax(dim=-1)
 
     def reference(self, row: int) -> Reference:

@@ -5,7 +5,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 
-from kvsift.cache.sequence import common_length
+from kvsift.io.token_ids import common_length
 from kvsift.models.prompts import Content, Prompts, Turn
 
 

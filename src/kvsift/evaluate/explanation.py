@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.engine.batch import SiftedBatch, empty_batch
+from kvsift.engine.prefill import PrefillSetup
 from kvsift.engine.prompt import Prompt
-from kvsift.engine.shared_prefill import Sharing
+from kvsift.engine.shared_prefill import SharedPrefill, Sharing
 from kvsift.eviction.graphkv import GraphKV
 from kvsift.eviction.policy import Policy
 from kvsift.models.capture import CaptureSpec
@@ -55,20 +55,17 @@ def explain(
     if isinstance(scorer, GraphKV):
         rounds = (dataclasses.replace(scorer, rounds=count) for count in range(ROUNDS))
         policies += [Policy(each, policy.budget) for each in rounds]
-    batch = empty_batch(model, policy, compile=False, evicts=True, prompts=repeater.planner.prompts)
-    assert isinstance(batch, SiftedBatch)
     assert scorer is not None
     assert repeater.selector is not None
-    with batch.open(), batch.engine.reading():
-        reading = batch.engine.shared_reading(
-            batch.cache, Sharing([scorer], repeater.selector.wanted)
-        )
-        if batch.context.can_resume(len(layout.stem), len(ids)):
-            reading.prefill_start(layout.stem, CaptureSpec())
-        repeated = repeater.rewrite(layout, reading.prefill_start).positions
-        (full, *rows), _ = reading.cut([Prompt(ids, each) for each in policies])
-    kept, *by_round = ([own.entries().positions.long().cpu() for own in r.layers] for r in rows)
-    plotted = full.layers[at[0]].entries()
+    setup = PrefillSetup(model, policy, repeater.planner.prompts)
+    prefill = SharedPrefill(setup, Sharing([scorer], repeater.selector.wanted))
+    with setup.runner.prefilling():
+        if setup.context.can_resume(len(layout.stem), len(ids)):
+            prefill.start(layout.stem, CaptureSpec())
+        repeated = repeater.rewrite(layout, prefill.start).positions
+        (full, *rows), _ = prefill.evict([Prompt(ids, each) for each in policies])
+    kept, *by_round = ([own.dense().positions.long().cpu() for own in r.layers] for r in rows)
+    plotted = full.layers[at[0]].dense()
     positions, head = torch.arange(len(ids)), at[1]
     return Explanation(
         pieces=Splitter(tokenizer, set()).split(ids, range(len(ids))),

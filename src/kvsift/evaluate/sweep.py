@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.engine.batch import Batch, SiftedBatch
+from kvsift.cache.transfer import Tokens, to_device
+from kvsift.engine.engine import Engine
+from kvsift.engine.paged_engine import PagedEngine
 from kvsift.errors import KvsiftError
 from kvsift.evaluate import metrics
 from kvsift.evaluate.answers import Answers, Reference
@@ -67,13 +69,13 @@ class Sweep:
                 _ = trial.layout
             except KvsiftError as error:
                 self._fail([trial], str(error))
-        batch = self._trials[0].new_batch(self._loaded.model)
+        engine = self._trials[0].engine
         # Some rotations depend on how a sequence was divided into calls, or on its batch.
-        plain = batch.context.rope_switch is None and batch.context.rope_stretch is None
-        if share and plain and isinstance(batch, SiftedBatch):
-            shared = [trial for trial in self._left() if trial.shares_a_reading]
-            if not self._fits(lambda: self._all_at_once(batch, shared)):
-                self._fits(lambda: self._one_at_a_time(batch, self._left(shared)))
+        plain = engine.context.rope_switch is None and engine.context.rope_stretch is None
+        if share and plain and isinstance(engine, PagedEngine):
+            shared = [trial for trial in self._left() if trial.shares_a_prefill]
+            if not self._fits(lambda: self._all_at_once(engine, shared)):
+                self._fits(lambda: self._one_at_a_time(engine, self._left(shared)))
         for trial in self._left():
             self._or_fail(trial, self._alone)
         return self._outcomes
@@ -103,44 +105,41 @@ class Sweep:
         except RefusedError as error:
             self._fail([trial], str(error))
 
-    def _together(self, batch: SiftedBatch, trials: Sequence[Trial], on_host: bool) -> Together:
-        together = Together(batch, trials, on_host)
+    def _together(self, engine: PagedEngine, trials: Sequence[Trial], on_host: bool) -> Together:
+        together = Together(engine, trials, on_host)
         for trial, error in together.refused.items():
             self._fail([trial], str(error))
         return together
 
-    def _all_at_once(self, empty: SiftedBatch, trials: Sequence[Trial]) -> None:
-        batch = empty.fork()
-        with batch.open():
-            together = self._together(batch, trials, on_host=False)
-            if trials := self._left(trials):
-                logits = together.read(trials)
-                together.let_go()
-                self._answer(batch, logits, trials)
+    def _all_at_once(self, engine: PagedEngine, trials: Sequence[Trial]) -> None:
+        together = self._together(engine, trials, on_host=False)
+        if trials := self._left(trials):
+            sequences, logits = together.prefill(trials)
+            together.let_go()
+            self._answer(engine, sequences, logits, trials)
 
-    def _one_at_a_time(self, empty: SiftedBatch, trials: Sequence[Trial]) -> None:
+    def _one_at_a_time(self, engine: PagedEngine, trials: Sequence[Trial]) -> None:
         """A trial that does not fit even so is left to run alone, which holds the least."""
-        batch = empty.fork()
-        with batch.open():
-            together = self._together(batch, trials, on_host=True)
-            for trial in self._left(trials):
-                self._fits(partial(self._from_host, batch, together, trial))
+        together = self._together(engine, trials, on_host=True)
+        for trial in self._left(trials):
+            self._fits(partial(self._from_host, engine, together, trial))
 
-    def _from_host(self, batch: SiftedBatch, together: Together, trial: Trial) -> None:
-        self._answer(batch, together.read([trial]), [trial])
+    def _from_host(self, engine: PagedEngine, together: Together, trial: Trial) -> None:
+        self._answer(engine, *together.prefill([trial]), [trial])
 
     def _alone(self, trial: Trial) -> None:
-        batch = trial.new_batch(self._loaded.model)
-        with batch.open():
-            self._answer(batch, trial.read_alone(batch), [trial])
+        self._answer(trial.engine, *trial.prefill_alone(self._example.max_new_tokens), [trial])
 
-    def _answer(self, batch: Batch, logits: Tensor, trials: Sequence[Trial]) -> None:
-        held, example = batch.held(), self._example
+    def _answer(
+        self, engine: Engine[Any], sequences: list[Any], logits: Tensor, trials: Sequence[Trial]
+    ) -> None:
+        held, example = list(map(engine.usage, sequences)), self._example
         if example.choices:
-            logits = batch.step(
-                torch.tensor([t.rewritten.prompt.ids[-1:] for t in trials], device=logits.device)
-            )
-        answers = Answers(batch, logits, example, self._loaded.tokenizer, self._conditions.beams)
+            last = [trial.rewritten.prompt.ids[-1] for trial in trials]
+            tokens = Tokens(to_device(last, logits.device), last)
+            logits = engine.decode(sequences, tokens).logits[:, -1]
+        tokenizer, beams = self._loaded.tokenizer, self._conditions.beams
+        answers = Answers(engine, sequences, logits, example, tokenizer, beams)
         for row, trial in enumerate(trials):
             fidelity: dict[str, float] = {}
             if trial.setting == FULL:

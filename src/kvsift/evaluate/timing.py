@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
+from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
+from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import OUT_OF_MEMORY
 from kvsift.evaluate.settings import Setting
 from kvsift.evaluate.sweep import Conditions, trials_of
 from kvsift.models.running import input_device
-from kvsift.reader.decode import token_by_token
 from kvsift.workers.local import Loaded
 
 TIMED_TOKENS = 32
@@ -30,13 +31,13 @@ def time_settings(
 
     def run(setting: Setting) -> tuple[float, float]:
         (trial,) = trials_of(loaded, conditions, example, [setting])
-        batch = trial.new_batch(loaded.model)
-        with batch.open():
-            started = time.perf_counter()
-            steps = token_by_token(batch, trial.read_alone(batch), SamplingParams(), TIMED_TOKENS)
-            next(steps)
-            first = time.perf_counter()
-            return first - started, len(list(steps)) / (time.perf_counter() - first)
+        scheduler = Scheduler(trial.engine)
+        request = Request(None, SamplingParams(max_new_tokens=TIMED_TOKENS))
+        started = time.perf_counter()
+        scheduler.begin([request], *trial.prefill_alone(TIMED_TOKENS))
+        first = time.perf_counter()
+        scheduler.run()
+        return first - started, (len(request.tokens) - 1) / (time.perf_counter() - first)
 
     for number in range(rounds + 1):
         for setting in settings[:: -1 if number % 2 else 1]:

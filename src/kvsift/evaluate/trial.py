@@ -1,4 +1,4 @@
-"""One setting on one example, and the two ways to read its prompt: alone, or with the others."""
+"""One setting on one example, and the two ways to prefill its prompt: alone, or with the others."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,18 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.cache.sequence import Row
-from kvsift.engine.batch import Batch, SiftedBatch, empty_batch
+from kvsift.cache.snapshot import Snapshot
+from kvsift.engine.create import create_engine
+from kvsift.engine.engine import Engine, PrefillJob
+from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.engine.replay import replay_size
-from kvsift.engine.shared_prefill import SharedReading, Sharing
+from kvsift.engine.sequence import PagedSequence
+from kvsift.engine.shared_prefill import SharedPrefill, Sharing
 from kvsift.errors import KvsiftError
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import Setting
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorer import Scorer
 from kvsift.eviction.scorers import H2O, Trail
-from kvsift.integrations.transformers.cache import Cache
 from kvsift.models.capture import CaptureSpec
 from kvsift.reader.plan import Plan
 from kvsift.repeat.layout import Layout
@@ -79,7 +81,7 @@ class Trial:
         return self._posed.opening
 
     @property
-    def shares_a_reading(self) -> bool:
+    def shares_a_prefill(self) -> bool:
         """What is repeated after an early cut depends on the cut. A mode is a whole batch's."""
         repeats = self.setting.repeat != "none"
         return not (self.setting.mode.in_use or (repeats and self.opening))
@@ -107,14 +109,14 @@ class Trial:
         policy = prompt.policy or self.setting.plan.policy
         if policy.scorer is None:
             return policy, False
-        policy = self._cache._policy_for(prompt)
-        return policy, policy.replays(len(prompt.ids), self._cache._token_bytes)
+        assert isinstance(self.engine, PagedEngine)
+        policy = self.engine.setup.policy_for(prompt)
+        return policy, policy.replays(len(prompt.ids), self.engine.setup.token_bytes)
 
     @cached_property
-    def _cache(self) -> Cache:
-        batch = self.new_batch(self.repeater.model)
-        assert isinstance(batch, SiftedBatch)
-        return batch.cache
+    def engine(self) -> Engine[Any]:
+        plan, repeater = self.setting.plan, self.repeater
+        return create_engine(repeater.model, plan.policy, plan.evicts, repeater.planner.prompts)
 
     def prompt(self, prefill_start: PrefillStart, earlier: Scores | None = None) -> Prompt:
         planner = self.repeater.planner
@@ -131,12 +133,8 @@ class Trial:
         ids = prompt.ids[:-1] if self.example.choices else prompt.ids
         return dataclasses.replace(prompt, ids=ids, question=self.question)
 
-    def new_batch(self, model: Any) -> Batch:
-        plan = self.setting.plan
-        return empty_batch(model, plan.policy, False, plan.evicts, self.repeater.planner.prompts)
-
-    def read_alone(self, batch: Batch) -> Tensor:
-        """As the reader would. Returns [1, vocabulary] logits."""
+    def prefill_alone(self, answer_tokens: int) -> tuple[list[Any], Tensor]:
+        """As the reader would. Returns the one sequence, and [1, vocabulary] logits."""
         earlier: Scores | None = None
 
         def opening(prefill_start: PrefillStart) -> Prompt:
@@ -144,33 +142,35 @@ class Trial:
             earlier = self.repeater.score_opening(prefill_start, self.opening)
             return Prompt.document(self.opening)
 
-        if self.opening:
-            batch.read([opening])
-        return batch.read(
-            [lambda prefill_start: self.under_its_policy(self.prompt(prefill_start, earlier))]
-        )
+        def whole(prefill_start: PrefillStart) -> Prompt:
+            return self.under_its_policy(self.prompt(prefill_start, earlier))
+
+        parents = [self.engine.prefill([PrefillJob(opening)])[0][0]] if self.opening else []
+        job = PrefillJob(whole, parents, answer_tokens=answer_tokens)
+        ((sequence, output),) = self.engine.prefill([job])
+        return [sequence], output.logits[:, -1]
 
 
 class Together:
-    """Trials of one example. What their prompts have in common is read once."""
+    """Trials of one example. What their prompts have in common is prefilled once."""
 
-    def __init__(self, batch: SiftedBatch, trials: Sequence[Trial], on_host: bool) -> None:
-        self._batch, self._engine = batch, batch.engine
+    def __init__(self, engine: PagedEngine, trials: Sequence[Trial], on_host: bool) -> None:
+        self._engine = engine
         sharing = Sharing(_scorers(trials), _wanted(trials), on_host)
-        self._reading: SharedReading = self._engine.shared_reading(batch.cache, sharing)
+        self._prefill = SharedPrefill(engine.setup, sharing)
         self.prompts: dict[Trial, Prompt] = {}
         self.refused: dict[Trial, RefusedError] = {}
         layout = next((t.layout for t in trials if t.layout.head != t.layout.plain), None)
-        with self._engine.reading():
+        with self._engine.runner.prefilling():
             if layout and layout.stem:
-                self._reading.prefill_start(layout.stem, CaptureSpec())
+                self._prefill.start(layout.stem, CaptureSpec())
             for _, same in groupby(trials, lambda trial: trial.repeater):
                 self._settle_prompts(list(same))
 
     def _settle_prompts(self, trials: list[Trial]) -> None:
         """A repetition is chosen once for all its policies."""
         try:
-            prompt = trials[0].prompt(self._reading.prefill_start)
+            prompt = trials[0].prompt(self._prefill.start)
         except RefusedError as error:
             self.refused |= dict.fromkeys(trials, error)
             return
@@ -181,29 +181,29 @@ class Together:
             except RefusedError as error:
                 self.refused[trial] = error
 
-    def read(self, trials: Sequence[Trial]) -> Tensor:
-        """Make the batch hold these trials' rows. Returns [rows, vocabulary] logits."""
-        self._batch.hold([])
+    def prefill(self, trials: Sequence[Trial]) -> tuple[list[PagedSequence], Tensor]:
+        """Each trial's sequence, and [rows, vocabulary] logits."""
+        engine, room = self._engine, trials[0].example.max_new_tokens
         first_cuts = [trial.first_cut(self.prompts[trial]) for trial in trials]
-        rows: list[Row] = []
+        snapshots: list[Snapshot] = []
         logits: list[Tensor] = []
-        with self._engine.reading():
+        with engine.runner.prefilling():
             for _, same in groupby(first_cuts, lambda prompt: prompt.ids):
-                cut, last = self._reading.cut(list(same))
-                rows += cut
-                logits += [last] * len(cut)
+                kept, last = self._prefill.evict(list(same))
+                snapshots += kept
+                logits += [last] * len(kept)
+        rooms = [0 if trial.opening else room for trial in trials]
+        sequences = engine.adopt(snapshots, [engine.policy] * len(trials), rooms)
         for at, trial in enumerate(trials):
             if trial.opening:
-                rows[at], output = self._engine.go_on(
-                    self._batch.cache, rows[at], self.prompts[trial]
-                )
+                job = PrefillJob(self.prompts[trial], [sequences[at]], answer_tokens=room)
+                ((sequences[at], output),) = engine.prefill([job])
                 logits[at] = output.logits[:, -1]
-        self._batch.hold(rows)
-        return torch.cat(logits)
+        return sequences, torch.cat(logits)
 
     def let_go(self) -> None:
         """Free the shared prefill, once nothing more will be cut from it."""
-        del self._reading
+        del self._prefill
 
 
 def _scorers(trials: Sequence[Trial]) -> list[Scorer]:

@@ -1,145 +1,164 @@
-"""What becomes of each layer once it holds the whole prompt: cut, packed and renumbered."""
+"""Evicts from each layer of a sequence after prefill, then quantises and renumbers what is kept."""
 
 from collections.abc import Callable
 from functools import cache
+from itertools import islice
 
 import torch
 from torch import Tensor
 
 from kvsift.attention.params import AttentionParams
 from kvsift.attention.torch_prefill import attention_weights
-from kvsift.cache.codec import encoded_lanes
-from kvsift.cache.dense import HOLE, DenseKV
+from kvsift.cache.dense import DenseKV
 from kvsift.cache.packed import PackedKV
 from kvsift.cache.rope import renumbered
-from kvsift.cache.sequence import Row
+from kvsift.cache.snapshot import Snapshot
+from kvsift.cache.spec import LayerSpec, token_bytes
+from kvsift.cache.transfer import to_host
 from kvsift.eviction.policy import Policy
-from kvsift.eviction.query_stats import PER_TOKEN, Observed, forecast
+from kvsift.eviction.query_stats import PER_TOKEN, QueryStats, forecast
 from kvsift.eviction.scorer import Layer
-from kvsift.eviction.selection import Cut
-from kvsift.models.probe import LayerSpec, token_bytes
-
-WindowAttention = Callable[[int], Tensor]
-"""A window's size -> [heads, group, window, tokens]"""
+from kvsift.eviction.selection import Selection
 
 
-def window_attention(
-    observed: Observed, entries: DenseKV, rule: AttentionParams
-) -> WindowAttention:
-    return cache(lambda n: attention_weights(observed["window"][:, :, -n:].float(), entries, rule))
+class PrefilledLayer:
+    """A layer that holds a whole prompt. Several evictors may take from the same one."""
+
+    def __init__(
+        self, kv: DenseKV, counts: tuple[int, ...], params: AttentionParams, stats: QueryStats
+    ) -> None:
+        self.kv, self.counts, self.params, self.stats = kv, counts, params, stats
+        self.attention: Callable[[int], Tensor] = cache(
+            lambda window: attention_weights(stats["window"][:, :, -window:], kv, params)
+        )
+        """Of the last `window` queries: [heads, group, window, tokens]"""
 
 
 class Evictor:
     def __init__(
         self,
-        row: Row,
+        ids: list[int],
         policy: Policy,
-        shapes: list[LayerSpec],
+        specs: list[LayerSpec],
         *,
+        shift: int = 0,
         forget: range = range(0),
         first: int = 0,
         whole: int | None = None,
         guide: int = 0,
         context: int | None = None,
     ) -> None:
-        """It replaces the layers of `row`, whose tokens are new from `first` on.
+        """The tokens of `ids` are new from `first` on.
 
-        For a chunk, `whole` is the prompt's length. `guide` tokens then follow the row's, to be
-        observed and dropped.
+        For a chunk, `whole` is the prompt's length. `guide` tokens then follow `ids` in each layer:
+        their queries score the chunk, and their keys are dropped.
         """
-        self.row, self.guide, self.cut = row, guide, None
-        self._policy, self._shapes, self._forget = policy, shapes, forget
-        seen = len(row.ids)
-        self._budget = policy.tokens(whole or seen, token_bytes(shapes, policy.mode.cache_bits))
-        if policy.scorer is not None and self._budget < seen:
-            later = seen - first if first and whole is None else 0
-            self.cut = Cut.of(policy.scorer, self._budget, policy.least, seen, later, len(shapes))
-            self.cut.longest = policy.longest_head(self._budget, context)
-        self._uncut: list[Tensor] = []  # Each layer's positions, for what must wait for the last.
+        self.ids, self.guide = ids, guide
+        self._policy, self._specs, self._shift, self._forget = policy, specs, shift, forget
+        self._budget = policy.tokens(whole or len(ids), token_bytes(specs, policy.mode.cache_bits))
+        self._selection: Selection | None = None
+        if policy.scorer is not None and self._budget < len(ids):
+            later = len(ids) - first if first and whole is None else 0
+            self._selection = Selection.of(policy.scorer, specs, self._budget, len(ids), later)
+            self._selection.longest = policy.longest_head(self._budget, context)
+        self._layers: list[PackedKV] = []
+        self._positions: list[Tensor] = []  # Each layer's, before eviction.
         self._replay_scores: list[Tensor] = []
 
-    def settle(
-        self,
-        index: int,
-        entries: DenseKV,
-        rule: AttentionParams,
-        observed: Observed,
-        attention: WindowAttention,
-    ) -> None:
-        """Cut a layer that holds the whole sequence, which is `entries`."""
-        layers, stop = self.row.layers, entries.tokens - self.guide
-        # What has slid out of the window can never be attended to again.
-        reach = self._shapes[index].reachable(stop)
-        layers[index] = layers[index].without_last(self.guide).last(reach)
-        columns, live = slice(stop - reach, stop), entries.span(stop - reach, stop)
-        kept: dict[int, Tensor] = {}
-        if self.cut is not None:
-            with torch.autocast(live.keys.device.type, enabled=False):  # Scores are float32.
-                kept = self.cut.add(self._as_layer(index, live, rule, observed, attention, columns))
-        elif self._forget:
-            at = live.positions[0]  # With no cut, every head holds the same tokens.
-            stays = (at < self._forget.start) | (at >= self._forget.stop)
-            kept = {index: stays.nonzero().T.expand(len(live.positions), -1)}
-        for shrinking, indices in kept.items():
-            layers[shrinking] = layers[shrinking].take(indices)
-        layers[index] = layers[index].compact()
-        if self._policy.mode.cache_bits:
-            layers[index] = encoded_lanes(layers[index])
-        replays = "replayed" in self._policy.needs
-        if self.cut is None or not (replays or self._policy.mode.renumber):
-            return
-        self._uncut.append(live.positions.clone())
-        if replays:
-            self._replay_scores.append(observed["replayed"][:, columns])
-        if len(self._uncut) == len(self._shapes):
-            if replays:
-                self._remember_replay()
-            if self._policy.mode.renumber:
-                self._renumber()
+    @property
+    def scores(self) -> bool:
+        """False where the sequence fits its budget."""
+        return self._selection is not None
 
-    def _as_layer(
-        self,
-        index: int,
-        live: DenseKV,
-        rule: AttentionParams,
-        observed: Observed,
-        attention: WindowAttention,
-        columns: slice,
+    def add(self, index: int, layer: PrefilledLayer) -> None:
+        stop = layer.kv.tokens - self.guide
+        # What has slid out of the window can never be attended to again.
+        reach = self._specs[index].reachable(stop)
+        columns, kv = slice(stop - reach, stop), layer.kv.span(stop - reach, stop)
+        if self._selection is None:
+            packed = PackedKV.of(layer.kv, layer.counts).without_last(self.guide).last(reach)
+            if self._forget:
+                at = kv.positions[0]  # With no scoring, every head holds the same tokens.
+                stays = (at < self._forget.start) | (at >= self._forget.stop)
+                packed = PackedKV.of(kv.take(stays.nonzero().T.expand(len(layer.counts), -1)))
+            self.keep(self._stored(packed.compact()))
+            return
+        counts = tuple(min(reach, count - self.guide) for count in layer.counts)
+        with torch.autocast(kv.keys.device.type, enabled=False):  # Scores are float32.
+            protected = self._selection.protected(kv.positions)
+            shown = self._for_scorer(index, layer, columns, protected)
+            self._selection.add(shown, protected, counts)
+        if "replayed" in self._policy.needs:
+            self._replay_scores.append(layer.stats["replayed"][:, columns])
+        if self._replay_scores or self._policy.mode.renumber:
+            self._positions.append(kv.positions.clone())
+
+    def keep(self, layer: PackedKV) -> None:
+        """In place of `add`, for a layer that is already as it will be stored."""
+        self._layers.append(layer)
+
+    def unread(self) -> list[Tensor]:
+        """What `finish` needs from the device."""
+        if self._selection is None:
+            return []
+        return [self._selection.checks.results(), *self._selection.counts()]
+
+    def finish(self, read: list[list[int]]) -> Snapshot:
+        result = Snapshot(self.ids, len(self.ids), self._layers, self._shift)
+        if self._selection is None:
+            return result
+        self._selection.checks.verify(read[0])
+        layers = result.layers = self._selection.kept(read[1:])
+        if self._replay_scores:  # A later replay covers only what is new, and reuses these.
+            result.replayed = tuple(map(_of_kept, layers, self._positions, self._replay_scores))
+        if self._policy.mode.renumber:  # The next token stands at the budget, in every head.
+            result.shift = len(self.ids) - self._budget
+        for index, spec in enumerate(self._specs):
+            layers[index] = self._stored(layers[index])
+            if self._policy.mode.renumber:
+                assert spec.rope is not None
+                step = self._shift - result.shift
+                layers[index] = renumbered(layers[index], self._positions[index], step, spec.rope)
+        return result
+
+    def _stored(self, layer: PackedKV) -> PackedKV:
+        return layer.quantised() if self._policy.mode.cache_bits else layer
+
+    def _for_scorer(
+        self, index: int, layer: PrefilledLayer, columns: slice, protected: Tensor
     ) -> Layer:
-        assert self.cut is not None
+        assert self._selection is not None
         assert self._policy.scorer is not None
-        seen, window, needs = len(self.row.ids), self._policy.scorer.window, self._policy.needs
-        visible = rule.visible(live.positions.new_full((), seen), live.positions)
-        needed: dict[str, object] = {n: observed[n][:, columns] for n in PER_TOKEN if n in needs}
-        if "forecast" in needs and (rotary := self._shapes[index].rotary) is not None:
-            needed["forecast"] = forecast(observed, seen - self.row.shift, rule.scale, rotary)
+        window, needs, stats = self._policy.scorer.window, self._policy.needs, layer.stats
+        keys, values, positions = layer.kv.span(columns.start, columns.stop)
+        candidates, seen = ~protected, len(self.ids)
+        if layer.params.window is not None or layer.params.padding:
+            candidates &= layer.params.visible(positions.new_full((), seen), positions)
+        needed: dict[str, object] = {n: stats[n][:, columns] for n in PER_TOKEN if n in needs}
+        if "forecast" in needs and (rope := self._specs[index].rope) is not None:
+            needed["forecast"] = forecast(stats, seen - self._shift, layer.params.scale, rope)
         return Layer(
             index=index,
-            budget=self.cut.plan[index],
-            keys=live.keys,
-            values=live.values,
-            positions=live.positions,
-            candidates=visible & ~self.cut.protected(live.positions),
-            _attend=(lambda: attention(window)[..., columns]) if window else None,
+            budget=self._selection.plan[index],
+            keys=keys,
+            values=values,
+            positions=positions,
+            candidates=candidates,
+            _attend=(lambda: layer.attention(window)[..., columns]) if window else None,
             _needed=needed,
+            _checks=self._selection.checks,
         )
 
-    def _remember_replay(self) -> None:
-        """A later cut replays only what is new, and judges the rest by these."""
 
-        def of_kept(lanes: PackedKV, before: Tensor, scores: Tensor) -> Tensor:
-            kept = lanes.entries()
-            slots = kept.slots_among(before)[..., None]
-            return scores.take_along_dim(slots, dim=1)[kept.positions != HOLE]
+def finish_all(evictors: list[Evictor]) -> list[Snapshot]:
+    """What each kept, with a single wait for the device."""
+    unread = [evictor.unread() for evictor in evictors]
+    read = iter(to_host([tensor for own in unread for tensor in own]))
+    pairs = zip(evictors, unread, strict=True)
+    return [evictor.finish(list(islice(read, len(own)))) for evictor, own in pairs]
 
-        self.row.replayed = tuple(map(of_kept, self.row.layers, self._uncut, self._replay_scores))
 
-    def _renumber(self) -> None:
-        """The next token is to stand at the budget, whatever each head holds."""
-        row, shift = self.row, len(self.row.ids) - self._budget
-        for index, (before, shape) in enumerate(zip(self._uncut, self._shapes, strict=True)):
-            assert shape.rotary is not None
-            row.layers[index] = renumbered(
-                row.layers[index], before, row.shift - shift, shape.rotary
-            )
-        row.shift = shift
+def _of_kept(kept: PackedKV, positions: Tensor, scores: Tensor) -> Tensor:
+    """[heads, tokens, 2] scores at those positions -> [kept slots, 2]"""
+    heads = kept.of_each_token(torch.arange(len(kept.counts), device=kept.device))
+    return scores[heads, kept.columns_among(positions)]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
-from kvsift.eviction.ranking import best_first, top
+from kvsift.eviction.ranking import in_tiers, ranks_of, top
 from kvsift.eviction.scorer import Layer, Wrapper, as_scorer, checked_scores
 
 _VECTORS = {"q": "queries", "k": "keys", "v": "values"}
@@ -64,7 +64,8 @@ class GraphKV(Wrapper):
         scores = checked_scores(self.base, layer)
         if self.rounds == 0 or self.signal == "none":
             return scores
-        sources = best_first(scores, layer.candidates)[:, : self._source_count(layer.budget)]
+        ranks = in_tiers(ranks_of(scores), layer.candidates.to(torch.int8))
+        sources = ranks.topk(min(self._source_count(layer.budget), ranks.shape[1])).indices
         # The graph is fixed, so rounds are a power. A hub of many sources can overflow float32.
         return (scores * self._factors(layer, sources) ** self.rounds).nan_to_num()
 

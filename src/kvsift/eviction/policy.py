@@ -10,14 +10,14 @@ from kvsift.errors import KvsiftError, require_choice, require_count
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.mode import PLAIN, Mode
 from kvsift.eviction.names import parse_policy
-from kvsift.eviction.scorer import NEEDS, Layer, Scorer, as_scorer
+from kvsift.eviction.scorer import NEEDS, Layer, Scorer, as_scorer, traits
 
 PolicyLike = str | Scorer | Callable[[Layer], Tensor]
 
 DEFAULT_POLICY = "auto"
 
 LONGEST_GUIDE = 256
-"""How much of a question is read after each chunk."""
+"""How much of a question is prefilled after each chunk."""
 _LONGEST_HEAD = 4  # Budgets or chunks. A layer is worked on at the length of its longest head.
 _SHORT_STRIDE, _LONGEST_STRIDE = 16, 256  # A cut costs a few decode steps.
 
@@ -51,6 +51,11 @@ class Policy:
     @property
     def needs(self) -> tuple[str, ...]:
         return self.scorer.needs if self.scorer else ()
+
+    @property
+    def shares_across_layers(self) -> bool:
+        sharing = traits(self.scorer).sharing if self.scorer else None
+        return sharing is not None and sharing.across_layers
 
     def _check_mode(self) -> None:
         for name in {"hold", "renumber"}.intersection(self.mode.in_use):
@@ -95,7 +100,7 @@ class Policy:
     def longest_head(self, budget: int, context: int | None) -> int:
         """Left alone, one head can gather a dozen budgets over a long text."""
         chunk, longest = self.mode.chunk, sys.maxsize
-        if chunk and self.scorer and self.scorer._rivalry and self.scorer._rivalry.across_layers:
+        if chunk and self.shares_across_layers:
             longest = _LONGEST_HEAD * max(budget, chunk)
         if self.mode.renumber and context:  # A head's first key is as far away as the head is long.
             longest = min(longest, context - self.passing)
@@ -103,9 +108,9 @@ class Policy:
 
     @property
     def passing(self) -> int:
-        """The most tokens that follow what is kept, while a chunk is read."""
-        readings = 2 if "replayed" in self.needs else 1
-        return readings * ((self.mode.chunk or 0) + max(LONGEST_GUIDE, self.least))
+        """The most tokens that follow what is kept, while a chunk is prefilled."""
+        passes = 2 if "replayed" in self.needs else 1
+        return passes * ((self.mode.chunk or 0) + max(LONGEST_GUIDE, self.least))
 
     def stride(self, bytes_per_token: int) -> int:
         """The slots that each cut leaves free under `hold`, and so the steps between two cuts."""
@@ -114,8 +119,8 @@ class Policy:
         spare = self.budget.tokens(0, bytes_per_token) - self.least
         return min(_LONGEST_STRIDE, max(spare // 8, min(_SHORT_STRIDE, (spare + 1) // 2)))
 
-    def next_cut(self, settled: int, bytes_per_token: int) -> int | None:
+    def next_cut(self, prefilled: int, bytes_per_token: int) -> int | None:
         """The tokens seen when decoding has filled the budget, given those at the last cut."""
         if not self.mode.hold:
             return None
-        return max(self.budget.tokens(0, bytes_per_token), settled + self.stride(bytes_per_token))
+        return max(self.budget.tokens(0, bytes_per_token), prefilled + self.stride(bytes_per_token))

@@ -1,4 +1,4 @@
-"""What a scorer needs of a layer's queries, gathered while a prompt is read."""
+"""What a scorer needs of a layer's queries, gathered during prefill."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvsift.cache.rope import Rotary
+from kvsift.cache.rope import Rope
+from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorer import Forecast
 
-Observed = dict[str, Tensor]
+QueryStats = dict[str, Tensor]
 """Its tensors are replaced and never written to, except `received` by the call that extends it."""
 
 PER_TOKEN = ("received", "queries", "replayed")
@@ -23,34 +24,38 @@ class Observer:
     window: int = 0
     needs: Collection[str] = ()
 
-    def watch(
-        self, known: Observed, queries: Tensor, held: int, first: int, rotary: Rotary | None
-    ) -> Observed:
-        """queries is [heads, group, new, dim], turned for the positions from `first` on.
+    @classmethod
+    def of(cls, policy: Policy) -> "Observer":
+        return cls(policy.scorer.window, policy.needs) if policy.scorer else cls()
+
+    def observe(
+        self, known: QueryStats, queries: Tensor, held: int, first: int, rope: Rope | None
+    ) -> QueryStats:
+        """queries is [heads, group, new, dim], rotated for the positions from `first` on.
 
         They belong to the last of `held` slots.
         """
         heads, _, new, dim = queries.shape
-        observed = dict(known)
+        stats = dict(known)
 
         def extend(name: str, more: Tensor, start: Tensor) -> None:
-            observed[name] = torch.cat([known.get(name, start), more], dim=1)
+            stats[name] = torch.cat([known.get(name, start), more], dim=1)
 
         if self.window:
             recent = [known.get("window", queries[:, :, :0]), queries[:, :, -self.window :]]
-            observed["window"] = torch.cat(recent, dim=2)[:, :, -self.window :]
+            stats["window"] = torch.cat(recent, dim=2)[:, :, -self.window :]
         if "received" in self.needs:
             zeros = queries.new_zeros(heads, held, dtype=torch.float32)
             extend("received", zeros[:, :new], zeros[:, new:])
         if "queries" in self.needs:
             extend("queries", queries.mean(dim=1), queries.new_zeros(heads, held - new, dim))
         if "forecast" in self.needs:
-            assert rotary is not None
-            observed["moments"] = known.get("moments", 0) + _moments(queries, first, rotary)
-        return observed
+            assert rope is not None
+            stats["moments"] = known.get("moments", 0) + _moments(queries, first, rope)
+        return stats
 
 
-def _moments(queries: Tensor, first: int, rotary: Rotary) -> Tensor:
+def _moments(queries: Tensor, first: int, rope: Rope) -> Tensor:
     """[heads, group, dim + 1, dim + 1]: the products of the unrotated queries, with a 1 appended.
 
     So one matrix holds their count, their sum and the sum of their outer products.
@@ -59,7 +64,7 @@ def _moments(queries: Tensor, first: int, rotary: Rotary) -> Tensor:
     typical = slice(max(0, _UNTYPICAL_TOKENS - first), None)
 
     def of_head(own: Tensor) -> Tensor:
-        plain = rotary.turned(own[:, typical], -positions[typical])
+        plain = rope.rotate(own[:, typical], -positions[typical])
         extended = torch.nn.functional.pad(plain, (0, 1), value=1)
         return extended.mT @ extended
 
@@ -67,12 +72,12 @@ def _moments(queries: Tensor, first: int, rotary: Rotary) -> Tensor:
         return torch.stack([of_head(own) for own in queries])
 
 
-def forecast(observed: Observed, following: int, scale: float, rotary: Rotary) -> Forecast:
+def forecast(stats: QueryStats, following: int, scale: float, rope: Rope) -> Forecast:
     """Of the queries at the positions from `following` on."""
-    moments = observed["moments"]
+    moments = stats["moments"]
     moments = moments / moments[..., -1:, -1:].clamp(min=1)
     mean = moments[..., -1, :-1]
     covariance = moments[..., :-1, :-1] - mean[..., None] * mean[..., None, :]
     ahead = torch.arange(following, following + _FORECAST_POSITIONS, device=mean.device)
-    covariance = rotary.mean_turned(rotary.mean_turned(covariance, ahead).mT, ahead)
-    return Forecast(scale * rotary.mean_turned(mean, ahead), scale**2 * covariance)
+    covariance = rope.mean_rotation(rope.mean_rotation(covariance, ahead).mT, ahead)
+    return Forecast(scale * rope.mean_rotation(mean, ahead), scale**2 * covariance)

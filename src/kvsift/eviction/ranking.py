@@ -1,31 +1,59 @@
-"""Ordering tokens, with ties broken by position on every device."""
+"""Ordering tokens on any device, with ties going to the earlier token."""
 
 import torch
 from torch import Tensor
 
+DROP, COMPETE, KEEP = -1, 0, 1
+"""Tiers. A token outranks every token of a lower tier, whatever their scores."""
 
-def best_first(scores: Tensor, tiers: Tensor) -> Tensor:
-    """Order [heads, tokens] by tier, then by score, then by position. Returns indices."""
-    by_score = scores.argsort(dim=-1, descending=True, stable=True)
-    by_tier = (
-        tiers.to(torch.int8).gather(-1, by_score).argsort(dim=-1, descending=True, stable=True)
-    )
-    return by_score.gather(-1, by_tier)
+LOWEST_RANK = -(2**63)
+_INDEX_BITS = 31
+_LAST_INDEX = 2**_INDEX_BITS - 1
+_TIER = 2**62
 
 
-def among_best(values: Tensor, count: int) -> Tensor:
-    """The mask of the `count` largest of [tokens] values, without a sort."""
-    if count >= len(values):
-        return torch.ones_like(values, dtype=torch.bool)
-    lowest = values.kthvalue(len(values) - count + 1).values
-    above, tied = values > lowest, values == lowest
-    return above | (tied & (tied.cumsum(dim=0) <= count - above.sum()))
+def ranks_of(scores: Tensor, first_index: int = 0) -> Tensor:
+    """float32 scores -> distinct int64s in the same order. Each also holds its token's index.
+
+    Being distinct, they need no stable sort and no check for ties, which would wait for the device.
+    """
+    # A non-negative float's bits rise with it. Adding 0 turns -0.0 into 0.0.
+    bits = (scores + 0.0).view(torch.int32)
+    start = _LAST_INDEX - first_index
+    countdown = torch.arange(start, start - scores.numel(), -1, device=scores.device)
+    return torch.add(countdown.view(scores.shape), bits, alpha=2**_INDEX_BITS)
+
+
+def in_tiers(ranks: Tensor, tiers: Tensor) -> Tensor:
+    """For non-negative scores. The result is negative exactly where the tier is `DROP`."""
+    return torch.add(ranks, tiers, alpha=_TIER)
+
+
+def index_of(ranks: Tensor) -> Tensor:
+    return _LAST_INDEX - (ranks & _LAST_INDEX)
+
+
+def among_best(ranks: Tensor, count: int) -> Tensor:
+    """[heads, tokens] -> the mask of each head's `count` highest."""
+    best = ranks.topk(min(count, ranks.shape[1]), sorted=False).values
+    return ranks >= best.amin(dim=1, keepdim=True)
 
 
 def top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The `count` largest along the last dimension, and their indices, without a full sort."""
     if count >= values.shape[-1]:
         return values.sort(dim=-1, descending=True, stable=True)
+    return _top_on_cpu(values, count) if values.is_cpu else top_by_ranks(values, count)
+
+
+def top_by_ranks(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    # A negative float's bits rise as it falls, so all but its sign are flipped.
+    ranks = ranks_of(values)
+    indices = ranks.where(ranks >= 0, ranks ^ (_LAST_INDEX << _INDEX_BITS)).topk(count).indices
+    return values.gather(-1, indices), indices
+
+
+def _top_on_cpu(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     largest, indices = values.topk(count + 1)
     # topk settles a tie at the cut arbitrarily, so only those rows are sorted.
     tied = largest[..., -1] == largest[..., -2]

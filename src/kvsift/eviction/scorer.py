@@ -29,6 +29,40 @@ class BudgetSharing(NamedTuple):
     floor: float
 
 
+class Traits(NamedTuple):
+    """What only built-in scorers declare."""
+
+    sharing: BudgetSharing | None = None
+    later_window: int = 0
+    """So many of a later turn's last tokens stay, for a scorer that would not favour a question."""
+    for_documents: "Scorer | None" = None
+    """The scorer to use instead where a text is evicted from before any question is known."""
+
+
+class ScoreChecks:
+    """Whether scores were finite and non-negative, read from the device once for all layers."""
+
+    def __init__(self) -> None:
+        self._sources: list[tuple[str, int]] = []
+        self._extremes: list[Tensor] = []
+
+    def add(self, scorer: str, layer: int, scores: Tensor) -> None:
+        self._sources.append((scorer, layer))
+        self._extremes += scores.aminmax()
+
+    def results(self) -> Tensor:
+        extremes = torch.stack([own.to(self._extremes[0].device) for own in self._extremes])
+        return (extremes.isfinite() & (extremes >= 0)).view(-1, 2).all(dim=1).long()
+
+    def verify(self, results: list[int]) -> None:
+        if not all(results):
+            scorer, layer = self._sources[results.index(0)]
+            raise KvsiftError(
+                f"The scorer {scorer} gave a negative or non-finite score in layer {layer}. Scores "
+                "must be finite and at least 0; a model that overflows float16 also does this."
+            )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     """One layer of one sequence, at the end of a prompt. Tokens are in order of position."""
@@ -46,6 +80,7 @@ class Layer:
     """[heads, tokens], bool: the tokens that compete for the budget."""
     _attend: Callable[[], Tensor] | None = field(default=None, repr=False)
     _needed: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    _checks: ScoreChecks | None = field(default=None, repr=False)
 
     @cached_property
     def attention(self) -> Tensor:
@@ -74,11 +109,6 @@ class Layer:
         """[heads, tokens], float32: the most attention from the model saying the text again."""
         return self._declared("replayed")[..., 0]
 
-    @property
-    def _replayed_squares(self) -> Tensor:
-        """[heads, tokens], float32: that attention, squared and summed over the replay."""
-        return self._declared("replayed")[..., 1]
-
     def _declared(self, need: str) -> Any:
         if need not in self._needed:
             raise KvsiftError(f"A scorer that reads layer.{need} must set needs = ({need!r},).")
@@ -93,12 +123,8 @@ class Scorer:
     sinks: int = 0
     """The first tokens: always kept."""
     needs: tuple[str, ...] = ()
-    """Costly fields of `Layer` to collect while the prompt is read, by name."""
-    _rivalry: BudgetSharing | None = None
-    _later_window: int = 0
-    """So many of a later turn's last tokens stay, for a scorer that would not favour a question."""
-    _for_documents: "Scorer | None" = None
-    """It stands in where a text is cut before any question, if it can run there."""
+    """Costly fields of `Layer` to collect during prefill, by name."""
+    _traits = Traits()
 
     def score(self, layer: Layer) -> Tensor:
         """Return [heads, tokens], finite and non-negative. Higher stays; ties go to the earlier."""
@@ -132,9 +158,9 @@ class Wrapper(Scorer):
 
     def _inherit(self, **own: Any) -> None:
         base = as_scorer(self.base)
-        if base._for_documents is not None:
+        if traits(base).for_documents is not None:
             raise KvsiftError("auto stands for two scorers, so wrap trail or recital in its place.")
-        shared = ("window", "sinks", "needs", "_rivalry", "_later_window")
+        shared = ("window", "sinks", "needs", "_traits")
         for name, value in ({"base": base} | {n: getattr(base, n) for n in shared} | own).items():
             object.__setattr__(self, name, value)
 
@@ -143,6 +169,15 @@ class Wrapper(Scorer):
 
     def preference(self, layer: Layer) -> float | None:
         return self.base.preference(layer)
+
+
+def traits(scorer: Scorer) -> Traits:
+    return scorer._traits  # Private, since Scorer is a public class.
+
+
+def replayed_squares(layer: Layer) -> Tensor:
+    """[heads, tokens], float32: the attention from a replay, squared and summed over it."""
+    return layer._declared("replayed")[..., 1]
 
 
 def as_scorer(source: object) -> Scorer:
@@ -167,9 +202,9 @@ def checked_scores(scorer: Scorer, layer: Layer) -> Tensor:
             f"not {got}."
         )
     scores = scores.to(layer.keys.device, torch.float32)
-    if not (scores.isfinite() & (scores >= 0)).all():
-        raise KvsiftError(
-            f"The scorer {name} gave a negative or non-finite score in layer {layer.index}. "
-            "Scores must be finite and at least 0; a model that overflows float16 also does this."
-        )
+    deferred = layer._checks
+    checks = deferred or ScoreChecks()
+    checks.add(name, layer.index, scores)
+    if deferred is None:
+        checks.verify(checks.results().tolist())
     return scores

@@ -1,81 +1,118 @@
-"""Cutting one sequence to its budget, layer by layer, as the prompt passes through the model."""
+"""Choosing one sequence's tokens, layer by layer, as its prompt passes through the model."""
 
 import math
 import sys
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvsift.cache.dense import PAD, DenseKV
+from kvsift.cache.packed import PackedKV
+from kvsift.cache.spec import LayerSpec
 from kvsift.errors import KvsiftError
-from kvsift.eviction.ranking import among_best, best_first
-from kvsift.eviction.scorer import BudgetSharing, Layer, Scorer, checked_scores
+from kvsift.eviction.ranking import DROP, KEEP, LOWEST_RANK, among_best, in_tiers, ranks_of
+from kvsift.eviction.scorer import Layer, ScoreChecks, Scorer, checked_scores, traits
 from kvsift.eviction.shares import proportional_shares, round_keeping_total
-
-Shrinking = dict[int, Tensor]
-"""By layer, [heads, kept] rising indices. A head that keeps fewer begins with -1."""
-
-SURPLUS_BEFORE_CUTTING = 1.5  # Each cut copies every layer so far.
+from kvsift.eviction.survivors import Survivors
 
 
-class Cut(ABC):
+class Selection(ABC):
+    """Holds the tokens that may yet be kept. Nothing in `add` waits for the device."""
+
     longest = sys.maxsize
     """The most that one head may keep."""
 
-    def __init__(self, scorer: Scorer, plan: list[int], least: int, seen: int, window: int) -> None:
-        self.plan = [max(least, count) for count in plan]
-        self._scorer, self._least, self._seen, self._window = scorer, least, seen, window
+    def __init__(
+        self, scorer: Scorer, specs: list[LayerSpec], budget: int, seen: int, new: int
+    ) -> None:
+        """`new` counts the tokens of a later turn, and is 0 for a first one."""
+        sharing, later_window, _ = traits(scorer)
+        plan = [budget] * len(specs)
+        if sharing is None or not sharing.across_layers:
+            plan = scorer.allocate(budget, seen, len(specs))
+        if len(plan) != len(specs):
+            raise KvsiftError(f"allocate() gave {len(plan)} budgets for {len(specs)} layers.")
+        self._window = max(scorer.window, min(later_window, new, (budget - scorer.sinks) // 2))
+        self._least = max(1, self._window + scorer.sinks)
+        self._scorer, self._specs, self._seen = scorer, specs, seen
+        self.plan = [max(self._least, count) for count in plan]
+        self.checks = ScoreChecks()
 
     @staticmethod
-    def of(scorer: Scorer, budget: int, least: int, seen: int, new: int, layers: int) -> "Cut":
-        """`new` counts the tokens of a later turn, and is 0 for a first one."""
-        rivalry, plan = scorer._rivalry, [budget] * layers
-        if rivalry is None or not rivalry.across_layers:
-            plan = scorer.allocate(budget, seen, layers)
-        if len(plan) != layers:
-            raise KvsiftError(f"allocate() gave {len(plan)} budgets for {layers} layers.")
-        window = max(scorer.window, min(scorer._later_window, new, (budget - scorer.sinks) // 2))
-        least = max(least, window + scorer.sinks)
-        return (EqualCut if rivalry is None else UnequalCut)(scorer, plan, least, seen, window)
+    def of(scorer: Scorer, specs: list[LayerSpec], budget: int, seen: int, new: int) -> "Selection":
+        kind = EqualHeads if traits(scorer).sharing is None else UnequalHeads
+        return kind(scorer, specs, budget, seen, new)
 
     def protected(self, positions: Tensor) -> Tensor:
         """[heads, tokens] positions -> the mask of the window and the sinks."""
-        ends = (positions >= self._seen - self._window) | (positions < self._scorer.sinks)
-        return ends & (positions >= 0)
+        recent = positions >= max(0, self._seen - self._window)
+        sinks = self._scorer.sinks
+        return recent | ((positions < sinks) & (positions != PAD)) if sinks else recent
 
-    def add(self, layer: Layer) -> Shrinking:
-        """Rank the next layer. Returns the layers that must shrink."""
-        # A token that is neither has slid out of this layer's attention, and goes first.
-        tiers = 2 * self.protected(layer.positions) + layer.candidates
-        return self._add(layer, checked_scores(self._scorer, layer), tiers)
+    def add(self, layer: Layer, protected: Tensor, counts: tuple[int, ...]) -> None:
+        """Score the next layer, whose heads hold `counts` tokens besides padding."""
+        # A token that is neither has slid out of this layer's window, and goes first.
+        tiers = (layer.candidates.to(torch.int8) + DROP).masked_fill_(protected, KEEP)
+        self._add(layer, checked_scores(self._scorer, layer), tiers, counts)
 
     @abstractmethod
-    def _add(self, layer: Layer, scores: Tensor, tiers: Tensor) -> Shrinking: ...
+    def _add(
+        self, layer: Layer, scores: Tensor, tiers: Tensor, counts: tuple[int, ...]
+    ) -> None: ...
+
+    def counts(self) -> list[Tensor]:
+        """What the host must read from the device before `kept`."""
+        return []
+
+    @abstractmethod
+    def kept(self, counts: list[list[int]]) -> list[PackedKV]: ...
 
 
-class EqualCut(Cut):
+class _Ranked(NamedTuple):
+    kv: DenseKV
+    ranks: Tensor  # [heads, tokens]
+    counts: tuple[int, ...]
+
+    def best(self, count: int) -> "_Ranked":
+        columns = self.ranks.topk(min(count, self.kv.tokens), sorted=False).indices.sort().values
+        counts = tuple(min(count, own) for own in self.counts)
+        return _Ranked(self.kv.take(columns), self.ranks.gather(1, columns), counts)
+
+
+class EqualHeads(Selection):
     """The heads of a layer keep as many as each other."""
 
-    def __init__(self, scorer: Scorer, plan: list[int], least: int, seen: int, window: int) -> None:
-        super().__init__(scorer, plan, least, seen, window)
-        self._orders: list[Tensor] = []  # per layer, [heads, held]: slots, best first
+    def __init__(
+        self, scorer: Scorer, specs: list[LayerSpec], budget: int, seen: int, new: int
+    ) -> None:
+        super().__init__(scorer, specs, budget, seen, new)
+        self._layers: list[_Ranked] = []
         self._preferences: list[float] = []
         self._caps: list[int] = []
 
-    def _add(self, layer: Layer, scores: Tensor, tiers: Tensor) -> Shrinking:
-        self._orders.append(best_first(scores, tiers))
-        counts = (min(count, self.longest) for count in self._counts(layer))
-        return {
-            index: self._shrink(index, count)
-            for index, count in enumerate(counts)
-            if count < self._orders[index].shape[-1]
-        }
+    def _add(self, layer: Layer, scores: Tensor, tiers: Tensor, counts: tuple[int, ...]) -> None:
+        ranks = in_tiers(ranks_of(scores), tiers)
+        if min(counts) < max(counts):
+            ranks.masked_fill_(layer.positions == PAD, LOWEST_RANK)
+        self._layers.append(_Ranked(_kv_of(layer), ranks, counts))
+        for index, budget in enumerate(self._budgets(layer)):
+            count = min(budget, self.longest)
+            # The new layer is copied in any case, since it may be a view of something longer.
+            if count < self._layers[index].kv.tokens or index == layer.index:
+                self._layers[index] = self._layers[index].best(count)
 
-    def _counts(self, layer: Layer) -> list[int]:
+    def kept(self, counts: list[list[int]]) -> list[PackedKV]:
+        layers, self._layers = self._layers, []
+        return [PackedKV.of(layer.kv, layer.counts).compact() for layer in layers]
+
+    def _budgets(self, layer: Layer) -> list[int]:
         preference = self._scorer.preference(layer)
         if preference is None:
             return self.plan[: layer.index + 1]
         if not 0 <= preference < math.inf:
+            self.checks.verify(self.checks.results().tolist())
             raise KvsiftError(f"Layer {layer.index} has a preference of {preference}.")
         self._preferences.append(preference)
         self._caps.append(max(0, layer.keys.shape[1] - self._least))
@@ -83,66 +120,58 @@ class EqualCut(Cut):
         shares = proportional_shares(spare, self._preferences, self._caps)
         if len(shares) == len(self.plan):
             return [self._least + count for count in round_keeping_total(shares)]
-        # Shares only fall as layers join, so rounding up never drops what the last cut wants.
+        # Shares only fall as layers join, so rounding up never drops what the last layer allows.
         return [self._least + math.ceil(share) for share in shares]
 
-    def _shrink(self, index: int, count: int) -> Tensor:
-        kept, ranks = self._orders[index][:, :count].sort()
-        self._orders[index] = ranks.argsort()
-        return kept
 
-
-class UnequalCut(Cut):
+class UnequalHeads(Selection):
     """Tokens compete across heads. Ties go to the earlier layer, head and token."""
 
-    def __init__(self, scorer: Scorer, plan: list[int], least: int, seen: int, window: int) -> None:
-        super().__init__(scorer, plan, least, seen, window)
-        assert scorer._rivalry is not None
-        self._rivalry: BudgetSharing = scorer._rivalry
-        self._worths: dict[int, Tensor] = {}  # per layer that may yet shrink, [heads, held]
-        self._held = 0
+    def __init__(
+        self, scorer: Scorer, specs: list[LayerSpec], budget: int, seen: int, new: int
+    ) -> None:
+        super().__init__(scorer, specs, budget, seen, new)
+        sharing = traits(scorer).sharing
+        assert sharing is not None
+        self._sharing = sharing
+        if sharing.across_layers and len({spec.heads for spec in specs}) > 1:
+            raise KvsiftError("Layers with different numbers of KV heads cannot share one budget.")
+        self._contests: list[Survivors] = []  # One for each layer, or one for all.
 
-    def _add(self, layer: Layer, scores: Tensor, tiers: Tensor) -> Shrinking:
-        heads, worth = len(scores), self._worth(layer, scores, tiers)
-        if not self._rivalry.across_layers:
+    def _add(self, layer: Layer, scores: Tensor, tiers: Tensor, counts: tuple[int, ...]) -> None:
+        if not self._sharing.across_layers:
             if self._scorer.preference(layer) is not None:
                 raise KvsiftError(
                     "ada needs each layer's budget in advance, and this scorer's layers share "
                     "theirs as they go. Use global in place of ada."
                 )
-            self._worths = {layer.index: worth}
-            return self._keep_best(heads * layer.budget)
-        if any(len(earlier) != heads for earlier in self._worths.values()):
-            raise KvsiftError("Layers with different numbers of KV heads cannot share one budget.")
-        self._worths[layer.index] = worth
-        total = heads * sum(self.plan)
-        self._held += int((worth > -torch.inf).sum())
-        # The best of the layers so far include all of theirs that are among the best of all.
-        if len(self._worths) < len(self.plan) and self._held <= SURPLUS_BEFORE_CUTTING * total:
-            return {}
-        self._held = min(self._held, total)
-        return self._keep_best(total)
+            self._begin_contest(slice(layer.index, layer.index + 1), layer.keys)
+        elif not self._contests:
+            self._begin_contest(slice(None), layer.keys)
+        survivors = self._contests[-1]
+        plain = ranks_of(scores, survivors.offered)
+        ranks = in_tiers(plain, tiers)
+        # Each head is sure of its floor, and of one token even if none is in reach.
+        sure = self._least + int(self._sharing.floor * (layer.budget - self._least))
+        stays = among_best(ranks, sure) & (tiers != DROP)
+        stays |= ranks == ranks.amax(dim=1, keepdim=True)
+        ranks = in_tiers(plain, tiers.masked_fill(stays, KEEP))
+        if ranks.shape[1] > self.longest:
+            ranks = ranks.where(among_best(ranks, self.longest), LOWEST_RANK)
+        survivors.offer(_kv_of(layer), ranks)
 
-    def _worth(self, layer: Layer, scores: Tensor, tiers: Tensor) -> Tensor:
-        """Scores are finite, which leaves the infinities for what must stay and what must go."""
-        sure = self._least + int(self._rivalry.floor * (layer.budget - self._least))
-        stays = tiers > 1
-        if (stays.sum(dim=1) != sure).any():  # Or the window and sinks are all, and need no sort.
-            ranks = best_first(scores, tiers).argsort()
-            stays = ((ranks < sure) & (tiers > 0)) | (ranks == 0)
-        worth = scores.masked_fill(tiers == 0, -torch.inf).masked_fill(stays, torch.inf).cpu()
-        if worth.shape[1] > self.longest:
-            worth[~torch.stack([among_best(head, self.longest) for head in worth])] = -torch.inf
-        return worth
+    def counts(self) -> list[Tensor]:
+        return [survivors.counts() for survivors in self._contests]
 
-    def _keep_best(self, total: int) -> Shrinking:
-        flat = torch.cat([worth.flatten() for worth in self._worths.values()])
-        stays = among_best(flat, total) & (flat > -torch.inf)
-        masks = stays.split([worth.numel() for worth in self._worths.values()])
-        shrinking = {}
-        for (index, worth), flat_mask in zip(list(self._worths.items()), masks, strict=True):
-            mask = flat_mask.view_as(worth)
-            rising = torch.arange(mask.shape[1]).where(mask, -1).sort().values
-            kept = shrinking[index] = rising[:, -int(mask.sum(dim=1).max()) :]
-            self._worths[index] = worth.gather(1, kept.clamp(min=0)).where(kept >= 0, -torch.inf)
-        return shrinking
+    def kept(self, counts: list[list[int]]) -> list[PackedKV]:
+        return [layer for own in counts for layer in self._contests.pop(0).layers(own)]
+
+    def _begin_contest(self, layers: slice, keys: Tensor) -> None:
+        specs = self._specs[layers]
+        slots = min(sum(self.plan[layers]), sum(spec.reachable(self._seen) for spec in specs))
+        dims = max(spec.key_dim for spec in specs), max(spec.value_dim for spec in specs)
+        self._contests.append(Survivors(len(keys) * slots, *dims, like=keys))
+
+
+def _kv_of(layer: Layer) -> DenseKV:
+    return DenseKV(layer.keys, layer.values, layer.positions)

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from kvsift.errors import require_number
-from kvsift.eviction.scorer import BudgetSharing, Layer, Wrapper, checked_scores
+from kvsift.eviction.scorer import BudgetSharing, Layer, Wrapper, as_scorer, checked_scores, traits
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class _Competing(Wrapper):
 
     def __post_init__(self) -> None:
         require_number("floor", self.floor, 0, 1)
-        self._inherit(_rivalry=BudgetSharing(self._across_layers, self.floor))
+        sharing = BudgetSharing(self._across_layers, self.floor)
+        self._inherit(_traits=traits(as_scorer(self.base))._replace(sharing=sharing))
 
     def score(self, layer: Layer) -> Tensor:
         return checked_scores(self.base, layer)

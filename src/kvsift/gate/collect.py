@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvsift.engine.stock import Stock
+from kvsift.engine.stock import StockEngine
 from kvsift.errors import KvsiftError
 from kvsift.gate.shards import Labelled, intact, write_tensors
 from kvsift.models.capture import CaptureSpec
@@ -54,7 +54,7 @@ def label(
     loaded: Loaded, sequences: list[list[int]], wanted: CaptureSpec
 ) -> tuple[dict[int, Tensor], Tensor | None]:
     """[tokens, width] states for each layer, and [tokens] losses."""
-    stock = Stock(loaded.model)
+    stock = StockEngine(loaded.model)
     states: dict[int, list[Tensor]] = {layer: [] for layer in wanted.layers}
     losses = []
     for ids in sequences:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kvsift.cache.transfer import to_device
 from kvsift.errors import KvsiftError
 from kvsift.models.running import caller, input_device
 
@@ -64,7 +65,7 @@ def text_layers(model: Any) -> nn.ModuleList:
 
 
 def in_this_thread(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """A hook belongs to the whole model, which another thread, or work aside, may be calling."""
+    """A hook belongs to the whole model, which another thread, or a decode step, may be calling."""
     owner = caller()
     return lambda *args: hook(*args) if caller() == owner else None
 
@@ -124,13 +125,13 @@ def _losses(
 ) -> Tensor:
     """states is [1, tokens, width]. In blocks, so that no tokens x vocabulary matrix is held."""
     rows = max(1, _LOGITS_PER_BLOCK.get(states.device.type, _LOGITS_PER_GPU_BLOCK) // vocabulary)
-    losses = torch.empty(len(targets))
+    losses = states.new_empty(len(targets), dtype=torch.float32)
     for start in range(0, len(targets), rows):
         block = targets[start : start + rows]
         logits = logits_of(states[:, start : start + len(block)])[0].float()
-        labels = torch.tensor(block, device=logits.device)
+        labels = to_device(block, logits.device)
         losses[start : start + rows] = F.cross_entropy(logits, labels, reduction="none")
-    return losses
+    return losses.cpu()
 
 
 def _as_the_model_would(model: Any, states: Tensor) -> Tensor:

@@ -1,16 +1,17 @@
-"""Two tokens through the model show its layers' shapes, and whether the seam is exact for it."""
+"""Two tokens through the model show each layer's spec, and whether kvsift is exact for it."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.codec import encoded
-from kvsift.cache.rope import Rotary
+from kvsift.cache.rope import Rope
+from kvsift.cache.spec import LayerSpec
 from kvsift.errors import KvsiftError, first_line
-from kvsift.models.runner import MaskRequest, ModelRunner, PassThrough, inspector
+from kvsift.models.attention_hook import MaskRequest, PassThrough, inspector
+from kvsift.models.runner import ModelRunner
+from kvsift.models.running import running
 from kvsift.models.support import Context, unsupported
 
 _UNDERSTOOD_TENSORS = {"s_aux", "position_ids", "cache_position"}
@@ -18,29 +19,11 @@ _PLAIN_TOKEN, _FAR = 1000, 500
 _ROTATION_TOLERANCE = 0.05  # Well over 16-bit rounding, and well under a wrong pairing.
 
 
-@dataclass(frozen=True)
-class LayerSpec:
-    bytes_per_token: int
-    bytes_in_8_bits: int
-    window: int | None
-    rotary: Rotary | None
-    """None where the layer's positions are not a rotation that kvsift knows."""
-
-    def reachable(self, tokens: int) -> int:
-        """How many of the last `tokens` the next query can see."""
-        return tokens if self.window is None else min(tokens, max(1, self.window - 1))
-
-
-def token_bytes(shapes: list[LayerSpec], bits: int | None) -> int:
-    """What one token takes in all the layers."""
-    return sum(shape.bytes_in_8_bits if bits else shape.bytes_per_token for shape in shapes)
-
-
 class _Probe(PassThrough):
-    def __init__(self, config: Any, rotaries: list[Rotary], distance: int) -> None:
+    def __init__(self, config: Any, ropes: list[Rope], distance: int) -> None:
         super().__init__()
-        self.shapes: list[LayerSpec] = []
-        self._config, self._rotaries, self._distance = config, rotaries, distance
+        self.specs: list[LayerSpec] = []
+        self._config, self._ropes, self._distance = config, ropes, distance
         self.unattended: list[tuple[Tensor, Tensor]] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
@@ -54,36 +37,45 @@ class _Probe(PassThrough):
             if isinstance(option, Tensor) and name not in _UNDERSTOOD_TENSORS:
                 raise unsupported(self._config, f"its attention takes a {name}")
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor:
         cached = self.unattended.pop() if self.unattended else (None, None)
         if cached[0] is not key or cached[1] is not value:
             raise unsupported(self._config, "its attention does not see the keys that it caches")
-        vectors = key[0, :, 0], value[0, :, 0]
-        sizes = sum(v.nbytes for v in vectors), sum(encoded(v).nbytes for v in vectors)
-        self.shapes.append(LayerSpec(*sizes, rule.window, self._rotary_of(key[0].float())))
+        spec = LayerSpec(
+            device=key.device,
+            heads=key.shape[1],
+            key_dim=key.shape[-1],
+            value_dim=value.shape[-1],
+            bytes_per_token=key[0, :, 0].nbytes + value[0, :, 0].nbytes,
+            window=params.window,
+            rope=self._rope_of(key[0].float()),
+        )
+        self.specs.append(spec)
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[-1])
 
-    def _rotary_of(self, keys: Tensor) -> Rotary | None:
-        """keys is [heads, 2, dim]. Attention gave both zero, so only position parts them."""
+    def _rope_of(self, keys: Tensor) -> Rope | None:
+        """keys is [heads, 2, dim]. Attention gave both zero, so they differ only by position."""
         steps, (near, far) = keys.new_full((), self._distance), keys.unbind(1)
         errors = [
-            (float((rotary.turned(near, steps) - far).norm() / far.norm()), rotary)
-            for rotary in self._rotaries
-            if 2 * len(rotary.frequencies) <= keys.shape[-1]
+            (float((rope.rotate(near, steps) - far).norm() / far.norm()), rope)
+            for rope in self._ropes
+            if 2 * len(rope.frequencies) <= keys.shape[-1]
         ]
         error, best = min(errors, key=lambda pair: pair[0], default=(1.0, None))
         return best if error < _ROTATION_TOLERANCE else None
 
 
-def _possible_rotaries(model: Any) -> list[Rotary]:
+def _possible_ropes(model: Any) -> list[Rope]:
     """By the model's own frequencies, paired either way. Some of its layers may have none."""
     context = Context.of(model.config)
     if context.rope_switch is not None or context.rope_stretch is not None:
         return []  # The frequencies change with the length.
     buffers = [b for name, b in model.named_buffers() if name.endswith("inv_freq") and b.ndim == 1]
     known = dict.fromkeys(tuple(b.tolist()) for b in buffers if not b.is_meta)
-    turning = [Rotary(each, interleaved) for each in known for interleaved in (False, True)]
-    return turning and [*turning, Rotary((), False)]
+    turning = [Rope(each, interleaved) for each in known for interleaved in (False, True)]
+    return turning and [*turning, Rope((), False)]
 
 
 def _is_causal(mask: MaskRequest) -> bool:
@@ -95,23 +87,38 @@ def _is_causal(mask: MaskRequest) -> bool:
     )
 
 
-def probe(seam: ModelRunner, model: Any, device: torch.device) -> list[LayerSpec]:
-    config, rotaries = model.config, _possible_rotaries(model)
+def layer_specs(runner: ModelRunner) -> list[LayerSpec]:
+    """Found once for each model and dtype."""
+    kind = "specs", runner.autocast
+    with running(runner.model):
+        derived = runner.refresh().derived
+        if kind not in derived:
+            derived[kind] = _probe(runner)
+    return derived[kind]
+
+
+def _probe(runner: ModelRunner) -> list[LayerSpec]:
+    config, ropes, device = runner.model.config, _possible_ropes(runner.model), runner.device
     reach = Context.of(config).length or _FAR
-    distance = min(_FAR, reach - 1) if rotaries else 1
-    recorder = _Probe(config, rotaries, distance)
+    distance = min(_FAR, reach - 1) if ropes else 1
+    recorder = _Probe(config, ropes, distance)
     # Not one of the first tokens, whose embeddings may be zero.
     twice = torch.full((1, 2), min(_PLAIN_TOKEN, config.get_text_config().vocab_size - 1))
     positions = torch.tensor([[0, distance]], device=device)
     token = inspector.set(recorder.inspect)
     try:
-        seam.run(recorder, twice.to(device), positions, cache=recorder)
+        runner.forward(recorder, twice.to(device), positions, cache=recorder)
     except (KvsiftError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if type(error).__module__.startswith("torch._dynamo"):
+            raise KvsiftError(
+                "A part of this model is under torch.compile, which cannot trace kvsift's cache. "
+                f"Leave it uncompiled, and give kvsift compile=True. ({first_line(error)})"
+            ) from error
         raise unsupported(config, f"a trial run failed ({first_line(error)})") from error
     finally:
         inspector.reset(token)
-    if recorder.unattended or not recorder.shapes:
+    if recorder.unattended or not recorder.specs:
         raise unsupported(config, "its attention bypasses transformers' attention interface")
-    return recorder.shapes
+    return recorder.specs

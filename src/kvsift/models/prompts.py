@@ -11,9 +11,9 @@ from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
-from kvsift.cache.sequence import common_length
 from kvsift.errors import KvsiftError, first_line
 from kvsift.io.texts import Markup, require_text
+from kvsift.io.token_ids import common_length
 
 Content = str | tuple[str, ...]
 Message = dict[str, Any]

@@ -1,147 +1,145 @@
-"""The attention function that transformers calls, and a way to run a model through it.
-
-The model is given a cache that stores nothing. Its finished queries, keys and values arrive here,
-layer by layer, and go to the visitor of the running call.
-"""
+"""Runs a transformers model with kvsift's attention. Between calls the model is as it was."""
 
 import inspect
-from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, Protocol
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-import transformers
+import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, LlamaModel, PreTrainedConfig
 
-from kvsift.attention.params import AttentionParams
-from kvsift.attention.torch_decode import attend_step
-from kvsift.errors import KvsiftError
+from kvsift.models import tuning
+from kvsift.models.attention_hook import (
+    CACHE_ARGUMENT,
+    NAME,
+    AttentionHandler,
+    PassThrough,
+    attention_setting,
+    handled_by,
+)
+from kvsift.models.fused_modules import fused_modules
 from kvsift.models.patches import Patches
+from kvsift.models.running import aside, input_device, running
+from kvsift.models.state import ModelState
 
-_NAME = "kvsift"
-CACHE_ARGUMENTS = ("cache", "past_key_values")
-CACHE_ARGUMENT = next(
-    a for a in CACHE_ARGUMENTS if a in inspect.signature(LlamaModel.forward).parameters
-)
+_runners: "weakref.WeakKeyDictionary[nn.Module, ModelRunner]" = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
-class MaskRequest:
-    """Stands where the model expects its mask. The real one comes from the slots' positions."""
-
-    window: int | None
-    pattern: Callable[..., Tensor]
+class Output(NamedTuple):
+    logits: Tensor  # [rows, tokens, vocabulary]
+    hidden_states: tuple[Tensor, ...] | None = None
 
 
-class Visitor(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
-        """Attend for the next layer: [rows, heads, new, dim] -> [rows, new, query heads, dim]."""
+class Prepared:
+    """What is worked out from a model, and holds until the model changes."""
 
-
-class PassThrough(transformers.Cache):
-    """Has no layers, so a model that keeps any other state in its cache fails, and is refused."""
-
-    def __init__(self) -> None:
-        super().__init__(layers=[])
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        return key_states, value_states
-
-
-_visitor: ContextVar[Visitor] = ContextVar("kvsift visitor")
-# Set only while a model is probed, to see the arguments that a visitor is spared.
-inspector: ContextVar[Callable[[object, dict[str, Any]], None] | None] = ContextVar(
-    "kvsift inspector", default=None
-)
-
-
-def current_visitor() -> Any:
-    visitor = _visitor.get(None)
-    if visitor is None:
-        raise KvsiftError(
-            "Another thread began to sift this model's attention in the middle of this call. "
-            "Open the sift block before starting the threads."
-        )
-    return visitor
-
-
-def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: MaskRequest | None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    if options.get("dropout"):
-        raise KvsiftError("The model is in training mode, with dropout. Call model.eval() first.")
-    scale = options.get("scaling")
-    rule = AttentionParams(
-        query.shape[-1] ** -0.5 if scale is None else scale,
-        getattr(attention_mask, "window", None),
-        options.get("softcap"),
-        options.get("s_aux"),
-    )
-    # A compiled layer is handed its storage, so that one graph serves every layer.
-    if "kvsift_step" in options:
-        now, pages = options["kvsift_step"]
-        return attend_step(query, key, value, now, pages, rule), None
-    if check := inspector.get():
-        check(attention_mask, options)
-    return current_visitor()(query, key, value, rule), None
-
-
-def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Any:
-    return MaskRequest(local_size, mask_function)
-
-
-AttentionInterface.register(_NAME, _attention)
-AttentionMaskInterface.register(_NAME, _mask)
-
-
-def attention_setting(model: nn.Module, name: str) -> Patches:
-    configs = {
-        id(config): config
-        for module in model.modules()
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig)
-    }
-    return Patches((c, "_attn_implementation_internal", name) for c in configs.values())
+    def __init__(self, model: nn.Module) -> None:
+        self.state = ModelState(model)
+        self.attention = attention_setting(model, NAME)
+        fused, on_cpu = list(fused_modules(model)), input_device(model).type == "cpu"
+        self.prefill = Patches([*tuning.for_prefill(model), *([] if on_cpu else fused)])
+        threaded = list(tuning.threaded_linears(model)) if tuning.blas_is_serial() else []
+        self.decode = Patches([*threaded, *fused])
+        self.decode_few_rows = Patches([*(threaded or tuning.blocked_linears(model)), *fused])
+        self.derived: dict[object, Any] = {}
+        """Layer specs, compiled layers and CUDA graphs, which every engine on the model shares."""
 
 
 class ModelRunner:
-    """Runs a model with kvsift's attention. Between calls the model is as it was."""
+    """Its methods need the model's lock, which `running` takes."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._forward = model.forward
-        self._takes = inspect.signature(model.forward).parameters
-        self.patches = attention_setting(model, _NAME)
+        self._model = weakref.ref(model)
+        self.selects_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+        self._prepared: Prepared | None = None
+        self._applied: list[Patches] = []
         self._cache = PassThrough()
 
-    def run(
+    @staticmethod
+    def of(model: nn.Module) -> "ModelRunner":
+        return _runners.get(model) or _runners.setdefault(model, ModelRunner(model))
+
+    @property
+    def model(self) -> Any:
+        return self._model()
+
+    @property
+    def device(self) -> torch.device:
+        """Looked up each time, since `pipeline` moves a model."""
+        return input_device(self.model)
+
+    @property
+    def autocast(self) -> torch.dtype | None:
+        kind = self.device.type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+    def refresh(self) -> Prepared:
+        """Call this before `forward`."""
+        # While patches are applied, the changes are our own.
+        if self._prepared is None or (not self._applied and self._prepared.state.changed()):
+            self._prepared = None  # Frees its graphs first.
+            self._prepared = Prepared(self.model)
+        return self._prepared
+
+    def forward(
         self,
-        visitor: Visitor,
+        handler: AttentionHandler,
         ids: Tensor,
         positions: Tensor,
-        logits: int = 1,
+        logits: int | Tensor = 1,
         hidden_states: bool = False,
         cache: PassThrough | None = None,
-    ) -> Any:
-        """ids and positions are [rows, new]. The output holds the last `logits` logits."""
+    ) -> Output:
+        """ids and positions are [rows, new]. `logits` is how many of the last, or which."""
+        assert self._prepared is not None
         arguments: dict[str, Any] = {CACHE_ARGUMENT: self._cache if cache is None else cache}
-        if "logits_to_keep" in self._takes:
+        if self.selects_logits:
             arguments["logits_to_keep"] = logits
         if hidden_states:
             arguments["output_hidden_states"] = True
-        token = _visitor.set(visitor)
+        forward = self.model.forward
+        while uncompiled := getattr(forward, "_torchdynamo_orig_callable", None):
+            forward = uncompiled
+        with handled_by(handler), self.applying(self._prepared.attention):
+            output = forward(
+                input_ids=ids, position_ids=positions, use_cache=True, return_dict=True, **arguments
+            )
+        return Output(output.logits, output.hidden_states)
+
+    @contextmanager
+    def prefilling(self) -> Iterator[None]:
+        with running(self.model), self.applying(self.refresh().prefill):
+            yield
+
+    @contextmanager
+    def applying(self, patches: Patches) -> Iterator[None]:
+        if patches in self._applied:
+            yield
+            return
+        self._applied.append(patches)
         try:
-            with self.patches:
-                return self._forward(
-                    input_ids=ids,
-                    position_ids=positions,
-                    use_cache=True,
-                    return_dict=True,
-                    **arguments,
-                )
+            patches.apply()
+            yield
         finally:
-            _visitor.reset(token)
+            patches.revert()
+            self._applied.remove(patches)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Between two layers of a prefill, let other sequences use the model."""
+        token, applied = aside.set(True), self._applied
+        self.restore()
+        try:
+            yield
+        finally:
+            self._applied = applied
+            for patches in applied:
+                patches.apply()
+            aside.reset(token)
+
+    def restore(self) -> None:
+        """Each call cleans up after itself, unless Ctrl-C strikes while it does."""
+        for patches in reversed(self._applied):
+            patches.revert()
+        self._applied = []

@@ -1,4 +1,4 @@
-"""What every call on a model needs: its turn, no gradients, and a clear word if memory runs out."""
+"""What each call on a model needs: its lock, no gradients, and a clear error if memory runs out."""
 
 import threading
 from collections.abc import Iterator
@@ -10,18 +10,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from kvsift.errors import KvsiftError, first_line
-
-
-class OutOfMemoryError(KvsiftError, torch.OutOfMemoryError):
-    """Caught by handlers of either."""
-
+from kvsift.cache.block_pool import OutOfMemoryError
+from kvsift.errors import first_line
 
 _locks: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
 
 aside = ContextVar("kvsift aside", default=False)
-"""Set for work that is done in a pause of a reading, on the same thread."""
+"""Set for decode steps that run between two layers of a prefill, on the same thread."""
 
 
 def caller() -> tuple[int, bool]:

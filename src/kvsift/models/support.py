@@ -84,11 +84,15 @@ class Context:
                 "or read it with renumber."
             )
 
+    def room_after(self, tokens: int, wanted: int) -> int:
+        """How many of the `wanted` new tokens fit. The last one needs no position."""
+        return wanted if self.length is None else max(1, min(wanted, self.length - tokens + 1))
+
     def switches(self, shorter: int, longer: int) -> bool:
         return self.rope_switch is not None and shorter <= self.rope_switch < longer
 
     def can_resume(self, read: int, whole: int) -> bool:
-        """Whether reading a prompt in two calls rotates its keys as one call would."""
+        """Whether prefilling a prompt in two calls rotates its keys as one call would."""
         return not self.switches(read, whole) and whole <= (self.rope_stretch or whole)
 
     def require_one_rotation(self, lengths: list[int], steps: int) -> None:

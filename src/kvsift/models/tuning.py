@@ -12,14 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from kvsift.attention.torch_decode import computed_once
-
-Patch = tuple[object, str, object]
+from kvsift.models.patches import Patch
 
 _MLP_TOKENS = {"cpu": 1024}
 _MLP_TOKENS_ON_GPU = 8192
 _MOST_SPLIT_ROWS = 16
-_MOST_FUSED_ROWS = 8
+MOST_FUSED_ROWS = 8
 _BLOCK_OUTPUTS = 32
 BLOCKED_ROWS = range(4, 16)
 """For so many rows, MKL on Intel copies a whole matrix first, but not a small block of it."""
@@ -53,8 +51,7 @@ def _in_blocks(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return torch.cat([first, *(forward(block) for block in blocks[1:])], dim=1)
 
 
-def for_reading(model: nn.Module) -> Iterator[Patch]:
-    """What stands in while a prompt is read."""
+def for_prefill(model: nn.Module) -> Iterator[Patch]:
     yield from blockwise_mlps(model)
     if blas_is_narrow():
         yield from ((m, "forward", MethodType(wide_linear, m)) for m in _plain_linears(model))
@@ -127,9 +124,10 @@ def threaded_linear(module: nn.Linear, inputs: Tensor) -> Tensor:
         parts = _parts(outputs, torch.get_num_threads())
         result = torch.bmm(weight.view(parts, -1, width), vectors.T.expand(parts, width, rows))
         result = result.view(outputs, rows).T.contiguous()
-    elif rows <= _MOST_FUSED_ROWS:
+    elif rows <= MOST_FUSED_ROWS:
         # Reductions, which the compiler threads and fuses into one pass over the weights.
-        vectors = computed_once(vectors)
+        # A strided view makes the compiler compute its input once, and not in each reduction.
+        vectors = vectors.as_strided(vectors.shape, vectors.stride())
         halves = weight.chunk(2 if rows == 1 else 1)  # Two sums at once hide each other's latency.
         result = torch.stack([torch.cat([(x * w).sum(dim=-1) for w in halves]) for x in vectors])
     else:

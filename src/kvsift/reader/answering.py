@@ -1,18 +1,26 @@
-"""One batch of prompts, from their reading to the answers and their costs."""
+"""What a reader, its documents and its chats share: from prompts to answers and their costs."""
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kvsift.engine.batch import Batch
+import torch
+
+from kvsift.engine.create import create_engine
+from kvsift.engine.decode import DecodeOptions
 from kvsift.engine.detokenizer import Detokenizer
+from kvsift.engine.engine import PrefillJob
 from kvsift.engine.prompt import PrefillStart, Prompt
-from kvsift.engine.sampling_params import SamplingParams
+from kvsift.engine.request import Request
+from kvsift.engine.sampling_params import Options, SamplingParams
+from kvsift.integrations.transformers.beams import write_answers
+from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.generating import stop_tokens
+from kvsift.models.prompts import Prompts, Turn, user_message
 from kvsift.reader.answer import Answer
-from kvsift.reader.decode import beam_search, token_by_token
+from kvsift.reader.plan import Plan
 from kvsift.repeat.layout import Layout
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.selectors import Scores
@@ -21,13 +29,13 @@ OnText = Callable[[str], object] | None
 
 
 @dataclass
-class Request:
-    """One row. As a draft, it settles its repetition while it is read."""
+class TurnBuilder:
+    """A `PromptBuilder` for one turn. It chooses the repetition while the turn is prefilled."""
 
     repeater: Repeater
     layout: Layout
-    earlier: Scores | None
-    question: int | None
+    earlier: Scores | None = None
+    question: int | None = None
     """Its tokens, where the question is known apart from the text."""
     rewritten: Rewritten | None = None
 
@@ -35,71 +43,75 @@ class Request:
         self.rewritten = self.repeater.rewrite(self.layout, prefill_start, self.earlier)
         return dataclasses.replace(self.rewritten.prompt, question=self.question)
 
-
-def answer(
-    batch: Batch,
-    tokenizer: Any,
-    requests: Sequence[Request],
-    settings: SamplingParams,
-    on_text: OnText,
-) -> list[Answer]:
-    def room_after(lengths: list[int]) -> int:
-        count, context = settings.max_new_tokens, batch.context
-        if context.length is not None:
-            count = max(1, min(count, context.length - max(lengths) + 1))
-        context.require_one_rotation(lengths, count - 1)
-        return count
-
-    room_after([len(request.layout.plain) for request in requests])  # Refuses before any work.
-    stops, beams = stop_tokens(batch.model, tokenizer), settings.num_beams
-    started, (warmup_before, steps_before) = time.perf_counter(), batch.warmup()
-    logits = batch.read(requests)
-    logits[0, 0].item()  # Waits for the device.
-    first_token, held = time.perf_counter(), batch.held()
-    count = room_after([len(row.ids) for row in held])
-    if beams > 1:
-        steps = beam_search(batch, logits, beams, count, stops)
-    else:
-        steps = token_by_token(batch, logits, settings, count)
-    streams = [Detokenizer(tokenizer, on_text) for _ in requests]
-    generated = until_stopped(steps, streams, stops)
-
-    warmup, warmup_steps = batch.warmup()
-    timed_steps = max(map(len, generated)) - 1 - (warmup_steps - steps_before)
-    decoding = time.perf_counter() - first_token - (warmup - warmup_before)
-    return [
-        Answer(
-            text=stream.end(),
-            token_ids=tuple(tokens),
-            finish_reason="stop" if tokens[-1] in stops else "length",
-            prompt_tokens=len(request.layout.plain),
-            repeated_tokens=request.rewritten.repeated_tokens if request.rewritten else 0,
-            read_tokens=len(row.ids),
-            kept_tokens=row.kept_tokens,
-            cache_bytes=beams * row.cache_bytes,
-            full_cache_bytes=beams * row.full_cache_bytes,
-            ttft_s=first_token - started,
-            tokens_per_s=max(0, timed_steps) / decoding,
-            compiled=batch.stats().compiled,
-            warmup_s=warmup - warmup_before,
-        )
-        for request, row, stream, tokens in zip(requests, held, streams, generated, strict=True)
-    ]
+    @property
+    def repeated_tokens(self) -> int:
+        return self.rewritten.repeated_tokens if self.rewritten else 0
 
 
-def until_stopped(
-    steps: Iterator[list[int]], streams: list[Detokenizer], stops: list[int]
-) -> list[list[int]]:
-    """Each row's tokens, up to its first stop."""
-    generated: list[list[int]] = [[] for _ in streams]
-    writing = set(range(len(streams)))
-    for tokens in steps:
-        for row in sorted(writing):
-            generated[row].append(tokens[row])
-            if tokens[row] in stops:
-                writing.remove(row)
-            else:
-                streams[row].put(tokens[row])
-        if not writing:
-            break
-    return generated
+class Pipeline:
+    def __init__(self, model: Any, tokenizer: Any, plan: Plan, options: DecodeOptions) -> None:
+        self.prompts = Prompts(tokenizer)
+        self.engine = create_engine(model, plan.policy, plan.evicts, self.prompts, options)
+        self.repeater = Repeater(plan.method, self.engine.model, self.prompts, plan.policy.mode)
+
+    def turn(
+        self, turn: Turn, earlier: Scores | None = None, question: str | None = None
+    ) -> TurnBuilder:
+        asking = None if question is None else self.prompts.question_tokens(question)
+        return TurnBuilder(self.repeater, self.repeater.planner.lay_out(turn), earlier, asking)
+
+    def questions(
+        self, pairs: Iterable[tuple[str, str]], prompts: Prompts, earlier: Scores | None = None
+    ) -> list[TurnBuilder]:
+        return [
+            self.turn(prompts.turn([user_message(text, question)]), earlier, question)
+            for text, question in pairs
+        ]
+
+    def ask(self, text: str, question: str, options: Options, on_text: OnText) -> Answer:
+        turns = self.questions([(text, question)], self.prompts)
+        return self.answer(turns, [], options, on_text)[0][0]
+
+    def answer(
+        self, turns: list[TurnBuilder], parents: list[Any], options: Options, on_text: OnText = None
+    ) -> tuple[list[Answer], list[Any]]:
+        """Also returns the sequences, for a next turn. `parents` are left as they are."""
+        params, engine, tokenizer = SamplingParams.of(options), self.engine, self.prompts.tokenizer
+        if not turns:
+            return [], []
+        lengths = [len(turn.layout.plain) for turn in turns]
+        most = engine.context.room_after(max(lengths), params.max_new_tokens)
+        engine.context.require_one_rotation(lengths, most - 1)  # Refuses before any work.
+        stops, fed = stop_tokens(engine.model, tokenizer), params.max_new_tokens - 1
+        streams = [Detokenizer(tokenizer, on_text) for _ in turns]
+        requests = [Request(None, params, stops, stream) for stream in streams]
+        with hooked(engine.model):
+            started, before = time.perf_counter(), dataclasses.replace(engine.warmup)
+            results = engine.prefill([PrefillJob(own, parents, answer_tokens=fed) for own in turns])
+            logits = torch.cat([output.logits[:, -1] for _, output in results])
+            logits[0, 0].item()  # Waits for the device.
+            first_token = time.perf_counter()
+            sequences = write_answers(engine, requests, [own for own, _ in results], logits)
+
+        warmup_s = engine.warmup.seconds - before.seconds
+        steps = max(len(own.tokens) for own in requests) - 1 - (engine.warmup.steps - before.steps)
+        tokens_per_s = max(0, steps) / (time.perf_counter() - first_token - warmup_s)
+        answers = [
+            Answer(
+                text=stream.end(),
+                token_ids=tuple(request.tokens),
+                finish_reason=request.finish_reason or "length",
+                prompt_tokens=len(turn.layout.plain),
+                repeated_tokens=turn.repeated_tokens,
+                read_tokens=request.usage.tokens,
+                kept_tokens=request.usage.kept_tokens,
+                cache_bytes=params.num_beams * request.usage.cache_bytes,
+                full_cache_bytes=params.num_beams * request.usage.full_cache_bytes,
+                ttft_s=first_token - started,
+                tokens_per_s=tokens_per_s,
+                compiled=engine.compiled,
+                warmup_s=warmup_s,
+            )
+            for turn, request, stream in zip(turns, requests, streams, strict=True)
+        ]
+        return answers, sequences

@@ -3,41 +3,65 @@
 import dataclasses
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
-from kvsift.engine.batch import Batch, SiftedBatch
+from kvsift.engine.decode import DecodeOptions
+from kvsift.engine.engine import PrefillJob
+from kvsift.engine.paged_engine import PagedEngine
+from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.engine.sampling_params import Options
+from kvsift.engine.stats import Stats
 from kvsift.errors import KvsiftError
 from kvsift.eviction.names import built_in_policy, policy_text
 from kvsift.eviction.policy import PolicyLike
-from kvsift.integrations.transformers.cache import Stats
+from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.fingerprint import Fingerprint
 from kvsift.models.prompts import Prompts
-from kvsift.models.running import input_device, running
+from kvsift.models.running import running
 from kvsift.reader.answer import Answer
-from kvsift.reader.answering import OnText
+from kvsift.reader.answering import OnText, Pipeline
 from kvsift.reader.chat import Chat
 from kvsift.reader.plan import Plan
 from kvsift.reader.saved import Saved
 from kvsift.repeat.methods import Method
 from kvsift.repeat.selectors import Scores
 
-if TYPE_CHECKING:
-    from kvsift.reader.reader import Reader
+
+@dataclass(frozen=True)
+class PrefilledText:
+    pipeline: Pipeline
+    text: str
+    sequence: Any
+    scores: Scores | None
+    prompts: Prompts
+    """With the date on which the text was read."""
+
+    def as_saved(self, path: Path, loading: dict[str, str | None]) -> Saved:
+        engine, selector = _paged_engine(self.pipeline), self.pipeline.repeater.selector
+        assert self.prompts.now is not None
+        return Saved(
+            text=self.text,
+            read_at=self.prompts.now,
+            snapshot=self.sequence.snapshot(),
+            policy=policy_text(engine.policy.scorer),
+            budget=str(engine.policy.budget),
+            mode=engine.policy.mode,
+            selector=selector.label if selector else None,
+            scores=self.scores,
+            fingerprint=Fingerprint.of(engine.model, self.prompts.tokenizer),
+            loading=loading,
+            path=path,
+        )
 
 
 class Document:
     """A text that has been read and cut. Questions leave it as it is."""
 
-    def __init__(
-        self, reader: "Reader", text: str, batch: Batch, scores: Scores | None, prompts: Prompts
-    ) -> None:
-        self._reader = reader
-        self._text = text
-        self._batch = batch
-        self._scores = scores
-        self._prompts = prompts
+    def __init__(self, prefilled: PrefilledText) -> None:
+        self._prefilled = prefilled
 
     def ask(self, question: str, *, on_text: OnText = None, **options: Unpack[Options]) -> Answer:
         return self._answer([question], options, on_text)[0]
@@ -50,14 +74,16 @@ class Document:
 
     def chat(self) -> Chat:
         """Start a conversation, whose first message is a question about this text."""
-        return Chat(self._reader, [], self._batch, self._prompts, self._text, self._scores)
+        own = self._prefilled
+        return Chat(own.pipeline, [], [own.sequence], own.prompts, own.text, own.scores)
 
     def stats(self) -> Stats:
-        return self._batch.stats()
+        return self._prefilled.pipeline.engine.stats([self._prefilled.sequence])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the cache, its settings and the whole text to one file."""
-        self._as_saved(Path(path), {"model": self._batch.model.config.name_or_path or None}).write()
+        name = self._prefilled.pipeline.engine.model.config.name_or_path or None
+        self._prefilled.as_saved(Path(path), {"model": name}).write()
 
     @staticmethod
     def load(
@@ -68,39 +94,36 @@ class Document:
         policy: PolicyLike | None = None,
         repeat: str | Method | None = None,
         compile: bool = False,
+        cuda_graphs: bool = True,
     ) -> "Document":
         """Open what `save` wrote, on the same model. It keeps its policy, budget and options.
 
         `policy` is only for a scorer of your own, which a file cannot name.
         """
-        from kvsift.reader.reader import Reader
-
         saved = Saved.read(Path(path))
         plan = saved_plan(saved, policy, repeat)
-        return restored(saved, Reader._of(model, tokenizer, plan, compile))
+        options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
+        return Document(restored(saved, Pipeline(model, tokenizer, plan, options)))
 
     def _answer(self, questions: Iterable[str], options: Options, on_text: OnText) -> list[Answer]:
-        pairs = [(self._text, question) for question in questions]
-        requests = self._reader._questions(pairs, self._prompts, self._scores)
-        return self._reader._answer(self._batch.fork(), requests, options, on_text)
+        own = self._prefilled
+        turns = own.pipeline.questions([(own.text, q) for q in questions], own.prompts, own.scores)
+        return own.pipeline.answer(turns, [own.sequence], options, on_text)[0]
 
-    def _as_saved(self, path: Path, loading: dict[str, str | None]) -> Saved:
-        batch, selector = _sifted(self._batch), self._reader._repeater.selector
-        policy = batch.cache._policy
-        assert self._prompts.now is not None
-        return Saved(
-            text=self._text,
-            read_at=self._prompts.now,
-            row=batch.cache._store.row(0),
-            policy=policy_text(policy.scorer),
-            budget=str(policy.budget),
-            mode=policy.mode,
-            selector=selector.label if selector else None,
-            scores=self._scores,
-            fingerprint=Fingerprint.of(batch.model, self._prompts.tokenizer),
-            loading=loading,
-            path=path,
-        )
+
+def read_document(pipeline: Pipeline, text: str) -> PrefilledText:
+    prompts, engine = pipeline.prompts.on(datetime.now()), pipeline.engine
+    ids = prompts.before_question(text)
+    engine.context.require_fits(len(ids))
+    scores: list[Scores | None] = []
+
+    def build(prefill_start: PrefillStart) -> Prompt:
+        scores.append(pipeline.repeater.score_opening(prefill_start, ids))
+        return Prompt.document(ids)
+
+    with hooked(engine.model):
+        ((sequence, _),) = engine.prefill([PrefillJob(build)])
+    return PrefilledText(pipeline, text, sequence, scores[0], prompts)
 
 
 def saved_plan(saved: Saved, policy: PolicyLike | None, repeat: str | Method | None) -> Plan:
@@ -113,26 +136,31 @@ def saved_plan(saved: Saved, policy: PolicyLike | None, repeat: str | Method | N
     return Plan.of(policy, saved.budget, repeat, saved.mode)
 
 
-def restored(saved: Saved, reader: "Reader") -> Document:
-    batch, prompts = _sifted(reader._empty).fork(), reader._prompts.on(saved.read_at)
-    found = Fingerprint.of(batch.model, prompts.tokenizer)
+def restored(saved: Saved, pipeline: Pipeline) -> PrefilledText:
+    engine, prompts = _paged_engine(pipeline), pipeline.prompts.on(saved.read_at)
+    found = Fingerprint.of(engine.model, prompts.tokenizer)
     saved.require_no(saved.fingerprint.difference(found), found.identity.name)
-    if prompts.before_question(saved.text) != saved.row.ids:
+    if prompts.before_question(saved.text) != saved.snapshot.ids:
         saved.require_no("another tokenizer or chat template", found.identity.name)
-    selector = reader._repeater.selector
+    selector = pipeline.repeater.selector
     if selector is not None and selector.label != saved.selector:
         raise KvsiftError(
             f"{saved.path} lacks the scores that this repetition picks by. Compress the text with "
             "the same repetition."
         )
-    with running(batch.model):
-        layers = [lanes.to(input_device(batch.model)) for lanes in saved.row.layers]
-        batch.hold([dataclasses.replace(saved.row, layers=layers)])
-    return Document(reader, saved.text, batch, saved.scores if selector else None, prompts)
+    with running(engine.model):
+        pairs = zip(saved.snapshot.layers, engine.setup.specs, strict=True)
+        snapshot = dataclasses.replace(
+            saved.snapshot, layers=[own.to(s.device) for own, s in pairs]
+        )
+        (sequence,) = engine.adopt([snapshot], [engine.policy], [0])
+    return PrefilledText(
+        pipeline, saved.text, sequence, saved.scores if selector else None, prompts
+    )
 
 
-def _sifted(batch: Batch) -> SiftedBatch:
-    if not isinstance(batch, SiftedBatch):
-        kind = batch.model.config.model_type
+def _paged_engine(pipeline: Pipeline) -> PagedEngine:
+    if not isinstance(engine := pipeline.engine, PagedEngine):
+        kind = engine.model.config.model_type
         raise KvsiftError(f"kvsift cannot evict from {kind} models, nor save or load their cache.")
-    return batch
+    return engine

@@ -3,15 +3,15 @@
 import dataclasses
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvsift.cache.packed import PackedKV, Pool
-from kvsift.cache.sequence import Row
+from kvsift.cache.packed import PackedKV
+from kvsift.cache.slots import KVSlots
+from kvsift.cache.snapshot import Snapshot
 from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import Mode
 from kvsift.io.disk import require_folder
@@ -27,7 +27,7 @@ class Saved:
     text: str
     read_at: datetime
     """Some chat templates state the date."""
-    row: Row
+    snapshot: Snapshot
     policy: str | None
     """None for a scorer of the user's own, since a file may not name code to run."""
     budget: str
@@ -42,21 +42,21 @@ class Saved:
 
     def write(self) -> None:
         require_writable(self.path)
-        row = self.row
+        snapshot = self.snapshot
         tensors = {
             "text": torch.frombuffer(bytearray(self.text.encode()), dtype=torch.uint8),
-            "ids": torch.tensor(row.ids, dtype=torch.int32),
+            "ids": torch.tensor(snapshot.ids, dtype=torch.int32),
         }
-        for index, lanes in enumerate(row.layers):
-            parts = lanes.compact().pool._asdict() | {"counts": torch.tensor(lanes.counts)}
-            tensors |= {f"{name}.{index}": part for name, part in parts.items()}
-        tensors |= {f"replayed.{index}": scores for index, scores in enumerate(row.replayed)}
-        scores = vars(self.scores) if self.scores else {}
-        tensors |= {f"scores.{name}": part for name, part in scores.items() if part is not None}
+        for index, layer in enumerate(snapshot.layers):
+            tensors |= {f"{name}.{index}": part for name, part in _layer_tensors(layer).items()}
+        tensors |= {f"replayed.{index}": scores for index, scores in enumerate(snapshot.replayed)}
+        if self.scores is not None:
+            scores = {"values": self.scores.values, "next_losses": self.scores.next_losses}
+            tensors |= {f"scores.{name}": own for name, own in scores.items() if own is not None}
         description = {
             "read_at": self.read_at.isoformat(),
-            "layers": len(row.layers),
-            "shift": row.shift,
+            "layers": len(snapshot.layers),
+            "shift": snapshot.shift,
             "policy": self.policy,
             "budget": self.budget,
             "mode": dataclasses.asdict(self.mode),
@@ -77,7 +77,7 @@ class Saved:
             return cls(
                 text=tensors["text"].numpy().tobytes().decode(),
                 read_at=datetime.fromisoformat(description["read_at"]),
-                row=_row(description, tensors),
+                snapshot=_snapshot(description, tensors),
                 policy=description["policy"],
                 budget=description["budget"],
                 mode=Mode(**description["mode"]),
@@ -102,14 +102,28 @@ def require_writable(path: Path) -> None:
     require_folder(path.parent)
 
 
-def _row(description: dict[str, Any], tensors: dict[str, Tensor]) -> Row:
-    def lanes(index: int) -> PackedKV:
-        pool = Pool(*(tensors[f"{name}.{index}"] for name in Pool._fields))
-        counts = tuple(tensors[f"counts.{index}"].tolist())
-        if min(counts) < 1 or any(len(part) != sum(counts) for part in pool):
-            raise ValueError(f"layer {index} does not hold what it counts")
-        return PackedKV(pool, tuple(accumulate(counts[:-1], initial=0)), counts)
+def _layer_tensors(layer: PackedKV) -> dict[str, Tensor]:
+    keys, values, positions, scales = layer.compact().slots
+    if scales is not None:  # In the file, a quantised vector ends in its exponent.
+        keys, values = torch.cat([keys, scales[:, :1]], 1), torch.cat([values, scales[:, 1:]], 1)
+    counts = torch.tensor(layer.counts)
+    return {"keys": keys, "values": values, "positions": positions, "counts": counts}
 
-    ids, layers = tensors["ids"].tolist(), range(description["layers"])
-    replayed = tuple(tensors[f"replayed.{n}"] for n in layers if "replayed.0" in tensors)
-    return Row(ids, len(ids), list(map(lanes, layers)), description["shift"], replayed)
+
+def _layer(tensors: dict[str, Tensor], index: int) -> PackedKV:
+    keys, values, positions = (tensors[f"{n}.{index}"] for n in ("keys", "values", "positions"))
+    counts = tuple(tensors[f"counts.{index}"].tolist())
+    if min(counts) < 1 or any(len(part) != sum(counts) for part in (keys, values, positions)):
+        raise ValueError(f"layer {index} does not hold what it counts")
+    slots = KVSlots(keys, values, positions)
+    if keys.dtype == torch.int8:
+        scales = torch.stack([keys[:, -1], values[:, -1]], dim=1)
+        slots = KVSlots(keys[:, :-1].contiguous(), values[:, :-1].contiguous(), positions, scales)
+    return PackedKV.end_to_end(slots, counts)
+
+
+def _snapshot(description: dict[str, Any], tensors: dict[str, Tensor]) -> Snapshot:
+    ids, indices = tensors["ids"].tolist(), range(description["layers"])
+    replayed = tuple(tensors[f"replayed.{n}"] for n in indices if "replayed.0" in tensors)
+    layers = [_layer(tensors, index) for index in indices]
+    return Snapshot(ids, len(ids), layers, description["shift"], replayed)

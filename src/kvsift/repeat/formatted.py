@@ -3,8 +3,8 @@
 import re
 import uuid
 
-from kvsift.cache.sequence import common_length
 from kvsift.io.texts import Markup
+from kvsift.io.token_ids import common_length
 from kvsift.models.prompts import Content, Prompts, Turn
 
 

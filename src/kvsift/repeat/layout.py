@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvsift.cache.sequence import common_length
+from kvsift.io.token_ids import common_length
 from kvsift.models.prompts import Prompts, Turn
 from kvsift.models.support import Context, ContextError
 from kvsift.repeat.connectors import BLANK_LINE, Connector

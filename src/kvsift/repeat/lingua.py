@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from kvsift.errors import require_extra
+from kvsift.models.attention_hook import CACHE_ARGUMENT
 from kvsift.models.loading import Checkpoint
-from kvsift.models.runner import CACHE_ARGUMENT
 from kvsift.models.running import running
 from kvsift.models.support import Context
 

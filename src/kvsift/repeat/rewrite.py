@@ -1,15 +1,18 @@
 """A rewritten prompt as text, for any engine."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, overload
 
-from kvsift.engine.batch import SiftedBatch, empty_batch
-from kvsift.engine.stock import Stock
+from kvsift.engine.prefill import Prefill, PrefillSetup
+from kvsift.engine.stock import StockEngine
 from kvsift.errors import KvsiftError
 from kvsift.eviction.policy import Policy
-from kvsift.integrations.transformers.generate_hooks import opened, unwrap
+from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.capture import Activations, CaptureSpec
 from kvsift.models.prompts import Message, Prompts, Turn, last_user_turn
+from kvsift.models.support import CannotEvictError
+from kvsift.models.unwrap import unwrap
 from kvsift.repeat.methods import Method, PartRep, parse_method
 from kvsift.repeat.repeater import Repeater, Rewritten
 
@@ -63,17 +66,17 @@ def with_text(prompt: str | list[Message], text: str) -> str | list[Message]:
 
 def rewritten(repeater: Repeater, prompt: str | list[Message], raw: bool) -> Rewritten:
     model = repeater.model
-    stock = Stock(model)
+    stock = StockEngine(model)
     layout = repeater.planner.lay_out(turn_of(repeater.planner.prompts, prompt, raw))
 
     def prefill_start(
         ids: list[int], wanted: CaptureSpec, reuse: int = 0, last: bool = False
     ) -> Activations:
-        # Through the seam, attention is summed in blocks.
-        batch = wanted.attention and empty_batch(model, Policy.of("full", 1), False, False)
-        if isinstance(batch, SiftedBatch):
-            with opened(model) as engine:
-                return engine.prefill_start(batch.cache, ids, wanted)
+        if wanted.attention:  # kvsift's own attention sums it without a tokens x tokens matrix.
+            with suppress(CannotEvictError), hooked(model):
+                setup = PrefillSetup(model, Policy.of("full", 1), None)
+                with setup.runner.prefilling():
+                    return Prefill(setup, None, lambda _: None).start(ids, wanted)
         return stock.glance(ids, wanted)
 
     return repeater.rewrite(layout, prefill_start)

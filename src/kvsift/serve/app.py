@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -13,14 +12,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from kvsift.serve.decoding import as_api_error
+from kvsift.engine.paged_engine import PagedEngine
+from kvsift.engine.serving import ServingScheduler
+from kvsift.serve.choice import Choice, Event, Piece, as_api_error
 from kvsift.serve.guard import Guard, body_within, error_response
 from kvsift.serve.intake import Intake
-from kvsift.serve.job import Event, Job, Piece
 from kvsift.serve.metrics import Metrics
 from kvsift.serve.protocol import ApiError, ChatRequest, CompletionRequest
 from kvsift.serve.replies import Reply
-from kvsift.serve.scheduler import Scheduler
 from kvsift.serve.settings import Defaults, Limits
 
 _CLIENT_LEFT = 499  # As nginx logs it. Nobody receives it.
@@ -28,10 +27,11 @@ _TOKENISED_AT_ONCE = 4  # A text takes a hundred times its size while it is toke
 
 
 class _Service:
-    def __init__(self, name: str, intake: Intake, limits: Limits) -> None:
-        self.metrics = Metrics()
-        self.scheduler = Scheduler(intake, limits, self.metrics)
-        self._name, self._intake, self._limits = name, intake, limits
+    def __init__(self, name: str, engine: PagedEngine, defaults: Defaults, limits: Limits) -> None:
+        self.scheduler = ServingScheduler(engine, limits.cache_bytes, limits.batch)
+        self.metrics = Metrics(self.scheduler)
+        self._intake = Intake(self.scheduler, defaults, limits, self.metrics)
+        self._name, self._limits = name, limits
         self._card = {
             "id": name,
             "object": "model",
@@ -71,7 +71,7 @@ class _Service:
 
     async def _answer(self, request: Request, asked: ChatRequest | CompletionRequest) -> Response:
         self._require_served(asked.model)
-        self.scheduler.require_room()  # Before the work of tokenising.
+        self._intake.require_room()  # Before the work of tokenising.
         events, loop = asyncio.Queue[Event](), asyncio.get_running_loop()
 
         def tell(event: Event) -> None:
@@ -79,12 +79,12 @@ class _Service:
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
         async with self._tokenising:
-            jobs = await run_in_threadpool(self._intake.jobs, asked, tell)
-        self.scheduler.submit(jobs)
-        watcher = asyncio.create_task(self._cancel_when_closed(request, jobs, events))
+            choices = await run_in_threadpool(self._intake.choices, asked, tell)
+        self._intake.submit(choices)
+        watcher = asyncio.create_task(self._cancel_when_closed(request, choices, events))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        reply, pieces = Reply(asked, self._name, jobs), _pieces(events, len(jobs))
+        reply, pieces = Reply(asked, self._name, choices), _pieces(events, len(choices))
         if not asked.stream:
             return JSONResponse(await reply.whole(pieces))
         # The status waits for the first token, so that a prompt which fails gets its own.
@@ -92,14 +92,14 @@ class _Service:
         return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
 
     async def _cancel_when_closed(
-        self, request: Request, jobs: list[Job], events: asyncio.Queue[Event]
+        self, request: Request, choices: list[Choice], events: asyncio.Queue[Event]
     ) -> None:
         """ASGI reports a disconnect when the client leaves, and also once the response is sent."""
         try:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
         finally:
-            self.scheduler.cancel(jobs)
+            self.scheduler.cancel(choices)
             events.put_nowait(ApiError(_CLIENT_LEFT, "The client left."))
 
 
@@ -120,9 +120,9 @@ async def _on_error(_: Request, error: Exception) -> Response:
 
 
 def build_app(
-    model: Any, tokenizer: Any, name: str, defaults: Defaults, limits: Limits, key: str | None
+    engine: PagedEngine, name: str, defaults: Defaults, limits: Limits, key: str | None
 ) -> FastAPI:
-    service = _Service(name, Intake(model, tokenizer, defaults, limits), limits)
+    service = _Service(name, engine, defaults, limits)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

@@ -1,73 +1,65 @@
-"""From a request to its jobs, with every check that needs no turn on the model."""
+"""From an HTTP request to its choices, with every check that does not need the model."""
 
-import copy
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import product
-from typing import Any
 
-from kvsift.cache.block_pool import PAGE
-from kvsift.cache.manager import RUNWAY_STEPS
-from kvsift.cache.sequence import common_length
-from kvsift.engine.batch import SiftedBatch, empty_batch
 from kvsift.engine.prompt import Prompt
+from kvsift.engine.sampling_params import SamplingParams
+from kvsift.engine.serving import SHORTEST_DOCUMENT, ServingScheduler, bytes_to_answer
 from kvsift.engine.validate import validate_policy
 from kvsift.errors import KvsiftError
 from kvsift.eviction.policy import Policy
-from kvsift.integrations.transformers.cache import Cache
+from kvsift.io.token_ids import common_length
 from kvsift.io.units import size
 from kvsift.models.generating import stop_tokens
-from kvsift.models.prompts import Prompts, Turn, last_user_turn
-from kvsift.models.running import input_device
+from kvsift.models.prompts import Turn, last_user_turn
 from kvsift.models.support import ContextError
-from kvsift.reader.answering import Request
+from kvsift.reader.answering import TurnBuilder
 from kvsift.reader.plan import Plan
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.repeat.formatted import turn_within
 from kvsift.repeat.layout import Layout
 from kvsift.repeat.methods import NoRepetition
 from kvsift.repeat.repeater import Repeater
-from kvsift.serve.job import Event, Job
-from kvsift.serve.protocol import MOST_CHOICES, ApiError, ChatRequest, CompletionRequest
+from kvsift.serve.choice import Choice, Event
+from kvsift.serve.metrics import Metrics
+from kvsift.serve.protocol import MOST_CHOICES, ApiError, ChatRequest, CompletionRequest, Generation
 from kvsift.serve.settings import Defaults, Limits
-from kvsift.serve.writer import Writer
 
-SHORTEST_DOCUMENT = 256
 _COMPLETION_TOKENS = 16  # OpenAI's default.
-_FREE_SLOTS = RUNWAY_STEPS + PAGE
 _CONNECTOR_TOKENS = 32
-
-
-def bytes_to_answer(policy: Policy, kept: int, new: int, per_token: int) -> int:
-    """The most that a row takes while it writes `new` tokens, free slots included."""
-    slots = kept + new + _FREE_SLOTS
-    if policy.mode.hold:
-        slots = min(slots, policy.budget.tokens(0, per_token) + PAGE)
-    return slots * per_token
+_SMALLEST_TOP_P = 1e-9  # OpenAI's 0 means the likeliest token alone.
 
 
 class Intake:
-    def __init__(self, model: Any, tokenizer: Any, defaults: Defaults, limits: Limits) -> None:
-        self._prompts, self._defaults, self._limits = Prompts(tokenizer), defaults, limits
-        batch = empty_batch(model, defaults.plan.policy, False, True, self._prompts)
-        assert isinstance(batch, SiftedBatch)
-        self._model, self._empty = batch.model, batch.cache
-        self._per_token, self._context = batch.cache._token_bytes, batch.context
+    def __init__(
+        self, scheduler: ServingScheduler, defaults: Defaults, limits: Limits, metrics: Metrics
+    ) -> None:
+        self._scheduler, self._defaults, self._limits = scheduler, defaults, limits
+        self._model, self._setup = scheduler.engine.model, scheduler.engine.setup
+        self._prompts, self._metrics = self._setup.prompts, metrics
         mode = defaults.plan.policy.mode
-        self._repeater = lru_cache(16)(lambda m: Repeater(m, batch.model, self._prompts, mode))
+        self._repeater = lru_cache(16)(lambda m: Repeater(m, self._model, self._prompts, mode))
         self._repeater(defaults.plan.method)
 
-    def new_cache(self, policy: Policy | None = None) -> Cache:
-        cache = copy.copy(self._empty)
-        cache._policy = policy or cache._policy
-        return cache
+    def require_room(self, choices: int = 1) -> None:
+        if choices > self._limits.queue:
+            raise ApiError(400, f"This server queues at most {self._limits.queue} choices.")
+        if len(self._scheduler.waiting) + choices > self._limits.queue:
+            raise ApiError(429, "The server's queue is full. Try again later.", "queue_full")
 
-    def jobs(
+    def submit(self, choices: list[Choice]) -> None:
+        with self._scheduler.changed:
+            self.require_room(len(choices))
+            self._scheduler.submit(choices)
+
+    def choices(
         self, asked: ChatRequest | CompletionRequest, tell: Callable[[Event], None]
-    ) -> list[Job]:
+    ) -> list[Choice]:
         try:
             plan = self._defaults.overridden(asked.policy, asked.budget, asked.repeat)
-            validate_policy(plan.policy, self._model.config, self._empty._shapes)
+            validate_policy(plan.policy, self._model.config, self._setup.specs)
             most, turns = self._most_tokens(asked), self._turns(asked, plan)
             repeater = self._repeater(plan.method)
         except KvsiftError as error:
@@ -83,19 +75,21 @@ class Intake:
             apart = reuse and repeater.selector is None
             document = self._document(layout, before_question) if apart else []
             prompts.append((layout, *self._reservation(plan, repeater, layout, document, most)))
-        ends, device = stop_tokens(self._model, self._prompts.tokenizer), input_device(self._model)
         return [
-            Job(
-                choice=choice,
-                request=Request(repeater, layout, None, None),
+            Choice(
+                index=index,
+                turn=TurnBuilder(repeater, layout),
                 plan=plan,
+                params=_sampling_params(asked, nth, most),
+                stop_tokens=stop_tokens(self._model, self._prompts.tokenizer),
+                stop_texts=asked.stop,
+                tokenizer=self._prompts.tokenizer,
                 document=document,
-                writer=Writer(asked, nth, self._prompts.tokenizer, ends, device),
-                most_tokens=most,
                 reserved_bytes=reserved,
+                metrics=self._metrics,
                 tell=tell,
             )
-            for choice, ((layout, document, reserved), nth) in enumerate(
+            for index, ((layout, document, reserved), nth) in enumerate(
                 product(prompts, range(asked.n))
             )
         ]
@@ -151,7 +145,7 @@ class Intake:
         self, plan: Plan, repeater: Repeater, layout: Layout, document: list[int], most: int
     ) -> tuple[list[int], int]:
         """The document, unless there is no room to keep it apart, and the bytes to reserve."""
-        policy, per_token, limits = plan.policy, self._per_token, self._limits
+        policy, per_token, limits = plan.policy, self._setup.token_bytes, self._limits
         tokens = len(layout.plain)
         if layout.head != layout.plain:
             tokens += len(layout.span) + _CONNECTOR_TOKENS
@@ -162,13 +156,12 @@ class Intake:
                 message = f"This would keep {kept:,} tokens, and this server allows {allowed:,}."
                 raise ApiError(400, message, param="budget")
 
-        def while_reading(own: Policy, count: int) -> int:
+        def in_prefill(own: Policy, count: int) -> int:
             whole = own.replays(count, per_token) or repeater.selector is not None
             return per_token * min(count, kept + (own.mode.chunk or count) * whole)
 
-        room = self._context.length
-        new = most if room is None else max(1, min(most, room - len(layout.plain) + 1))
-        needed = max(while_reading(policy, tokens), bytes_to_answer(policy, kept, new, per_token))
+        new = self._setup.context.room_after(len(layout.plain), most)
+        needed = max(in_prefill(policy, tokens), bytes_to_answer(policy, kept, new, per_token))
         if needed > limits.cache_bytes:
             raise ApiError(
                 400,
@@ -178,9 +171,24 @@ class Intake:
             )
         if not document:
             return [], needed
-        cut_by = self._empty._policy_for(Prompt.document(document, policy))
-        apart = max(while_reading(cut_by, len(document)), needed + kept * per_token)
+        cut_by = self._setup.policy_for(Prompt.document(document, policy))
+        apart = max(
+            in_prefill(cut_by, len(document)), needed + bytes_to_answer(cut_by, kept, 0, per_token)
+        )
         return (document, apart) if apart <= limits.cache_bytes else ([], needed)
+
+
+def _sampling_params(asked: Generation, nth: int, most_tokens: int) -> SamplingParams:
+    return SamplingParams(
+        max_new_tokens=most_tokens,
+        temperature=asked.temperature,
+        top_k=asked.top_k,
+        top_p=None if asked.top_p == 1 else max(asked.top_p, _SMALLEST_TOP_P),
+        seed=None if asked.seed is None else (asked.seed + nth) % 2**64,
+        presence_penalty=asked.presence_penalty,
+        frequency_penalty=asked.frequency_penalty,
+        logit_bias={int(token): bias for token, bias in asked.logit_bias.items()},
+    )
 
 
 def _before_last_paragraph(text: str) -> str:

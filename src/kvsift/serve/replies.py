@@ -6,15 +6,15 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from kvsift.serve.job import Job, Piece
+from kvsift.serve.choice import Choice, Piece
 from kvsift.serve.protocol import ApiError, ChatRequest, Generation
 
 Json = dict[str, Any]
 
 
 class Reply:
-    def __init__(self, asked: Generation, model: str, jobs: list[Job]) -> None:
-        self._asked, self._jobs, self._chat = asked, jobs, isinstance(asked, ChatRequest)
+    def __init__(self, asked: Generation, model: str, choices: list[Choice]) -> None:
+        self._asked, self._choices, self._chat = asked, choices, isinstance(asked, ChatRequest)
         prefix = "chatcmpl" if self._chat else "cmpl"
         self._head = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
@@ -23,15 +23,15 @@ class Reply:
         }
 
     async def whole(self, pieces: AsyncIterator[Piece]) -> Json:
-        texts = [""] * len(self._jobs)
+        texts = [""] * len(self._choices)
         async for piece in pieces:
             texts[piece.choice] += piece.text
         choices = [
             self._choice(
-                Piece(job.choice, text, job.writer.finish_reason),
+                Piece(own.index, text, own.finish_reason),
                 message={"role": "assistant", "content": text, "refusal": None},
             )
-            for job, text in zip(self._jobs, texts, strict=True)
+            for own, text in zip(self._choices, texts, strict=True)
         ]
         kind = "chat.completion" if self._chat else "text_completion"
         return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
@@ -62,19 +62,18 @@ class Reply:
         return common | (in_chat if self._chat else {"text": piece.text})
 
     def _usage(self) -> Json:
-        each_prompt = self._jobs[:: self._asked.n]
-        prompt = sum(len(job.request.layout.plain) for job in each_prompt)
-        written = sum(job.writer.written for job in self._jobs)
-        rewritten = [job.request.rewritten for job in each_prompt]
+        each_prompt = self._choices[:: self._asked.n]
+        prompt = sum(len(own.prompt_ids) for own in each_prompt)
+        written = sum(len(own.tokens) for own in self._choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": written,
             "total_tokens": prompt + written,
             "prompt_tokens_details": {
-                "cached_tokens": sum(job.reused_tokens for job in each_prompt),
-                "repeated_tokens": sum(own.repeated_tokens for own in rewritten if own),
-                "kept_tokens": sum(job.kept_tokens for job in each_prompt),
-                "cache_bytes": sum(job.cache_bytes for job in each_prompt),
+                "cached_tokens": sum(own.reused_tokens for own in each_prompt),
+                "repeated_tokens": sum(own.turn.repeated_tokens for own in each_prompt),
+                "kept_tokens": sum(own.usage.kept_tokens for own in each_prompt),
+                "cache_bytes": sum(own.usage.cache_bytes for own in each_prompt),
             },
         }
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvsift.errors import require_count
-from kvsift.eviction.scorer import QUESTION_TOKENS, Layer, Scorer
+from kvsift.eviction.scorer import QUESTION_TOKENS, Layer, Scorer, Traits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,7 @@ class ExpectedAttention(Scorer):
 
     sinks: int = 4
     needs = ("forecast",)
-    _later_window = QUESTION_TOKENS
+    _traits = Traits(later_window=QUESTION_TOKENS)
 
     def __post_init__(self) -> None:
         require_count("sinks", self.sinks, 0)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvsift.eviction.scorer import QUESTION_TOKENS, Layer, Scorer
+from kvsift.eviction.scorer import QUESTION_TOKENS, Layer, Scorer, Traits
 
 
 @dataclass(frozen=True)
 class KeyDiff(Scorer):
     """Keeps the keys that point furthest from their head's mean direction. Needs no queries."""
 
-    _later_window = QUESTION_TOKENS
+    _traits = Traits(later_window=QUESTION_TOKENS)
 
     def score(self, layer: Layer) -> Tensor:
         unit = F.normalize(layer.keys.float(), dim=-1)

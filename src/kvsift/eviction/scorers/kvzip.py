@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvsift.errors import require_count
-from kvsift.eviction.scorer import QUESTION_TOKENS, BudgetSharing, Layer, Scorer
+from kvsift.eviction.scorer import QUESTION_TOKENS, BudgetSharing, Layer, Scorer, Traits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,8 +14,7 @@ class KVzip(Scorer):
 
     sinks: int = 4
     needs = ("replayed",)
-    _rivalry = BudgetSharing(across_layers=True, floor=0)
-    _later_window = QUESTION_TOKENS
+    _traits = Traits(BudgetSharing(across_layers=True, floor=0), later_window=QUESTION_TOKENS)
 
     def __post_init__(self) -> None:
         require_count("sinks", self.sinks, 0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvsift.errors import require_count
-from kvsift.eviction.scorer import Layer
+from kvsift.eviction.scorer import Layer, replayed_squares
 from kvsift.eviction.scorers.kvzip import KVzip
 
 
@@ -20,4 +20,4 @@ class Recital(KVzip):
         require_count("window", self.window, 0)
 
     def score(self, layer: Layer) -> Tensor:
-        return layer._replayed_squares
+        return replayed_squares(layer)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvsift.errors import require_count, require_number
-from kvsift.eviction.scorer import BudgetSharing, Layer, Scorer
+from kvsift.eviction.scorer import BudgetSharing, Layer, Scorer, Traits
 
 _OPENING_TOKENS = 4  # Most heads park their attention there, which says nothing of the text.
 _PEAKS = 8
@@ -26,7 +26,7 @@ class Trail(Scorer):
     """The tokens over which a trail fades to half."""
     strength: float = 0.2
     """What the next token inherits, in a head of the greatest sharpness."""
-    _rivalry = BudgetSharing(across_layers=True, floor=0)
+    _traits = Traits(BudgetSharing(across_layers=True, floor=0))
 
     def __post_init__(self) -> None:
         require_count("window", self.window, 1)

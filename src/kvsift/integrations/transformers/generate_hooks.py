@@ -11,39 +11,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from kvsift.engine.engine import Engine
+from kvsift.cache.transfer import Tokens
+from kvsift.engine.engine import PrefillJob
+from kvsift.engine.prompt import Prompt
+from kvsift.engine.sequence import PagedSequence
 from kvsift.errors import KvsiftError
-from kvsift.integrations.transformers.cache import Cache
+from kvsift.integrations.transformers.cache import Cache, CacheState, state_of
+from kvsift.models.attention_hook import CACHE_ARGUMENT, CACHE_ARGUMENTS
 from kvsift.models.patches import Patches
-from kvsift.models.runner import CACHE_ARGUMENT, CACHE_ARGUMENTS
+from kvsift.models.runner import ModelRunner, Output
 from kvsift.models.running import lock_of
+from kvsift.models.unwrap import unwrap
+
+_NOT_TRACEABLE = "kvsift's cache cannot be traced. Leave the model uncompiled; use compile=True."
 
 
-def unwrap(model: Any) -> Any:
-    """The transformers model behind a PEFT or torch.compile wrapper."""
-    model = getattr(model, "_orig_mod", model)
-    if hasattr(model, "get_base_model"):
-        if model.active_peft_config.is_prompt_learning:
-            raise KvsiftError(
-                f"{model.active_peft_config.peft_type.value} adapters add virtual tokens, which "
-                "kvsift does not support. LoRA and other weight adapters work."
-            )
-        model = model.get_base_model()
-    if not isinstance(model, PreTrainedModel) or not model.can_generate():
-        raise KvsiftError(
-            f"kvsift needs a transformers model that can generate, not a {type(model).__name__}. "
-            "Load it with AutoModelForCausalLM."
-        )
-    return model
-
-
-class _Doors:
+class GenerateHooks:
     def __init__(self, model: Any) -> None:
-        self.engine = Engine(model)
-        self.blocks = 0
+        self.blocks = self.prefills = 0
+        self._model, self._lock = model, lock_of(model)
         self._own_forward: Callable[..., Any] = model.forward
         self._own_prefill: Callable[..., Any] = model._prefill
         self._positional = list(inspect.signature(model.forward).parameters)
@@ -51,10 +39,11 @@ class _Doors:
         if model.config.get_text_config() is not model.config:
             # A multimodal model's token types mark its images, which are refused.
             self._allowed |= {"token_type_ids", "mm_token_type_ids"}
+        untraced = torch.compiler.disable(self._forward, reason=_NOT_TRACEABLE)
 
         @wraps(model.forward)  # `generate` reads its signature.
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return self._forward(args, kwargs)
+            return untraced(args, kwargs)
 
         # Only `_prefill` sees the whole history, and where a prompt ends.
         self.patches = Patches([(model, "forward", forward), (model, "_prefill", self._prefill)])
@@ -62,7 +51,7 @@ class _Doors:
     def _cache_in(self, arguments: Mapping[str, Any]) -> Cache | None:
         for cache in map(arguments.get, CACHE_ARGUMENTS):
             if isinstance(cache, Cache):
-                if cache._model is not self.engine.model:
+                if state_of(cache).engine.model is not self._model:
                     raise KvsiftError("This kvsift cache was made for another model.")
                 _refuse_other_inputs(arguments, self._allowed)
                 return cache
@@ -72,21 +61,27 @@ class _Doors:
         arguments = dict(zip(self._positional, args, strict=False)) | kwargs
         cache = self._cache_in(arguments)
         if cache is None:
-            with self.engine.lock:
+            with self._lock:
                 return self._own_forward(*args, **kwargs)
         ids, hidden = arguments["input_ids"], bool(arguments.get("output_hidden_states"))
-        rows, new = ids.shape
-        if new == 1 and len(cache._store.seen) == rows and self.engine.can_step(cache):
-            step = self.engine.step(cache, ids, hidden)
-            output = _output(cache, step.logits, step.hidden_states)
+        state, (rows, new) = state_of(cache), ids.shape
+        if new == 1 and len(state.sequences) == rows:
+            step = state.engine.decode(state.sequences, Tokens(ids[:, 0].clone()), hidden)
+            output = _output(cache, *step)
         else:
-            real = _real_tokens(ids, arguments.get("attention_mask"))
+            real, parents = (
+                _real_tokens(ids, arguments.get("attention_mask")),
+                state.parents_of(rows),
+            )
             wanted = real[:, -(arguments.get("logits_to_keep") or new) :]
             counts = wanted.sum(dim=1).clamp(min=1).tolist()
             if new > 1:
-                _require_plain_positions(arguments.get("position_ids"), real, cache)
-            outputs = self.engine.append(cache, _unpadded(ids, real), counts, hidden)
-            output = _padded_output(cache, outputs, wanted, real if hidden else None)
+                _require_plain_positions(arguments.get("position_ids"), real, parents)
+            jobs = [
+                PrefillJob(Prompt(_history(own) + tokens), own, logits=count, hidden_states=hidden)
+                for tokens, own, count in zip(_unpadded(ids, real), parents, counts, strict=True)
+            ]
+            output = _padded_output(cache, self._run(state, jobs), wanted, real if hidden else None)
         return output.to_tuple() if arguments.get("return_dict") is False else output
 
     def _prefill(self, ids: Tensor, config: Any, arguments: dict[str, Any], **more: Any) -> Any:
@@ -94,25 +89,50 @@ class _Doors:
         if cache is None:
             return self._own_prefill(ids, config, arguments, **more)
         arguments["use_cache"] = True  # Some fine-tuned models were saved with it off.
-        if (logits := cache._first_logits) is not None:
-            beams, cache._first_logits = len(ids) // len(logits), None
+        state = state_of(cache)
+        if (logits := state.first_logits) is not None:
+            beams, state.first_logits = len(ids) // len(logits), None
             cache.batch_repeat_interleave(beams)
             return _output(cache, logits.repeat_interleave(beams, dim=0)[:, None], None)
         mask = arguments.get("attention_mask")
         # `generate` drops a mask of all ones, and notes its length.
         width = getattr(config, "_mask_length", 0) if mask is None else mask.shape[1]
-        real = _real_tokens(ids, mask)
-        sequences, only_new = _unpadded(ids, real), width > ids.shape[1]
-        _require_plain_positions(arguments.get("position_ids"), real, cache if only_new else None)
-        lengths = [len(row) for row in sequences]
-        if not only_new:
-            self.engine.context.require_one_rotation(lengths, config.max_length - ids.shape[1] - 1)
+        real, steps = _real_tokens(ids, mask), config.max_length - ids.shape[1] - 1
+        prompts, only_new = _unpadded(ids, real), width > ids.shape[1]
+        parents = state.parents_of(len(ids)) if only_new else [state.sequences] * len(ids)
+        _require_plain_positions(arguments.get("position_ids"), real, parents if only_new else [[]])
+        if only_new:
+            prompts = [_history(own) + new for own, new in zip(parents, prompts, strict=True)]
+        else:
+            state.engine.context.require_one_rotation(list(map(len, prompts)), steps)
         hidden = bool(config.output_hidden_states)
-        read = self.engine.append if only_new else self.engine.read
-        chunk = None if hidden else config.prefill_chunk_size
-        outputs = read(cache, sequences, hidden_states=hidden, chunk=chunk)
-        last = real.new_ones(len(sequences), 1)
-        return _padded_output(cache, outputs, last, real if hidden else None)
+        options = {
+            "answer_tokens": max(0, steps),
+            "hidden_states": hidden,
+            "call_tokens": None if hidden else config.prefill_chunk_size,
+        }
+        jobs = [
+            PrefillJob(Prompt(p), own, **options) for p, own in zip(prompts, parents, strict=True)
+        ]
+        last = real.new_ones(len(jobs), 1)
+        return _padded_output(cache, self._run(state, jobs), last, real if hidden else None)
+
+    def _run(self, state: CacheState, jobs: list[PrefillJob]) -> list[Output]:
+        """Make the cache hold these prompts. Beams repeat theirs, which is prefilled once."""
+        self.prefills += 1
+        distinct: list[PrefillJob] = []
+        for job in jobs:
+            assert isinstance(job.prompt, Prompt)
+            state.engine.context.require_fits(len(job.prompt.ids))
+            distinct += [] if job in distinct else [job]
+        results, rows = state.engine.prefill(distinct), list(map(distinct.index, jobs))
+        state.sequences = [sequence for sequence, _ in results]
+        state.select(rows)
+        return [results[row][1] for row in rows]
+
+
+def _history(parents: list[PagedSequence]) -> list[int]:
+    return parents[0].ids if parents else []
 
 
 def _refuse_other_inputs(arguments: Mapping[str, Any], allowed: set[str]) -> None:
@@ -133,17 +153,19 @@ def _real_tokens(ids: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _unpadded(ids: Tensor, real: Tensor) -> list[list[int]]:
-    sequences = [row[keep].tolist() for row, keep in zip(ids, real, strict=True)]
+    rows = ids.where(real, -1).tolist()
+    sequences = [[token for token in row if token >= 0] for row in rows]
     if not all(sequences):
         raise KvsiftError("A row of this batch has no tokens but padding.")
     return sequences
 
 
-def _require_plain_positions(given: Tensor | None, real: Tensor, earlier: Cache | None) -> None:
+def _require_plain_positions(
+    given: Tensor | None, real: Tensor, parents: list[list[PagedSequence]]
+) -> None:
     if given is None:
         return
-    pasts = earlier._store.rows_for(len(real)) if earlier is not None else [None]
-    seen = torch.tensor([[len(past.ids) if past else 0] for past in pasts], device=real.device)
+    seen = torch.tensor([[own[0].length if own else 0] for own in parents], device=real.device)
     given = given[..., -real.shape[1] :].to(real.device)
     if (real & (given != seen + real.cumsum(dim=1) - 1)).any():
         raise KvsiftError(
@@ -161,19 +183,20 @@ def _output(cache: Cache, logits: Tensor, hidden_states: Any) -> CausalLMOutputW
     return CausalLMOutputWithPast(**fields)
 
 
-def _padded_output(cache: Cache, rows: list[Any], logits: Tensor, hidden: Tensor | None) -> Any:
+def _padded_output(cache: Cache, rows: list[Output], logits: Tensor, hidden: Tensor | None) -> Any:
     """Lay rows' outputs out as a batch. The masks mark the columns that they belong in."""
     states = None
     if hidden is not None:
-        layers = zip(*(row.hidden_states for row in rows), strict=True)
+        layers = zip(*(row.hidden_states or () for row in rows), strict=True)
         states = tuple(_padded(list(layer), hidden) for layer in layers)
     return _output(cache, _padded([row.logits for row in rows], logits), states)
 
 
 def _padded(rows: list[Tensor], real: Tensor) -> Tensor:
     """[1, tokens, width] each -> [rows, columns, width], zero where nothing was computed."""
-    if len(rows) == 1 and real.all():
-        return rows[0][:, -real.shape[1] :]
+    width = real.shape[1]
+    if all(row.shape[1] >= width for row in rows) and real.all():
+        return rows[0][:, -width:] if len(rows) == 1 else torch.cat([r[:, -width:] for r in rows])
     batch = rows[0].new_zeros(*real.shape, rows[0].shape[-1])
     for target, row, marks in zip(batch, rows, real.to(batch.device), strict=True):
         columns = marks.nonzero()[-row.shape[1] :, 0]
@@ -181,24 +204,27 @@ def _padded(rows: list[Tensor], real: Tensor) -> Tensor:
     return batch
 
 
-_open: dict[int, _Doors] = {}
+_installed: dict[int, GenerateHooks] = {}
 
 
 @contextmanager
-def opened(model: Any) -> Iterator[Engine]:
-    """Open a model's doors until the last block on it, in any thread, has ended."""
+def hooked(model: Any) -> Iterator[GenerateHooks]:
+    """The hooks stay until the last block on the model, in any thread, has ended.
+
+    They also make other threads' plain calls wait, while kvsift's attention is in the model.
+    """
     model = unwrap(model)
     lock = lock_of(model)
     with lock:
-        doors = _open[id(model)] = _open.get(id(model)) or _Doors(model)
-        doors.blocks += 1
+        hooks = _installed[id(model)] = _installed.get(id(model)) or GenerateHooks(model)
+        hooks.blocks += 1
     try:
-        doors.patches.apply()
-        yield doors.engine
+        hooks.patches.apply()
+        yield hooks
     finally:
         with lock:
-            doors.blocks -= 1
-            if doors.blocks == 0:
-                doors.patches.revert()
-                doors.engine.restore_model()
-                del _open[id(model)]
+            hooks.blocks -= 1
+            if hooks.blocks == 0:
+                hooks.patches.revert()
+                ModelRunner.of(model).restore()
+                del _installed[id(model)]

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from kvsift.engine.decode import DEFAULT_DECODING, DecodeOptions
+from kvsift.engine.paged_engine import PagedEngine
 from kvsift.errors import KvsiftError
 from kvsift.eviction.budget import DEFAULT_BUDGET
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import DEFAULT_POLICY, Policy, PolicyLike
-from kvsift.integrations.transformers.cache import Cache
-from kvsift.integrations.transformers.generate_hooks import opened
-from kvsift.models.runner import CACHE_ARGUMENT
+from kvsift.integrations.transformers.cache import Cache, CacheState
+from kvsift.integrations.transformers.generate_hooks import hooked
+from kvsift.models.attention_hook import CACHE_ARGUMENT
 
 
 @contextmanager
@@ -21,6 +23,7 @@ def sift(
     *,
     budget: int | float | str | None = None,
     compile: bool = False,
+    cuda_graphs: bool = True,
     chunk: int | None = None,
     hold: bool = False,
     renumber: bool = False,
@@ -37,12 +40,16 @@ def sift(
 
     `chunk` also cuts after each so many tokens of a prompt, and `hold` while decoding. `renumber`
     reads past the model's context. `cache_bits=8` stores what is kept in 8 bits.
+
+    On a GPU, decode steps replay CUDA graphs unless `cuda_graphs` is False. `compile` also compiles
+    the layers.
     """
     mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
+    options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
     if isinstance(policy, Cache):
-        if budget is not None or compile or mode.in_use:
+        if budget is not None or options != DEFAULT_DECODING or mode.in_use:
             raise KvsiftError("A cache keeps the budget and the settings that it was made with.")
-        with opened(model):
+        with hooked(model):
             yield policy
         return
     parsed = Policy.of(policy, DEFAULT_BUDGET if budget is None else budget, mode)
@@ -51,11 +58,10 @@ def sift(
             "This policy asks the model to repeat the text, which takes a tokenizer. "
             "Use a kvsift.Reader in place of sift."
         )
-    with opened(model) as engine:
-        cache = engine.new_cache(parsed, compile)
-        reads = engine.reads
-        yield cache
-        if engine.reads == reads:
+    with hooked(model) as hooks:
+        prefills = hooks.prefills
+        yield Cache(CacheState(PagedEngine(model, parsed, options=options)))
+        if hooks.prefills == prefills:
             warnings.warn(
                 f"Nothing was evicted: pass the sift block's cache, as {CACHE_ARGUMENT}=cache.",
                 stacklevel=3,

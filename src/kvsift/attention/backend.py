@@ -1,0 +1,68 @@
+"""The attention backend interface, and its reference implementation in torch."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from kvsift.attention import torch_decode, torch_prefill
+from kvsift.attention.metadata import AttentionMetadata
+from kvsift.attention.params import AttentionParams
+from kvsift.cache.dense import DenseKV
+
+
+class AttentionBackend:
+    """Works on every device. A subclass overrides what its kernels do faster.
+
+    In prefill, queries are [heads, group, new, dim], and belong to the last `new` columns of `kv`.
+    Logits are formed in float32, and no tokens x tokens matrix is held.
+    """
+
+    name = "torch"
+    capturable = False
+    """Whether `decode` reads only the metadata's tensor, so that a CUDA graph can replay it."""
+
+    def prefill(
+        self, queries: Tensor, kv: DenseKV, params: AttentionParams, received: Tensor | None = None
+    ) -> Tensor:
+        """Returns [new, heads, group, dim].
+
+        Each key's attention, summed over the queries and averaged over a group, is added to the
+        [heads, tokens] `received`, if given.
+        """
+        return torch_prefill.attend(queries, kv, params, received)
+
+    def prefill_packed(
+        self, queries: Tensor, kv: DenseKV, params: AttentionParams, bounds: list[int]
+    ) -> Tensor:
+        """`prefill` for whole prompts that lie end to end, each between two of `bounds`."""
+        outputs = [
+            torch_prefill.attend(queries[:, :, start:stop], kv.span(start, stop), params, None)
+            for start, stop in pairwise(bounds)
+        ]
+        return torch.cat(outputs)
+
+    def strongest_attention(
+        self, queries: Tensor, kv: DenseKV, params: AttentionParams
+    ) -> tuple[Tensor, Tensor]:
+        """Take the most that a key gets from each token's group of queries.
+
+        Returns the largest of those over the tokens, and the sum of their squares: [heads, tokens].
+        """
+        return torch_prefill.strongest_attention(queries, kv, params)
+
+    def decode(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        params: AttentionParams,
+        metadata: AttentionMetadata,
+        layer: int,
+    ) -> Tensor:
+        """Write each row's new token to its blocks, then attend.
+
+        query is [rows, query heads, 1, dim], and key and value are [rows, heads, 1, dim].
+        Returns [rows, 1, query heads, dim], zero in padding rows.
+        """
+        return torch_decode.attend(query, key, value, params, metadata.caches, layer)

@@ -1,0 +1,110 @@
+"""One sequence's blocks in one pool: a row of the table for each KV head of each layer.
+
+A head's row is its prompt blocks, then its decode blocks. The prompt's kept tokens are aligned to
+the end of their last block, so every head starts a new block on the same decode step, and all have
+as many decode blocks:
+
+    head 0:  [...kkkkk][kkkkkkkk][kkkkkkkk] [dddddddd][dd......]
+    head 1:                      [.....kkk] [dddddddd][dd......]
+"""
+
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from kvsift.cache.block_pool import ADDRESSES_PER_BLOCK, BLOCK_SIZE, Blocks, blocks_for
+from kvsift.cache.packed import PackedKV
+from kvsift.cache.ranges import Ints, starts_of
+from kvsift.cache.transfer import to_device
+
+HEADER_SIZE = 4
+"""On the device, each head has a header of int64s: the distance from it to the head's block
+addresses; the head's first used slot; a decoded token's slot less its position; and a spare."""
+
+
+class BlockTable:
+    """Immutable. A change makes a new table, which shares the blocks that it keeps."""
+
+    def __init__(
+        self, layers: dict[int, slice], kept: Ints, prompt: Blocks, decode: Blocks, position: int
+    ) -> None:
+        """`layers` gives each layer's heads. kept is [heads]: the tokens in the prompt blocks.
+
+        `prompt` lists those blocks head by head, and `decode` is [heads, blocks]. The first
+        decoded token stands at `position`.
+        """
+        self.pool, self.layers, self.kept, self.position = prompt.pool, layers, kept, position
+        self.prompt_slots: Ints = -(-kept // BLOCK_SIZE) * BLOCK_SIZE
+        self.decode_slots: int = decode.ids.shape[1] * BLOCK_SIZE
+        self._prompt, self._decode = prompt, decode
+
+    @property
+    def block_count(self) -> int:
+        return self._prompt.ids.size + self._decode.ids.size
+
+    @cached_property
+    def blocks(self) -> Ints:
+        """Every head's row, end to end."""
+        ends = np.repeat(np.cumsum(self.prompt_slots // BLOCK_SIZE), self._decode.ids.shape[1])
+        return np.insert(self._prompt.ids, ends, self._decode.ids.ravel())
+
+    @cached_property
+    def row_sizes(self) -> Ints:
+        return (self.prompt_slots + self.decode_slots) // BLOCK_SIZE
+
+    @cached_property
+    def _row_starts(self) -> Ints:
+        return starts_of(self.row_sizes)
+
+    def blocks_of(self, layer: int) -> Ints:
+        heads = self.layers[layer]
+        start = self._row_starts[heads.start]
+        return self.blocks[start : start + self.row_sizes[heads].sum()]
+
+    def gather(self, layer: int, decoded: int) -> PackedKV:
+        """A copy of a layer's prompt tokens and its first `decoded` later ones."""
+        heads, blocks = self.layers[layer], self.pool.read(self.pool.locate(self.blocks_of(layer)))
+        kept = self.kept[heads]
+        starts = starts_of(self.row_sizes[heads]) * BLOCK_SIZE + self.prompt_slots[heads] - kept
+        slots = blocks.map(lambda part: part.flatten(0, 1))
+        return PackedKV(slots, tuple(starts.tolist()), tuple((kept + decoded).tolist()))
+
+    def trimmed(self, decoded: int) -> "BlockTable":
+        """With only the blocks that hold the first `decoded` tokens."""
+        return self._with(self._decode.ids[:, : blocks_for(decoded)])
+
+    def extended(self, slots: int) -> "BlockTable":
+        new = self.pool.allocate(len(self.kept) * blocks_for(slots))
+        return self._with(np.hstack([self._decode.ids, new.ids.reshape(len(self.kept), -1)]))
+
+    def writable_at(self, decoded: int) -> "BlockTable":
+        """Copy-on-write: with its own copy of the block for the next token, if a fork shares it."""
+        column = decoded // BLOCK_SIZE
+        if decoded >= self.decode_slots or not self.pool.is_shared(self._decode.ids[0, column]):
+            return self
+        ids, own = self._decode.ids.copy(), self.pool.allocate(len(self.kept))
+        self.pool.write(own.ids, self.pool.read(self.pool.locate(ids[:, column])))
+        ids[:, column] = own.ids
+        return self._with(ids)
+
+    @cached_property
+    def layer_addresses(self) -> Ints:
+        """For each of `layers`, the device address of its first head's header."""
+        firsts = np.array([heads.start for heads in self.layers.values()])
+        return self._on_device.data_ptr() + firsts * HEADER_SIZE * self._on_device.itemsize
+
+    @cached_property
+    def _on_device(self) -> Tensor:
+        heads = len(self.kept)
+        headers = np.zeros((heads, HEADER_SIZE), dtype=np.int64)
+        to_addresses = (heads - np.arange(heads)) * HEADER_SIZE
+        headers[:, 0] = to_addresses + self._row_starts * ADDRESSES_PER_BLOCK
+        headers[:, 1] = self.prompt_slots - self.kept
+        headers[:, 2] = self.prompt_slots - self.position
+        table = np.concatenate([headers.ravel(), self.pool.addresses(self.blocks).ravel()])
+        return to_device(table, self.pool.format.device)
+
+    def _with(self, decode: Ints) -> "BlockTable":
+        prompt = Blocks(self.pool, self._prompt.ids)
+        return BlockTable(self.layers, self.kept, prompt, Blocks(self.pool, decode), self.position)

@@ -1,0 +1,102 @@
+"""One sequence's keys and values, in blocks."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+from itertools import count
+from statistics import mean
+from typing import Any
+
+import numpy as np
+
+from kvsift.cache.block_pool import BLOCK_SIZE
+from kvsift.cache.block_table import BlockTable
+from kvsift.cache.packed import PackedKV
+
+POSITION_BYTES = 4
+
+_versions = count()
+
+
+class PagedKV:
+    def __init__(self, tables: Iterable[BlockTable], length: int) -> None:
+        self.tables = tuple(tables)
+        """One for each pool. Most models have one."""
+        self.length = length
+        """The tokens seen, evicted ones included."""
+        self.prefilled = self.tables[0].position
+        """The length after the last prefill. Every head holds all the later tokens."""
+        self.layer_count = sum(len(table.layers) for table in self.tables)
+        self.version = next(_versions)
+        """Names these tables. No other sequence has it."""
+        self.plans: dict[object, Any] = {}
+        """What an attention backend has worked out from `tables`. It goes when they change."""
+        self._writable_until = 0
+
+    @property
+    def decoded(self) -> int:
+        return self.length - self.prefilled
+
+    @property
+    def can_append(self) -> bool:
+        return self.length < self._writable_until
+
+    @property
+    def kept_tokens(self) -> float:
+        """Per head, on average over the layers."""
+        layers = (table.kept[heads] for table in self.tables for heads in table.layers.values())
+        return float(mean(Fraction(int(kept.sum()), len(kept)) for kept in layers) + self.decoded)
+
+    @property
+    def token_bytes(self) -> int:
+        """Of the keys and values held, without the free slots of their blocks."""
+        return sum(
+            int((table.kept + self.decoded).sum()) * table.pool.format.kv_bytes
+            for table in self.tables
+        )
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(table.block_count * table.pool.block_bytes for table in self.tables)
+
+    def table_of(self, layer: int) -> BlockTable:
+        return next(table for table in self.tables if layer in table.layers)
+
+    def gather(self, layer: int, length: int | None = None) -> PackedKV:
+        """A copy of a layer as it was after `length` tokens, which is at least `prefilled`."""
+        decoded = self.decoded if length is None else length - self.prefilled
+        return self.table_of(layer).gather(layer, decoded)
+
+    def fork(self) -> "PagedKV":
+        """Shares the blocks. Whichever of the two first writes to a shared block copies it."""
+        self._writable_until = 0
+        return PagedKV((table.trimmed(self.decoded) for table in self.tables), self.length)
+
+    def make_room(self, growth: int) -> None:
+        """Let the next token be written. If no slot is free, add `growth` to each head."""
+        tables = [table.writable_at(self.decoded) for table in self.tables]
+        if self.decoded == tables[0].decode_slots:
+            tables = [table.extended(growth) for table in tables]
+        self._replace(tables)
+        self._writable_until = self.prefilled + tables[0].decode_slots
+
+    def truncate(self, length: int) -> None:
+        """Forget the tokens from `length` on, and give back the blocks that are left empty."""
+        self._writable_until, self.length = 0, length
+        self._replace([table.trimmed(self.decoded) for table in self.tables])
+
+    def free(self) -> None:
+        """Give back every block. Nothing can be done with it afterwards."""
+        self._replace([])
+
+    def _replace(self, tables: list[BlockTable]) -> None:
+        self.plans, self.version = {}, next(_versions)
+        self.tables = tuple(tables)
+
+
+def allocated_bytes(caches: list[PagedKV]) -> tuple[int, int]:
+    """Of the blocks' keys and values, and of their positions. A shared block counts once."""
+    kv_bytes = blocks = 0
+    for tables in zip(*(cache.tables for cache in caches), strict=True):
+        own = len(np.unique(np.concatenate([table.blocks for table in tables])))
+        kv_bytes, blocks = kv_bytes + own * tables[0].pool.block_bytes, blocks + own
+    return kv_bytes, blocks * BLOCK_SIZE * POSITION_BYTES

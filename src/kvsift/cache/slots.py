@@ -1,0 +1,73 @@
+"""Flat KV storage. A slot holds one token's key, value and position for one KV head."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvsift.cache.codec import decode, encode
+
+
+class SlotFormat(NamedTuple):
+    """Layers with the same format share a block pool."""
+
+    device: torch.device
+    dtype: torch.dtype
+    """int8 for quantised slots."""
+    key_dim: int
+    value_dim: int
+
+    @property
+    def quantised(self) -> bool:
+        return self.dtype == torch.int8
+
+    @property
+    def kv_bytes(self) -> int:
+        """Of one slot's key and value, with their scales."""
+        return (self.key_dim + self.value_dim) * self.dtype.itemsize + 2 * self.quantised
+
+    def empty(self, count: int) -> "KVSlots":
+        def tensor(dtype: torch.dtype, *width: int) -> Tensor:
+            return torch.empty(count, *width, dtype=dtype, device=self.device)
+
+        keys, values = tensor(self.dtype, self.key_dim), tensor(self.dtype, self.value_dim)
+        scales = tensor(torch.int8, 2) if self.quantised else None
+        return KVSlots(keys, values, tensor(torch.int32), scales)
+
+
+class KVSlots(NamedTuple):
+    keys: Tensor  # [slots, dim]
+    values: Tensor  # [slots, dim]
+    positions: Tensor  # [slots], int32
+    scales: Tensor | None = None  # [slots, 2], int8: a quantised key's and value's exponents
+
+    @property
+    def format(self) -> SlotFormat:
+        keys = self.keys
+        return SlotFormat(keys.device, keys.dtype, keys.shape[-1], self.values.shape[-1])
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in self if tensor is not None]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "KVSlots":
+        return KVSlots(*map(function, self.tensors))
+
+    def select(self, indices: Tensor) -> "KVSlots":
+        return self.map(lambda tensor: tensor.index_select(0, indices))
+
+    def write(self, indices: Tensor, source: "KVSlots") -> None:
+        for target, new in zip(self.tensors, source.tensors, strict=True):
+            target.index_copy_(0, indices, new)
+
+    def quantised(self) -> "KVSlots":
+        (keys, key_scales), (values, value_scales) = encode(self.keys), encode(self.values)
+        return KVSlots(keys, values, self.positions, torch.stack([key_scales, value_scales], -1))
+
+    def dequantised(self, dtype: torch.dtype) -> "KVSlots":
+        """Slots that were never quantised pass through."""
+        if self.scales is None:
+            return self
+        keys = decode(self.keys, self.scales[..., 0], dtype)
+        return KVSlots(keys, decode(self.values, self.scales[..., 1], dtype), self.positions)

@@ -1,0 +1,36 @@
+"""A sequence outside the block pool: what prefill produces, and what is saved."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kvsift.cache.packed import PackedKV
+
+
+class Past(NamedTuple):
+    """What a prefill continues: a `Snapshot` whose layers come one at a time, when needed."""
+
+    ids: list[int]
+    prefilled: int
+    layers: Iterator[PackedKV]
+    shift: int
+    replayed: tuple[Tensor, ...]
+
+
+@dataclass
+class Snapshot:
+    ids: list[int]
+    prefilled: int
+    """The length after the last prefill, and so at the last eviction. Later tokens are all held."""
+    layers: list[PackedKV]
+    shift: int = 0
+    """Once keys are renumbered, the model takes a new token's position to be this much less."""
+    replayed: tuple[Tensor, ...] = ()
+    """If the last eviction used a replay: for each layer, [kept slots, 2] scores, head by head."""
+
+    def drain(self) -> Past:
+        """Each layer leaves this snapshot as it is taken, so that it can be freed."""
+        layers = (self.layers.pop(0) for _ in range(len(self.layers)))
+        return Past(self.ids, self.prefilled, layers, self.shift, self.replayed)

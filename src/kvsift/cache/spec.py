@@ -1,0 +1,36 @@
+"""What one attention layer keeps in the cache."""
+
+from dataclasses import dataclass
+
+import torch
+
+from kvsift.cache.rope import Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    device: torch.device
+    heads: int
+    key_dim: int
+    value_dim: int
+    bytes_per_token: int
+    window: int | None
+    """The sliding window, or None for full attention."""
+    rope: Rope | None
+    """None where the layer's positions are not a rotation that kvsift knows."""
+
+    def reachable(self, tokens: int) -> int:
+        """How many of the last `tokens` the next query can see."""
+        return tokens if self.window is None else min(tokens, max(1, self.window - 1))
+
+
+def token_bytes(specs: list[LayerSpec], bits: int | None) -> int:
+    """What one token takes in all the layers. A quantised vector has a byte for its scale."""
+    if bits:
+        return sum(spec.heads * (spec.key_dim + spec.value_dim + 2) for spec in specs)
+    return sum(spec.bytes_per_token for spec in specs)
+
+
+def full_bytes(specs: list[LayerSpec], tokens: int) -> int:
+    """What a sequence takes with nothing evicted."""
+    return sum(spec.bytes_per_token * spec.reachable(tokens) for spec in specs)

@@ -1,0 +1,57 @@
+"""Moving small arrays between the host and a device without stalling either."""
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+
+def staged(array: ArrayLike, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """A host tensor that can be copied to `device` asynchronously."""
+    host = torch.as_tensor(array, dtype=dtype, device="cpu")
+    return host.pin_memory() if device.type == "cuda" else host
+
+
+def to_device(array: ArrayLike, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Unlike `torch.tensor(array, device=device)`, this does not wait for queued GPU work."""
+    return staged(array, device, dtype).to(device, non_blocking=device.type == "cuda")
+
+
+def to_host(tensors: list[Tensor]) -> list[list[int]]:
+    """Read any number of 1-D integer tensors with a single wait for the device."""
+    if not tensors:
+        return []
+    values = iter(torch.cat([tensor.to(tensors[0].device) for tensor in tensors]).tolist())
+    return [[next(values) for _ in range(len(tensor))] for tensor in tensors]
+
+
+class Tokens:
+    """One token for each row of a batch. They stay on the device until the host asks."""
+
+    def __init__(self, tensor: Tensor, values: list[int] | None = None) -> None:
+        self.tensor = tensor  # [rows]
+        self.values = values  # Once they are read.
+        self._download: tuple[Tensor, torch.cuda.Event] | None = None
+
+    def prefetch(self) -> None:
+        """Start the copy now, so that `tolist` does not also wait for work queued later."""
+        if self.tensor.is_cuda:
+            copy, done = self.tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+            done.record(torch.cuda.current_stream(self.tensor.device))
+            self._download = copy, done
+
+    def tolist(self) -> list[int]:
+        if self.values is None:
+            source = self.tensor
+            if self._download is not None:
+                (source, done), self._download = self._download, None
+                done.synchronize()
+            self.values = source.tolist()
+        return self.values
+
+    @classmethod
+    def read_all(cls, steps: "list[Tokens]") -> list[list[int]]:
+        """`tolist` for each, with a single wait."""
+        unread = [step for step in steps if step.values is None]
+        for step, values in zip(unread, to_host([step.tensor for step in unread]), strict=True):
+            step.values = values
+        return [step.tolist() for step in steps]

@@ -1,0 +1,197 @@
+"""Prefill and decode over the paged KV cache."""
+
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvsift.cache.manager import KVCacheManager
+from kvsift.cache.paged import allocated_bytes
+from kvsift.cache.snapshot import Snapshot
+from kvsift.cache.spec import full_bytes
+from kvsift.cache.transfer import Tokens
+from kvsift.engine.decode import DEFAULT_DECODING, DecodeOptions, Decoder
+from kvsift.engine.engine import Engine, Pause, PrefillJob
+from kvsift.engine.packed_prefill import pack_tokens, prefill_all
+from kvsift.engine.prefill import Prefill, PrefillSetup
+from kvsift.engine.prompt import Prompt
+from kvsift.engine.sequence import PagedSequence, Usage, longest_past
+from kvsift.engine.stats import Stats
+from kvsift.eviction.evictor import finish_all
+from kvsift.eviction.policy import Policy
+from kvsift.models.prompts import Prompts
+from kvsift.models.runner import Output
+from kvsift.models.running import running
+from kvsift.models.unwrap import unwrap
+
+FIRST_ROOM, MOST_GROWTH = 64, 256
+"""Free slots in each head: after a prefill, and added at once. Between the two, room doubles."""
+
+_KEEP_ALL = Policy.of("full", 1)
+
+
+class PagedEngine(Engine[PagedSequence]):
+    def __init__(
+        self,
+        model: Any,
+        policy: Policy,
+        prompts: Prompts | None = None,
+        options: DecodeOptions = DEFAULT_DECODING,
+    ) -> None:
+        """A policy that replays the text needs `prompts`."""
+        model = unwrap(model)
+        self.setup = PrefillSetup(model, policy, prompts)
+        super().__init__(model, self.setup.context)
+        self.policy, self.runner, self.manager = policy, self.setup.runner, KVCacheManager()
+        self.decoder = Decoder(self.runner, options, self.warmup)
+        self.looks_ahead = self.runner.device.type == "cuda" and not self.context.rope_switch
+        self.pack_tokens = pack_tokens(self.setup)
+
+    @property
+    def compiled(self) -> bool:  # type: ignore[override]
+        return self.decoder.compiled
+
+    def prefill(
+        self, jobs: list[PrefillJob], pause: Pause = None
+    ) -> list[tuple[PagedSequence, Output]]:
+        with self.runner.prefilling():
+            evictors, outputs = prefill_all(self.setup, jobs, self.pack_tokens, pause)
+            snapshots = finish_all(evictors)
+            policies = [job.policy or self.policy for job in jobs]
+            sequences = self.adopt(snapshots, policies, [job.answer_tokens for job in jobs])
+        return list(zip(sequences, outputs, strict=True))
+
+    def adopt(
+        self, snapshots: list[Snapshot], policies: list[Policy], answer_tokens: list[int]
+    ) -> list[PagedSequence]:
+        """Move these into the block pool."""
+        room = [
+            min(FIRST_ROOM, count, self._next_eviction(policy, own.prefilled, own) - len(own.ids))
+            for own, policy, count in zip(snapshots, policies, answer_tokens, strict=True)
+        ]
+        with running(self.model):
+            caches = self.manager.store(snapshots, [max(0, slots) for slots in room])
+        sequences = list(map(PagedSequence, snapshots, caches, policies))
+        for sequence, count in zip(sequences, answer_tokens, strict=True):
+            sequence.longest = sequence.length + count if count else None
+        return sequences
+
+    def make_room(self, sequence: PagedSequence) -> None:
+        if sequence.kv.can_append and sequence.length < self._eviction_of(sequence):
+            return
+        with running(self.model):
+            if sequence.length >= self._eviction_of(sequence):
+                self._evict(sequence)
+            growth = max(FIRST_ROOM, min(sequence.kv.decoded, MOST_GROWTH))
+            sequence.kv.make_room(min(growth, self._steps_left(sequence)))
+
+    def decode(
+        self, sequences: list[PagedSequence], tokens: Tokens, hidden_states: bool = False
+    ) -> Output:
+        lengths = [sequence.length for sequence in sequences]
+        self.context.require_one_rotation(lengths, 1)
+        if self.context.switches(lengths[0], lengths[0] + 1):
+            return self._prefill_again(sequences, tokens.tolist(), hidden_states)
+        with running(self.model):
+            for sequence in sequences:
+                self.make_room(sequence)
+            output = self.decoder.step(sequences, tokens.tensor, hidden_states)
+            for row, sequence in enumerate(sequences):
+                sequence.append(tokens, row)
+        return output
+
+    def logits_after(self, sequence: PagedSequence, tokens: list[int]) -> Tensor:
+        with self.runner.prefilling():
+            prefill = Prefill(self.setup, _KEEP_ALL, partial(longest_past, [sequence]))
+            return prefill.finish(Prompt(sequence.ids + tokens), len(tokens))[1].logits[0]
+
+    def usage(self, sequence: PagedSequence) -> Usage:
+        kv = sequence.kv
+        whole = full_bytes(self.setup.specs, kv.length)
+        return Usage(kv.length, round(kv.kept_tokens), kv.token_bytes, whole)
+
+    def stats(self, sequences: list[PagedSequence]) -> Stats:
+        caches = [sequence.kv for sequence in sequences]
+        cache_bytes, position_bytes = allocated_bytes(caches)
+        scores = {id(layer): layer.nbytes for own in sequences for layer in own.replayed}
+        return Stats(
+            seen_tokens=tuple(kv.length for kv in caches),
+            kept_tokens=tuple(kv.kept_tokens for kv in caches),
+            cache_bytes=cache_bytes,
+            position_bytes=position_bytes + sum(scores.values()),
+            full_cache_bytes=sum(full_bytes(self.setup.specs, kv.length) for kv in caches),
+            compiled=self.compiled,
+            warmup_s=self.warmup.seconds,
+        )
+
+    def warm_up(self, rows: int = 1) -> float:
+        before = self.warmup.seconds
+        if self.decoder.needs_warm_up:
+            with running(self.model):
+                self.decoder.warm_up(self._sample_sequence(), rows)
+        return self.warmup.seconds - before
+
+    def preallocate(self, total_bytes: int) -> None:
+        """Allocate the pools once, and never let them grow."""
+        tables = self._sample_sequence().kv.tables
+        heads = {table.pool: len(table.kept) for table in tables}
+        del tables
+        one_block_each = sum(count * pool.block_bytes for pool, count in heads.items())
+        with running(self.model):
+            for pool, count in heads.items():
+                pool.limit = total_bytes * count // one_block_each
+                pool.preallocate(pool.limit)
+
+    def _sample_sequence(self) -> PagedSequence:
+        ((sequence, _),) = self.prefill([PrefillJob(Prompt([0, 0]), answer_tokens=1)])
+        self.make_room(sequence)
+        return sequence
+
+    def _next_eviction(self, policy: Policy, prefilled: int, own: Snapshot | PagedSequence) -> int:
+        """The length that fills the budget under `hold`, or else the context under `renumber`."""
+        if due := policy.next_cut(prefilled, self.setup.token_bytes):
+            return due
+        context = self.setup.model_context.length
+        return context + own.shift if context and policy.mode.renumber else sys.maxsize
+
+    def _eviction_of(self, sequence: PagedSequence) -> int:
+        return self._next_eviction(sequence.policy, sequence.kv.prefilled, sequence)
+
+    def _steps_left(self, sequence: PagedSequence) -> int:
+        expected = sequence.longest if (sequence.longest or 0) > sequence.length else None
+        return max(1, min(self._eviction_of(sequence), expected or sys.maxsize) - sequence.length)
+
+    def _evict(self, sequence: PagedSequence) -> None:
+        """Its latest tokens are prefilled again, which shows the scorer their queries.
+
+        So a decode step records nothing, and its graph stays valid. No other sequence is touched.
+        """
+        policy, kv = sequence.policy, sequence.kv
+        again = max(policy.least, policy.stride(self.setup.token_bytes))
+        past = sequence.past(max(kv.prefilled, kv.length - again))
+        with self.runner.prefilling():
+            prefill = Prefill(self.setup, policy, lambda _: past)
+            evictor = prefill.finish(Prompt(sequence.ids, question=0), logits=0)[0]
+            snapshots = finish_all([evictor])
+        if any(table.pool.limit < sys.maxsize for table in kv.tables):
+            kv.free()  # A fixed pool need not have room for the old blocks beside the new.
+        room = FIRST_ROOM if sequence.longest is None else sequence.longest - sequence.length
+        sequence.become(self.adopt(snapshots, [policy], [room])[0])
+
+    def _prefill_again(
+        self, sequences: list[PagedSequence], tokens: list[int], hidden_states: bool
+    ) -> Output:
+        """For the token at which LongRoPE changes the rotation of all those before it."""
+        jobs = [
+            PrefillJob(Prompt([*own.ids, token]), policy=own.policy, hidden_states=hidden_states)
+            for own, token in zip(sequences, tokens, strict=True)
+        ]
+        results = self.prefill(jobs)
+        for sequence, (again, _) in zip(sequences, results, strict=True):
+            sequence.become(again)
+        logits = torch.cat([output.logits[:, -1:] for _, output in results])
+        layers = zip(*(output.hidden_states or () for _, output in results), strict=True)
+        states = tuple(torch.cat([state[:, -1:] for state in layer]) for layer in layers)
+        return Output(logits, states or None)

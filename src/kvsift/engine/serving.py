@@ -1,0 +1,214 @@
+"""The scheduler on a thread of its own, with a cap on memory and a prefix cache.
+
+It prefills one long prompt or a pack of short ones at a time, and decodes between their layers.
+"""
+
+import dataclasses
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from kvsift.cache.block_pool import BLOCK_SIZE
+from kvsift.engine.engine import Pause, PrefillJob
+from kvsift.engine.paged_engine import PagedEngine
+from kvsift.engine.prefix_cache import PrefixCache
+from kvsift.engine.prompt import Prompt
+from kvsift.engine.request import Request
+from kvsift.engine.scheduler import Scheduler
+from kvsift.eviction.policy import Policy
+
+SHORTEST_DOCUMENT = 256
+_SHORTEST_SPELL = 0.04  # Seconds of prefill between two decode steps.
+
+
+def bytes_to_answer(policy: Policy, kept: int, new: int, per_token: int) -> int:
+    """The most that a sequence's blocks take while it writes `new` tokens."""
+    slots = kept + new
+    if policy.mode.hold:
+        slots = min(slots, policy.budget.tokens(0, per_token))
+    # A head's first and last blocks are partly empty.
+    return (slots + 2 * BLOCK_SIZE) * per_token
+
+
+class ServedRequest(Request):
+    prompt_ids: list[int]
+    """Before any repetition."""
+    settings: object
+    """It reuses only what was cached under equal settings."""
+    document: list[int]
+    """The start of the prompt, if that is to be evicted from apart and kept for other questions."""
+    reserved_bytes: int
+    """The most cache that it will hold from now on."""
+    reused_tokens = 0
+
+    @property
+    def reusable(self) -> bool:
+        """Whether a next turn could continue its sequence."""
+        return True
+
+    def fail(self, error: Exception) -> None:
+        self.cancelled = True
+
+
+@dataclass
+class Totals:
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    decode_steps: int = 0
+    decoded_tokens: int = 0
+
+
+class _CancelledError(Exception):
+    """Ends a prefill that nobody waits for."""
+
+
+class ServingScheduler(Scheduler):
+    engine: PagedEngine
+    waiting: deque[ServedRequest]  # type: ignore[assignment]
+    running: list[ServedRequest]  # type: ignore[assignment]
+
+    def __init__(self, engine: PagedEngine, cache_bytes: int, most_rows: int) -> None:
+        super().__init__(engine)
+        self.cache_bytes, self.prefix_cache, self.totals = cache_bytes, PrefixCache(), Totals()
+        self.prefilling: list[ServedRequest] = []
+        self.changed = threading.Condition()
+        # transformers chooses such a model's rotation by the longest row of a batch.
+        context = engine.context
+        self.most_rows = 1 if context.rope_switch or context.rope_stretch else most_rows
+        self._stopping = False
+        self._step_took = self._stepped_at = 0.0
+        self._thread = threading.Thread(target=self.run, name="kvsift scheduler", daemon=True)
+        engine.warm_up(self.most_rows)
+        engine.preallocate(cache_bytes)
+        for pool in engine.manager.pools.values():
+            pool.reclaim = self.prefix_cache.drop_oldest
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
+    def active(self) -> set[ServedRequest]:
+        return {*self.running, *self.prefilling}
+
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(request.reserved_bytes for request in self.active)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        with self.changed:
+            self._stopping = True
+            self.changed.notify()
+        self._thread.join()
+
+    def submit(self, requests: Iterable[ServedRequest]) -> None:
+        with self.changed:
+            self.waiting += requests
+            self.changed.notify()
+
+    def cancel(self, requests: Iterable[ServedRequest]) -> None:
+        with self.changed:
+            for request in requests:
+                request.cancelled = True
+            self.waiting = deque(own for own in self.waiting if not own.cancelled)
+
+    def run(self) -> None:
+        while True:
+            with self.changed:
+                self.changed.wait_for(lambda: self._stopping or self.waiting or self.running)
+            if self._stopping:
+                return
+            self.step()
+
+    def admit(self) -> list[Request]:
+        """In order of arrival, so that small requests cannot starve a large one."""
+        with self.changed:
+            while self.waiting and self._has_room_for(self.waiting[0]):
+                self.prefilling = [*self.prefilling, self.waiting.popleft()]
+        return list(self.prefilling)
+
+    def prefill(self, requests: list[Request], pause: Pause = None) -> None:
+        started, decoding_before = time.perf_counter(), self.totals.decode_seconds
+        self._stepped_at = started
+        self._prefill_or_fail(self.prefilling)
+        for request in self.prefilling:
+            request.job = None
+        self.prefilling = []
+        decoding = self.totals.decode_seconds - decoding_before
+        self.totals.prefill_seconds += max(0, time.perf_counter() - started - decoding)
+
+    def decode(self) -> int:
+        if not self.running:
+            return 0
+        started, rows = time.perf_counter(), super().decode()
+        self._stepped_at = time.perf_counter()
+        self._step_took = self._stepped_at - started
+        self.totals.decode_seconds += self._step_took
+        self.totals.decode_steps += rows > 0
+        self.totals.decoded_tokens += rows
+        return rows
+
+    def released(self, request: Request) -> None:
+        assert isinstance(request, ServedRequest)
+        super().released(request)
+        if request.finish_reason is not None and request.reusable:
+            self.prefix_cache.put(request.settings, request.sequence)
+        request.sequence = None
+
+    def _has_room_for(self, request: ServedRequest) -> bool:
+        together = [*self.prefilling, request]
+        packs = sum(len(own.prompt_ids) for own in together) <= self.engine.pack_tokens
+        return (
+            len(self.active) < self.most_rows
+            and self.reserved_bytes + request.reserved_bytes <= self.cache_bytes
+            and (not self.prefilling or packs)
+        )
+
+    def _prefill_or_fail(self, requests: list[ServedRequest]) -> None:
+        pause = partial(self._pause, requests)
+        try:
+            for request in requests:
+                self._find_parents(request, pause)
+            super().prefill(list(requests), pause)
+        except _CancelledError:
+            return
+        except Exception as error:
+            if len(requests) == 1:
+                return requests[0].fail(error)
+        else:
+            for own in requests:
+                sizes = own.usage.kept_tokens, own.most_tokens, self.engine.setup.token_bytes
+                own.reserved_bytes = bytes_to_answer(own.sequence.policy, *sizes)
+            return
+        for request in requests:  # Alone, only the one at fault fails.
+            if request.sequence is None:
+                self._prefill_or_fail([request])
+
+    def _find_parents(self, request: ServedRequest, pause: Pause) -> None:
+        assert request.job is not None
+        ids, document, cache = request.prompt_ids[:-1], request.document, self.prefix_cache
+        find = partial(cache.find, request.settings, ids, documents=bool(document))
+        find()  # What it could use is then the last to go.
+        cache.shrink_to(self.cache_bytes - self.reserved_bytes)
+        parents, request.reused_tokens = find()
+        if len(document) - request.reused_tokens >= SHORTEST_DOCUMENT:
+            job = PrefillJob(Prompt.document(document), parents, request.job.policy)
+            parents = [self.engine.prefill([job], pause)[0][0]]
+            cache.put(request.settings, parents[0], is_document=True)
+            request.reserved_bytes -= parents[0].kv.block_bytes
+        request.job = dataclasses.replace(request.job, parents=parents)
+
+    def _pause(self, requests: list[ServedRequest]) -> None:
+        """After each layer of a prefill. Decoding gets up to half the time."""
+        if self._stopping or all(request.cancelled for request in requests):
+            raise _CancelledError
+        spell = time.perf_counter() - self._stepped_at
+        if self.running and spell >= max(self._step_took, _SHORTEST_SPELL):
+            with self.engine.runner.paused():
+                self.decode()

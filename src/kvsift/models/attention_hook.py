@@ -1,0 +1,139 @@
+"""The attention function that kvsift registers with transformers.
+
+The model is given a cache that stores nothing. Each layer's finished queries, keys and values
+arrive here, and go to the handler of the forward pass that is running.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Protocol
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, LlamaModel, PreTrainedConfig
+
+from kvsift.attention.params import AttentionParams
+from kvsift.errors import KvsiftError
+from kvsift.models.patches import Patches
+
+NAME = "kvsift"
+CACHE_ARGUMENTS = ("cache", "past_key_values")
+CACHE_ARGUMENT = next(
+    a for a in CACHE_ARGUMENTS if a in inspect.signature(LlamaModel.forward).parameters
+)
+
+
+@dataclass(frozen=True)
+class MaskRequest:
+    """Stands where the model expects its mask. The real one comes from the slots' positions."""
+
+    window: int | None
+    pattern: Callable[..., Tensor]
+
+
+class AttentionHandler(Protocol):
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor:
+        """[rows, heads, new, dim] each -> [rows, new, query heads, dim]"""
+
+
+class PassThrough(transformers.Cache):
+    """Has no layers, so a model that keeps any other state in its cache fails, and is refused."""
+
+    def __init__(self) -> None:
+        super().__init__(layers=[])
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        return key_states, value_states
+
+
+running_pass: ContextVar[tuple[AttentionHandler, Iterator[int]]] = ContextVar("kvsift pass")
+"""The handler, and the numbers of the layers to come."""
+inspector: ContextVar[Callable[[object, dict[str, Any]], None] | None] = ContextVar(
+    "kvsift inspector", default=None
+)
+"""Set while a model is probed, to see the mask and the options that a handler is not given."""
+
+
+@contextmanager
+def handled_by(handler: AttentionHandler) -> Iterator[None]:
+    """For one forward pass."""
+    token = running_pass.set((handler, count()))
+    try:
+        yield
+    finally:
+        running_pass.reset(token)
+
+
+def attention_setting(model: nn.Module, name: str) -> Patches:
+    configs = {
+        id(config): config
+        for module in model.modules()
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig)
+    }
+    return Patches((c, "_attn_implementation_internal", name) for c in configs.values())
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: MaskRequest | None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if options.get("dropout"):
+        raise KvsiftError("The model is in training mode, with dropout. Call model.eval() first.")
+    scale = options.get("scaling")
+    params = (
+        query.shape[-1] ** -0.5 if scale is None else scale,
+        getattr(attention_mask, "window", None),
+        options.get("softcap"),
+        options.get("s_aux"),
+    )
+    if "kvsift_compiled" in options:
+        return torch.ops.kvsift.attend(query, key, value, *params), None
+    if check := inspector.get():
+        check(attention_mask, options)
+    return _attend(query, key, value, *params), None
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, *params: Any) -> Tensor:
+    found = running_pass.get(None)
+    if found is None:
+        raise KvsiftError(
+            "Another thread began to sift this model's attention in the middle of this call. "
+            "Open the sift block before starting the threads."
+        )
+    return found[0](next(found[1]), query, key, value, AttentionParams(*params))
+
+
+def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Any:
+    return MaskRequest(local_size, mask_function)
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)
+
+# To the compiler, attention is one opaque operator. So a compiled layer does not depend on the
+# cache, and one graph serves every layer, budget and length.
+_library = torch.library.Library(NAME, "DEF")
+_library.define(
+    "attend(Tensor query, Tensor key, Tensor value, float scale, int? window, float? softcap, "
+    "Tensor? sinks) -> Tensor"
+)
+_library.impl("attend", lambda *args: _attend(*args).contiguous(), "CompositeExplicitAutograd")
+
+
+def _output_like(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    rows, heads, new, _width = query.shape
+    return query.new_empty(rows, new, heads, value.shape[-1])
+
+
+torch.library.register_fake(f"{NAME}::attend", _output_like, lib=_library)

@@ -1,0 +1,273 @@
+"""Deriving many settings from one prefill gives what each gives alone."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import kvsift
+from benchmarks import flops
+from kvsift.engine import shared_prefill
+from kvsift.engine.paged_engine import PagedEngine
+from kvsift.engine.prefill import PrefillSetup
+from kvsift.evaluate.flops import Flops
+from kvsift.evaluate.settings import Setting, listed, modes, sweep
+from kvsift.evaluate.sweep import Conditions, Sweep
+from kvsift.evaluate.timing import peak_bytes, time_settings
+from kvsift.eviction.mode import Mode
+from kvsift.workers.local import Loaded
+from support.evaluating import EXAMPLE, assert_same_outcomes
+from support.models import FAMILIES, tiny, tokens
+from support.repeating import QUESTION, SAID, TEXT, random_gate, templated, tokens_through
+
+POLICIES = (
+    "snapkv(window=4|9),graphkv(similarity=qk):pyramidkv(window=6),h2o(window=3),"
+    "cake(window=4),streaming,random"
+)
+REPEATS = "none,full,partrep(selector=gate|surprisal|attention|random),summary,echo,full-h2o,auto"
+CHOICE = dataclasses.replace(EXAMPLE, prefix="Answer:", choices=("A", "B", "long one"))
+FEW = sweep(["snapkv(window=4),h2o(window=3)"], ["12,30"], [])
+
+
+def outcomes(model, tokenizer, settings, example=EXAMPLE, share=True, **conditions):
+    return Sweep(Loaded(model, tokenizer), Conditions(**conditions), example, settings).run(share)
+
+
+def assert_sharing_changes_nothing(model, tokenizer, settings, *example, **conditions):
+    together = outcomes(model, tokenizer, settings, *example, **conditions)
+    alone = outcomes(model, tokenizer, settings, *example, share=False, **conditions)
+    assert_same_outcomes(together, alone)
+    assert len({round(outcome["kl"], 4) for outcome in together.values()}) > len(settings) / 2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_policy_on_every_family(family, tokenizer):
+    assert_sharing_changes_nothing(tiny(family), tokenizer, sweep([POLICIES], ["20"], []))
+
+
+@pytest.mark.parametrize("example", [EXAMPLE, CHOICE], ids=["generated", "chosen"])
+@pytest.mark.parametrize("before", [False, True])
+def test_every_repetition(model, tokenizer, own_gates, example, before):
+    random_gate(own_gates / "gate.safetensors", model, tokenizer)
+    settings = sweep(["full,h2o(window=3)"], ["25"], [REPEATS])
+    assert_sharing_changes_nothing(model, tokenizer, settings, example, before_question=before)
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_unequal_heads_and_the_later_scorers(model, tokenizer, before):
+    policies = "ada:expected-attention,global:snapkv(window=4),kvzip,keydiff,tova"
+    settings = sweep([policies], ["20"], ["none,full"])
+    assert_sharing_changes_nothing(model, tokenizer, settings, before_question=before)
+
+
+@pytest.mark.parametrize(
+    ("policy", "chunk", "uncounted"),
+    [("streaming", 20, 0.02), ("tova", 20, 0.02), ("kvzip", None, 0.35)],
+)
+def test_flops_follow_chunks_and_replays(model, tokenizer, policy, chunk, uncounted):
+    """A replay's cue and its scores are not in the formula."""
+    example = dataclasses.replace(EXAMPLE, context=TEXT * 4 + EXAMPLE.context, max_new_tokens=1)
+    setting = Setting(policy, "12", mode=Mode(chunk=chunk))
+    formula = outcomes(model, tokenizer, [setting], example)[setting.label]["prefill_flops"]
+    reader = kvsift.Reader(model, tokenizer, policy, budget=12, chunk=chunk)
+    with flops.counter() as counter:
+        reader.ask(TEXT * 5, QUESTION, max_new_tokens=1)
+    assert formula == pytest.approx(counter.get_total_flops(), rel=uncounted)
+
+
+def test_beams(model, tokenizer):
+    assert_sharing_changes_nothing(model, tokenizer, FEW, beams=3)
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_an_outcome_is_what_the_reader_gives(model, tokenizer, before):
+    settings = sweep(["snapkv(window=4)"], ["12,0.5"], ["none,partrep(selector=surprisal)"])
+    settings += sweep(["ada:snapkv(window=4)"], ["12"], [], modes(["20"], ["none,8"], True))[1:]
+    found = outcomes(model, tokenizer, settings, before_question=before)
+    for setting in settings:
+        options = dataclasses.asdict(setting)
+        reader = kvsift.Reader(model, tokenizer, **options.pop("mode"), **options)
+        if before:
+            answer = reader.read(TEXT).ask(QUESTION, max_new_tokens=5)
+        else:
+            answer = reader.ask(TEXT, QUESTION, max_new_tokens=5)
+        assert found[setting.label]["output"] == answer.text
+        for cost in ("prompt_tokens", "repeated_tokens", "kept_tokens", "cache_bytes"):
+            assert found[setting.label][cost] == getattr(answer, cost)
+
+
+def test_the_prompt_is_read_once_and_decoded_as_one_batch(model, tokenizer, monkeypatch):
+    rows, step = [], PagedEngine.decode
+    monkeypatch.setattr(PagedEngine, "decode", lambda s, c, t: rows.append(len(c)) or step(s, c, t))
+    settings = sweep([POLICIES], ["20,30"], ["none,partrep(selector=surprisal|low-loss)"])
+    with tokens_through(model.model.layers[0]) as counts:
+        outcomes(model, tokenizer, settings)
+    shared_tokens = len(f"-user\n{SAID}")
+    assert [count for count in counts if count >= shared_tokens] == [shared_tokens]
+    assert rows == [len(settings)] * 4
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "mamba"])
+def test_fidelity_and_choices_equal_their_formulas(family, tokenizer):
+    model, settings = tiny(family), sweep([], [], ["full"])
+    prompts = [templated(tokenizer, text) for text in (SAID, f"{SAID}\n\n{SAID}")]
+
+    def along(prompt, ids):
+        logits = model(torch.cat([prompt, torch.tensor([ids])], dim=1)).logits
+        return logits[0, prompt.shape[1] - 1 : -1].log_softmax(dim=-1)
+
+    reader = kvsift.Reader(model, tokenizer, "full")
+    answer = reader.ask(TEXT, QUESTION, max_new_tokens=5).token_ids
+    full, repeated = (along(prompt, answer) for prompt in prompts)
+    found = outcomes(model, tokenizer, settings)["repeat:full"]
+    assert found["kl"] == pytest.approx(
+        (full.exp() * (full - repeated)).sum(1).mean().item(), abs=1e-4
+    )
+    assert found["top1"] == (full.argmax(1) == repeated.argmax(1)).sum().item() / 5
+
+    def per_character(choice):
+        prompt = torch.cat([prompts[1], torch.tensor([tokenizer.encode("Answer:")])], dim=1)
+        ids = tokenizer.encode(f" {choice}")
+        return along(prompt, ids)[range(len(ids)), ids].mean()
+
+    choices = sorted(("Ab", "B", "long one", "qq q", "zebra"), key=per_character)
+    for offered in (choices, choices[:-1], choices[:2]):
+        example = dataclasses.replace(CHOICE, choices=tuple(offered))
+        assert outcomes(model, tokenizer, settings, example)["repeat:full"]["output"] == offered[-1]
+
+
+def test_a_choice_of_one_token_sees_only_what_was_kept(model, tokenizer, monkeypatch):
+    monkeypatch.setattr("kvsift.evaluate.answers.FIDELITY_TOKENS", 1)
+    settings = sweep(["knorm"], ["4"], [])
+    assert outcomes(model, tokenizer, settings, CHOICE)["knorm@4"]["kl"] > 0.01
+    assert outcomes(model, tokenizer, settings, EXAMPLE)["knorm@4"]["kl"] == 0
+
+
+def test_another_model_picks(model, tokenizer, tmp_path):
+    picker = tiny("qwen3")
+    picker.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    method = "partrep(selector=surprisal)"
+    _, own, borrowed = outcomes(
+        model, tokenizer, sweep([], [], [f"{method},{method}@{tmp_path}"])
+    ).values()
+    prompt = templated(tokenizer, kvsift.rewrite(picker, tokenizer, SAID, method))
+    expected = model.generate(prompt, max_new_tokens=5)[0, prompt.shape[1] :]
+    assert borrowed["output"] == tokenizer.decode(expected, skip_special_tokens=True)
+    assert borrowed["kl"] != own["kl"]
+    assert borrowed["prefill_flops"] > 1.3 * own["prefill_flops"]
+
+
+def test_a_repetition_past_the_context_fails_alone(tokenizer):
+    model = tiny("llama", max_position_embeddings=150)
+    found = outcomes(model, tokenizer, sweep([], [], ["full,summary,partrep(selector=random)"]))
+    assert "context of 150" in found.pop("repeat:full")["failure"]
+    assert "context of 150" in found.pop("repeat:summary")["failure"]
+    assert ["output" in outcome for outcome in found.values()] == [True, True]
+
+
+def test_short_of_memory_the_prefill_moves_to_the_host(model, tokenizer, monkeypatch):
+    expected, passes, step = outcomes(model, tokenizer, FEW), [], PagedEngine.decode
+
+    def step_in_little_memory(self, sequences, tokens):
+        if (
+            self.stats(sequences).cache_bytes > expected["full"]["cache_bytes"] * 1.5
+            and len(sequences) > 1
+        ):
+            raise torch.OutOfMemoryError
+        return step(self, sequences, tokens)
+
+    begin = shared_prefill.SharedPass.__init__
+    monkeypatch.setattr(PagedEngine, "decode", step_in_little_memory)
+    monkeypatch.setattr(
+        shared_prefill.SharedPass,
+        "__init__",
+        lambda s, *a: passes.append(a[0].on_host) or begin(s, *a),
+    )
+    with tokens_through(model.model.layers[0]) as counts:
+        assert_same_outcomes(outcomes(model, tokenizer, FEW), expected)
+    assert passes == [False, True]
+    assert sum(count >= len(TEXT) for count in counts) == 2
+
+
+def test_on_the_host_no_layer_stays_on_the_device(model, tokenizer, monkeypatch):
+    monkeypatch.setattr(shared_prefill, "HOST", torch.device("meta"))
+    setup = PrefillSetup(model, FEW[0].plan.policy, None)
+    scorers = [setting.plan.policy.scorer for setting in FEW[1:]]
+    prefill = shared_prefill.SharedPrefill(setup, shared_prefill.Sharing(scorers, on_host=True))
+    with setup.runner.prefilling():
+        prefill.start(tokens(40)[0].tolist(), shared_prefill.CaptureSpec())
+    held = [part for layer in prefill._pass.layers.values() for part in layer.slots.tensors]
+    held += [part for layer in prefill._pass.stats for part in layer.values()]
+    assert [part.is_meta for part in held] == [True] * 15
+
+
+def test_only_what_does_not_fit_is_recorded_as_out_of_memory(model, tokenizer, monkeypatch):
+    expected, step = outcomes(model, tokenizer, FEW), PagedEngine.decode
+
+    def step_in_little_memory(self, sequences, tokens):
+        if max(self.stats(sequences).kept_tokens) > 50:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        return step(self, sequences, tokens)
+
+    monkeypatch.setattr(PagedEngine, "decode", step_in_little_memory)
+    found = outcomes(model, tokenizer, FEW)
+    assert found.pop("full") == {"failure": "out of memory"}
+    assert [o["output"] for o in found.values()] == [expected[label]["output"] for label in found]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_cuda_from_host_memory(model, tokenizer, monkeypatch):
+    def no_room(*_):
+        raise torch.OutOfMemoryError
+
+    expected = outcomes(model.cuda(), tokenizer, FEW)
+    monkeypatch.setattr(Sweep, "_all_at_once", no_room)
+    monkeypatch.setattr(Sweep, "_alone", None)
+    assert_same_outcomes(outcomes(model, tokenizer, FEW), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_formula_for_flops_equals_a_count(family, tokenizer):
+    reader = kvsift.Reader(model := tiny(family), tokenizer, "full")
+    with flops.counter() as counter:
+        answer = reader.ask(TEXT, QUESTION, max_new_tokens=1)
+    formula = Flops(model).reading(answer.prompt_tokens)
+    assert formula == pytest.approx(counter.get_total_flops(), rel=0.005)
+
+
+def test_flops_count_only_active_experts_and_visible_keys():
+    llama, mistral, mixtral = (Flops(tiny(f)).reading(100) for f in ("llama", "mistral", "mixtral"))
+    assert llama - mistral == 3 * 4 * 64 * sum(range(61))
+    assert mixtral - llama == 3 * 2 * 100 * (3 * 64 * 96 + 64 * 4)
+
+
+def test_the_peak_is_of_tensors_held_at_once():
+    def work():
+        first = torch.ones(2**20, dtype=torch.uint8)
+        for _ in range(3):
+            first.clone()
+
+    assert peak_bytes(torch.device("cpu"), work) == pytest.approx(2 * 2**20, abs=1000)
+
+
+def test_timing_runs_each_alone_and_ignores_stops(model, tokenizer, monkeypatch):
+    model.generation_config.eos_token_id = list(range(260))
+    shapes, step = [], PagedEngine.decode
+    monkeypatch.setattr(
+        PagedEngine, "decode", lambda s, c, t: shapes.append(len(c)) or step(s, c, t)
+    )
+    timed = time_settings(Loaded(model, tokenizer), Conditions(), EXAMPLE, FEW[:2], rounds=2)
+    assert shapes == [1] * (31 * 2 * 3)
+    assert [len(own["ttft_s"]) for own in timed.values()] == [2, 2]
+
+
+def test_lists_of_settings():
+    assert listed(["a, b( n = 1|2, m=3|4 )", "a,c(t='x, y|z)')"]) == [
+        *("a", "b(n=1,m=3)", "b(n=1,m=4)", "b(n=2,m=3)", "b(n=2,m=4)", "c(t='x, y|z)')")
+    ]
+    assert [s.label for s in sweep(["full,knorm"], ["8,25%"], ["none,echo,full"])] == [
+        *("full", "knorm@8", "knorm@25%", "repeat:echo", "repeat:full"),
+        *("knorm@8 repeat:full", "knorm@25% repeat:full"),
+    ]
+    assert [s.label for s in sweep([], [], [])] == ["full", "auto@512"]

@@ -1,0 +1,241 @@
+"""The server's scheduler in this process, where the order of events can be fixed."""
+
+import gc
+import json
+import queue
+import weakref
+from contextlib import contextmanager
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kvsift
+from kvsift import Reader
+from kvsift.engine.paged_engine import PagedEngine
+from kvsift.engine.serving import ServingScheduler
+from kvsift.eviction.mode import Mode
+from kvsift.models.prompts import Prompts
+from kvsift.reader.plan import Plan
+from kvsift.repeat.methods import NoRepetition
+from kvsift.serve.intake import Intake
+from kvsift.serve.metrics import Metrics
+from kvsift.serve.protocol import ApiError, ChatRequest
+from kvsift.serve.settings import Defaults, Limits
+from kvsift.serve.stop_text import StopText
+from support.models import tiny
+from support.repeating import random_gate
+from support.serving import wait_until
+
+TEXT = "The spare key is under the blue pot, and the boiler burns pellets. " * 2
+PER_TOKEN = 384
+
+
+class Service:
+    def __init__(self, model, tokenizer, policy="auto", slots=10_000, packs=True, **mode):
+        plan = Plan.of(policy, 48, None, Mode(**mode))
+        defaults = Defaults(
+            plan=plan, repeat=NoRepetition(), names_a_policy=True, reuse_documents=False
+        )
+        limits = Limits(
+            cache_bytes=slots * PER_TOKEN,
+            budget=None,
+            new_tokens=99,
+            batch=8,
+            queue=99,
+            body_bytes=1,
+        )
+        self.engine = PagedEngine(model, plan.policy, Prompts(tokenizer))
+        self.engine.pack_tokens *= packs
+        self.scheduler = ServingScheduler(self.engine, limits.cache_bytes, limits.batch)
+        self.metrics = Metrics(self.scheduler)
+        self.intake = Intake(self.scheduler, defaults, limits, self.metrics)
+        self.events, self.jobs, self.on_event = queue.Queue(), [], lambda number: None
+
+    def submit(self, text, **options):
+        body = {"messages": [{"role": "user", "content": text}], "temperature": 0} | options
+        number = len(self.jobs)
+
+        def tell(event):
+            self.on_event(number)
+            self.events.put((number, event))
+
+        self.jobs += self.intake.choices(ChatRequest.parse(json.dumps(body)), tell)
+        self.intake.submit(self.jobs[-1:])
+
+    def metric(self, name):
+        return self.metrics.registry.get_sample_value(f"kvsift_{name}")
+
+    def results(self, count=None):
+        """Each job's text, or its error's status."""
+        results, left = [""] * len(self.jobs), count or len(self.jobs)
+        with self.running():
+            while left:
+                number, event = self.events.get(timeout=60)
+                failed = isinstance(event, ApiError)
+                results[number] = event.status if failed else results[number] + event.text
+                left -= failed or event.finish_reason is not None
+        return results
+
+    @contextmanager
+    def running(self):
+        self.scheduler.start()
+        try:
+            yield
+            wait_until(lambda: self.metric("running_requests") == 0)
+        finally:
+            self.scheduler.stop()
+
+
+@pytest.fixture(autouse=True)
+def a_step_at_each_pause(monkeypatch):
+    """The tiny model's layers are too quick for the real rule."""
+    monkeypatch.setattr("kvsift.engine.serving._SHORTEST_SPELL", 0)
+    monkeypatch.setattr(
+        ServingScheduler, "_step_took", property(lambda _: 0, lambda *_: None), raising=False
+    )
+
+
+def alone(model, tokenizer, text, count, **options):
+    reader = Reader(model, tokenizer, **{"budget": 48} | options)
+    return reader.chat().ask(text, max_new_tokens=count).text
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        ("llama", {}),
+        ("gemma2", {"chunk": 40}),
+        ("llama", {"hold": True, "renumber": True, "chunk": 40}),
+    ],
+)
+def test_rows_of_any_policy_join_and_leave_and_answer_as_alone(tokenizer, own_gates, family, mode):
+    model = tiny(family)
+    random_gate(own_gates / "gate.safetensors", model, tokenizer)
+    asked = [
+        (60, {}),
+        (3, {"policy": "knorm", "budget": 20}),
+        (1, {}),
+        (40, {"policy": "h2o", "budget": 70}),
+    ]
+    if not mode:
+        asked += [(9, {"repeat": "partrep"}), (9, {"repeat": "partrep(selector=surprisal)"})]
+    service = Service(model, tokenizer, **mode)
+    for at, (count, own) in enumerate(asked):
+        service.submit(TEXT[at:], max_tokens=count, **own)
+    assert service.results() == [
+        alone(model, tokenizer, TEXT[at:], count, **own, **mode)
+        for at, (count, own) in enumerate(asked)
+    ]
+    assert service.metric("decode_steps_total") < service.metric("decoded_tokens_total") * 0.7
+
+
+def test_a_stream_goes_on_between_the_layers_of_another_prompt(model, tokenizer):
+    service, written = Service(model, tokenizer, packs=False), {}
+    service.on_event = lambda number: written.setdefault(number, len(service.jobs[0].tokens))
+    service.submit("Short.", max_tokens=20)
+    service.submit(TEXT * 5, max_tokens=1)
+    service.results()
+    assert written[1] == 2 + model.config.num_hidden_layers
+
+
+def test_a_disconnect_ends_a_reading_at_the_next_layer(model, tokenizer):
+    def score(layer):
+        layers.append(layer.index)
+        service.scheduler.cancel(service.jobs[1:])
+        return layer.values.norm(dim=-1)
+
+    layers, service = [], Service(model, tokenizer, score, packs=False)
+    service.submit("Short.", max_tokens=20)
+    service.submit(TEXT)
+    service.submit("Never read.")
+    assert service.results(1) == [alone(model, tokenizer, "Short.", 20), "", ""]
+    assert layers == [0]
+
+
+def test_what_is_held_never_passes_the_cap(model, tokenizer):
+    service, held, rows = Service(model, tokenizer, slots=300), [], []
+
+    def note(_):
+        held.append(service.metric("cache_bytes"))
+        rows.append(service.metric("running_requests"))
+
+    service.on_event = note
+    for at in range(8):
+        service.submit(TEXT[at:], max_tokens=40)
+    assert all(isinstance(text, str) for text in service.results())
+    assert 150 * PER_TOKEN < max(held) <= 300 * PER_TOKEN
+    assert max(rows) == 2
+    with pytest.raises(ApiError, match="this server has 112"):
+        service.submit(TEXT * 3, policy="full")
+
+
+class FailsLater(kvsift.Scorer):
+    def score(self, layer):
+        if layer.positions.max() > 170:
+            raise RuntimeError("A bug in a scorer.")
+        return layer.values.norm(dim=-1)
+
+
+@pytest.mark.parametrize("text", [TEXT * 2, TEXT], ids=["reading", "decoding"])
+def test_a_job_that_fails_harms_no_other(model, tokenizer, text):
+    service = Service(model, tokenizer, FailsLater(), hold=True)
+    for each in ("Before.", text, "After."):
+        service.submit(each, max_tokens=60)
+    before, after = (
+        alone(model, tokenizer, own, 60, policy=FailsLater(), hold=True)
+        for own in ("Before.", "After.")
+    )
+    assert service.results() == [before, 500, after]
+    assert service.metric("cache_reserved_bytes") == 0
+
+
+def test_when_a_batch_runs_out_of_memory_the_newest_gives_way(model, tokenizer, monkeypatch):
+    def decode(self, sequences, tokens, real=PagedEngine.decode):
+        if len(sequences) > 2:
+            raise torch.OutOfMemoryError
+        return real(self, sequences, tokens)
+
+    monkeypatch.setattr(PagedEngine, "decode", decode)
+    service, texts = Service(model, tokenizer), ["One.", "Two.", "Three."]
+    for text in texts:
+        service.submit(text, max_tokens=30)
+    assert service.results() == [*(alone(model, tokenizer, text, 30) for text in texts[:2]), 503]
+
+
+def test_a_finished_job_is_let_go_and_the_model_is_left_as_it_was(model, tokenizer):
+    service, before = Service(model, tokenizer), [set(vars(m)) for m in model.modules()]
+    for at in range(3):
+        service.submit(TEXT[at:], max_tokens=9)
+    service.results()
+    jobs, service.jobs = list(map(weakref.ref, service.jobs)), []
+    gc.collect()
+    assert [job() for job in jobs] == [None] * 3
+    assert all(
+        "forward" not in vars(m).keys() - own
+        for m, own in zip(model.modules(), before, strict=True)
+    )
+
+
+def test_a_model_whose_rotation_changes_decodes_one_row_at_a_time(tokenizer):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    model = tiny("phi3", original_max_position_embeddings=170, rope_parameters=rope)
+    service = Service(model, tokenizer)
+    for text in (TEXT, "Short."):
+        service.submit(text, max_tokens=30, budget=60)
+    assert service.results() == [
+        alone(model, tokenizer, t, 30, budget=60) for t in (TEXT, "Short.")
+    ]
+
+
+words = st.text("ab", min_size=1, max_size=3)
+
+
+@given(st.lists(words, min_size=1), st.text("ab", min_size=1, max_size=4))
+def test_text_ends_before_its_stop_however_it_is_divided(pieces, stop):
+    stopping, sent = StopText([stop]), ""
+    for at, piece in enumerate(pieces, start=1):
+        if not stopping.stopped:
+            sent += stopping.put(piece, last=at == len(pieces))
+    assert sent == "".join(pieces).partition(stop)[0]
