@@ -18,7 +18,6 @@ class AttentionBackend:
     Logits are formed in float32, and no tokens x tokens matrix is held.
     """
 
-    name = "torch"
     capturable = False
     """Whether `decode` reads only the metadata's tensor, so that a CUDA graph can replay it."""
 
@@ -66,3 +65,18 @@ class AttentionBackend:
         Returns [rows, 1, query heads, dim], zero in padding rows.
         """
         return torch_decode.attend(query, key, value, params, metadata.caches, layer)
+
+    def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """The rotary embedding that pairs the two halves of a vector, as Llama's does.
+
+        query and key are [rows, heads, new, dim], and cos and sin are [rows or 1, new, dim].
+        """
+
+        def rotated(vectors: Tensor) -> Tensor:
+            first, second = vectors.chunk(2, dim=-1)
+            return vectors * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
+
+        return rotated(query), rotated(key)
+
+
+TORCH = AttentionBackend()

@@ -1,0 +1,107 @@
+"""Kernels that are trusted only once they have agreed with the torch backend on this machine."""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvsift.attention.backend import TORCH, AttentionBackend
+from kvsift.attention.metadata import AttentionMetadata
+from kvsift.attention.params import AttentionParams
+from kvsift.attention.torch_prefill import is_plain_causal
+from kvsift.attention.trials import Trial
+from kvsift.cache.dense import DenseKV
+from kvsift.errors import first_line
+
+
+class CheckedBackend(AttentionBackend):
+    """If one kernel fails to build or differs, all give way to torch, with one warning."""
+
+    def __init__(
+        self, name: str, load: Callable[[], AttentionBackend], capturable: bool = False
+    ) -> None:
+        self._name, self._load, self.capturable = name, load, capturable
+        self._passed: set[tuple[str, Trial]] = set()
+        self.failed = False
+
+    @cached_property
+    def _kernels(self) -> AttentionBackend:
+        return self._load()
+
+    def prefill(
+        self, queries: Tensor, kv: DenseKV, params: AttentionParams, received: Tensor | None = None
+    ) -> Tensor:
+        if received is None and is_plain_causal(queries, kv, params):
+            return TORCH.prefill(queries, kv, params)  # Its fused kernel needs no build or trial.
+        trial = _trial(queries, kv.keys[None], kv.values, params)
+        return self._run("prefill", trial, queries, kv, params, received)
+
+    def prefill_packed(
+        self, queries: Tensor, kv: DenseKV, params: AttentionParams, bounds: list[int]
+    ) -> Tensor:
+        trial = _trial(queries, kv.keys[None], kv.values, params)
+        return self._run("prefill_packed", trial, queries, kv, params, bounds)
+
+    def strongest_attention(
+        self, queries: Tensor, kv: DenseKV, params: AttentionParams
+    ) -> tuple[Tensor, Tensor]:
+        trial = _trial(queries, kv.keys[None], kv.values, params)
+        return self._run("strongest_attention", trial, queries, kv, params)
+
+    def decode(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        params: AttentionParams,
+        metadata: AttentionMetadata,
+        layer: int,
+    ) -> Tensor:
+        group, quantised = query.shape[1] // key.shape[1], metadata.format(layer).quantised
+        trial = _trial(query, key, value, params, group, quantised)
+        return self._run("decode", trial, query, key, value, params, metadata, layer)
+
+    def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        trial = _trial(query, key, key, AttentionParams(1), query.shape[1] // key.shape[1])
+        return self._run("rotate", trial, query, key, cos, sin)
+
+    def _run(self, method: str, trial: Trial, *arguments: Any) -> Any:
+        if not self.failed:
+            try:
+                if (method, trial) not in self._passed:
+                    self._check(method, trial)
+                return getattr(self._kernels, method)(*arguments)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # A compiler or a driver can raise anything.
+                self.failed, self.capturable = True, False
+                warnings.warn(
+                    f"Attending with torch, which is slower, since the {self._name} kernel for "
+                    f"{method} failed: {first_line(error)}",
+                    stacklevel=2,
+                )
+        return getattr(TORCH, method)(*arguments)
+
+    def _check(self, method: str, trial: Trial) -> None:
+        run = getattr(trial, method)
+        with torch.autocast(trial.device.type, enabled=False):
+            if not trial.agree(run(self._kernels), run(TORCH)):
+                raise ArithmeticError("its result differs from torch's")
+        self._passed.add((method, trial))
+
+
+def _trial(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    params: AttentionParams,
+    group: int | None = None,
+    quantised: bool = False,
+) -> Trial:
+    """key is [rows, heads, tokens, dim]. With no `group`, query is [heads, group, new, dim]."""
+    sizes = key.shape[1], group or query.shape[1], key.shape[-1], value.shape[-1]
+    options = params.window, params.softcap, params.sinks is not None, quantised
+    return Trial(query.device, query.dtype, *sizes, *options)

@@ -1,0 +1,58 @@
+"""What the Triton kernels share. Logits are float32, in units of log 2, so that exp2 serves."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+NO_LOGIT = tl.constexpr(-1e30)  # Finite, so that a wholly masked tile gives no NaN.
+
+
+def padded(size: int) -> int:
+    """The next size that `tl.dot` accepts."""
+    return max(16, triton.next_power_of_2(size))
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **kw: Any) -> None:
+    """On the device of `first`, which under `device_map` may not be the current one."""
+    with torch.cuda.device_of(first):
+        kernel[grid](first, *args, **kw)
+
+
+@triton.jit
+def load_rows(starts, present, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    """[rows] pointers -> [rows, WIDTH], zero past DIM and in rows that are not `present`."""
+    dims = tl.arange(0, WIDTH)[None, :]
+    return tl.load(starts[:, None] + dims, mask=present[:, None] & (dims < DIM), other=0)
+
+
+@triton.jit
+def store_rows(starts, rows, present, DIM: tl.constexpr):
+    dims = tl.arange(0, rows.shape[1])[None, :]
+    tl.store(starts[:, None] + dims, rows, mask=present[:, None] & (dims < DIM))
+
+
+@triton.jit
+def to_logits(products, scale, SOFTCAP: tl.constexpr):
+    if SOFTCAP is None:
+        return products * (scale * LOG2_E)
+    else:
+        # Triton has tanh only in a vendor's library. tanh(x) = 2 sigmoid(2x) - 1
+        return (2 * tl.sigmoid(products * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)
+
+
+@triton.jit
+def product(left, right):
+    """In float32. Triton would otherwise round float32 operands to 10 bits."""
+    return tl.dot(left, right, input_precision="ieee")
+
+
+@triton.jit
+def online_softmax(logits, values, peak, total, mixed):
+    """Add [queries, keys] logits and [keys, dim] values to each query's running softmax."""
+    new_peak = tl.maximum(peak, tl.max(logits, 1))
+    weights, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
+    return new_peak, total * decay + tl.sum(weights, 1), mixed

@@ -1,0 +1,247 @@
+"""Decode attention over unequal heads, straight from their blocks (after Flash-Decoding).
+
+Each head is divided into spans, which attend in parallel. A second kernel writes the new token and
+merges the spans by their log-sum-exp. The grid depends only on the batch size, and lengths are read
+from the block tables, so one CUDA graph serves every step.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvsift.attention.kernels.common import (
+    LOG2_E,
+    NO_LOGIT,
+    launch,
+    load_rows,
+    online_softmax,
+    padded,
+    product,
+    store_rows,
+    to_logits,
+)
+from kvsift.attention.params import AttentionParams
+from kvsift.cache import block_pool, block_table, codec
+from kvsift.cache.slots import SlotFormat
+
+BLOCK_SIZE = tl.constexpr(block_pool.BLOCK_SIZE)
+ADDRESSES_PER_BLOCK = tl.constexpr(block_pool.ADDRESSES_PER_BLOCK)
+HEADER_SIZE = tl.constexpr(block_table.HEADER_SIZE)
+STEPS_PER_OCTAVE = tl.constexpr(codec.STEPS_PER_OCTAVE)
+OCTAVE_OFFSET = tl.constexpr(codec.OCTAVE_OFFSET)
+LARGEST_CODE = tl.constexpr(codec.LARGEST_CODE)
+
+_STORED = {
+    torch.float32: tl.float32,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.int8: tl.int8,
+}
+_TILE_BYTES = 2**15
+# The longest head can hold ten times the mean, so even a large batch divides its heads.
+_FEWEST_SPANS, _MOST_SPANS, _PROGRAMS = 8, 32, 2048
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    params: AttentionParams,
+    positions: Tensor,
+    tables: Tensor,
+    format: SlotFormat,
+) -> Tensor:
+    """As `AttentionBackend.decode`. positions and tables are [rows], from the metadata."""
+    rows, heads = key.shape[:2]
+    group = query.shape[1] // heads
+    query, key, value = (part[:, :, 0].contiguous() for part in (query, key, value))
+    spans = min(_MOST_SPANS, max(_FEWEST_SPANS, triton.next_power_of_2(_PROGRAMS // rows // heads)))
+    parts = query.new_empty(rows, heads, group, spans, format.value_dim, dtype=torch.float32)
+    lses = parts.new_empty(parts.shape[:-1])
+    output = query.new_empty(rows, 1, heads * group, format.value_dim)
+    widths = padded(format.key_dim), padded(format.value_dim)
+    arguments = positions, tables, parts, lses, params.scale
+    constants = {
+        "KEY_DIM": format.key_dim,
+        "VALUE_DIM": format.value_dim,
+        "KEY_WIDTH": widths[0],
+        "VALUE_WIDTH": widths[1],
+        "GROUP": group,
+        "SPANS": spans,
+        "STORED": _STORED[format.dtype],
+        "SOFTCAP": params.softcap,
+    }
+    launch(
+        _attend_to_spans,
+        (spans, heads, rows),
+        query,
+        *arguments,
+        WINDOW=params.window,
+        MEMBERS=padded(group),
+        TILE=min(64, padded(_TILE_BYTES // (2 * max(widths) * query.itemsize))),
+        num_stages=2,
+        **constants,
+    )
+    more = key, value, params.sinks, output
+    launch(_append_and_merge, (group, heads, rows), query, *arguments, *more, **constants)
+    return output
+
+
+@triton.jit
+def _head_of(table, head, position):
+    """The head's block addresses, its first used slot, and the new token's slot."""
+    header = table.to(tl.pointer_type(tl.int64)) + head * HEADER_SIZE
+    first, new = tl.load(header + 1), position + tl.load(header + 2)
+    return header + tl.load(header), first.to(tl.int32), new.to(tl.int32)
+
+
+@triton.jit
+def _slots_of(blocks, slots, part, DTYPE: tl.constexpr, WIDTH: tl.constexpr):
+    """Pointers to these slots' keys, values, positions or scales: part 0, 1, 2 or 3."""
+    addresses = tl.load(blocks + slots // BLOCK_SIZE * ADDRESSES_PER_BLOCK + part)
+    # Without the hint, the compiler cannot tell that 16-byte loads are aligned.
+    starts = tl.multiple_of(addresses.to(tl.pointer_type(DTYPE)), 16)
+    return starts + slots % BLOCK_SIZE * WIDTH
+
+
+@triton.jit
+def _scale_of(exponents):
+    return tl.exp2(exponents.to(tl.float32) / STEPS_PER_OCTAVE - OCTAVE_OFFSET)
+
+
+@triton.jit
+def _read(blocks, slots, used, part, STORED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    vectors = load_rows(_slots_of(blocks, slots, part, STORED, DIM), used, DIM, WIDTH)
+    if STORED == tl.int8:
+        exponents = tl.load(_slots_of(blocks, slots, 3, tl.int8, 2) + part)
+        return vectors.to(tl.float32) * _scale_of(exponents)[:, None]
+    else:
+        return vectors
+
+
+@triton.jit
+def _write(blocks, slot, vector, writes, part, STORED: tl.constexpr, DIM: tl.constexpr):
+    """Store a [1, width] vector if `writes`. Returns it as later steps will read it."""
+    if STORED == tl.int8:
+        exact = vector.to(tl.float32)
+        octaves = tl.log2(tl.maximum(tl.max(tl.abs(exact), 1), 1e-30) / LARGEST_CODE)
+        exponent = tl.clamp(tl.ceil((octaves + OCTAVE_OFFSET) * STEPS_PER_OCTAVE), -128.0, 127.0)
+        scale = _scale_of(exponent)[:, None]
+        codes = tl.clamp(tl.floor(exact / scale + 0.5), -127.0, 127.0)
+        tl.store(_slots_of(blocks, slot, 3, tl.int8, 2) + part, exponent.to(tl.int8), mask=writes)
+        store_rows(_slots_of(blocks, slot, part, STORED, DIM), codes.to(tl.int8), writes, DIM)
+        return codes * scale
+    else:
+        store_rows(_slots_of(blocks, slot, part, STORED, DIM), vector.to(STORED), writes, DIM)
+        return vector.to(STORED).to(tl.float32)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions", "tables"])
+def _attend_to_spans(
+    query,  # [rows, heads, group, key dim]
+    positions,
+    tables,
+    parts,  # [rows, heads, group, spans, value dim]
+    lses,  # [rows, heads, group, spans]
+    scale,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPANS: tl.constexpr,
+    STORED: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    span, head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    table = tl.load(tables + row)
+    if table == 0:
+        return
+    position = tl.load(positions + row)
+    blocks, first, new = _head_of(table, head, position)
+    if WINDOW is not None:  # Positions rise by at least 1 a slot.
+        first = tl.maximum(first, new - WINDOW + 1)
+    length = tl.cdiv(new - first, SPANS * TILE) * TILE
+    start = first + span * length
+    stop = tl.minimum(new, start + length)
+    # A group's query heads stand where tokens would, so its keys are read once.
+    is_member = tl.arange(0, MEMBERS) < GROUP
+    members = (row * tl.num_programs(1) + head) * GROUP + tl.arange(0, MEMBERS)
+    results = members * SPANS + span
+    peak = tl.full([MEMBERS], NO_LOGIT, tl.float32)
+    if start >= stop:
+        tl.store(lses + results, peak, mask=is_member)
+        return
+    queries = load_rows(query + members * KEY_DIM, is_member, KEY_DIM, KEY_WIDTH)
+    total, mixed = tl.zeros([MEMBERS], tl.float32), tl.zeros([MEMBERS, VALUE_WIDTH], tl.float32)
+    for at in range(start, stop, TILE):
+        slots = at + tl.arange(0, TILE)
+        used = slots < stop
+        slots = tl.minimum(slots, stop - 1)  # The table ends with the head.
+        keys = _read(blocks, slots, used, 0, STORED, KEY_DIM, KEY_WIDTH).to(queries.dtype)
+        values = _read(blocks, slots, used, 1, STORED, VALUE_DIM, VALUE_WIDTH).to(queries.dtype)
+        if WINDOW is not None:
+            used &= tl.load(_slots_of(blocks, slots, 2, tl.int32, 1)) > position - WINDOW
+        logits = to_logits(product(queries, tl.trans(keys)), scale, SOFTCAP)
+        logits = tl.where(used[None, :], logits, float("-inf"))
+        peak, total, mixed = online_softmax(logits, values, peak, total, mixed)
+    total = tl.maximum(total, 1.0)  # It is less only where every slot was out of the window.
+    store_rows(parts + results * VALUE_DIM, mixed / total[:, None], is_member, VALUE_DIM)
+    tl.store(lses + results, peak + tl.log2(total), mask=is_member)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions", "tables"])
+def _append_and_merge(
+    query,
+    positions,
+    tables,
+    parts,
+    lses,
+    scale,
+    key,  # [rows, heads, key dim]
+    value,  # [rows, heads, value dim]
+    sinks,  # [heads, group], or None
+    output,  # [rows, heads, group, value dim]
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPANS: tl.constexpr,
+    STORED: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+):
+    member, head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    lane = row * tl.num_programs(1) + head + tl.arange(0, 1)  # [1], as the helpers take rows.
+    own, always = lane * GROUP + member, lane >= 0
+    table = tl.load(tables + row)
+    mixed = tl.zeros([1, VALUE_WIDTH], tl.float32)
+    if table != 0:
+        position = tl.load(positions + row)
+        blocks, _, new = _head_of(table, head, position)
+        slot, writes = new + tl.arange(0, 1), always & (member == 0)
+        new_key = load_rows(key + lane * KEY_DIM, always, KEY_DIM, KEY_WIDTH)
+        new_key = _write(blocks, slot, new_key, writes, 0, STORED, KEY_DIM)
+        new_value = load_rows(value + lane * VALUE_DIM, always, VALUE_DIM, VALUE_WIDTH)
+        new_value = _write(blocks, slot, new_value, writes, 1, STORED, VALUE_DIM)
+        tl.store(_slots_of(blocks, slot, 2, tl.int32, 1), position.to(tl.int32), mask=writes)
+
+        own_query = load_rows(query + own * KEY_DIM, always, KEY_DIM, KEY_WIDTH).to(tl.float32)
+        logit = to_logits(tl.sum(own_query * new_key), scale, SOFTCAP)
+        results = own * SPANS + tl.arange(0, SPANS)
+        own_lses = tl.load(lses + results)
+        own_parts = load_rows(
+            parts + results * VALUE_DIM, own_lses != NO_LOGIT, VALUE_DIM, VALUE_WIDTH
+        )
+        peak = tl.maximum(tl.max(own_lses), logit)
+        shares, new_share = tl.exp2(own_lses - peak), tl.exp2(logit - peak)
+        total = tl.sum(shares) + new_share
+        if sinks is not None:
+            sink = tl.load(sinks + head * GROUP + member).to(tl.float32)
+            total += tl.exp2(sink * LOG2_E - peak)
+        mixed = (tl.sum(own_parts * shares[:, None], 0)[None, :] + new_value * new_share) / total
+    store_rows(output + own * VALUE_DIM, mixed.to(output.dtype.element_ty), always, VALUE_DIM)

@@ -1,0 +1,48 @@
+"""Attention by Triton kernels, for NVIDIA GPUs from Ampere on."""
+
+from torch import Tensor
+
+from kvsift.attention.backend import AttentionBackend
+from kvsift.attention.kernels import decode, rope
+from kvsift.attention.kernels.prefill import Flash
+from kvsift.attention.metadata import AttentionMetadata
+from kvsift.attention.params import AttentionParams
+from kvsift.cache.dense import DenseKV
+
+
+class TritonBackend(AttentionBackend):
+    capturable = True
+
+    def prefill(
+        self, queries: Tensor, kv: DenseKV, params: AttentionParams, received: Tensor | None = None
+    ) -> Tensor:
+        flash = Flash(queries, kv, params)
+        output = flash.output()
+        if received is not None:
+            flash.add_received(received)
+        return output
+
+    def prefill_packed(
+        self, queries: Tensor, kv: DenseKV, params: AttentionParams, bounds: list[int]
+    ) -> Tensor:
+        return Flash(queries, kv, params, bounds).output()
+
+    def strongest_attention(
+        self, queries: Tensor, kv: DenseKV, params: AttentionParams
+    ) -> tuple[Tensor, Tensor]:
+        return Flash(queries, kv, params).strongest()
+
+    def decode(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        params: AttentionParams,
+        metadata: AttentionMetadata,
+        layer: int,
+    ) -> Tensor:
+        inputs, format = metadata.inputs_on(query.device), metadata.format(layer)
+        return decode.attend(query, key, value, params, inputs[0], inputs[1 + layer], format)
+
+    def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        return rope.rotate(query, key, cos, sin)
