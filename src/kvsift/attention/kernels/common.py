@@ -18,7 +18,7 @@ def padded(size: int) -> int:
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **kw: Any) -> None:
     """On the device of `first`, which under `device_map` may not be the current one."""
     with torch.cuda.device_of(first):
-        kernel[grid](first, *args, **kw)
+        kernel[grid](first, *args, **({"enable_fp_fusion": True} | kw))
 
 
 @triton.jit

@@ -223,7 +223,7 @@ def _append_and_merge(
     if table != 0:
         position = tl.load(positions + row)
         blocks, _, new = _head_of(table, head, position)
-        slot, writes = new + tl.arange(0, 1), always & (member == 0)
+        slot, writes = new + tl.arange(0, 1), own % GROUP == 0
         new_key = load_rows(key + lane * KEY_DIM, always, KEY_DIM, KEY_WIDTH)
         new_key = _write(blocks, slot, new_key, writes, 0, STORED, KEY_DIM)
         new_value = load_rows(value + lane * VALUE_DIM, always, VALUE_DIM, VALUE_WIDTH)

@@ -18,7 +18,7 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     results = torch.empty_like(query), torch.empty_like(key)
     sizes = query_heads, key.shape[2], dim, triton.next_power_of_2(dim), _HEADS
     grid = rows * new, triton.cdiv(query_heads, _HEADS)
-    launch(_rotate, grid, query, key, cos, sin, *results, *sizes)
+    launch(_rotate, grid, query, key, cos, sin, *results, *sizes, enable_fp_fusion=False)
     return results[0].transpose(1, 2), results[1].transpose(1, 2)
 
 
