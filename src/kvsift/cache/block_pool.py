@@ -59,8 +59,8 @@ class Blocks:
         pool.retain(ids)
         self.ids = ids
 
-    def __del__(self) -> None:
-        if self.ids.size and not sys.is_finalizing():
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.ids.size and not exiting():  # At exit, this module's globals may be gone.
             self.pool.release(self.ids)
 
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvsift.attention.select import backend_for
+from kvsift.attention.backend import AttentionBackend
 from kvsift.cache.ranges import Ints
 from kvsift.cache.transfer import staged, to_device
 from kvsift.engine.host_waits import HostWaits
@@ -91,12 +91,20 @@ class Graphs:
         return Recorder(self._device)
 
     def capture(
-        self, key: object, eager: Forward, forward: Forward, tokens: Tensor, inputs: Ints
+        self,
+        key: object,
+        backend: AttentionBackend,
+        eager: Forward,
+        forward: Forward,
+        tokens: Tensor,
+        inputs: Ints,
     ) -> None:
         """Add `forward` to `steps`, if it can be captured. `eager` is the same, uncompiled."""
         buffers = F.pad(tokens, (0, inputs.shape[1] - len(tokens))), to_device(inputs, self._device)
-        forward(*buffers)  # Compiles the layers, and builds and checks the kernels.
-        if self._device.type == "cuda" and not backend_for(self._device).capturable:
+        # These compile the layers, and build and check every kernel that either will use.
+        forward(*buffers)
+        eager(*buffers)
+        if not backend.capturable:
             return
         if not self._checked:
             # A failed capture can leave torch's allocator and generators in a bad state.

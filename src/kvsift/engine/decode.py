@@ -87,7 +87,8 @@ class Decoder:
         self, prepared: Prepared, sequences: list[PagedSequence], tokens: Tensor, bucket: int
     ) -> Tensor | None:
         runner, caches = self._runner, [own.kv for own in sequences]
-        if not (self._options.cuda_graphs and backend_for(runner.device, self.compiled).capturable):
+        backend = backend_for(runner.device, self.compiled)
+        if not (self._options.cuda_graphs and backend.capturable):
             return None
         if "graphs" not in prepared.derived:
             prepared.derived["graphs"] = cuda_graph.Graphs(runner.model, runner.device)
@@ -100,7 +101,9 @@ class Decoder:
             forward = partial(self._forward, prepared, caches)
             layers = self._compiled_layers(prepared) if self.compiled else None
             with self._timed(always=True):
-                graphs.capture(key, forward, partial(forward, layers=layers), tokens, inputs)
+                graphs.capture(
+                    key, backend, forward, partial(forward, layers=layers), tokens, inputs
+                )
         return graphs.steps[key](tokens, inputs) if key in graphs.steps else None
 
     def _with_compiled_layers(

@@ -18,7 +18,8 @@ from kvsift.models.attention_hook import (
     attention_setting,
     handled_by,
 )
-from kvsift.models.fused_modules import fused_modules
+from kvsift.models.fused_norms import fused_norms
+from kvsift.models.fused_rope import fused_ropes
 from kvsift.models.patches import Patches
 from kvsift.models.running import aside, input_device, running
 from kvsift.models.state import ModelState
@@ -37,7 +38,8 @@ class Prepared:
     def __init__(self, model: nn.Module) -> None:
         self.state = ModelState(model)
         self.attention = attention_setting(model, NAME)
-        fused, on_cpu = list(fused_modules(model)), input_device(model).type == "cpu"
+        on_cpu = input_device(model).type == "cpu"
+        fused = [*fused_norms(model), *([] if on_cpu else fused_ropes(model))]
         self.prefill = Patches([*tuning.for_prefill(model), *([] if on_cpu else fused)])
         threaded = list(tuning.threaded_linears(model)) if tuning.blas_is_serial() else []
         self.decode = Patches([*threaded, *fused])

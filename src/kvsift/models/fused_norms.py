@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from kvsift.models.patches import Patch
 
 
-def fused_modules(model: nn.Module) -> Iterator[Patch]:
+def fused_norms(model: nn.Module) -> Iterator[Patch]:
     agrees: dict[tuple[type, float, int], bool] = {}
     for module in model.modules():
         epsilon = getattr(module, "variance_epsilon", None)
