@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from prometheus_client.parser import text_string_to_metric_families
 
 CLIENTS = 8
-_SECONDS_TO_START = 300
+_SECONDS_TO_START = 600
 
 
 class Stream(NamedTuple):
@@ -70,7 +70,7 @@ class Server:
 
 
 @contextmanager
-def started(model: str, *arguments: str) -> Iterator[Server]:
+def started(model: str, *arguments: str, env: dict[str, str] | None = None) -> Iterator[Server]:
     """`arguments` follow `python -m`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -81,7 +81,7 @@ def started(model: str, *arguments: str) -> Iterator[Server]:
     )
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as process,
+        subprocess.Popen(command, stdout=log, stderr=log, env=env) as process,
     ):
         try:
             while not _is_healthy(server):

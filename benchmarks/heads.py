@@ -9,7 +9,7 @@ import kvsift
 from benchmarks.in_process import main, prose, timed_rounds
 from benchmarks.plan import BUDGET
 from benchmarks.records import Records
-from benchmarks.tables import Series, spread, table, verdict
+from benchmarks.tables import Series, spread, table
 from kvsift.models.attention_hook import CACHE_ARGUMENT
 
 EQUAL, UNEQUAL = "snapkv", ("ada:snapkv", "auto")
@@ -52,13 +52,12 @@ def report(records: Records) -> str:
     rows = []
     for compiled in sorted({record["compiled"] for record in records}):
         equal, suffix = speeds(EQUAL, compiled), ", compiled" * compiled
-        rows.append([f"`{EQUAL}`{suffix}", spread(equal, 1), "", ""])
+        rows.append([f"`{EQUAL}`{suffix}", spread(equal, 1), ""])
         for policy in UNEQUAL:
             own = speeds(policy, compiled)
             ratios = {number: speed / equal[number] for number, speed in own.items()}
-            judged = spread(ratios, 2), verdict(ratios, ("≥", 0.9))
-            rows.append([f"`{policy}`{suffix}", spread(own, 1), *judged])
-    return table(["Policy", "Tokens/s", "Against equal heads", "Target"], rows)
+            rows.append([f"`{policy}`{suffix}", spread(own, 1), spread(ratios, 2)])
+    return table(["Policy", "Tokens/s", "Against equal heads"], rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Stock transformers and kvpress, at their best: a bare decode loop, and then the same compiled."""
+"""Stock transformers and kvpress at their best: in a bare decode loop, and kvpress compiled too."""
 
 import contextlib
 import inspect
@@ -25,7 +25,7 @@ def _snapkv(model: Any, tokens: int) -> Any:
     return SnapKVPress(compression_ratio=ratio, window_size=32, kernel_size=7)(model)
 
 
-def _prefill(model: Any, ids: Tensor, press: bool) -> tuple[Any, Tensor]:
+def prefill(model: Any, ids: Tensor, press: bool) -> tuple[Any, Tensor]:
     cache = DynamicCache()
     with _snapkv(model, ids.shape[1]) if press else contextlib.nullcontext():
         logits = model(ids, logits_to_keep=1, **{_cache_argument(model): cache}).logits
@@ -55,26 +55,21 @@ def _stepper(model: Any, forward: Any, cache: Any, seen: int, held: int) -> Any:
     return step
 
 
-def measure(model: Any, ids: Tensor, press: bool, compile: bool) -> dict[str, Any]:
+def measure(model: Any, ids: Tensor, press: bool) -> dict[str, Any]:
     batch, seen = ids.shape
     held = BUDGET if press else seen
-    cache, logits = _prefill(model, ids[:, : BUDGET + 8], press)  # Pays the costs of first use.
+    cache, logits = prefill(model, ids[:, : BUDGET + 8], press)  # Pays the costs of first use.
     _stepper(model, model, cache, BUDGET + 8, cache.get_seq_length())(ids[:, :1], 0)
     del cache
 
     memory, clock = PeakMemory(model.device), TokenClock(model.device, batch, NEW_TOKENS)
-    cache, logits = _prefill(model, ids, press)
+    cache, logits = prefill(model, ids, press)
     _decode(_stepper(model, model, cache, seen, held), logits, clock, NEW_TOKENS)
     figures: dict[str, Any] = clock.figures() | {"peak_mib": memory.mib()}
-    if not compile:
-        return figures
-    try:
-        return figures | _compiled(model, cache, logits, seen, held)
-    except (torch._dynamo.exc.TorchDynamoException, torch.OutOfMemoryError) as error:
-        return figures | {"compiled_failure": type(error).__name__}
+    return figures | compiled(model, cache, logits, seen, held) if press else figures
 
 
-def _compiled(model: Any, cache: Any, logits: Tensor, seen: int, held: int) -> dict[str, float]:
+def compiled(model: Any, cache: Any, logits: Tensor, seen: int, held: int) -> dict[str, float]:
     """kvpress cannot press a static cache, so what it kept is moved into one."""
     warm_steps = 3
     static = StaticCache(config=model.config, max_cache_len=held + warm_steps + NEW_TOKENS)

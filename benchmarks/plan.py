@@ -1,47 +1,45 @@
-"""What is measured. Imports nothing heavy, and runs in kvpress's environment too."""
+"""What is measured on a CPU. Imports nothing heavy, and runs in kvpress's environment too."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 BUDGET = 512
 NEW_TOKENS = 65  # The first, and 64 timed steps.
-RANDOM_8B = "random-8b"
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Each contender is a fresh process. The peers also decode compiled, from the same prefill.
-CONTENDERS = ("stock", "kvsift", "kvpress", "kvsift-compiled", "kvsift-h2o")
+PEERS = ("stock", "kvpress")
+SETTINGS: dict[str, dict[str, Any]] = {
+    "auto": {},
+    "auto-compiled": {"compile": True},
+    "auto-chunked": {"chunk": 768},
+    "auto-renumbered": {"renumber": True},
+    "h2o": {"policy": "h2o"},
+}
+"""The arguments of `sift`."""
+BASELINE = "baseline-"
+"""Before a setting's name: as run by the revision that `--baseline` names."""
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
+    contender: str
     tokens: int
-    batch: int
+
+
+class Suite(NamedTuple):
+    cases: list[Case]
     rounds: int
 
-    @property
-    def contenders(self) -> tuple[str, ...]:
-        # H2O differs only in its prefill, and a batch is prefilled a row at a time.
-        return CONTENDERS if self.batch == 1 else CONTENDERS[:-1]
+
+def _side_by_side(tokens: int) -> list[Case]:
+    # Those that are compared most closely are neighbours.
+    names = "stock", "h2o", "auto-compiled", "kvpress", "auto", f"{BASELINE}auto"
+    return [Case(name, tokens) for name in (*names, f"{BASELINE}auto-chunked", "auto-chunked")]
 
 
-@dataclass(frozen=True)
-class Suite:
-    model: str
-    device: str
-    dtype: str
-    cases: tuple[Case, ...]
-    """The first is the one that the targets are for."""
-    memory_cap_gb: int | None = None
-
-
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUITES = {
-    "cpu": Suite(
-        SMALL,
-        "cpu",
-        "float32",
-        (Case(8000, 1, 5), Case(2000, 1, 3), Case(2000, 4, 3), Case(8000, 4, 3)),
-    ),
-    "gpu": Suite(RANDOM_8B, "cuda", "bfloat16", (Case(60_000, 1, 3),), memory_cap_gb=24),
-    "quick": Suite(SMALL, "cpu", "float32", (Case(1000, 1, 1),)),
+    "cpu": Suite(_side_by_side(8000), rounds=3),
+    "quick": Suite(_side_by_side(1000), rounds=1),
+    "long": Suite([Case("auto-renumbered", tokens) for tokens in (8000, 80_000)], rounds=1),
 }
 
 
@@ -50,10 +48,6 @@ class Job:
     """One process's work."""
 
     contender: str
-    model: str
-    device: str
-    dtype: str
     tokens: int
-    batch: int
     round: int
-    memory_cap_gb: int | None
+    model: str = SMALL

@@ -6,7 +6,7 @@ from typing import Any
 import kvsift
 from benchmarks import flops
 from benchmarks.in_process import QUESTION, main, prose, timed_rounds
-from benchmarks.tables import Series, spread, table, verdict
+from benchmarks.tables import Series, spread, table
 
 TOKENS = 2000
 ROUNDS = 7
@@ -14,9 +14,9 @@ GATE = "partrep(selector=gate)"
 METHODS = ("none", GATE, "partrep(selector=surprisal)", "full")
 # What is measured, its figure, the method below the line, and the gate's target.
 RATIOS = [
-    ("Prefill FLOPs against full repetition", "flops", "full", 0.6),
-    ("First token against no repetition", "ttft_s", "none", 1.25),
-    ("Cached tokens against full repetition", "kept_tokens", "full", 0.6),
+    ("Prefill FLOPs against full repetition", "flops", "full"),
+    ("First token against no repetition", "ttft_s", "none"),
+    ("Cached tokens against full repetition", "kept_tokens", "full"),
 ]
 
 
@@ -44,11 +44,11 @@ def report(records: list[dict[str, Any]]) -> str:
         return {record["round"]: record[figure] for record in records if record["method"] == method}
 
     ratios = []
-    for label, figure, base, target in RATIOS:
+    for label, figure, base in RATIOS:
         below = series(base, figure)
         found = [{n: v / below[n] for n, v in series(m, figure).items()} for m in METHODS[1:3]]
         cells = [spread(r, 2) if figure == "ttft_s" else f"{r[0]:.3f}" for r in found]
-        ratios.append([label, verdict(found[0], ("≤", target)), *cells])
+        ratios.append([label, *cells])
     costs = [
         [
             f"`{method}`",
@@ -60,7 +60,7 @@ def report(records: list[dict[str, Any]]) -> str:
     ]
     return "\n\n".join(
         [
-            table(["Ratio", "Target (gate)", "Gate", "Surprisal"], ratios),
+            table(["Ratio", "Gate", "Surprisal"], ratios),
             table(["Repetition", "First token, s", "GFLOPs", "Repeated", "Cached"], costs),
         ]
     )

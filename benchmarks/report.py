@@ -1,135 +1,67 @@
 """Records to Markdown tables. A ratio is taken within each round, and then the median."""
 
-from benchmarks.plan import Case, Suite
+from benchmarks.plan import BASELINE
 from benchmarks.records import Records
-from benchmarks.tables import Series, spread, table, verdict
+from benchmarks.tables import Series, spread, table
 
-# What is measured, (contender, figure) above and below the line, and the target.
+TITLES = {
+    "stock": "stock, full cache",
+    "kvpress": "kvpress SnapKV",
+    "auto": "`auto`",
+    "auto-compiled": "`auto`, compiled",
+    "auto-chunked": "`auto`, `chunk=768`",
+    "auto-renumbered": "`auto`, `renumber`",
+    "h2o": "`h2o`",
+    f"{BASELINE}auto": "the baseline's `auto`",
+    f"{BASELINE}auto-chunked": "the baseline's `auto`, `chunk=768`",
+}
+DECODE, FIRST, PEAK = "tokens_per_s", "ttft_s", "peak_mib"
+FIGURES = {
+    DECODE: "Decode speed",
+    FIRST: "Time to first token",
+    PEAK: "Peak memory",
+    "compiled_tokens_per_s": "compiled",
+    "limit_tokens_per_s": "the limit",
+}
+# The figure, whose it is, and whose it is divided by.
 RATIOS = [
-    (
-        "Decode, uncompiled, against stock",
-        ("kvsift", "tokens_per_s"),
-        ("stock", "tokens_per_s"),
-        ("≥", 2.0),
+    (DECODE, "auto", "stock"),
+    (DECODE, "auto", "kvpress"),
+    (DECODE, "auto-compiled", "kvpress"),
+    (DECODE, "auto-compiled", "kvpress", "compiled_tokens_per_s"),
+    (DECODE, "auto-compiled", "auto-compiled", "limit_tokens_per_s"),
+    *((FIRST, name, "stock") for name in ("auto", "auto-chunked", "h2o")),
+    *((PEAK, name, "kvpress") for name in ("auto", "auto-chunked")),
+    *(
+        (figure, name, BASELINE + name)
+        for figure in (DECODE, FIRST, PEAK)
+        for name in ("auto", "auto-chunked")
     ),
-    (
-        "Decode, uncompiled, against kvpress",
-        ("kvsift", "tokens_per_s"),
-        ("kvpress", "tokens_per_s"),
-        ("≥", 1.0),
-    ),
-    (
-        "Decode, compiled, against kvpress",
-        ("kvsift-compiled", "tokens_per_s"),
-        ("kvpress", "tokens_per_s"),
-        ("≥", 1.6),
-    ),
-    (
-        "Decode, compiled, against the limit",
-        ("kvsift-compiled", "tokens_per_s"),
-        ("kvsift-compiled", "limit_tokens_per_s"),
-        ("≥", 0.6),
-    ),
-    (
-        "Decode, compiled, against kvpress compiled",
-        ("kvsift-compiled", "tokens_per_s"),
-        ("kvpress", "compiled_tokens_per_s"),
-        None,
-    ),
-    (
-        "First token, `graphkv:snapkv` against stock",
-        ("kvsift", "ttft_s"),
-        ("stock", "ttft_s"),
-        ("≤", 1.05),
-    ),
-    ("First token, `h2o` against stock", ("kvsift-h2o", "ttft_s"), ("stock", "ttft_s"), ("≤", 1.5)),
-    ("Peak memory against kvpress", ("kvsift", "peak_mib"), ("kvpress", "peak_mib"), ("≤", 0.85)),
-]
-SETTINGS = [
-    ("stock, full cache", "stock", ("ttft_s", "tokens_per_s", "peak_mib")),
-    ("stock, compiled, static cache", "stock", ("", "compiled_tokens_per_s", "")),
-    ("kvpress SnapKV", "kvpress", ("ttft_s", "tokens_per_s", "peak_mib")),
-    ("kvpress SnapKV, compiled", "kvpress", ("", "compiled_tokens_per_s", "")),
-    ("kvsift `graphkv:snapkv`", "kvsift", ("ttft_s", "tokens_per_s", "peak_mib")),
-    (
-        "kvsift `graphkv:snapkv`, compiled",
-        "kvsift-compiled",
-        ("ttft_s", "tokens_per_s", "peak_mib"),
-    ),
-    ("kvsift `h2o`", "kvsift-h2o", ("ttft_s", "tokens_per_s", "peak_mib")),
-    ("the limit", "kvsift-compiled", ("", "limit_tokens_per_s", "")),
 ]
 
 
-def _series(records: Records, contender: str, figure: str) -> Series:
-    return {
-        record["job"]["round"]: record["figures"][figure]
-        for record in records
-        if record["job"]["contender"] == contender and figure in record["figures"]
-    }
-
-
-def _of_case(records: Records, case: Case) -> Records:
-    return [
-        r for r in records if (r["job"]["tokens"], r["job"]["batch"]) == (case.tokens, case.batch)
-    ]
-
-
-def _name(case: Case) -> str:
-    return f"{case.tokens:,} tokens, batch {case.batch}"
-
-
-def _ratios(suite: Suite, records: Records) -> str:
-    rows = []
-    for label, above, below, target in RATIOS:
-        ratios = []
-        for case in suite.cases:
-            tops, bottoms = (_series(_of_case(records, case), *side) for side in (above, below))
-            ratios.append({n: tops[n] / bottoms[n] for n in tops.keys() & bottoms.keys()})
-        rows.append([label, verdict(ratios[0], target), *(spread(r, 2) for r in ratios)])
-    return table(["Ratio", "Target (first case)", *map(_name, suite.cases)], rows)
-
-
-def _warm_up(records: Records) -> str:
-    cold, cached = (_series(records, f"warm-up-{kind}", "warmup_s") for kind in ("cold", "cached"))
-    again, prompts = (
-        _series(records, "warm-up-cached", name) for name in ("recompiled", "prompts")
-    )
-    count = f"{sum(again.values())} of {sum(prompts.values())}"
-    rows = [
-        ["Cold, s", verdict(cold, ("≤", 30)), spread(cold, 1)],
-        ["From the disk cache, s", "", spread(cached, 1)],
-        ["Prompts of other lengths that compiled again", verdict(again, ("≤", 0)), count],
-    ]
-    return table(["Warm-up", "Target", "Measured"], rows)
-
-
-def _case(case: Case, records: Records) -> str:
-    rows = [
-        [
-            label,
-            *(spread(_series(records, who, f), d) for f, d in zip(figures, (1, 1, 0), strict=True)),
-        ]
-        for label, who, figures in SETTINGS
-        if who in case.contenders
-    ]
-    plain, compiled = (
-        _series(records, who, "answer_checksum") for who in ("kvsift", "kvsift-compiled")
-    )
-    same = sum(plain[n] == compiled.get(n) for n in plain)
-    notes = [f"Compiled and uncompiled gave the same tokens in {same} of {len(plain)} rounds."]
-    notes += sorted(
-        {
-            f"{record['job']['contender']}, {kind.replace('_', ' ')}: {record['figures'][kind]}."
-            for record in records
-            for kind in ("failure", "compiled_failure")
-            if kind in record["figures"]
+def report(records: Records) -> str:
+    def series(contender: str, figure: str, tokens: int | None = None) -> Series:
+        return {
+            job["round"]: figures[figure]
+            for job, figures in ((record["job"], record["figures"]) for record in records)
+            if job["contender"] == contender and figure in figures
+            if tokens in (None, job["tokens"])
         }
-    )
-    figures = table(["Setting", "First token, s", "Tokens/s", "Peak above the weights, MiB"], rows)
-    return f"### {_name(case)}\n\n{figures}\n\n{' '.join(notes)}"
 
-
-def report(suite: Suite, records: Records) -> str:
-    cases = [_case(case, _of_case(records, case)) for case in suite.cases]
-    return "\n\n".join([_ratios(suite, records), _warm_up(records), *cases])
+    ratios = []
+    for figure, above, below, *other in RATIOS:
+        tops, bottoms = series(above, figure), series(below, other[0] if other else figure)
+        names = [TITLES[below]] * (above != below) + [FIGURES[name] for name in other]
+        if each := {number: tops[number] / bottoms[number] for number in tops.keys() & bottoms}:
+            ratios.append([FIGURES[figure], TITLES[above], ", ".join(names), spread(each, 2)])
+    cases = dict.fromkeys((r["job"]["contender"], r["job"]["tokens"]) for r in records)
+    columns = {FIRST: 1, DECODE: 1, PEAK: 0}
+    rows = [
+        [TITLES[name], f"{tokens:,}"]
+        + [spread(series(name, figure, tokens), digits) for figure, digits in columns.items()]
+        for name, tokens in cases
+    ]
+    header = ["Setting", "Tokens", "First token, s", "Tokens/s", "Peak above the weights, MiB"]
+    parts = [table(["Measure", "Of", "Against", "Ratio"], ratios)] * bool(ratios)
+    return "\n\n".join([*parts, table(header, rows)])

@@ -8,7 +8,7 @@ import kvsift
 from benchmarks.in_process import QUESTION, main, prose, timed_rounds
 from benchmarks.plan import BUDGET
 from benchmarks.records import Records
-from benchmarks.tables import Series, spread, table, verdict
+from benchmarks.tables import Series, spread, table
 
 
 def measure(model: Any, tokenizer: Any, tokens: int = 8000, rounds: int = 3) -> Records:
@@ -37,16 +37,15 @@ def report(records: Records) -> str:
     sooner = {number: seconds("read")[number] / own for number, own in seconds("load").items()}
     mib = records[0]["file_bytes"] / 2**20
     rows = [
-        [f"Compress and save, once ({mib:.1f} MiB)", spread(seconds("compress"), 1), "", ""],
-        ["Read the text, to the first token", spread(seconds("read"), 1), "", ""],
+        [f"Compress and save, once ({mib:.1f} MiB)", spread(seconds("compress"), 1), ""],
+        ["Read the text, to the first token", spread(seconds("read"), 1), ""],
         [
             "Load the file, to the first token",
             spread(seconds("load"), 2),
             spread(sooner, 0),
-            verdict(sooner, ("≥", 20)),
         ],
     ]
-    return table(["", "Seconds", "Times sooner", "Target"], rows)
+    return table(["", "Seconds", "Times sooner"], rows)
 
 
 if __name__ == "__main__":

@@ -14,16 +14,17 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
+from benchmarks import baseline
 from benchmarks.clients import CLIENTS, Server, Stream, started
 from benchmarks.in_process import prose
-from benchmarks.plan import SMALL
+from benchmarks.plan import BUDGET, SMALL
 from benchmarks.records import ROOT, Records, load, save
-from benchmarks.tables import spread, table, verdict
+from benchmarks.tables import spread, table
 from kvsift.engine.memory_plan import Sizes
 from kvsift.engine.serving import bytes_to_answer
 from kvsift.eviction.policy import Policy
 
-PROMPT, ANSWER, BUDGET = 4000, 256, 256
+PROMPT, ANSWER = 7900, 256
 SOAK_REQUESTS, SOAK_BATCH, SOAK_PROMPT, SOAK_ANSWER = 200, 20, 400, 8
 _TEMPLATE_TOKENS = 48
 
@@ -31,7 +32,8 @@ Figures = dict[str, Any]
 
 
 class Bench:
-    def __init__(self) -> None:
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._environment = environment
         self._tokenizer = AutoTokenizer.from_pretrained(SMALL)
         self._endless: dict[str, Any] = {"logit_bias": {str(self._tokenizer.eos_token_id): -100}}
 
@@ -46,13 +48,13 @@ class Bench:
         text = prose(self._tokenizer, tokens - _TEMPLATE_TOKENS)
         return [f"Text {number}. {text}\n\nExplain this at length." for number in range(count)]
 
-    def _ours(self, policy: str, capped: bool) -> AbstractContextManager[Server]:
+    def _ours(self, policy: str, capped: bool, *more: str) -> AbstractContextManager[Server]:
         options = f"--model={SMALL}", "--device=cpu", f"--policy={policy}", f"--budget={BUDGET}"
         cap = [f"--max-cache={self.one_full_cache}B"] * capped
-        return started(SMALL, "kvsift", "serve", *options, *cap)
+        return started(SMALL, "kvsift", "serve", *options, *cap, *more, env=self._environment)
 
-    def kvsift(self, policy: str, capped: bool) -> Figures:
-        with self._ours(policy, capped) as server:
+    def kvsift(self, policy: str, capped: bool = False, compile: bool = False) -> Figures:
+        with self._ours(policy, capped, *["--compile"] * compile) as server:
             server.stream("Hello.", max_tokens=2)
             before = server.metrics()
             streams = server.streams(
@@ -113,12 +115,15 @@ def _as_clients_saw(streams: list[Stream]) -> Figures:
     }
 
 
+BASELINE = "baseline"
 RUNS: dict[str, Callable[[Bench], Figures]] = {
-    "`auto`, capped": partial(Bench.kvsift, policy="auto", capped=True),
-    "`full`, capped": partial(Bench.kvsift, policy="full", capped=True),
-    "`auto`": partial(Bench.kvsift, policy="auto", capped=False),
-    "`full`": partial(Bench.kvsift, policy="full", capped=False),
-    "`transformers serve`": Bench.transformers,
+    BASELINE: partial(Bench.kvsift, policy="auto"),
+    "compiled": partial(Bench.kvsift, policy="auto", compile=True),
+    "uncompiled": partial(Bench.kvsift, policy="auto"),
+    "full": partial(Bench.kvsift, policy="full"),
+    "capped": partial(Bench.kvsift, policy="auto", capped=True),
+    "full-capped": partial(Bench.kvsift, policy="full", capped=True),
+    "transformers": Bench.transformers,
     "document": Bench.document,
     "soak": Bench.soak,
 }
@@ -133,46 +138,40 @@ _COLUMNS = {
 
 def report(records: Records) -> str:
     found = {record["run"]: record for record in records}
-    capped, full_capped, free, full_free, theirs = loads = list(RUNS)[:5]
-    rows = [[run, *(f"{found[run].get(name, 1):.1f}" for name in _COLUMNS)] for run in loads]
-
-    def ratio(label: str, top: str, bottom: str, target: tuple[str, float] | None) -> list[str]:
-        decode, overall = (
-            found[top][n] / found[bottom][n] for n in ("decode_tokens_per_s", "tokens_per_s")
-        )
-        return [label, verdict({0: decode}, target), f"{decode:.2f}", f"{overall:.2f}"]
-
-    ratios = [
-        ratio("the full cache, both capped", capped, full_capped, ("≥", 3)),
-        ratio("the full cache, no cap", free, full_free, None),
-        ratio(theirs, free, theirs, None),
+    rows = [
+        [run, *(f"{figures.get(name, 1):.1f}" for name in _COLUMNS)]
+        for run, figures in found.items()
+        if "tokens_per_s" in figures
     ]
-    pairs, resident = found["document"]["pairs_s"], found["soak"]["resident_mib"]
-    sooner = {number: again / reused for number, (again, reused) in enumerate(pairs)}
-    return "\n\n".join(
-        [
-            table(["`auto` against", "Target", "Decode", "Overall"], ratios),
-            table(["Server", *_COLUMNS.values()], rows),
-            f"A reused document's first token comes {spread(sooner, 0)} times sooner "
-            f"({verdict(sooner, ('≥', 10))}): after {median(pair[1] for pair in pairs):.2f} s. Its "
-            f"first question took {found['document']['first_s']:.0f} s.",
+    parts = [table(["Server", *_COLUMNS.values()], rows)]
+    if document := found.get("document"):
+        sooner = {at: again / reused for at, (again, reused) in enumerate(document["pairs_s"])}
+        parts.append(
+            f"A reused document's first token comes {spread(sooner, 0)} times sooner. Its first "
+            f"question took {document['first_s']:.0f} s."
+        )
+    if soak := found.get("soak"):
+        parts.append(
             f"Resident MiB after each {SOAK_BATCH} of {SOAK_REQUESTS} requests: "
-            f"{', '.join(f'{mib:.0f}' for mib in resident)}.",
-        ]
-    )
+            f"{', '.join(f'{mib:.0f}' for mib in soak['resident_mib'])}."
+        )
+    return "\n\n".join(parts)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serve", description=__doc__)
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "serve.json")
     parser.add_argument("--report", action="store_true", help="print the tables, measure nothing")
+    parser.add_argument("--baseline", help=baseline.HELP)
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
     options = parser.parse_args()
     records = load(options.output)
-    for run, measure in RUNS.items():
-        if not (options.report or any(record["run"] == run for record in records)):
-            print(run, file=sys.stderr)
-            records.append({"run": run} | measure(Bench()))
-            save(options.output, records)
+    skipped = {record["run"] for record in records} | (set() if options.baseline else {BASELINE})
+    for run in [] if options.report else [run for run in options.only if run not in skipped]:
+        print(run, file=sys.stderr)
+        with baseline.environment_of(options.baseline if run == BASELINE else None) as environment:
+            records.append({"run": run} | RUNS[run](Bench(environment)))
+        save(options.output, records)
     print(report(records))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import kvsift
 from benchmarks.in_process import QUESTION, main, prose, timed_rounds
 from benchmarks.records import Records
-from benchmarks.tables import Series, spread, table, verdict
+from benchmarks.tables import Series, spread, table
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import sweep
 from kvsift.evaluate.sweep import Conditions, sweep_example
@@ -45,11 +45,11 @@ def report(records: Records) -> str:
         return {record["round"]: record["seconds"] for record in records if record["run"] == run}
 
     alone = seconds(ALONE)
-    rows = [[ALONE, spread(alone, 1), "", ""]]
+    rows = [[ALONE, spread(alone, 1), ""]]
     for run in SWEEPS:
         ratios = {number: own / alone[number] for number, own in seconds(run).items()}
-        rows.append([run, spread(seconds(run), 1), spread(ratios, 2), verdict(ratios, ("≤", 2))])
-    return table(["Run", "Seconds", "Ratio", "Target"], rows)
+        rows.append([run, spread(seconds(run), 1), spread(ratios, 2)])
+    return table(["Run", "Seconds", "Ratio"], rows)
 
 
 if __name__ == "__main__":

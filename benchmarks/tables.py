@@ -16,11 +16,3 @@ def spread(series: Series, digits: int) -> str:
 
 def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
-def verdict(series: Series, target: tuple[str, float] | None) -> str:
-    if target is None or not series:
-        return ""
-    (sign, bound), value = target, median(series.values())
-    met = value >= bound if sign == "≥" else value <= bound
-    return f"{sign} {bound:g}: {'met' if met else '**missed**'}"

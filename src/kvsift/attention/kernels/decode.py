@@ -113,7 +113,7 @@ def _scale_of(exponents):
 @triton.jit
 def _read(blocks, slots, used, part, STORED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
     vectors = load_rows(_slots_of(blocks, slots, part, STORED, DIM), used, DIM, WIDTH)
-    if STORED == tl.int8:
+    if tl.int8 == STORED:
         exponents = tl.load(_slots_of(blocks, slots, 3, tl.int8, 2) + part)
         return vectors.to(tl.float32) * _scale_of(exponents)[:, None]
     else:
@@ -123,7 +123,7 @@ def _read(blocks, slots, used, part, STORED: tl.constexpr, DIM: tl.constexpr, WI
 @triton.jit
 def _write(blocks, slot, vector, writes, part, STORED: tl.constexpr, DIM: tl.constexpr):
     """Store a [1, width] vector if `writes`. Returns it as later steps will read it."""
-    if STORED == tl.int8:
+    if tl.int8 == STORED:
         exact = vector.to(tl.float32)
         octaves = tl.log2(tl.maximum(tl.max(tl.abs(exact), 1), 1e-30) / LARGEST_CODE)
         exponent = tl.clamp(tl.ceil((octaves + OCTAVE_OFFSET) * STEPS_PER_OCTAVE), -128.0, 127.0)
