@@ -8,31 +8,32 @@ import pytest
 import torch
 
 from benchmarks import __main__ as runner
-from benchmarks import heads, long, meters, plan, repeat, rivals, saved, sweep, worker
+from benchmarks import heads, meters, plan, repeat, rivals, saved, sweep
+from benchmarks.gpu import __main__ as gpu
+from benchmarks.gpu.bench import Bench
 from benchmarks.report import report
 from kvsift.evaluate.example import Example
 from kvsift.models.prompts import Prompts
 from support.models import COMMON, byte_tokenizer, tiny
 from support.repeating import random_gate
 
-SUITE = plan.Suite("a model", "cpu", "float32", (plan.Case(8000, 1, 3),))
+SUITE = plan.Suite([plan.Case(name, 8000) for name in ("stock", "auto", "baseline-auto")], 3)
 linux = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 
 
-def test_ratios_are_paired_by_round_and_a_miss_is_marked():
-    speeds = {"kvsift": [10, 30, 20], "stock": [10, 10, 20], "kvpress": [5, 10, 10]}
+def test_ratios_are_paired_by_round():
+    speeds = {"auto": [10, 30, 20], "stock": [10, 10, 20], "baseline-auto": [5, 10, 10]}
     records = [
         {
             "job": dataclasses.asdict(job),
             "figures": {"tokens_per_s": speeds[job.contender][job.round]},
         }
-        for jobs in runner.rounds_of(SUITE)
+        for jobs in runner.rounds_of(SUITE, with_baseline=True)
         for job in jobs
-        if job.contender in speeds
     ]
-    page = report(SUITE, records)
-    assert "uncompiled, against stock | ≥ 2: **missed** | 1.00 (1.00 to 3.00)" in page
-    assert "uncompiled, against kvpress | ≥ 1: met | 2.00 (2.00 to 3.00)" in page
+    page = report(records)
+    assert "`auto` | stock, full cache | 1.00 (1.00 to 3.00)" in page
+    assert "`auto` | the baseline's `auto` | 2.00 (2.00 to 3.00)" in page
 
 
 def test_an_interrupted_run_repeats_only_its_unfinished_round(tmp_path, monkeypatch):
@@ -40,7 +41,7 @@ def test_an_interrupted_run_repeats_only_its_unfinished_round(tmp_path, monkeypa
 
     def run_job(job, *_):
         ran.append(job)
-        if len(ran) == 9:
+        if len(ran) == 4:
             raise KeyboardInterrupt
         return {}
 
@@ -50,8 +51,8 @@ def test_an_interrupted_run_repeats_only_its_unfinished_round(tmp_path, monkeypa
     with pytest.raises(KeyboardInterrupt):
         runner.main()
     runner.main()
-    planned = [job for jobs in runner.rounds_of(SUITE) for job in jobs]
-    assert ran == planned[:9] + planned[6:]
+    planned = [job for jobs in runner.rounds_of(SUITE, with_baseline=False) for job in jobs]
+    assert ran == planned[:4] + planned[2:]
     assert [plan.Job(**r["job"]) for r in json.loads(output.read_text())["records"]] == planned
 
 
@@ -63,12 +64,14 @@ def test_the_memory_gauge_sees_a_peak_that_has_passed():
 
 
 @linux
-def test_the_gpu_suites_random_model_runs_at_a_small_size(monkeypatch):
-    monkeypatch.setattr(worker, "LLAMA_8B", COMMON)
-    job = plan.Job("kvsift", plan.RANDOM_8B, "cpu", "bfloat16", 700, 2, 0, None)
-    first, second = worker.run(job), worker.run(job)
-    assert first["answer_checksum"] == second["answer_checksum"]
-    assert {"ttft_s", "tokens_per_s", "peak_mib"} < first.keys()
+@torch.no_grad()
+def test_the_gpu_benchmark_runs_at_a_small_size():
+    bench = Bench("cpu", COMMON | {"num_hidden_layers": 1, "max_position_embeddings": 4096}, 64)
+    parts = [part for part in gpu.PARTS if "varlen" not in part and "compiled" not in part]
+    records = [{"part": part, "figures": gpu.measure(bench, part, 60)} for part in parts]
+    assert all(record["figures"]["ratio"] > 0 for record in records)
+    assert f"| {parts[0]} | {records[0]['figures']['ratio']:.2f} |" in gpu.report(records)
+    assert gpu.measure(bench, parts[2], seconds=0.01) == {"failure": "_TimeUp"}
 
 
 def test_the_repetition_benchmark_counts_more_for_more_reading(tokenizer, own_gates):
@@ -86,17 +89,6 @@ def test_the_sweep_benchmark_has_twelve_settings_beside_the_full_cache(model):
     records = sweep.measure(model, byte_tokenizer(), tokens=300, rounds=1)
     alone, swept, _ = (record["seconds"] for record in records)
     assert f"| {swept / alone:.2f} |" in sweep.report(records)
-
-
-def test_the_long_suite_pairs_its_lengths_by_round():
-    records = [
-        {"job": dataclasses.asdict(job), "figures": {"ttft_s": job.tokens * (1 + job.round)}}
-        for jobs in long.rounds()
-        for job in jobs
-    ]
-    page = long.report(records)
-    assert "80,000 against 8,000 tokens | ≤ 11: met | 10.00 (10.00 to 10.00)" in page
-    assert "`chunk=768`, against stock | ≤ 0.65: **missed** | 1.00" in page
 
 
 def test_unequal_heads_are_timed_at_the_same_bytes(model, tokenizer):

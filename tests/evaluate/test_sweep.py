@@ -216,6 +216,7 @@ def test_only_what_does_not_fit_is_recorded_as_out_of_memory(model, tokenizer, m
     assert [o["output"] for o in found.values()] == [expected[label]["output"] for label in found]
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_cuda_from_host_memory(model, tokenizer, monkeypatch):
     def no_room(*_):

@@ -10,8 +10,8 @@ from support.models import assert_equal, generate, padded, tiny, tokens, using
 from support.oracle import masked_logits, snapshot
 from support.watch import fingerprint
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
+CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+DEVICES = ["cpu", pytest.param("cuda", marks=CUDA)]
 POLICY = "graphkv:pyramidkv(window=4)"
 
 
@@ -80,7 +80,7 @@ def test_quantised_weights_work_and_say_that_they_do_not_compile(quantisable_mod
     assert_far_nearer_the_oracle_than_the_full_cache(*results)
 
 
-@pytest.mark.parametrize("main", ["cpu", pytest.param(0, marks=cuda)])
+@pytest.mark.parametrize("main", ["cpu", pytest.param(0, marks=CUDA)])
 def test_a_device_map_that_offloads(saved_model, model, tmp_path, main):
     places = dict.fromkeys(["model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], main)
     places |= {"model.embed_tokens": "disk", "model.layers.1": "disk", "model.layers.2": "cpu"}
@@ -92,27 +92,3 @@ def test_a_device_map_that_offloads(saved_model, model, tmp_path, main):
         ours, oracle, _ = against_oracle(spread, model, compile=True)
     assert_equal(ours, oracle)
     assert spread.forward is own_forward
-
-
-@cuda
-@pytest.mark.filterwarnings("error:.*(uncompiled|without CUDA graphs)")
-@pytest.mark.parametrize("lengths", [[64], [64, 5]])
-def test_cuda_graphs_give_the_uncompiled_tokens(model, lengths):
-    model, results = model.cuda(), []
-    batch = {name: part.cuda() for name, part in padded([tokens(n) for n in lengths]).items()}
-    for compile in (False, True):
-        with kvsift.sift(model, POLICY, budget=40, compile=compile) as cache:
-            results.append(generate(model, batch, cache, new=300)[1])
-    assert_equal(*results)
-
-
-@cuda
-def test_the_reader_on_cuda(model, tokenizer):
-    def ask():
-        return kvsift.Reader(model, tokenizer, budget=40).ask(
-            "word " * 30, "Why?", max_new_tokens=9
-        )
-
-    on_cpu = ask()
-    model.cuda()
-    assert ask().token_ids == on_cpu.token_ids

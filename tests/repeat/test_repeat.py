@@ -299,6 +299,7 @@ def test_a_failure_between_the_two_readings_leaves_no_trace(model, tokenizer, mo
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("selector", SELECTORS)
 def test_cuda_repeats_what_the_cpu_does(model, tokenizer, selector, own_gates):

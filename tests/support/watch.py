@@ -15,7 +15,7 @@ class Operations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.names = set()
+        self.names, self.dtypes = set(), set()
         self.largest = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
@@ -23,6 +23,7 @@ class Operations(TorchDispatchMode):
         self.names.add(operator.__name__.split(".")[0])
         for leaf in tree_leaves(result):
             if isinstance(leaf, torch.Tensor):
+                self.dtypes.add(leaf.dtype)
                 self.largest = max(self.largest, leaf.untyped_storage().nbytes())
         return result
 

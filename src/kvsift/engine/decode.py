@@ -50,7 +50,9 @@ class Decoder:
 
     @property
     def needs_warm_up(self) -> bool:
-        return self.compiled or (self._options.cuda_graphs and self._runner.device.type == "cuda")
+        return self.compiled or (
+            self._options.cuda_graphs and cuda_graph.can_record(self._runner.device)
+        )
 
     def warm_up(self, sequence: PagedSequence, rows: int) -> None:
         """The largest first, so that later graphs fit in the memory of earlier ones."""

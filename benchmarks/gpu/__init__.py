@@ -1,0 +1,1 @@
+"""The GPU benchmark. It needs no network, since its model is random."""

@@ -1,0 +1,131 @@
+"""What would stall a GPU is counted, and must not grow with the layers, rows or steps."""
+
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kvsift.cache.slots import KVSlots
+from kvsift.engine.engine import PrefillJob
+from kvsift.engine.host_waits import HostWaits
+from kvsift.engine.paged_engine import PagedEngine
+from kvsift.engine.prompt import Prompt
+from kvsift.engine.request import Request
+from kvsift.engine.sampling_params import SamplingParams
+from kvsift.engine.scheduler import Scheduler
+from kvsift.eviction import ranking
+from kvsift.eviction.mode import Mode
+from kvsift.eviction.policy import Policy
+from kvsift.models.runner import ModelRunner
+from support.models import assert_equal, tiny, tokens
+from support.watch import Operations
+
+SLOT_BYTES = 2 * 8 * 4 + 4  # A key, a value and a position.
+HEADS = 3 * 2
+
+
+class Reads(TorchFunctionMode):
+    """The waits that reach no operator on a CPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in ("tolist", "numpy", "cpu")
+        return function(*args, **(kwargs or {}))
+
+
+def costs_of(work):
+    costs, write, forward = Counter(), KVSlots.write, ModelRunner.forward
+
+    def counted_write(self, indices, source):
+        costs["bytes written"] += sum(part.nbytes for part in source.tensors)
+        write(self, indices, source)
+
+    def counted_forward(*args, **kwargs):
+        costs["forward calls"] += 1
+        return forward(*args, **kwargs)
+
+    with (
+        mock.patch.object(KVSlots, "write", counted_write),
+        mock.patch.object(ModelRunner, "forward", counted_forward),
+        mock.patch.object(ranking, "_top_on_cpu", ranking.top_by_ranks),
+        HostWaits() as waits,
+        Reads() as reads,
+    ):
+        work()
+    costs["host waits"] = len(waits.operators) + reads.count
+    return costs
+
+
+def scheduler_of(policy="auto", layers=3, budget=48, **mode):
+    model = tiny("llama", num_hidden_layers=layers)
+    return Scheduler(PagedEngine(model, Policy.of(policy, budget, Mode(**mode))))
+
+
+def requests_of(rows, length=100, new=500, **sampling):
+    params = SamplingParams(max_new_tokens=new, **sampling)
+    jobs = (PrefillJob(Prompt(tokens(length, row)[0].tolist())) for row in range(rows))
+    return [Request(job, params) for job in jobs]
+
+
+def steps(scheduler, count):
+    return costs_of(lambda: [scheduler.decode() for _ in range(count)])
+
+
+@pytest.mark.parametrize(
+    "policy",
+    ["auto", "snapkv", "pyramidkv", "h2o", "ada:snapkv", "graphkv:snapkv", "expected-attention"],
+)
+@pytest.mark.parametrize(("layers", "rows"), [(1, 1), (6, 1), (3, 5)])
+def test_a_prefill_waits_once_for_the_counts_and_once_for_the_tokens(policy, layers, rows):
+    scheduler = scheduler_of(policy, layers, cache_bits=8)
+    assert costs_of(lambda: scheduler.prefill(requests_of(rows)))["host waits"] == 2
+
+
+@pytest.mark.parametrize(("layers", "rows"), [(1, 1), (6, 1), (3, 5)])
+def test_a_step_is_one_forward_call_and_one_wait_and_writes_only_its_tokens(layers, rows):
+    scheduler = scheduler_of(layers=layers)
+    scheduler.prefill(requests_of(rows, temperature=0.8, top_k=5))
+    written = 70 * rows * layers * 2 * SLOT_BYTES  # Past the first growth.
+    expected = {"forward calls": 70, "host waits": 70, "bytes written": written}
+    assert steps(scheduler, 70) == expected
+
+
+def test_joining_leaving_and_one_rows_eviction_copy_no_other_row():
+    def extra_bytes(others):
+        scheduler = scheduler_of()
+        scheduler.prefill(requests_of(others))
+        holding = Policy.of("auto", 48, Mode(hold=True))
+        job = PrefillJob(Prompt(tokens(200)[0].tolist()), policy=holding)
+        scheduler.waiting.append(Request(job, SamplingParams(max_new_tokens=20)))
+        costs = costs_of(lambda: [scheduler.step() for _ in range(25)])
+        assert costs["forward calls"] == 25 + 1 + 2  # Its prefill, and two evictions.
+        return costs["bytes written"] - 25 * others * HEADS * SLOT_BYTES
+
+    assert extra_bytes(1) == extra_bytes(6)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("policy", ["auto", "pyramidkv", "full"])
+def test_short_prompts_share_a_forward_call_and_equal_their_solo_runs(family, policy):
+    engine = PagedEngine(tiny(family), Policy.of(policy, 40))
+    jobs = [PrefillJob(Prompt(tokens(n, n)[0].tolist())) for n in (1, 70, 12, 150, 40, 41)]
+    together = []
+    costs = costs_of(lambda: together.extend(engine.prefill(jobs)))
+    assert costs["forward calls"] == (1 if policy == "full" else 2)  # Those that evict, the rest.
+    for job, (sequence, output) in zip(jobs, together, strict=True):
+        ((alone, expected),) = engine.prefill([job])
+        assert_equal(output.logits, expected.logits)
+        for layer in range(3):
+            assert_equal(sequence.kv.gather(layer).dense(), alone.kv.gather(layer).dense())
+
+
+def test_nothing_is_computed_in_float64_which_apple_gpus_lack():
+    scheduler = scheduler_of("graphkv:snapkv", hold=True, renumber=True)
+    scheduler.waiting += requests_of(2, new=20, top_p=0.9)
+    with Operations() as operations:
+        scheduler.run()
+    assert torch.float32 in operations.dtypes
+    assert torch.float64 not in operations.dtypes
