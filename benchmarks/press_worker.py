@@ -25,7 +25,7 @@ def answer(pipeline: Any, job: dict[str, Any]) -> dict[str, Any]:
     press = PRESSES[job["press"]](max(0, 1 - (job["budget"] + 0.25) / len(context)))
     inputs = {"context_ids": torch.tensor([context]), "questions_ids": [torch.tensor([rest])]}
     try:
-        return {"output": pipeline._forward(inputs, job["max_new_tokens"], press)[0]}
+        return {"output": pipeline._forward(inputs, job["max_new_tokens"], press)[0]}  # noqa: SLF001
     except (AssertionError, ValueError) as error:
         return {"failure": str(error)}
 

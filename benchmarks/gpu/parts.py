@@ -1,4 +1,4 @@
-"""What is measured. Each part gives its figures, of which `ratio` is the one that it is named for."""
+"""What is measured. Each part is named for the `ratio` among its figures."""
 
 from collections.abc import Callable
 from functools import partial

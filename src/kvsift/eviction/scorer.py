@@ -172,12 +172,13 @@ class Wrapper(Scorer):
 
 
 def traits(scorer: Scorer) -> Traits:
-    return scorer._traits  # Private, since Scorer is a public class.
+    """Scorer and Layer are public classes, so only this file reaches their private parts."""
+    return scorer._traits  # noqa: SLF001
 
 
 def replayed_squares(layer: Layer) -> Tensor:
     """[heads, tokens], float32: the attention from a replay, squared and summed over it."""
-    return layer._declared("replayed")[..., 1]
+    return layer._declared("replayed")[..., 1]  # noqa: SLF001
 
 
 def as_scorer(source: object) -> Scorer:
@@ -202,7 +203,7 @@ def checked_scores(scorer: Scorer, layer: Layer) -> Tensor:
             f"not {got}."
         )
     scores = scores.to(layer.keys.device, torch.float32)
-    deferred = layer._checks
+    deferred = layer._checks  # noqa: SLF001
     checks = deferred or ScoreChecks()
     checks.add(name, layer.index, scores)
     if deferred is None:

@@ -119,4 +119,4 @@ class Cache(transformers.Cache):
 
 
 def state_of(cache: Cache) -> CacheState:
-    return cache._state
+    return cache._state  # noqa: SLF001
