@@ -8,11 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+import kvsift
 from kvsift.attention.backend import TORCH, AttentionBackend
 from kvsift.attention.checked import CheckedBackend
 from kvsift.attention.cpp_backend import CppBackend
 from kvsift.attention.trials import Trial
+from kvsift.native.layers import layers
+from support.models import assert_equal, generate, tokens
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
@@ -80,6 +85,7 @@ def test_triton_rotates_as_torch_does(triton_backend, trial):
 @each_of(VARIANTS | SIXTEEN_BITS | EIGHT_BITS, PLAIN._replace(device=CPU))
 def test_cpp_decodes_as_torch_does(trial):
     assert_agrees(trial, "decode", CppBackend())
+    assert_agrees(trial, "rotate", CppBackend())
 
 
 @pytest.mark.compiles
@@ -108,18 +114,42 @@ class Wrong(AttentionBackend):
         return super().decode(query * 1.01, *others)
 
 
-def cannot_load():
-    raise ImportError("No module named 'triton'")
+class Unbuilt(AttentionBackend):
+    def decode(self, *_):
+        raise RuntimeError("ptxas fatal: no such target")
 
 
-@pytest.mark.parametrize(("load", "cause"), [(Wrong, "differs"), (cannot_load, "No module")])
-def test_a_failed_kernel_gives_way_with_one_warning(load, cause):
-    backend, trial = CheckedBackend("Triton", load, capturable=True), PLAIN._replace(device=CPU)
+@pytest.mark.parametrize(("kernels", "cause"), [(Wrong(), "differs"), (Unbuilt(), "ptxas")])
+def test_a_failed_kernel_gives_way_with_one_warning(kernels, cause):
+    backend, trial = CheckedBackend("Triton", kernels), PLAIN._replace(device=CPU)
     with pytest.warns(UserWarning, match=cause) as caught:
         results = trial.decode(backend) + trial.prefill(backend)
     assert len(caught) == 1
-    assert not backend.capturable
     assert all(map(torch.equal, results, trial.decode(TORCH) + trial.prefill(TORCH)))
+
+
+def test_a_compiler_that_fails_gives_way_with_one_warning(
+    model, torch_backend, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("kvsift.native.layers.compiler", lambda: "false")
+    monkeypatch.setenv("CXX", "false")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with (
+        pytest.warns(UserWarning, match="without C.. kernels.*ended with 1") as caught,
+        kvsift.sift(model) as cache,
+    ):
+        ours = generate(model, tokens(20), cache)[1]
+    assert len(caught) == 1
+    assert_equal(ours, generate(model, tokens(20))[1])
+
+
+@pytest.mark.compiles
+@given(st.integers(1, 16), st.integers(1, 70), st.integers(1, 4), st.booleans())
+def test_the_cpp_linear_layer_equals_torchs(rows, outputs, sixteens, biased):
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(rows, 1, 16 * sixteens), torch.randn(outputs, 16 * sixteens)
+    call = inputs, weight, torch.randn(outputs) if biased else None
+    assert_equal(layers().linear(*call), torch.nn.functional.linear(*call))
 
 
 def test_a_sound_kernel_is_tried_once_and_leaves_the_seed_alone():
@@ -130,8 +160,8 @@ def test_a_sound_kernel_is_tried_once_and_leaves_the_seed_alone():
             calls.append(1)
             return super().rotate(*arguments)
 
-    backend, before = CheckedBackend("Triton", Counted), torch.get_rng_state()
+    backend, before = CheckedBackend("Triton", Counted()), torch.get_rng_state()
     for _ in range(3):
         PLAIN.rotate(backend)
-    assert len(calls) == 1 + 3
+    assert len(calls) == 2 * (1 + 3)  # A trial rotates a prompt and a step.
     assert torch.equal(before, torch.get_rng_state())

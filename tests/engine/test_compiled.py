@@ -26,9 +26,11 @@ def both_ways(model, inputs, policy="graphkv:snapkv(window=4)", budget=16, **opt
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_compiled_gives_the_uncompiled_tokens(family):
-    model = tiny(family)
+@pytest.mark.parametrize("by", ["tape", "inductor"])
+def test_compiled_gives_the_uncompiled_tokens(by, request):
+    if by == "inductor":
+        request.getfixturevalue("torch_backend")
+    model = tiny("gemma2")
     before = fingerprint(model)
     both_ways(model, tokens(64), new=140)
     assert fingerprint(model) == before
@@ -66,9 +68,9 @@ def test_an_adapter_traces_whole(model, traced_only):
 
 def test_after_the_first_step_the_graphs_are_called_directly(model, traced_only, monkeypatch):
     guarded, compiled = [], compiled_layers._compiled
-    monkeypatch.setattr(compiled_layers, "_compiled", lambda f: guarded.append(f) or compiled(f))
+    monkeypatch.setattr(compiled_layers, "_compiled", lambda: guarded.append(1) or compiled())
     both_ways(model, tokens(64), new=140)
-    assert len(guarded) == 3 + 1
+    assert len(guarded) == 3
 
 
 def test_the_reader_reports_warm_up_apart(model, tokenizer, traced_only):

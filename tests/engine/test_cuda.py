@@ -26,7 +26,7 @@ def test_every_family_equals_the_oracle(family, setting):
     oracle = masked_logits(tiny(family), sequence[:, :-1].cpu(), cuts)
     assert_equal(logits.cpu(), oracle[:, 249:])
     backend = backend_for(model.device)
-    assert backend is TORCH or backend.capturable
+    assert backend is TORCH or not backend.failed
 
 
 def test_a_replay_and_a_packed_batch_answer_as_on_the_cpu(model, tokenizer):

@@ -22,6 +22,7 @@ from kvsift.models.runner import ModelRunner
 from support.models import assert_equal, tiny, tokens
 from support.watch import Operations
 
+pytestmark = pytest.mark.usefixtures("torch_backend")  # Its writes can be counted.
 SLOT_BYTES = 2 * 8 * 4 + 4  # A key, a value and a position.
 HEADS = 3 * 2
 

@@ -1,4 +1,4 @@
-"""Captured decode steps: CUDA graphs on a GPU, and elsewhere a tape that behaves as one."""
+"""Captured decode steps: CUDA graphs on a GPU, and elsewhere the tape that `compile` replays."""
 
 import warnings
 from unittest import mock
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvsift
-from kvsift.engine import cuda_graph, decode
+from kvsift.engine import decode, graphs
 from kvsift.engine.engine import PrefillJob
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import Prompt
@@ -16,8 +16,8 @@ from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.scheduler import Scheduler
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import Policy
-from support.graphs import TapedBackend, TapeRecorder
-from support.models import assert_equal, generate, padded, tiny, tokens
+from kvsift.models.runner import ModelRunner
+from support.models import FAMILIES, assert_equal, generate, padded, tiny, tokens
 
 pytestmark = [
     pytest.mark.gpu,
@@ -25,16 +25,14 @@ pytestmark = [
     pytest.mark.filterwarnings("error:.*which is slower"),
 ]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON, OFF = {"compile": DEVICE == "cpu"}, {"cuda_graphs": False}
+only_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")
 
 
 @pytest.fixture
-def captures(monkeypatch):
+def captures():
     """A spy on each capture."""
-    if DEVICE == "cpu":
-        monkeypatch.setattr(cuda_graph, "Recorder", TapeRecorder)
-        monkeypatch.setattr(cuda_graph, "can_record", lambda _: True)
-        monkeypatch.setattr(decode, "backend_for", lambda *_: TapedBackend())
-    recorder = cuda_graph.Recorder
+    recorder = graphs.CudaRecorder if DEVICE == "cuda" else graphs.TapeRecorder
     with mock.patch.object(recorder, "record", autospec=True, side_effect=recorder.record) as spy:
         yield spy
 
@@ -44,14 +42,14 @@ def model():
     return tiny("llama").to(DEVICE)
 
 
-def logits_of(model, lengths=(100,), new=8, policy="auto", **options):
+def logits_of(model, lengths=(100,), new=8, policy="auto", capturing=ON, **options):
     batch = {name: own.to(DEVICE) for name, own in padded([tokens(n, n) for n in lengths]).items()}
-    with kvsift.sift(model, policy, budget=48, **options) as cache:
+    with kvsift.sift(model, policy, budget=48, **capturing, **options) as cache:
         return generate(model, batch, cache, new)[1]
 
 
 def assert_as_without_graphs(model, **options):
-    assert_equal(logits_of(model, **options), logits_of(model, cuda_graphs=False, **options))
+    assert_equal(logits_of(model, **options), logits_of(model, capturing=OFF, **options))
 
 
 @pytest.mark.parametrize(
@@ -65,10 +63,10 @@ def test_one_graph_serves_growth_evictions_and_other_prompts(captures, family, m
 
 
 def test_rows_join_and_leave_with_one_capture_for_each_bucket(captures, model):
-    def answers(graphs):
-        options = decode.DecodeOptions(cuda_graphs=graphs)
+    def answers(captured):
+        options = decode.DecodeOptions(**(ON if captured else OFF))
         engine = PagedEngine(model, Policy.of("auto", 48, Mode(hold=True)), options=options)
-        engine.looks_ahead, scheduler, requests = graphs, Scheduler(engine), []
+        engine.looks_ahead, scheduler, requests = captured, Scheduler(engine), []
         for row, new in enumerate([40, 9, 30, 5, 20, 12]):
             job = PrefillJob(Prompt(tokens(30 + 20 * row, row)[0].tolist()))
             requests.append(Request(job, SamplingParams(max_new_tokens=new)))
@@ -78,13 +76,18 @@ def test_rows_join_and_leave_with_one_capture_for_each_bucket(captures, model):
         scheduler.run()
         return [own.tokens for own in requests]
 
-    assert answers(graphs=True) == answers(graphs=False)
+    assert answers(captured=True) == answers(captured=False)
     assert captures.call_count == len({1, 2, 4})
 
 
 def test_a_replay_calls_no_forward(captures, model):
-    calls, forward = [], type(model.lm_head).forward
-    with mock.patch.object(torch.nn.Linear, "forward", lambda *a: calls.append(1) or forward(*a)):
+    calls, forward = [], type(model.model.layers[0]).forward
+
+    def counted(*args, **kwargs):
+        calls.append(1)
+        return forward(*args, **kwargs)
+
+    with mock.patch.object(type(model.model.layers[0]), "forward", counted):
         counts = []
         for new in (3, 3, 40):
             calls.clear()
@@ -111,6 +114,7 @@ def test_a_replaced_weight_is_seen(captures, model):
     assert captures.call_count == 2
 
 
+@only_cuda
 def test_a_model_that_waits_for_the_device_is_not_captured(captures, model):
     norm = model.model.norm
     norm.forward = lambda hidden: type(norm).forward(norm, hidden) * bool(hidden.isfinite().all())
@@ -119,6 +123,7 @@ def test_a_model_that_waits_for_the_device_is_not_captured(captures, model):
     assert (len(caught), captures.call_count) == (1, 0)
 
 
+@only_cuda
 def test_a_failed_capture_warns_once_and_the_answer_is_right(captures, model):
     captures.side_effect = RuntimeError("operation not permitted when stream is capturing")
     with pytest.warns(UserWarning, match="without CUDA graphs.*not permitted") as caught:
@@ -126,7 +131,7 @@ def test_a_failed_capture_warns_once_and_the_answer_is_right(captures, model):
     assert len(caught) == 1
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")
+@only_cuda
 def test_a_failed_capture_restores_the_stream():
     def run():
         if torch.cuda.is_current_stream_capturing():
@@ -135,6 +140,27 @@ def test_a_failed_capture_restores_the_stream():
 
     before = torch.cuda.current_stream()
     with warnings.catch_warnings(action="ignore"), pytest.raises(RuntimeError):
-        cuda_graph.Recorder(torch.device("cuda", 0)).record(run)
+        graphs.CudaRecorder(torch.device("cuda", 0)).record(run)
     assert torch.cuda.current_stream() == before
     assert torch.rand(4, device="cuda").sum() > 0
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a tape is for a CPU")
+@pytest.mark.filterwarnings("ignore:Cannot compile")
+@pytest.mark.parametrize(
+    "scale",
+    [lambda hidden: float(hidden.abs().mean()), lambda hidden: torch.tensor(1.0).add_(1)],
+    ids=["reads a value", "changes a constant"],
+)
+def test_what_a_tape_cannot_replay_still_gives_the_right_answer(model, scale, monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph)
+    norm = model.model.norm
+    norm.forward = lambda hidden: type(norm).forward(norm, hidden) * scale(hidden[:, -1])
+    assert_as_without_graphs(model)
+    assert not ModelRunner.of(model).refresh().derived["graphs"].usable
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.filterwarnings("ignore:(Cannot compile|Decoding without CUDA graphs)")
+def test_every_family_decodes_as_without_graphs(family):
+    assert_as_without_graphs(tiny(family).to(DEVICE), lengths=(100, 9, 30))

@@ -59,6 +59,11 @@ def test_each_mode_equals_the_oracle(family, name):
     assert any(seen > 130 for seen, _ in cuts) == ("hold" in MODES[name][1])
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+def test_the_torch_backend_equals_the_oracle_too(family, torch_backend):
+    test_each_mode_equals_the_oracle(family, "all")
+
+
 @pytest.mark.parametrize("name", EVERY_MODE)
 def test_each_row_of_a_batch_equals_its_solo_run(model, name):
     rows = [tokens(5), tokens(40, 1), tokens(130, 2)]
@@ -85,7 +90,7 @@ def test_a_beam_has_the_logits_of_its_own_tokens_decoded_alone(model, name):
 @pytest.mark.parametrize(
     ("family", "name"), [("llama", "ada"), ("qwen2", "all"), ("llama", "8 bits")]
 )
-def test_long_lanes_decode_as_short_ones_do(family, name, monkeypatch):
+def test_long_lanes_decode_as_short_ones_do(family, name, monkeypatch, torch_backend):
     def logits():
         return run(tiny(family), tokens(130), *EVERY_MODE[name], new=40, num_beams=2)[1]
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from kvsift import cli
+from kvsift.attention.select import backend_for
+from kvsift.native.layers import layers
 from support import models
 from support.evaluating import write_questions
 
@@ -79,8 +81,19 @@ def quantisable_model(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture
-def traced_only(monkeypatch):
-    """Capture each graph and run it as it is, which spares the C++ compiler's seconds."""
+def torch_backend(monkeypatch):
+    """As on a machine with no C++ compiler."""
+    monkeypatch.setattr("kvsift.native.layers.compiler", lambda: None)
+    layers.cache_clear()
+    backend_for.cache_clear()
+    yield
+    layers.cache_clear()
+    backend_for.cache_clear()
+
+
+@pytest.fixture
+def traced_only(monkeypatch, torch_backend):
+    """torch.compile traces each layer and runs it as it is, which spares a compiler's seconds."""
     torch._dynamo.reset()
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph)
     yield

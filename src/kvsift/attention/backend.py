@@ -9,6 +9,8 @@ from kvsift.attention import torch_decode, torch_prefill
 from kvsift.attention.metadata import AttentionMetadata
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.dense import DenseKV
+from kvsift.cache.slots import SlotFormat
+from kvsift.native.tape import recording
 
 
 class AttentionBackend:
@@ -18,8 +20,9 @@ class AttentionBackend:
     Logits are formed in float32, and no tokens x tokens matrix is held.
     """
 
-    capturable = False
-    """Whether `decode` reads only the metadata's tensor, so that a CUDA graph can replay it."""
+    def can_capture(self, format: SlotFormat, dtype: torch.dtype) -> bool:
+        """Whether `decode` then reads only the metadata's tensor, so that a graph can replay it."""
+        return False
 
     def prefill(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, received: Tensor | None = None
@@ -64,6 +67,8 @@ class AttentionBackend:
         query is [rows, query heads, 1, dim], and key and value are [rows, heads, 1, dim].
         Returns [rows, 1, query heads, dim], zero in padding rows.
         """
+        if recording.tape is not None:
+            raise RuntimeError("The torch backend cannot be replayed.")
         return torch_decode.attend(query, key, value, params, metadata.caches, layer)
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

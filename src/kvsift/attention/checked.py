@@ -1,8 +1,6 @@
 """Kernels that are trusted only once they have agreed with the torch backend on this machine."""
 
 import warnings
-from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,22 +12,21 @@ from kvsift.attention.params import AttentionParams
 from kvsift.attention.torch_prefill import is_plain_causal
 from kvsift.attention.trials import Trial
 from kvsift.cache.dense import DenseKV
+from kvsift.cache.slots import SlotFormat
 from kvsift.errors import first_line
 
 
 class CheckedBackend(AttentionBackend):
     """If one kernel fails to build or differs, all give way to torch, with one warning."""
 
-    def __init__(
-        self, name: str, load: Callable[[], AttentionBackend], capturable: bool = False
-    ) -> None:
-        self._name, self._load, self.capturable = name, load, capturable
+    def __init__(self, name: str, kernels: AttentionBackend) -> None:
+        self._name, self._kernels = name, kernels
         self._passed: set[tuple[str, Trial]] = set()
+        self._methods = vars(type(kernels)).keys()  # The others are torch's.
         self.failed = False
 
-    @cached_property
-    def _kernels(self) -> AttentionBackend:
-        return self._load()
+    def can_capture(self, format: SlotFormat, dtype: torch.dtype) -> bool:
+        return not self.failed and self._kernels.can_capture(format, dtype)
 
     def prefill(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, received: Tensor | None = None
@@ -69,7 +66,7 @@ class CheckedBackend(AttentionBackend):
         return self._run("rotate", trial, query, key, cos, sin)
 
     def _run(self, method: str, trial: Trial, *arguments: Any) -> Any:
-        if not self.failed:
+        if method in self._methods and not self.failed:
             try:
                 if (method, trial) not in self._passed:
                     self._check(method, trial)
@@ -77,7 +74,7 @@ class CheckedBackend(AttentionBackend):
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # A compiler or a driver can raise anything.
-                self.failed, self.capturable = True, False
+                self.failed = True
                 warnings.warn(
                     f"Attending with torch, which is slower, since the {self._name} kernel for "
                     f"{method} failed: {first_line(error)}",

@@ -1,9 +1,6 @@
-"""Decode attention by a C++ kernel, for a CPU under `compile`."""
+"""A decode step's attention by C++ kernels, for float32 on a CPU."""
 
-import ctypes
-from collections.abc import Callable
 from functools import cache
-from importlib.resources import files
 
 import torch
 from torch import Tensor
@@ -13,12 +10,18 @@ from kvsift.attention.metadata import AttentionMetadata
 from kvsift.attention.params import AttentionParams
 from kvsift.cache import block_pool, block_table, codec
 from kvsift.cache.slots import SlotFormat
+from kvsift.native.build import Kernel, library
+from kvsift.native.layers import layers
 
 _STORED = {torch.float32: "float", torch.int8: "int8_t"}
 _LANES = 8
 
 
 class CppBackend(AttentionBackend):
+    def can_capture(self, format: SlotFormat, dtype: torch.dtype) -> bool:
+        whole_lanes = format.key_dim % _LANES == format.value_dim % _LANES == 0
+        return dtype == torch.float32 and format.dtype in _STORED and whole_lanes
+
     def decode(
         self,
         query: Tensor,
@@ -28,41 +31,28 @@ class CppBackend(AttentionBackend):
         metadata: AttentionMetadata,
         layer: int,
     ) -> Tensor:
-        (rows, heads, _, _), query_heads = key.shape, query.shape[1]
         format = metadata.format(layer)
-        kernel = _kernel(format, query_heads // heads) if query.dtype == torch.float32 else None
-        if kernel is None:
+        if not self.can_capture(format, query.dtype):
             return super().decode(query, key, value, params, metadata, layer)
+        (rows, heads, _, _), query_heads = key.shape, query.shape[1]
         query, key, value = query.contiguous(), key.float().contiguous(), value.float().contiguous()
         sinks = None if params.sinks is None else params.sinks.float().contiguous()
-        inputs = metadata.inputs_on(query.device)
-        positions = inputs.data_ptr()
         output = query.new_empty(rows, 1, query_heads, format.value_dim)
-        kernel(
-            query.data_ptr(),
-            key.data_ptr(),
-            value.data_ptr(),
-            None if sinks is None else sinks.data_ptr(),
-            positions,
-            positions + (1 + layer) * inputs.stride(0) * inputs.itemsize,
-            output.data_ptr(),
-            rows,
-            heads,
-            params.window or 0,
-            torch.get_num_threads(),
-            params.scale,
-            params.softcap or 0,
-        )
+        tensors = query, key, value, sinks, metadata.inputs_on(query.device), output
+        integers = layer, rows, heads, params.window or 0, torch.get_num_threads()
+        _kernel(format, query_heads // heads)(tensors, *integers, params.scale, params.softcap or 0)
         return output
+
+    def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        rows, _, new, _ = query.shape
+        if new > 1 or query.dtype != torch.float32 or len(cos) != rows or not (own := layers()):
+            return super().rotate(query, key, cos, sin)
+        cos, sin = cos.contiguous(), sin.contiguous()
+        return own.rotate(query.contiguous(), cos, sin), own.rotate(key.contiguous(), cos, sin)
 
 
 @cache
-def _kernel(format: SlotFormat, group: int) -> Callable[..., None] | None:
-    """None for a format that the kernel does not read."""
-    from torch._inductor.codecache import CppCodeCache
-
-    if format.dtype not in _STORED or format.key_dim % _LANES or format.value_dim % _LANES:
-        return None
+def _kernel(format: SlotFormat, group: int) -> Kernel:
     constants = {
         "Stored": _STORED[format.dtype],
         "KEY_DIM": format.key_dim,
@@ -75,9 +65,4 @@ def _kernel(format: SlotFormat, group: int) -> Callable[..., None] | None:
         "OCTAVE_OFFSET": codec.OCTAVE_OFFSET,
         "LARGEST_CODE": codec.LARGEST_CODE,
     }
-    source = "".join(f"#define {name} {value}\n" for name, value in constants.items())
-    source += files("kvsift.attention.kernels").joinpath("decode.cpp").read_text("utf-8")
-    kernel = CppCodeCache.load(source).decode
-    kernel.argtypes = [ctypes.c_void_p] * 7 + [ctypes.c_int] * 4 + [ctypes.c_float] * 2
-    kernel.restype = None
-    return kernel
+    return Kernel(library("attention.cpp", constants).decode, 6, 5, 2)

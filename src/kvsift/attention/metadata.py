@@ -15,7 +15,7 @@ class AttentionMetadata:
     def __init__(self, caches: list[PagedKV], inputs: Tensor) -> None:
         """`inputs` is what `describe` gave for `caches`, on the device."""
         self.caches = caches
-        self._formats = [(table.layers, table.pool.format) for table in caches[0].tables]
+        self._formats = {at: own.pool.format for own in caches[0].tables for at in own.layers}
         self._inputs = {inputs.device: inputs}
 
     @staticmethod
@@ -32,7 +32,7 @@ class AttentionMetadata:
         return inputs
 
     def format(self, layer: int) -> SlotFormat:
-        return next(format for layers, format in self._formats if layer in layers)
+        return self._formats[layer]
 
     def inputs_on(self, device: torch.device) -> Tensor:
         if device not in self._inputs:

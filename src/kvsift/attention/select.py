@@ -1,5 +1,6 @@
 """Which backend attends on a device."""
 
+import warnings
 from functools import cache
 
 import torch
@@ -7,25 +8,20 @@ import torch
 from kvsift.attention.backend import TORCH, AttentionBackend
 from kvsift.attention.checked import CheckedBackend
 from kvsift.attention.cpp_backend import CppBackend
+from kvsift.native.layers import layers
 
 _AMPERE = (8, 0)
 
 
-def backend_for(device: torch.device, compile: bool = False) -> AttentionBackend:
-    """`compile` lets a CPU use the C++ compiler."""
-    return _kernels_for(device) if compile or device.type == "cuda" else TORCH
-
-
 @cache
-def _kernels_for(device: torch.device) -> AttentionBackend:
-    if device.type == "cpu":
-        return CheckedBackend("C++", CppBackend)
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= _AMPERE:
-        return CheckedBackend("Triton", _triton, capturable=True)
-    return TORCH
-
-
-def _triton() -> AttentionBackend:
-    from kvsift.attention.triton_backend import TritonBackend
-
-    return TritonBackend()
+def backend_for(device: torch.device) -> AttentionBackend:
+    if device.type == "cpu" and layers():
+        return CheckedBackend("C++", CppBackend())
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < _AMPERE:
+        return TORCH
+    try:
+        from kvsift.attention.triton_backend import TritonBackend
+    except ImportError as error:
+        warnings.warn(f"Attending with torch, which is slower: {error}", stacklevel=2)
+        return TORCH
+    return CheckedBackend("Triton", TritonBackend())

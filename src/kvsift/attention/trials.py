@@ -67,8 +67,9 @@ class Trial(NamedTuple):
 
     def rotate(self, backend: AttentionBackend) -> list[Tensor]:
         draw = _Draw(self)
-        cos, sin = draw.normal(2, 1, 3, self.key_dim)
-        return list(backend.rotate(*draw.tokens(2, 3)[:2], cos, sin))
+        prompt = backend.rotate(*draw.tokens(2, 3)[:2], *draw.normal(2, 1, 3, self.key_dim))
+        step = backend.rotate(*draw.tokens(2, 1)[:2], *draw.normal(2, 2, 1, self.key_dim))
+        return [*prompt, *step]
 
     def agree(self, results: list[Tensor], expected: list[Tensor]) -> bool:
         # A kernel may round a number to the next 8-bit code.

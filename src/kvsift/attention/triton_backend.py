@@ -1,5 +1,6 @@
 """Attention by Triton kernels, for NVIDIA GPUs from Ampere on."""
 
+import torch
 from torch import Tensor
 
 from kvsift.attention.backend import AttentionBackend
@@ -8,10 +9,12 @@ from kvsift.attention.kernels.prefill import Flash
 from kvsift.attention.metadata import AttentionMetadata
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.dense import DenseKV
+from kvsift.cache.slots import SlotFormat
 
 
 class TritonBackend(AttentionBackend):
-    capturable = True
+    def can_capture(self, format: SlotFormat, dtype: torch.dtype) -> bool:
+        return True
 
     def prefill(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, received: Tensor | None = None

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from kvsift.errors import first_line
-from kvsift.models.patches import Patch, Patches
-from kvsift.models.tuning import decoder_layers, threaded_linear, threaded_linears
+from kvsift.models.patches import Patches
+from kvsift.models.tuning import decoder_layers
 
 # A graph is built for each architecture, batch size and kind of layer in the process.
 _DYNAMO_SETTINGS = {"recompile_limit": 256}
@@ -52,17 +52,9 @@ class CompiledLayers:
     def __init__(self, model: Any) -> None:
         self._replays: dict[int, dict[nn.Module, _Replay | None]] = {}  # By batch size.
         self._current: dict[nn.Module, _Replay | None] = {}
-        linears, head = list(threaded_linears(model)), model.get_output_embeddings()
-        patches: list[Patch] = []
-        if any(module is head for module, _, _ in linears):
-            patches.append(
-                (head, "forward", partial(self._run, threaded_linear, head, Patches([])))
-            )
-        for layer in decoder_layers(model):
-            inside = set(layer.modules())
-            traced = Patches(patch for patch in linears if patch[0] in inside)
-            patches.append((layer, "forward", partial(self._run, _layer, layer, traced)))
-        self._patches = Patches(patches)
+        self._patches = Patches(
+            (layer, "forward", partial(self._run, layer)) for layer in decoder_layers(model)
+        )
 
     @property
     def sizes(self) -> list[int]:
@@ -75,9 +67,7 @@ class CompiledLayers:
 
     def _run(
         self,
-        function: Callable[..., Any],
         module: nn.Module,
-        traced: Patches,
         /,
         *args: Any,
         **kwargs: Any,
@@ -87,8 +77,8 @@ class CompiledLayers:
             return replay(fresh)
         dynamo = torch._dynamo
         try:
-            with dynamo.config.patch(_DYNAMO_SETTINGS), traced:
-                output = _compiled(function)(module, *args, **kwargs)
+            with dynamo.config.patch(_DYNAMO_SETTINGS):
+                output = _compiled()(module, *args, **kwargs)
         except (dynamo.exc.TorchDynamoException, dynamo.exc.FailOnRecompileLimitHit) as error:
             raise CompileError(first_line(getattr(error, "inner_exception", error))) from error
         lasting = [*module.parameters(), *module.buffers()]
@@ -149,5 +139,5 @@ def _inductor(module: torch.fx.GraphModule, examples: list[Any]) -> Callable[...
 
 
 @cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, backend=_inductor, fullgraph=True, dynamic=False)
+def _compiled() -> Callable[..., Any]:
+    return torch.compile(_layer, backend=_inductor, fullgraph=True, dynamic=False)

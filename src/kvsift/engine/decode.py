@@ -1,4 +1,4 @@
-"""One decode step: eager, with compiled layers, or replayed from a CUDA graph."""
+"""One decode step: eager, with compiled layers, or replayed from a graph."""
 
 import time
 import warnings
@@ -18,13 +18,14 @@ from kvsift.attention.select import backend_for
 from kvsift.cache.paged import PagedKV
 from kvsift.cache.ranges import Ints
 from kvsift.cache.transfer import to_device
-from kvsift.engine import cuda_graph
 from kvsift.engine.compiled_layers import CompiledLayers, CompileError, activity, why_not_compiled
 from kvsift.engine.engine import WarmUp
+from kvsift.engine.graphs import Graphs
 from kvsift.engine.sequence import PagedSequence
 from kvsift.errors import KvsiftError
 from kvsift.models import tuning
 from kvsift.models.runner import ModelRunner, Output, Prepared
+from kvsift.native.layers import MOST_ROWS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +51,7 @@ class Decoder:
 
     @property
     def needs_warm_up(self) -> bool:
-        return self.compiled or (
-            self._options.cuda_graphs and cuda_graph.can_record(self._runner.device)
-        )
+        return self.compiled or (self._options.cuda_graphs and self._runner.device.type == "cuda")
 
     def warm_up(self, sequence: PagedSequence, rows: int) -> None:
         """The largest first, so that later graphs fit in the memory of earlier ones."""
@@ -71,7 +70,8 @@ class Decoder:
         prepared, device = self._runner.refresh(), self._runner.device
         tokens, rows = tokens.to(device), len(sequences)
         # A graph runs no Python, so it would skip a user's hooks and give no hidden states.
-        if self.needs_warm_up and not (hidden_states or prepared.state.has_user_hooks()):
+        plain = hidden_states or (tokens.is_cpu and max(rows, least_rows) > MOST_ROWS)
+        if self.needs_warm_up and not (plain or prepared.state.has_user_hooks()):
             bucket = bucket_of(max(rows, least_rows))
             try:
                 logits = self._replayed(prepared, sequences, tokens, bucket)
@@ -89,29 +89,33 @@ class Decoder:
         self, prepared: Prepared, sequences: list[PagedSequence], tokens: Tensor, bucket: int
     ) -> Tensor | None:
         runner, caches = self._runner, [own.kv for own in sequences]
-        backend = backend_for(runner.device, self.compiled)
-        if not (self._options.cuda_graphs and backend.capturable):
+        backend, formats = backend_for(runner.device), [own.pool.format for own in caches[0].tables]
+        dtype = runner.autocast or runner.model.get_input_embeddings().weight.dtype
+
+        def can_capture() -> bool:
+            return all(backend.can_capture(format, dtype) for format in formats)
+
+        if not ((self._options.cuda_graphs or tokens.is_cpu) and can_capture()):
             return None
         if "graphs" not in prepared.derived:
-            prepared.derived["graphs"] = cuda_graph.Graphs(runner.model, runner.device)
-        graphs: cuda_graph.Graphs = prepared.derived["graphs"]
+            prepared.derived["graphs"] = Graphs(runner.model, runner.device)
+        graphs: Graphs = prepared.derived["graphs"]
         if not graphs.usable:
             return None
-        inputs = _inputs(sequences, bucket)
-        key = bucket, self.compiled, runner.autocast, *(own.pool.format for own in caches[0].tables)
+        inputs, key = _inputs(sequences, bucket), (bucket, self.compiled, dtype, *formats)
         if key not in graphs.steps:
-            forward = partial(self._forward, prepared, caches)
-            layers = self._compiled_layers(prepared) if self.compiled else None
+            eager = partial(self._forward, prepared, caches)
+            layers = self._compiled_layers(prepared) if self.compiled and tokens.is_cuda else None
             with self._timed(always=True):
                 graphs.capture(
-                    key, backend, forward, partial(forward, layers=layers), tokens, inputs
+                    key, can_capture, eager, partial(eager, layers=layers), tokens, inputs
                 )
         return graphs.steps[key](tokens, inputs) if key in graphs.steps else None
 
     def _with_compiled_layers(
         self, prepared: Prepared, sequences: list[PagedSequence], tokens: Tensor, bucket: int
     ) -> Tensor | None:
-        if not self.compiled or (tokens.is_cpu and bucket > tuning.MOST_FUSED_ROWS):
+        if not self.compiled:
             return None
         layers = self._compiled_layers(prepared)
         # Rather than compile in the middle of an answer as rows leave, pad to a size that is ready.
@@ -138,7 +142,7 @@ class Decoder:
         layers: CompiledLayers | None = None,
         hidden_states: bool = False,
     ) -> Output:
-        metadata, native = AttentionMetadata(caches, inputs[:-1]), self.compiled
+        metadata = AttentionMetadata(caches, inputs[:-1])
 
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
@@ -147,8 +151,7 @@ class Decoder:
                 raise KvsiftError(
                     f"This cache is on {held_on}, and the model has since moved to {query.device}."
                 )
-            backend = backend_for(held_on, native)
-            return backend.decode(query, key, value, params, metadata, layer)
+            return backend_for(held_on).decode(query, key, value, params, metadata, layer)
 
         patches = (
             prepared.decode_few_rows if len(tokens) in tuning.BLOCKED_ROWS else prepared.decode

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kvsift.models.patches import Patch
+from kvsift.native.layers import layers
 
 
 def fused_norms(model: nn.Module) -> Iterator[Patch]:
@@ -33,6 +34,7 @@ def _is_plain_norm(module: nn.Module) -> bool:
         and "forward" not in vars(module)
         and type(weight) is nn.Parameter
         and weight.ndim == 1
+        and weight.is_contiguous()
         and (weight.is_cuda or (weight.is_cpu and weight.dtype == torch.float32))
     )
 
@@ -41,6 +43,8 @@ def _rms_norm(module: nn.Module, epsilon: float, hidden: Tensor, *more: Tensor) 
     weight = vars(module)["_parameters"]["weight"]
     if more or hidden.dtype != weight.dtype:
         return type(module).forward(module, hidden, *more)
+    if hidden.is_cpu and hidden.shape[-1:] == weight.shape and (kernels := layers()):
+        return kernels.rms_norm(hidden.contiguous(), weight, epsilon)
     return F.rms_norm(hidden, weight.shape, weight, epsilon)
 
 

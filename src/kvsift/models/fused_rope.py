@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -26,12 +26,18 @@ def fused_ropes(model: nn.Module) -> Iterator[Patch]:
 
 def _with_fused_rope(forward: Any) -> FunctionType | None:
     """A copy of `forward` with globals of its own, so that no other model is affected."""
-    if not (isinstance(forward, FunctionType) and _NAME in forward.__code__.co_names):
+    if not isinstance(forward, FunctionType):
         return None
-    if not _agrees(own := forward.__globals__.get(_NAME)):
+    names, closure = forward.__globals__, forward.__closure__
+    if wrapped := getattr(forward, "__wrapped__", None):  # A decorator holds it in its closure.
+        if not (closure and (inner := _with_fused_rope(wrapped))):
+            return None
+        closure = tuple(CellType(inner) if cell == CellType(wrapped) else cell for cell in closure)
+    elif _NAME in forward.__code__.co_names and _agrees(own := names.get(_NAME)):
+        names = names | {_NAME: partial(_rotate, own)}
+    else:
         return None
-    names = forward.__globals__ | {_NAME: partial(_rotate, own)}
-    copy = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+    copy = FunctionType(forward.__code__, names, None, forward.__defaults__, closure)
     copy.__kwdefaults__ = forward.__kwdefaults__
     return copy
 

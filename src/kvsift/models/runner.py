@@ -39,11 +39,12 @@ class Prepared:
         self.state = ModelState(model)
         self.attention = attention_setting(model, NAME)
         on_cpu = input_device(model).type == "cpu"
-        fused = [*fused_norms(model), *([] if on_cpu else fused_ropes(model))]
+        fused = [*fused_norms(model), *fused_ropes(model)]
         self.prefill = Patches([*tuning.for_prefill(model), *([] if on_cpu else fused)])
         threaded = list(tuning.threaded_linears(model)) if tuning.blas_is_serial() else []
-        self.decode = Patches([*threaded, *fused])
-        self.decode_few_rows = Patches([*(threaded or tuning.blocked_linears(model)), *fused])
+        linears = list(tuning.native_linears(model)) or threaded
+        self.decode = Patches([*linears, *fused])
+        self.decode_few_rows = Patches([*(linears or tuning.blocked_linears(model)), *fused])
         self.derived: dict[object, Any] = {}
         """Layer specs, compiled layers and CUDA graphs, which every engine on the model shares."""
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kvsift.models.patches import Patch
+from kvsift.native import layers as native
 
 _MLP_TOKENS = {"cpu": 1024}
 _MLP_TOKENS_ON_GPU = 8192
 _MOST_SPLIT_ROWS = 16
-MOST_FUSED_ROWS = 8
 _BLOCK_OUTPUTS = 32
 BLOCKED_ROWS = range(4, 16)
 """For so many rows, MKL on Intel copies a whole matrix first, but not a small block of it."""
@@ -55,6 +55,26 @@ def for_prefill(model: nn.Module) -> Iterator[Patch]:
     yield from blockwise_mlps(model)
     if blas_is_narrow():
         yield from ((m, "forward", MethodType(wide_linear, m)) for m in _plain_linears(model))
+
+
+def native_linears(model: nn.Module) -> Iterator[Patch]:
+    for module in _plain_linears(model):
+        if module.in_features % native.WIDTH_MULTIPLE == 0 and (kernels := native.layers()):
+            yield module, "forward", partial(_native_linear, kernels, vars(module)["_parameters"])
+
+
+def _native_linear(kernels: native.Layers, parameters: dict[str, Any], inputs: Tensor) -> Tensor:
+    weight, bias = parameters["weight"], parameters["bias"]
+    width = weight.shape[1]
+    fits = inputs.shape[-1] == width and 0 < inputs.numel() <= native.MOST_ROWS * width
+    if (
+        fits
+        and inputs.is_cpu
+        and inputs.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        return kernels.linear(inputs.contiguous(), weight, bias)
+    return F.linear(inputs, weight, bias)
 
 
 def threaded_linears(model: nn.Module) -> Iterator[Patch]:
@@ -120,18 +140,9 @@ def threaded_linear(module: nn.Linear, inputs: Tensor) -> Tensor:
     if not 0 < rows <= _MOST_SPLIT_ROWS:
         return F.linear(inputs, weight, bias)
     vectors = inputs.reshape(rows, width).contiguous()
-    if not torch.compiler.is_compiling():
-        parts = _parts(outputs, torch.get_num_threads())
-        result = torch.bmm(weight.view(parts, -1, width), vectors.T.expand(parts, width, rows))
-        result = result.view(outputs, rows).T.contiguous()
-    elif rows <= MOST_FUSED_ROWS:
-        # Reductions, which the compiler threads and fuses into one pass over the weights.
-        # A strided view makes the compiler compute its input once, and not in each reduction.
-        vectors = vectors.as_strided(vectors.shape, vectors.stride())
-        halves = weight.chunk(2 if rows == 1 else 1)  # Two sums at once hide each other's latency.
-        result = torch.stack([torch.cat([(x * w).sum(dim=-1) for w in halves]) for x in vectors])
-    else:
-        result = F.linear(vectors, weight)
+    parts = _parts(outputs, torch.get_num_threads())
+    result = torch.bmm(weight.view(parts, -1, width), vectors.T.expand(parts, width, rows))
+    result = result.view(outputs, rows).T.contiguous()
     result = result.view(*inputs.shape[:-1], outputs)
     return result if bias is None else result + bias
 

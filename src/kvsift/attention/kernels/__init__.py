@@ -1,1 +1,1 @@
-"""Attention kernels. The Python files import Triton, so they are loaded only for a GPU."""
+"""Triton kernels, which are imported only for a GPU."""

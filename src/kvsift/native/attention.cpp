@@ -1,5 +1,5 @@
 // Decode attention over unequal heads on a CPU, straight from their blocks, for float32 queries.
-// cpp_backend.py defines the constants. The block tables are described in cache/block_table.py.
+// attention/cpp_backend.py defines the constants, and cache/block_table.py describes the tables.
 
 #include <algorithm>
 #include <cmath>
@@ -143,11 +143,12 @@ void merge(const Span* first, const Span* stop, int member, float sink, float* o
 
 }  // namespace
 
-// query and output are [rows, heads, GROUP, dim], key and value [rows, heads, dim], and positions
-// and tables [rows]. A window or a soft cap of 0 is none.
+// query and output are [rows, heads, GROUP, dim], and key and value [rows, heads, dim]. metadata is
+// as AttentionMetadata describes it. A window or a soft cap of 0 is none.
 extern "C" void decode(const float* query, const float* key, const float* value, const float* sinks,
-                       const int64_t* positions, const int64_t* tables, float* output, int rows,
-                       int heads, int window, int threads, float scale, float softcap) {
+                       const int64_t* metadata, float* output, int layer, int rows, int heads,
+                       int window, int threads, float scale, float softcap) {
+  const int64_t *positions = metadata, *tables = metadata + (1 + layer) * rows;
   std::vector<Span> spans;
   for (int64_t lane = 0; lane < rows * heads; ++lane) {
     const int64_t row = lane / heads;

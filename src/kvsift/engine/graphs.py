@@ -1,4 +1,4 @@
-"""A whole decode step as a CUDA graph, captured once for each bucket of batch sizes.
+"""A whole decode step, captured once for each bucket of batch sizes: a CUDA graph, or a CPU's tape.
 
 A graph reads the batch from two fixed buffers: the tokens, and the addresses of the block tables.
 So sequences join, leave, grow and are evicted from without a new capture.
@@ -13,13 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvsift.attention.backend import AttentionBackend
 from kvsift.cache.ranges import Ints
 from kvsift.cache.transfer import staged, to_device
 from kvsift.engine.host_waits import HostWaits
 from kvsift.errors import first_line
 from kvsift.models.runner import Output
 from kvsift.models.support import Context
+from kvsift.native.tape import Tape
 
 Forward = Callable[[Tensor, Tensor], Output]
 """Takes [rows] tokens and the [2 + layers, rows] inputs. Running it twice is harmless."""
@@ -36,7 +36,7 @@ class CapturedStep:
         return self._replay()[: len(tokens)].clone()
 
 
-class Recorder:
+class CudaRecorder:
     """Its graphs share one memory pool, since they never run at once."""
 
     def __init__(self, device: torch.device) -> None:
@@ -67,8 +67,19 @@ class Recorder:
         return replay
 
 
-def can_record(device: torch.device) -> bool:
-    return device.type == "cuda"
+class TapeRecorder:
+    def record(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        tape = Tape()
+        output = tape.record(run)
+        expected = output.clone()
+
+        def replay() -> Tensor:
+            tape.replay()
+            return output
+
+        if not torch.equal(replay(), expected):
+            raise RuntimeError("its replay gives other logits")
+        return replay
 
 
 class Graphs:
@@ -78,7 +89,7 @@ class Graphs:
         self.steps: dict[object, CapturedStep] = {}
         context = Context.of(model.config)
         self.usable = (
-            can_record(device)
+            device.type in ("cuda", "cpu")
             # Offloading and a choice of rotation are decided in Python at each step.
             and not any(hasattr(module, "_hf_hook") for module in model.modules())
             and not (context.rope_switch or context.rope_stretch)
@@ -87,13 +98,13 @@ class Graphs:
         self._device, self._checked = device, False
 
     @cached_property
-    def _recorder(self) -> Recorder:
-        return Recorder(self._device)
+    def _recorder(self) -> CudaRecorder | TapeRecorder:
+        return CudaRecorder(self._device) if self._device.type == "cuda" else TapeRecorder()
 
     def capture(
         self,
         key: object,
-        backend: AttentionBackend,
+        can_capture: Callable[[], bool],
         eager: Forward,
         forward: Forward,
         tokens: Tensor,
@@ -104,7 +115,7 @@ class Graphs:
         # These compile the layers, and build and check every kernel that either will use.
         forward(*buffers)
         eager(*buffers)
-        if not backend.capturable:
+        if not can_capture():
             return
         if not self._checked:
             # A failed capture can leave torch's allocator and generators in a bad state.
@@ -123,7 +134,8 @@ class Graphs:
 
     def _give_up(self, reason: str) -> None:
         self.usable = False
-        warnings.warn(f"Decoding without CUDA graphs, which is slower: {reason}", stacklevel=2)
+        if self._device.type == "cuda":  # A CPU goes on to compile the layers.
+            warnings.warn(f"Decoding without CUDA graphs, which is slower: {reason}", stacklevel=2)
 
 
 def _no_autocast_cache(device: torch.device) -> torch.autocast:
