@@ -16,7 +16,8 @@ def generate(
     model: Any, ids: Tensor, count: int, limit: WeightReads | None = None, **setting: Any
 ) -> tuple[dict[str, float], kvsift.Stats, Tensor]:
     clock = TokenClock(model.device, len(ids), count, limit)
-    with kvsift.sift(model, **({"budget": BUDGET} | setting)) as cache:
+    setting.setdefault("budget", BUDGET)
+    with kvsift.sift(model, **setting) as cache:
         output = model.generate(
             ids,
             attention_mask=torch.ones_like(ids),

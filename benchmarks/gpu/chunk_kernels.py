@@ -38,11 +38,11 @@ def varlen_flash(queries: Tensor, kv: DenseKV, params: AttentionParams) -> Tenso
 
 def triton_against_varlen_flash(bench: Bench) -> dict[str, float]:
     held, new, dim = [64, 96, 128, 200, 256, 400, 904, 2048], 4096, 128
-    tokens, like = max(held) + new, {"device": bench.device, "dtype": torch.bfloat16}
-    keys, values = torch.randn(2, len(held), tokens, dim).to(**like)
+    tokens = max(held) + new
+    keys, values = torch.randn(2, len(held), tokens, dim).to(bench.device, torch.bfloat16)
     positions = torch.arange(tokens, dtype=torch.int32, device=bench.device).repeat(len(held), 1)
     call = (
-        torch.randn(new, len(held), 4, dim).to(**like).permute(1, 2, 0, 3),
+        torch.randn(new, len(held), 4, dim).to(bench.device, torch.bfloat16).permute(1, 2, 0, 3),
         DenseKV(keys, values, positions),
         AttentionParams(dim**-0.5, padding=tuple(max(held) - count for count in held)),
     )

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kvsift.cache.block_pool import BlockPool
 from kvsift.cache.slots import KVSlots
 from kvsift.engine.engine import PrefillJob
 from kvsift.engine.host_waits import HostWaits
@@ -39,10 +40,15 @@ class Reads(TorchFunctionMode):
 
 def costs_of(work):
     costs, write, forward = Counter(), KVSlots.write, ModelRunner.forward
+    read = BlockPool.read
 
     def counted_write(self, indices, source):
         costs["bytes written"] += sum(part.nbytes for part in source.tensors)
         write(self, indices, source)
+
+    def uncounted_read(*args):  # The torch backend gathers the blocks that it attends to.
+        with mock.patch.object(KVSlots, "write", write):
+            return read(*args)
 
     def counted_forward(*args, **kwargs):
         costs["forward calls"] += 1
@@ -50,6 +56,7 @@ def costs_of(work):
 
     with (
         mock.patch.object(KVSlots, "write", counted_write),
+        mock.patch.object(BlockPool, "read", uncounted_read),
         mock.patch.object(ModelRunner, "forward", counted_forward),
         mock.patch.object(ranking, "_top_on_cpu", ranking.top_by_ranks),
         HostWaits() as waits,
@@ -81,8 +88,8 @@ def steps(scheduler, count):
 )
 @pytest.mark.parametrize(("layers", "rows"), [(1, 1), (6, 1), (3, 5)])
 def test_a_prefill_waits_once_for_the_counts_and_once_for_the_tokens(policy, layers, rows):
-    scheduler = scheduler_of(policy, layers, cache_bits=8)
-    assert costs_of(lambda: scheduler.prefill(requests_of(rows)))["host waits"] == 2
+    scheduler, requests = scheduler_of(policy, layers, cache_bits=8), requests_of(rows)
+    assert costs_of(lambda: scheduler.prefill(requests))["host waits"] == 2
 
 
 @pytest.mark.parametrize(("layers", "rows"), [(1, 1), (6, 1), (3, 5)])

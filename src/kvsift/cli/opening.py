@@ -78,7 +78,7 @@ def load(checkpoint: Checkpoint, plan: Plan) -> Any:
 def pipeline_of(model: Any, checkpoint: Checkpoint, plan: Plan, options: DecodeOptions) -> Pipeline:
     pipeline = Pipeline(model, checkpoint.tokenizer, plan, options)
     if options.compile:
-        say("Compiling the decode step (cached on disk for the next run)")
+        say("Compiling the decode step")
     return pipeline
 
 

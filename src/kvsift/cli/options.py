@@ -47,7 +47,7 @@ Hold = Annotated[bool, Option("--hold", help="Evict while decoding too, to hold 
 Renumber = Annotated[bool, Option("--renumber", help="Read past the model's context, in chunks.")]
 CacheBits = Annotated[int | None, Option(help="8 stores what is kept in 8 bits.")]
 
-Compile = Annotated[bool, Option("--compile", help="Decode with torch.compile.")]
+Compile = Annotated[bool, Option("--compile", help="Compile the decode step.")]
 CudaGraphs = Annotated[bool, Option(help="On a GPU, replay decode steps as CUDA graphs.")]
 MaxNewTokens = Annotated[int, Option(help="The longest answer.")]
 Temperature = Annotated[float | None, Option(help="Sample, at this temperature.")]

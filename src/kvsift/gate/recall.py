@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvsift.gate.network import GateNetwork
 from kvsift.gate.shards import Labelled, top_of_each
-from kvsift.repeat.methods import share_of
+from kvsift.gate.share import share_of
 
 Scores = Callable[[Labelled], Tensor]
 """A shard -> [tokens]. Higher is picked first."""

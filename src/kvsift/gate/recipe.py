@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
-from kvsift.repeat.methods import DEFAULT_TAU
+from kvsift.gate.share import DEFAULT_TAU
 
 KINDS = ("mlp", "linear", "transformer")
 SHORTEST_SEQUENCE, LONGEST_SEQUENCE = 10, 1024

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from kvsift.gate.share import share_of
 from kvsift.io.disk import write_whole
-from kvsift.repeat.methods import share_of
 
 _HEADER = {"kvsift_shard": "1"}
 

@@ -33,8 +33,8 @@ def _with_fused_rope(forward: Any) -> FunctionType | None:
         if not (closure and (inner := _with_fused_rope(wrapped))):
             return None
         closure = tuple(CellType(inner) if cell == CellType(wrapped) else cell for cell in closure)
-    elif _NAME in forward.__code__.co_names and _agrees(own := names.get(_NAME)):
-        names = names | {_NAME: partial(_rotate, own)}
+    elif _NAME in forward.__code__.co_names and _agrees(names.get(_NAME)):
+        names = names | {_NAME: partial(_rotate, names[_NAME])}
     else:
         return None
     copy = FunctionType(forward.__code__, names, None, forward.__defaults__, closure)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _aten = torch.ops.aten
 _NO_WORK = {_aten.empty, _aten.empty_like, _aten.new_empty, _aten._unsafe_view}
 # Most of a layer's other operators, which can write their result in place.
-_WITH_OUT = {_aten.add.Tensor: torch.add, _aten.mul.Tensor: torch.mul}
+_WITH_OUT: dict[Any, Any] = {_aten.add.Tensor: torch.add, _aten.mul.Tensor: torch.mul}
 
 
 class _Recording(threading.local):

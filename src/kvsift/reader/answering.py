@@ -12,6 +12,7 @@ from kvsift.engine.create import create_engine
 from kvsift.engine.decode import DecodeOptions
 from kvsift.engine.detokenizer import Detokenizer
 from kvsift.engine.engine import PrefillJob
+from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import Options, SamplingParams
@@ -96,6 +97,7 @@ class Pipeline:
         warmup_s = engine.warmup.seconds - before.seconds
         steps = max(len(own.tokens) for own in requests) - 1 - (engine.warmup.steps - before.steps)
         tokens_per_s = max(0, steps) / (time.perf_counter() - first_token - warmup_s)
+        copies = 1 if isinstance(engine, PagedEngine) else params.num_beams  # Beams share blocks.
         answers = [
             Answer(
                 text=stream.end(),
@@ -105,7 +107,7 @@ class Pipeline:
                 repeated_tokens=turn.repeated_tokens,
                 read_tokens=request.usage.tokens,
                 kept_tokens=request.usage.kept_tokens,
-                cache_bytes=params.num_beams * request.usage.cache_bytes,
+                cache_bytes=copies * request.usage.cache_bytes,
                 full_cache_bytes=params.num_beams * request.usage.full_cache_bytes,
                 ttft_s=first_token - started,
                 tokens_per_s=tokens_per_s,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from kvsift.gate.share import share_of
 from kvsift.io.token_ids import common_length
 from kvsift.models.prompts import Prompts, Turn
 from kvsift.models.support import Context, ContextError
@@ -15,7 +16,6 @@ from kvsift.repeat.methods import (
     Method,
     PartRep,
     Summary,
-    share_of,
 )
 from kvsift.repeat.pieces import Splitter
 from kvsift.repeat.selection import Selection

@@ -3,21 +3,15 @@
 import os
 import re
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
+from kvsift.gate.share import DEFAULT_TAU
 from kvsift.io.option_text import build
 from kvsift.repeat.connectors import Connector
 
-DEFAULT_TAU = 0.15
 SELECTORS = ("gate", "surprisal", "low-loss", "random", "attention")
 WINDOWS = ("none", "word", "neighbours")
-
-
-def share_of(tokens: int, tau: float) -> int:
-    """Rounded down, but never to nothing."""
-    return max(1, int(Fraction(str(tau)) * tokens))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import PLAIN, Mode
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorers import H2O, Trail
+from kvsift.gate.share import share_of
 from kvsift.models.generating import continuation, stop_tokens
 from kvsift.models.prompts import Prompts
 from kvsift.models.running import input_device
@@ -28,7 +29,6 @@ from kvsift.repeat.methods import (
     Method,
     PartRep,
     Summary,
-    share_of,
 )
 from kvsift.repeat.selection import Selection
 from kvsift.repeat.selectors import Scores, Selector

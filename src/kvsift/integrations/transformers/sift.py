@@ -41,8 +41,8 @@ def sift(
     `chunk` also cuts after each so many tokens of a prompt, and `hold` while decoding. `renumber`
     reads past the model's context. `cache_bits=8` stores what is kept in 8 bits.
 
-    On a GPU, decode steps replay CUDA graphs unless `cuda_graphs` is False. `compile` also compiles
-    the layers.
+    On a GPU, decode steps replay CUDA graphs unless `cuda_graphs` is False. `compile` compiles the
+    step, which is the fastest way to decode on a CPU.
     """
     mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
     options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
