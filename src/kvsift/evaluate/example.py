@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 
 from kvsift.io.token_ids import common_length
-from kvsift.models.prompts import Content, Prompts, Turn
+from kvsift.models.prompts import Content, Message, Prompts, Turn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,10 @@ class Example:
     """The user's turn is the two, joined as they are."""
     prefix: str = ""
     """The start of the answer, which the model is given. It follows any repetition."""
+    lead: str = ""
+    """The start of the answer too, but fed a token at a time, as if the model were writing it."""
+    history: tuple[tuple[str, str], ...] = ()
+    """The roles and contents of earlier messages. Each earlier answer ended a turn."""
     chat: bool = True
     """Whether the model's chat template is used."""
     answers: tuple[str, ...] = ()
@@ -44,7 +48,10 @@ class Example:
     def turn(self, prompts: Prompts) -> Turn:
         text = self.context + self.question
         if self.chat and (prompts.templated or not self.prefix):
-            turn, prefix = prompts.turn([{"role": "user", "content": text}]), self.prefix
+            turn, prefix = (
+                prompts.turn([*self._messages, {"role": "user", "content": text}]),
+                self.prefix,
+            )
             return Turn(turn.text, lambda content: turn.encode(content) + prompts.following(prefix))
         ending = "\n" * self.chat + self.prefix
 
@@ -53,6 +60,15 @@ class Example:
             return prompts.plain((*parts, ending), add_special_tokens=True)
 
         return Turn(text, encode)
+
+    def earlier_turns(self, prompts: Prompts) -> list[list[int]]:
+        """The prompt of each earlier answer."""
+        answers = (at for at, (role, _) in enumerate(self.history) if role == "assistant")
+        return [prompts.conversation(self._messages[:at]) for at in answers]
+
+    @property
+    def _messages(self) -> list[Message]:
+        return [{"role": role, "content": content} for role, content in self.history]
 
     def opening(self, turn: Turn, ids: list[int]) -> list[int]:
         """The tokens of `ids` that any other question on this context would begin with too."""
@@ -63,4 +79,7 @@ class Example:
 
     def longest_answer(self, prompts: Prompts) -> int:
         lengths = [len(prompts.following(" " + choice)) for choice in self.choices]
-        return max(lengths, default=self.max_new_tokens)
+        return max(lengths, default=self.max_new_tokens) + len(self.lead_tokens(prompts))
+
+    def lead_tokens(self, prompts: Prompts) -> list[int]:
+        return prompts.following(self.lead) if self.lead else []

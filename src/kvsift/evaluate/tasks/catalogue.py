@@ -9,7 +9,7 @@ from typing import Any
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import listed
-from kvsift.evaluate.tasks import continuation, exams, longbench, names, needles, own, ruler
+from kvsift.evaluate.tasks import continuation, exams, longbench, names, needles, own, ruler, shapes
 from kvsift.evaluate.tasks.source import Source
 from kvsift.io import rows
 from kvsift.io.option_text import build
@@ -21,6 +21,7 @@ _SPELLING = re.compile(r"(?P<name>[\w/-]+)(?P<brackets>\((?P<options>.*)\))?", r
 _TASKS: dict[str, tuple[Callable[..., list[Example]], dict[str, Any]]] = {
     "needle": (needles.needle, {}),
     **{f"ruler/{name}": (ruler.ruler, {"name": name}) for name in ruler.TASKS},
+    **{f"shapes/{name}": (shapes.shape, {"name": name}) for name in shapes.SHAPES},
     **{f"longbench/{name}": (longbench.longbench, {"name": name}) for name in longbench.TASKS},
     **{name: (exams.multiple_choice, {"name": name}) for name in exams.MULTIPLE_CHOICE},
     "continuation": (continuation.continuation, {}),
@@ -28,7 +29,7 @@ _TASKS: dict[str, tuple[Callable[..., list[Example]], dict[str, Any]]] = {
     "name-index": (names.name_index, {}),
     "middle-match": (names.middle_match, {}),
 }
-_SUITES = ("ruler", "longbench")
+_SUITES = ("ruler", "longbench", "shapes")
 
 
 def named(texts: Sequence[str]) -> dict[str, Path | None]:
