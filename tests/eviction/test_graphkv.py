@@ -35,6 +35,22 @@ def test_the_papers_worked_example():
     assert formulas.keep(scores, 2) == [0, 2]
 
 
+def test_the_papers_figure_3():
+    # Each token's cosine with the sources, which are the 4th and the 7th.
+    cosines = [(0, 0), (0, 0), (0, 0.7), (1, 0), (0.4, 0), (0.5, 0.6), (0, 1)]
+    keys = torch.tensor([[[a, b, math.sqrt(1 - a * a - b * b)] for a, b in cosines]])
+    base = torch.tensor([[0.1, 0.6, 0.3, 1.2, 0.3, 0.7, 1.1]])
+    scorer = GraphKV(lambda _: base, sources=2, neighbours=2, spare_sources=True, combine="sum")
+    scores = scorer.score(layer_of(keys, budget=3))[0].tolist()
+    assert scores == pytest.approx([0.1, 0.6, 0.09, 1.2, 0.18, 0, 1.1], abs=1e-6)  # 0 for -0.07.
+    assert formulas.keep(scores, 3) == [1, 3, 6]
+
+
+def test_spared_sources_do_not_silence_each_other():
+    assert silenced(9, 2, sources=3) == [0, 1]
+    assert silenced(9, 2, sources=3, spare_sources=True) == [3]
+
+
 @pytest.mark.parametrize("similarity", ["kk", "qq", "qk", "kv", "vv"])
 @pytest.mark.parametrize("signal", ["decay", "enhance", "evict", "none"])
 @given(

@@ -41,6 +41,10 @@ class GraphKV(Wrapper):
     signal: str = "decay"
     clip: bool = False
     """Treat a negative cosine as 0. In the paper it turns the signal around."""
+    spare_sources: bool = False
+    """No source is another's neighbour, as in the paper's Figure 3."""
+    combine: str = "product"
+    """How a token's signals combine: "product" as in its Eq. 5, or "sum" as in that figure."""
 
     def __post_init__(self) -> None:
         if isinstance(self.sources, int):
@@ -55,8 +59,10 @@ class GraphKV(Wrapper):
         require_count("rounds", self.rounds, 0)
         require_choice("similarity", self.similarity, _SIMILARITIES)
         require_choice("signal", self.signal, _SIGNALS)
-        if not isinstance(self.clip, bool):
-            raise KvsiftError(f"clip must be true or false, not {self.clip!r}.")
+        require_choice("way to combine", self.combine, ("product", "sum"))
+        for name in ("clip", "spare_sources"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise KvsiftError(f"{name} must be true or false, not {value!r}.")
         needs = as_scorer(self.base).needs
         self._inherit(needs=(*needs, "queries") if "q" in self.similarity else needs)
 
@@ -80,7 +86,7 @@ class GraphKV(Wrapper):
         return max(1, min(self.max_neighbours, tokens // _TOKENS_PER_NEIGHBOUR))
 
     def _factors(self, layer: Layer, sources: Tensor) -> Tensor:
-        """[heads, sources] indices -> [heads, tokens]: the product of each token's signals."""
+        """[heads, sources] indices -> [heads, tokens]: each token's signals, combined."""
         heads, tokens = layer.candidates.shape
         unit = {
             letter: F.normalize(getattr(layer, _VECTORS[letter]).float(), dim=-1)
@@ -90,6 +96,8 @@ class GraphKV(Wrapper):
         if senders.shape != receivers.shape:
             raise KvsiftError(f"similarity={self.similarity} needs keys and values of one size.")
         out_of_graph = torch.where(layer.candidates, 0.0, -torch.inf).float()[:, None]
+        if self.spare_sources:
+            out_of_graph.scatter_(2, sources[:, None], -torch.inf)
         factors = senders.new_ones(heads, tokens)
         for block in sources.split(max(1, _COSINES_PER_BLOCK // (heads * tokens)), dim=1):
             vectors = senders.take_along_dim(block[..., None], dim=1)
@@ -99,5 +107,8 @@ class GraphKV(Wrapper):
             # A small layer can have fewer candidates than sources or neighbours.
             real = edges.isfinite() & layer.candidates.gather(1, block)[..., None]
             signals = _SIGNALS[self.signal](edges.clamp(0 if self.clip else -1, 1)).where(real, 1)
-            factors.scatter_reduce_(1, neighbours.flatten(1), signals.flatten(1), "prod")
-        return factors
+            if self.combine == "sum":
+                factors.scatter_add_(1, neighbours.flatten(1), signals.flatten(1) - 1)
+            else:
+                factors.scatter_reduce_(1, neighbours.flatten(1), signals.flatten(1), "prod")
+        return factors.clamp_(min=0)  # A sum can pass 0, which a score may not.
