@@ -35,7 +35,12 @@ VARIANTS = {
 SIXTEEN_BITS = {"float16": {"dtype": torch.float16}}
 if DEVICE != CPU:  # The interpreter has no bfloat16.
     SIXTEEN_BITS["llama"] = {"dtype": torch.bfloat16, "group": 4, "key_dim": 128, "value_dim": 128}
-EIGHT_BITS = {"8 bits": {"quantised": True}, "8 bits, window": {"quantised": True, "window": 40}}
+QUANTISED = {
+    "8 bits": {"bits": 8},
+    "8 bits, window": {"bits": 8, "window": 40},
+    "4 bits": {"bits": 4},
+    "4 bits, odd sizes": {"bits": 4, "key_dim": 48, "value_dim": 80, "sinks": True},
+}
 
 
 def each_of(variants, base=PLAIN):
@@ -57,7 +62,7 @@ def triton_backend():
 
 
 @pytest.mark.gpu
-@each_of(VARIANTS | SIXTEEN_BITS | EIGHT_BITS)
+@each_of(VARIANTS | SIXTEEN_BITS | QUANTISED)
 def test_triton_decodes_as_torch_does(triton_backend, trial):
     assert_agrees(trial, "decode", triton_backend)
 
@@ -82,7 +87,7 @@ def test_triton_rotates_as_torch_does(triton_backend, trial):
 
 
 @pytest.mark.compiles
-@each_of(VARIANTS | SIXTEEN_BITS | EIGHT_BITS, PLAIN._replace(device=CPU))
+@each_of(VARIANTS | SIXTEEN_BITS | QUANTISED, PLAIN._replace(device=CPU))
 def test_cpp_decodes_as_torch_does(trial):
     assert_agrees(trial, "decode", CppBackend())
     assert_agrees(trial, "rotate", CppBackend())

@@ -39,10 +39,11 @@ def compile_only(kernel, grid, *args, **options):
 decode.launch = prefill.launch = rope.launch = compile_only
 cpu = torch.device("cpu")
 llama = Trial(cpu, torch.bfloat16, 8, 4, 128, 128)
-everything = Trial(cpu, torch.float16, 2, 3, 96, 64, 128, 30.0, sinks=True, quantised=True)
+everything = Trial(cpu, torch.float16, 2, 3, 96, 64, 128, 30.0, sinks=True, bits=8)
 for capability in sys.argv[1:]:
     triton.runtime.driver.set_active(AbsentDriver(int(capability)))
     for method in ("decode", "prefill", "strongest_attention", "rotate"):
         getattr(llama, method)(TritonBackend())
+    llama._replace(bits=4).decode(TritonBackend())
     everything.decode(TritonBackend())
     everything.prefill(TritonBackend())

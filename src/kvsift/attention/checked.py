@@ -57,8 +57,8 @@ class CheckedBackend(AttentionBackend):
         metadata: AttentionMetadata,
         layer: int,
     ) -> Tensor:
-        group, quantised = query.shape[1] // key.shape[1], metadata.format(layer).quantised
-        trial = _trial(query, key, value, params, group, quantised)
+        group, bits = query.shape[1] // key.shape[1], metadata.format(layer).bits
+        trial = _trial(query, key, value, params, group, bits)
         return self._run("decode", trial, query, key, value, params, metadata, layer)
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,9 +96,9 @@ def _trial(
     value: Tensor,
     params: AttentionParams,
     group: int | None = None,
-    quantised: bool = False,
+    bits: int | None = None,
 ) -> Trial:
     """key is [rows, heads, tokens, dim]. With no `group`, query is [heads, group, new, dim]."""
     sizes = key.shape[1], group or query.shape[1], key.shape[-1], value.shape[-1]
-    options = params.window, params.softcap, params.sinks is not None, quantised
+    options = params.window, params.softcap, params.sinks is not None, bits
     return Trial(query.device, query.dtype, *sizes, *options)

@@ -13,13 +13,14 @@ from kvsift.cache.slots import SlotFormat
 from kvsift.native.build import Kernel, library
 from kvsift.native.layers import layers
 
-_STORED = {torch.float32: "float", torch.int8: "int8_t"}
+_STORED = {torch.float32: "float", torch.int8: "int8_t", torch.uint8: "uint8_t"}
 _LANES = 8
 
 
 class CppBackend(AttentionBackend):
     def can_capture(self, format: SlotFormat, dtype: torch.dtype) -> bool:
-        whole_lanes = format.key_dim % _LANES == format.value_dim % _LANES == 0
+        lanes = _LANES * format.packing
+        whole_lanes = format.key_dim % lanes == format.value_dim % lanes == 0
         return dtype == torch.float32 and format.dtype in _STORED and whole_lanes
 
     def decode(
@@ -35,13 +36,15 @@ class CppBackend(AttentionBackend):
         if not self.can_capture(format, query.dtype):
             return super().decode(query, key, value, params, metadata, layer)
         (rows, heads, _, _), query_heads = key.shape, query.shape[1]
+        if format.bits == 4:  # The kernel works wholly in the transform's space.
+            query, key, value = map(codec.hadamard, (query, key, value))
         query, key, value = query.contiguous(), key.float().contiguous(), value.float().contiguous()
         sinks = None if params.sinks is None else params.sinks.float().contiguous()
         output = query.new_empty(rows, 1, query_heads, format.value_dim)
         tensors = query, key, value, sinks, metadata.inputs_on(query.device), output
         integers = layer, rows, heads, params.window or 0, torch.get_num_threads()
         _kernel(format, query_heads // heads)(tensors, *integers, params.scale, params.softcap or 0)
-        return output
+        return codec.hadamard(output) if format.bits == 4 else output
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         rows, _, new, _ = query.shape
@@ -63,6 +66,6 @@ def _kernel(format: SlotFormat, group: int) -> Kernel:
         "HEADER_SIZE": block_table.HEADER_SIZE,
         "STEPS_PER_OCTAVE": codec.STEPS_PER_OCTAVE,
         "OCTAVE_OFFSET": codec.OCTAVE_OFFSET,
-        "LARGEST_CODE": codec.LARGEST_CODE,
+        "LARGEST_CODE": codec.LARGEST_CODE[format.bits or 8],
     }
     return Kernel(library("attention.cpp", constants).decode, 6, 5, 2)

@@ -89,8 +89,8 @@ class DecodePlan:
     def write(self, keys: Tensor, values: Tensor, step: int) -> Tensor:
         """Store the [lanes, dim] new tokens, and return their [lanes] positions."""
         format, positions = self.pool.format, self._positions + step
-        if format.quantised:
-            new = KVSlots(keys, values, positions).quantised()
+        if format.bits:
+            new = KVSlots(keys, values, positions).quantised(format.bits)
         else:
             new = KVSlots(keys.to(format.dtype), values.to(format.dtype), positions)
         for slots, lanes, first in self._writes:

@@ -48,12 +48,12 @@ def _run_by_run(
     queries: Tensor, now: Tensor, plan: DecodePlan, step: int, params: AttentionParams, heads: int
 ) -> Tensor:
     (runs, parts), format = plan.runs, plan.pool.format
-    if not format.quantised:
+    if not format.bits:
         queries = queries.to(format.dtype)
     results = []
     for run in runs:
         slots, lanes = run.slab.slots, slice(run.first_lane, run.first_lane + run.lanes)
-        if format.quantised:
+        if format.bits:
             seen = slots.map(lambda part, run=run: run.view(part, step))  # type: ignore[misc]
             keys, values = seen.dequantised(queries.dtype)[:2]
         else:

@@ -28,7 +28,7 @@ class Trial(NamedTuple):
     window: int | None = None
     softcap: float | None = None
     sinks: bool = False
-    quantised: bool = False
+    bits: int | None = None
     seed: int = 0
 
     def prefill(self, backend: AttentionBackend) -> list[Tensor]:
@@ -51,8 +51,7 @@ class Trial(NamedTuple):
     def decode(self, backend: AttentionBackend) -> list[Tensor]:
         """Two steps of two sequences and a padding row, then what the blocks hold."""
         draw, length = _Draw(self), 700
-        layers = [draw.held(length) for _ in range(2)]
-        layers = [layer.quantised() if self.quantised else layer for layer in layers]
+        layers = [draw.held(length).quantised(self.bits) for _ in range(2)]
         snapshots = [
             Snapshot([0] * (length + row), length, [own]) for row, own in enumerate(layers)
         ]
@@ -72,8 +71,8 @@ class Trial(NamedTuple):
         return [*prompt, *step]
 
     def agree(self, results: list[Tensor], expected: list[Tensor]) -> bool:
-        # A kernel may round a number to the next 8-bit code.
-        tolerance = max(2e-3 if self.quantised else 2e-5, 4 * torch.finfo(self.dtype).eps)
+        # A kernel may round a number to the next code.
+        tolerance = max(0.5**self.bits / 2 if self.bits else 2e-5, 4 * torch.finfo(self.dtype).eps)
         return all(
             own.shape == other.shape
             and bool((own.float() - other.float()).norm() <= tolerance * other.float().norm())

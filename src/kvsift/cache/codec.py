@@ -1,25 +1,59 @@
-"""8-bit keys and values: int8 codes, and an int8 exponent for each vector's scale."""
+"""Quantised keys and values: codes, and an int8 exponent for each vector's scale.
+
+8-bit codes are int8. 4-bit codes lie two to a uint8, a vector's first half in the low bits, and
+code c stands for c - 7.5. They are of the vector's Hadamard transform, which spreads a key's few
+large dimensions over all (as in QuaRot, Ashkboos et al., 2024).
+"""
+
+from functools import cache
 
 import torch
 from torch import Tensor
 
 STEPS_PER_OCTAVE = 6
-OCTAVE_OFFSET = 7  # A vector's largest number may then be from 4e-7 to 2e6.
-# A shade over 127, so that a vector decoded to bfloat16 is given the same scale again.
-LARGEST_CODE = 127.45
+OCTAVE_OFFSET = 7  # In 8 bits, a vector's largest number may then be from 4e-7 to 2e6.
+# Each is such that a decoded vector, even in bfloat16, is given the same scale again.
+LARGEST_CODE = {8: 127.45, 4: 7.95}
 
 
-def encode(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """[..., dim] -> [..., dim] codes and [...] exponents."""
-    exact = vectors.float()
-    octaves = (exact.abs().amax(dim=-1) / LARGEST_CODE).log2() + OCTAVE_OFFSET
+def bits_of(dtype: torch.dtype) -> int | None:
+    return 8 if dtype == torch.int8 else 4 if dtype == torch.uint8 else None
+
+
+def encode(vectors: Tensor, bits: int = 8) -> tuple[Tensor, Tensor]:
+    """[..., dim] -> [..., dim * bits / 8] codes and [...] exponents."""
+    exact = hadamard(vectors) if bits == 4 else vectors.float()
+    octaves = (exact.abs().amax(dim=-1) / LARGEST_CODE[bits]).log2() + OCTAVE_OFFSET
     exponents = (octaves * STEPS_PER_OCTAVE).ceil().clamp(-128, 127)
-    codes = (exact / _scales(exponents)).round().clamp(-127, 127)
-    return codes.to(torch.int8), exponents.to(torch.int8)
+    steps = exact / _scales(exponents)
+    if bits == 8:
+        return steps.round().clamp(-127, 127).to(torch.int8), exponents.to(torch.int8)
+    low, high = (steps + 8).clamp(0, 15).to(torch.uint8).chunk(2, dim=-1)
+    return low | (high << 4), exponents.to(torch.int8)
 
 
 def decode(codes: Tensor, exponents: Tensor, dtype: torch.dtype) -> Tensor:
+    if bits_of(codes.dtype) == 4:
+        codes = hadamard(torch.cat([codes & 15, codes >> 4], dim=-1).float() - 7.5)
     return (codes * _scales(exponents.float())).to(dtype)
+
+
+def hadamard(vectors: Tensor) -> Tensor:
+    """[..., dim] -> the same, float32. It keeps dot products, and is its own inverse."""
+    dim = vectors.shape[-1]
+    size = dim & -dim  # The largest power of 2 that divides it.
+    with torch.autocast(vectors.device.type, enabled=False):
+        return (vectors.float().unflatten(-1, (-1, size)) @ _matrix(size, vectors.device)).flatten(
+            -2
+        )
+
+
+@cache
+def _matrix(size: int, device: torch.device) -> Tensor:
+    matrix = torch.ones(1, 1, dtype=torch.float32, device=device)
+    while len(matrix) < size:
+        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
+    return matrix / size**0.5
 
 
 def _scales(exponents: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class PackedKV(NamedTuple):
         return tuple(longest - count for count in self.counts) if min(self.counts) < longest else ()
 
     def dense(self, dtype: torch.dtype = torch.float32) -> DenseKV:
-        """A view where the heads are equal, or else a copy. 8 bits are decoded to `dtype`."""
+        """A view where the heads are equal, or else a copy. Codes are decoded to `dtype`."""
         strides = {later - earlier for earlier, later in pairwise(self.starts)} or {1}
         if not self.padding and len(strides) == 1:
             shape, stride = (len(self.starts), self.longest), strides.pop()
@@ -96,8 +96,8 @@ class PackedKV(NamedTuple):
         slots = to_device(ranges(np.array(self.starts), np.array(self.counts)), self.device)
         return self.end_to_end(self.slots.select(slots), self.counts)
 
-    def quantised(self) -> "PackedKV":
-        return self._replace(slots=self.slots.quantised())
+    def quantised(self, bits: int | None) -> "PackedKV":
+        return self._replace(slots=self.slots.quantised(bits)) if bits else self
 
     def to(self, device: torch.device) -> "PackedKV":
         return self._replace(slots=self.slots.map(lambda part: part.to(device)))

@@ -53,6 +53,7 @@ def renumbered(kept: PackedKV, before: Tensor, step: int, rope: Rope) -> PackedK
     if scales is None:
         keys = rope.rotate(keys, steps).to(keys.dtype)
     else:
-        keys, exponents = encode(rope.rotate(decode(keys, scales[:, 0], torch.float32), steps))
+        moved = rope.rotate(decode(keys, scales[:, 0], torch.float32), steps)
+        keys, exponents = encode(moved, kept.slots.format.bits or 8)
         scales = torch.stack([exponents, scales[:, 1]], dim=1)
     return kept._replace(slots=kept.slots._replace(keys=keys, scales=scales))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvsift.cache.codec import decode, encode
+from kvsift.cache.codec import bits_of, decode, encode
 
 
 class SlotFormat(NamedTuple):
@@ -14,25 +14,34 @@ class SlotFormat(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
-    """int8 for quantised slots."""
+    """Of the codes, for quantised slots."""
     key_dim: int
     value_dim: int
 
     @property
-    def quantised(self) -> bool:
-        return self.dtype == torch.int8
+    def bits(self) -> int | None:
+        """None where nothing is quantised."""
+        return bits_of(self.dtype)
+
+    @property
+    def packing(self) -> int:
+        """The numbers in one stored element."""
+        return 2 if self.bits == 4 else 1
 
     @property
     def kv_bytes(self) -> int:
         """Of one slot's key and value, with their scales."""
-        return (self.key_dim + self.value_dim) * self.dtype.itemsize + 2 * self.quantised
+        elements = (self.key_dim + self.value_dim) // self.packing
+        return elements * self.dtype.itemsize + (2 if self.bits else 0)
 
     def empty(self, count: int) -> "KVSlots":
         def tensor(dtype: torch.dtype, *width: int) -> Tensor:
             return torch.empty(count, *width, dtype=dtype, device=self.device)
 
-        keys, values = tensor(self.dtype, self.key_dim), tensor(self.dtype, self.value_dim)
-        scales = tensor(torch.int8, 2) if self.quantised else None
+        keys, values = (
+            tensor(self.dtype, dim // self.packing) for dim in (self.key_dim, self.value_dim)
+        )
+        scales = tensor(torch.int8, 2) if self.bits else None
         return KVSlots(keys, values, tensor(torch.int32), scales)
 
 
@@ -44,8 +53,10 @@ class KVSlots(NamedTuple):
 
     @property
     def format(self) -> SlotFormat:
-        keys = self.keys
-        return SlotFormat(keys.device, keys.dtype, keys.shape[-1], self.values.shape[-1])
+        keys, packing = self.keys, 2 if bits_of(self.keys.dtype) == 4 else 1
+        return SlotFormat(
+            keys.device, keys.dtype, keys.shape[-1] * packing, self.values.shape[-1] * packing
+        )
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -61,8 +72,11 @@ class KVSlots(NamedTuple):
         for target, new in zip(self.tensors, source.tensors, strict=True):
             target.index_copy_(0, indices, new)
 
-    def quantised(self) -> "KVSlots":
-        (keys, key_scales), (values, value_scales) = encode(self.keys), encode(self.values)
+    def quantised(self, bits: int) -> "KVSlots":
+        (keys, key_scales), (values, value_scales) = (
+            encode(self.keys, bits),
+            encode(self.values, bits),
+        )
         return KVSlots(keys, values, self.positions, torch.stack([key_scales, value_scales], -1))
 
     def dequantised(self, dtype: torch.dtype) -> "KVSlots":

@@ -27,7 +27,7 @@ class LayerSpec:
 def token_bytes(specs: list[LayerSpec], bits: int | None) -> int:
     """What one token takes in all the layers. A quantised vector has a byte for its scale."""
     if bits:
-        return sum(spec.heads * (spec.key_dim + spec.value_dim + 2) for spec in specs)
+        return sum(spec.heads * ((spec.key_dim + spec.value_dim) * bits // 8 + 2) for spec in specs)
     return sum(spec.bytes_per_token for spec in specs)
 
 

@@ -30,7 +30,7 @@ def evaluate(
     budget: Annotated[Several, Option(help="With commas between: 64,128,25%.")] = None,
     repeat: Annotated[Several, Option(help="Likewise: 'full,partrep(tau=0.15|0.3)'.")] = None,
     chunk: Annotated[Several, Option(help="Likewise: none,512.")] = None,
-    cache_bits: Annotated[Several, Option(help="Likewise: none,8.")] = None,
+    cache_bits: Annotated[Several, Option(help="Likewise: none,8,4.")] = None,
     hold: shared.Hold = False,
     renumber: shared.Renumber = False,
     preset: Annotated[str | None, Option(metavar="NAME", help=_PRESET_HELP)] = None,

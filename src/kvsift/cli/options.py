@@ -45,7 +45,7 @@ Budget = Annotated[str | None, Option(help=_BUDGET_HELP)]
 Chunk = Annotated[int | None, Option(help="Evict after each so many tokens, to bound memory.")]
 Hold = Annotated[bool, Option("--hold", help="Evict while decoding too, to hold the budget.")]
 Renumber = Annotated[bool, Option("--renumber", help="Read past the model's context, in chunks.")]
-CacheBits = Annotated[int | None, Option(help="8 stores what is kept in 8 bits.")]
+CacheBits = Annotated[int | None, Option(help="Store what is kept in 8 or 4 bits.")]
 
 Compile = Annotated[bool, Option("--compile", help="Compile the decode step.")]
 CudaGraphs = Annotated[bool, Option(help="On a GPU, replay decode steps as CUDA graphs.")]

@@ -58,7 +58,7 @@ class Sizes:
 
     def token_bytes(self, bits: int | None) -> int:
         """In all the layers."""
-        vector = self.dim + 1 if bits else self.dim * self.number
+        vector = self.dim * bits // 8 + 1 if bits else self.dim * self.number
         return 2 * len(self.windows) * self.heads * vector
 
 

@@ -122,9 +122,8 @@ class PackedPass:
 
     def _keep(self, layer: int, kv: DenseKV) -> None:
         """Every row is a view of the same tensors, so device work does not grow with the rows."""
-        whole, spec = PackedKV.of(kv), self._setup.specs[layer]
-        if self._setup.policy.mode.cache_bits:
-            whole = whole.quantised()
+        whole = PackedKV.of(kv).quantised(self._setup.policy.mode.cache_bits)
+        spec = self._setup.specs[layer]
         for (evictor, _), stop in zip(self._rows, self._bounds[1:], strict=True):
             reach = spec.reachable(len(evictor.ids))
             starts = tuple(start + stop - reach for start in whole.starts)

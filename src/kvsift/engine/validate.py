@@ -15,6 +15,8 @@ from kvsift.models.support import Context
 def validate_policy(policy: Policy, config: Any, specs: list[LayerSpec]) -> None:
     if policy.mode.renumber:
         _require_rotary("renumber", config, specs)
+    if policy.mode.cache_bits == 4 and any(own.key_dim % 2 or own.value_dim % 2 for own in specs):
+        raise KvsiftError("4 bits need keys and values of an even size. Use 8.")
     if policy.scorer is not None:
         validate_scorer(policy.scorer, config, specs)
     require_room(policy, Context.of(config), token_bytes(specs, policy.mode.cache_bits))

@@ -42,7 +42,9 @@ def _partrep(tasks: str, repeat: str, **more: Any) -> Preset:
     return Preset(**usual | more, tasks=tasks, repeat=repeat)
 
 
-_MAIN = ",".join(f"{base},graphkv:{base}" for base in ("knorm(skip_layers=2)", "snapkv", "pyramidkv"))
+_MAIN = ",".join(
+    f"{base},graphkv:{base}" for base in ("knorm(skip_layers=2)", "snapkv", "pyramidkv")
+)
 _SIX_QA = _longbench("narrativeqa qasper multifieldqa_en hotpotqa 2wikimqa musique")
 _SEVEN = "arc-challenge,openbookqa,mmlu,medqa,sciq,mmlu-pro,gsm8k"
 _BASELINES = "full,summary,llmlingua,llmlingua-full,echo,full-h2o,partrep(gate=paper)"

@@ -122,7 +122,7 @@ class Evictor:
         return result
 
     def _stored(self, layer: PackedKV) -> PackedKV:
-        return layer.quantised() if self._policy.mode.cache_bits else layer
+        return layer.quantised(self._policy.mode.cache_bits)
 
     def _for_scorer(
         self, index: int, layer: PrefilledLayer, columns: slice, protected: Tensor

@@ -23,9 +23,9 @@ class Mode:
         for name in ("hold", "renumber"):
             if not isinstance(value := getattr(self, name), bool):
                 raise KvsiftError(f"{name} must be True or False, not {value!r}.")
-        if self.cache_bits not in (None, 8):
+        if self.cache_bits not in (None, 8, 4):
             raise KvsiftError(
-                f"cache_bits can only be 8, not {self.cache_bits!r}. Leave it out to store keys "
+                f"cache_bits can only be 8 or 4, not {self.cache_bits!r}. Leave it out to store keys "
                 "and values as the model makes them."
             )
         if self.renumber and self.chunk is None:

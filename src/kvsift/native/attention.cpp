@@ -13,9 +13,11 @@ namespace {
 constexpr int LANES = 8;
 constexpr int64_t SPAN = 256;  // Slots. Threads share out spans, since heads are unequal.
 constexpr float NO_LOGIT = -1e30f;
-constexpr bool QUANTISED = std::is_same_v<Stored, int8_t>;
+constexpr bool QUANTISED = !std::is_same_v<Stored, float>;
+constexpr int PACKING = std::is_same_v<Stored, uint8_t> ? 2 : 1;  // Numbers in one stored element.
 enum Part { KEYS, VALUES, POSITIONS, SCALES };
 
+using Signed = std::conditional_t<QUANTISED, int8_t, float>;
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Codes = int8_t __attribute__((vector_size(LANES)));
@@ -30,6 +32,15 @@ inline Floats load(const int8_t* source) {
   Codes codes;
   std::memcpy(&codes, source, sizeof codes);
   return __builtin_convertvector(__builtin_convertvector(codes, Ints), Floats);
+}
+
+// The numbers from `at` on, of a stored vector of DIM.
+template <int DIM>
+inline Floats read(const Stored* vector, int at) {
+  if constexpr (PACKING == 1) return load(reinterpret_cast<const Signed*>(vector) + at);
+  const Floats bytes = load(reinterpret_cast<const int8_t*>(vector) + at % (DIM / 2));
+  const Ints codes = (__builtin_convertvector(bytes, Ints) >> (at < DIM / 2 ? 0 : 4)) & 15;
+  return __builtin_convertvector(codes, Floats) - 7.5f;
 }
 
 inline float sum(Floats x) {
@@ -67,7 +78,7 @@ struct Head {
   }
 
   void write(int64_t slot, Part part, const float* vector, int dim) const {
-    Stored* target = at<Stored>(slot, part, dim);
+    Stored* target = at<Stored>(slot, part, dim / PACKING);
     if (!QUANTISED) return void(std::memcpy(target, vector, dim * sizeof(float)));
     float largest = 0;
     for (int d = 0; d < dim; ++d) largest = std::max(largest, std::abs(vector[d]));
@@ -75,8 +86,10 @@ struct Head {
     const float exponent = std::clamp(std::ceil(octaves * STEPS_PER_OCTAVE), -128.0f, 127.0f);
     const float step = scale_of(exponent);
     at<int8_t>(slot, SCALES, 2)[part] = exponent;
-    for (int d = 0; d < dim; ++d)
-      target[d] = std::clamp(std::nearbyint(vector[d] / step), -127.0f, 127.0f);
+    const auto nibble = [&](int d) { return int(std::clamp(vector[d] / step + 8, 0.0f, 15.0f)); };
+    for (int d = 0; d < dim / PACKING; ++d)
+      target[d] = PACKING == 2 ? nibble(d) | nibble(d + dim / 2) << 4
+                               : int(std::clamp(std::nearbyint(vector[d] / step), -127.0f, 127.0f));
   }
 };
 
@@ -94,15 +107,15 @@ void attend(Span& span, const float* queries, float scale, int64_t window, float
   std::fill_n(span.peak, GROUP, NO_LOGIT);
   for (int at = 0; at < count; ++at) {
     const int64_t slot = span.start + at;
-    const Stored* key = head.at<Stored>(slot, KEYS, KEY_DIM);
-    for (int d = 0; d < VALUE_DIM; d += 64 / sizeof(Stored))
-      __builtin_prefetch(head.at<Stored>(slot, VALUES, VALUE_DIM) + d, 0, 2);
+    const Stored* key = head.at<Stored>(slot, KEYS, KEY_DIM / PACKING);
+    for (int d = 0; d < VALUE_DIM / PACKING; d += 64 / sizeof(Stored))
+      __builtin_prefetch(head.at<Stored>(slot, VALUES, VALUE_DIM / PACKING) + d, 0, 2);
     const bool hidden = window && *head.at<int32_t>(slot, POSITIONS, 1) <= head.position - window;
     const float factor = scale * head.scale(slot, KEYS);
     for (int member = 0; member < GROUP; ++member) {
       Floats products = {};
       for (int d = 0; d < KEY_DIM; d += LANES)
-        products += load(key + d) * load(queries + member * KEY_DIM + d);
+        products += read<KEY_DIM>(key, d) * load(queries + member * KEY_DIM + d);
       float logit = sum(products) * factor;
       if (softcap) logit = std::tanh(logit / softcap) * softcap;
       weights[member][at] = hidden ? -INFINITY : logit;
@@ -119,10 +132,11 @@ void attend(Span& span, const float* queries, float scale, int64_t window, float
       total += some;
     }
     for (int at = 0; at < count; ++at) {
-      const Stored* value = head.at<Stored>(span.start + at, VALUES, VALUE_DIM);
+      const Stored* value = head.at<Stored>(span.start + at, VALUES, VALUE_DIM / PACKING);
       const float weight = own[at] * head.scale(span.start + at, VALUES);
 #pragma GCC unroll 16
-      for (int d = 0; d < VALUE_DIM / LANES; ++d) mixed[d] += weight * load(value + d * LANES);
+      for (int d = 0; d < VALUE_DIM / LANES; ++d)
+        mixed[d] += weight * read<VALUE_DIM>(value, d * LANES);
     }
     span.total[member] = sum(total);
     std::memcpy(span.mixed[member], mixed, sizeof mixed);

@@ -19,7 +19,7 @@ from kvsift.io.tensor_file import Kind
 from kvsift.models.fingerprint import Fingerprint
 from kvsift.repeat.selectors import Scores
 
-DOCUMENT = Kind("saved document", "kvsift_document", format=1)
+DOCUMENT = Kind("saved document", "kvsift_document", format=2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +105,7 @@ def require_writable(path: Path) -> None:
 def _layer_tensors(layer: PackedKV) -> dict[str, Tensor]:
     keys, values, positions, scales = layer.compact().slots
     if scales is not None:  # In the file, a quantised vector ends in its exponent.
+        scales = scales.view(keys.dtype)
         keys, values = torch.cat([keys, scales[:, :1]], 1), torch.cat([values, scales[:, 1:]], 1)
     counts = torch.tensor(layer.counts)
     return {"keys": keys, "values": values, "positions": positions, "counts": counts}
@@ -116,8 +117,8 @@ def _layer(tensors: dict[str, Tensor], index: int) -> PackedKV:
     if min(counts) < 1 or any(len(part) != sum(counts) for part in (keys, values, positions)):
         raise ValueError(f"layer {index} does not hold what it counts")
     slots = KVSlots(keys, values, positions)
-    if keys.dtype == torch.int8:
-        scales = torch.stack([keys[:, -1], values[:, -1]], dim=1)
+    if slots.format.bits:
+        scales = torch.stack([keys[:, -1], values[:, -1]], dim=1).view(torch.int8)
         slots = KVSlots(keys[:, :-1].contiguous(), values[:, :-1].contiguous(), positions, scales)
     return PackedKV.end_to_end(slots, counts)
 

@@ -30,13 +30,14 @@ ADDRESSES_PER_BLOCK = tl.constexpr(block_pool.ADDRESSES_PER_BLOCK)
 HEADER_SIZE = tl.constexpr(block_table.HEADER_SIZE)
 STEPS_PER_OCTAVE = tl.constexpr(codec.STEPS_PER_OCTAVE)
 OCTAVE_OFFSET = tl.constexpr(codec.OCTAVE_OFFSET)
-LARGEST_CODE = tl.constexpr(codec.LARGEST_CODE)
+LARGEST_BYTE, LARGEST_NIBBLE = (tl.constexpr(codec.LARGEST_CODE[bits]) for bits in (8, 4))
 
 _STORED = {
     torch.float32: tl.float32,
     torch.float16: tl.float16,
     torch.bfloat16: tl.bfloat16,
     torch.int8: tl.int8,
+    torch.uint8: tl.uint8,
 }
 _TILE_BYTES = 2**15
 # The longest head can hold ten times the mean, so even a large batch divides its heads.
@@ -56,6 +57,11 @@ def attend(
     rows, heads = key.shape[:2]
     group = query.shape[1] // heads
     query, key, value = (part[:, :, 0].contiguous() for part in (query, key, value))
+    if format.bits == 4:  # The kernels work wholly in the transform's space.
+        query, key, value = (
+            codec.hadamard(query).to(query.dtype),
+            *map(codec.hadamard, (key, value)),
+        )
     spans = min(_MOST_SPANS, max(_FEWEST_SPANS, triton.next_power_of_2(_PROGRAMS // rows // heads)))
     parts = query.new_empty(rows, heads, group, spans, format.value_dim, dtype=torch.float32)
     lses = parts.new_empty(parts.shape[:-1])
@@ -85,7 +91,7 @@ def attend(
     )
     more = key, value, params.sinks, output
     launch(_append_and_merge, (group, heads, rows), query, *arguments, *more, **constants)
-    return output
+    return codec.hadamard(output).to(output.dtype) if format.bits == 4 else output
 
 
 @triton.jit
@@ -112,8 +118,18 @@ def _scale_of(exponents):
 
 @triton.jit
 def _read(blocks, slots, used, part, STORED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
-    vectors = load_rows(_slots_of(blocks, slots, part, STORED, DIM), used, DIM, WIDTH)
-    if tl.int8 == STORED:
+    if STORED == tl.uint8:
+        dims, starts = (
+            tl.arange(0, WIDTH)[None, :],
+            _slots_of(blocks, slots, part, STORED, DIM // 2),
+        )
+        present = used[:, None] & (dims < DIM)
+        pairs = tl.load(starts[:, None] + dims % (DIM // 2), mask=present).to(tl.int32)
+        codes = tl.where(dims < DIM // 2, pairs & 15, pairs >> 4)
+        vectors = tl.where(present, codes.to(tl.float32) - 7.5, 0.0)
+    else:
+        vectors = load_rows(_slots_of(blocks, slots, part, STORED, DIM), used, DIM, WIDTH)
+    if STORED.is_int():
         exponents = tl.load(_slots_of(blocks, slots, 3, tl.int8, 2) + part)
         return vectors.to(tl.float32) * _scale_of(exponents)[:, None]
     else:
@@ -121,20 +137,36 @@ def _read(blocks, slots, used, part, STORED: tl.constexpr, DIM: tl.constexpr, WI
 
 
 @triton.jit
-def _write(blocks, slot, vector, writes, part, STORED: tl.constexpr, DIM: tl.constexpr):
-    """Store a [1, width] vector if `writes`. Returns it as later steps will read it."""
-    if tl.int8 == STORED:
-        exact = vector.to(tl.float32)
-        octaves = tl.log2(tl.maximum(tl.max(tl.abs(exact), 1), 1e-30) / LARGEST_CODE)
+def _nibbles(steps):
+    return tl.clamp(tl.floor(steps + 8), 0.0, 15.0)
+
+
+@triton.jit
+def _write(
+    blocks, slot, source, writes, part, STORED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
+):
+    """Store the vector at the [1] `source` if `writes`. Returns it as later steps will read it."""
+    always = slot >= 0
+    exact = load_rows(source, always, DIM, WIDTH).to(tl.float32)
+    if STORED.is_int():
+        largest = tl.maximum(tl.max(tl.abs(exact), 1), 1e-30)
+        octaves = tl.log2(largest / (LARGEST_BYTE if STORED == tl.int8 else LARGEST_NIBBLE))
         exponent = tl.clamp(tl.ceil((octaves + OCTAVE_OFFSET) * STEPS_PER_OCTAVE), -128.0, 127.0)
         scale = _scale_of(exponent)[:, None]
-        codes = tl.clamp(tl.floor(exact / scale + 0.5), -127.0, 127.0)
         tl.store(_slots_of(blocks, slot, 3, tl.int8, 2) + part, exponent.to(tl.int8), mask=writes)
+    if STORED == tl.uint8:
+        low = _nibbles(exact / scale)
+        high = _nibbles(load_rows(source + DIM // 2, always, DIM // 2, WIDTH) / scale)
+        pairs = (low + 16 * high).to(tl.uint8)
+        store_rows(_slots_of(blocks, slot, part, STORED, DIM // 2), pairs, writes, DIM // 2)
+        return (low - 7.5) * scale
+    elif STORED == tl.int8:
+        codes = tl.clamp(tl.floor(exact / scale + 0.5), -127.0, 127.0)
         store_rows(_slots_of(blocks, slot, part, STORED, DIM), codes.to(tl.int8), writes, DIM)
         return codes * scale
     else:
-        store_rows(_slots_of(blocks, slot, part, STORED, DIM), vector.to(STORED), writes, DIM)
-        return vector.to(STORED).to(tl.float32)
+        store_rows(_slots_of(blocks, slot, part, STORED, DIM), exact.to(STORED), writes, DIM)
+        return exact.to(STORED).to(tl.float32)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "tables"])
@@ -224,10 +256,9 @@ def _append_and_merge(
         position = tl.load(positions + row)
         blocks, _, new = _head_of(table, head, position)
         slot, writes = new + tl.arange(0, 1), own % GROUP == 0
-        new_key = load_rows(key + lane * KEY_DIM, always, KEY_DIM, KEY_WIDTH)
-        new_key = _write(blocks, slot, new_key, writes, 0, STORED, KEY_DIM)
-        new_value = load_rows(value + lane * VALUE_DIM, always, VALUE_DIM, VALUE_WIDTH)
-        new_value = _write(blocks, slot, new_value, writes, 1, STORED, VALUE_DIM)
+        new_key = _write(blocks, slot, key + lane * KEY_DIM, writes, 0, STORED, KEY_DIM, KEY_WIDTH)
+        source = value + lane * VALUE_DIM
+        new_value = _write(blocks, slot, source, writes, 1, STORED, VALUE_DIM, VALUE_WIDTH)
         tl.store(_slots_of(blocks, slot, 2, tl.int32, 1), position.to(tl.int32), mask=writes)
 
         own_query = load_rows(query + own * KEY_DIM, always, KEY_DIM, KEY_WIDTH).to(tl.float32)

@@ -39,7 +39,7 @@ def sift(
     it. Calls without the cache run as they always do, and the block leaves the model as it was.
 
     `chunk` also cuts after each so many tokens of a prompt, and `hold` while decoding. `renumber`
-    reads past the model's context. `cache_bits=8` stores what is kept in 8 bits.
+    reads past the model's context. `cache_bits` stores what is kept in 8 or 4 bits.
 
     On a GPU, decode steps replay CUDA graphs unless `cuda_graphs` is False. `compile` compiles the
     step, which is the fastest way to decode on a CPU.

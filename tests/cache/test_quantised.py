@@ -1,4 +1,4 @@
-"""Keys and values stored in 8 bits."""
+"""Keys and values stored in 8 or 4 bits."""
 
 import pytest
 import torch
@@ -22,9 +22,30 @@ def test_the_error_is_within_half_a_step_of_each_vectors_own_scale():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_storing_again_at_each_cut_loses_nothing_more(dtype):
-    stored = encode(vectors())
-    assert all(map(torch.equal, encode(decode(*stored, dtype)), stored))
+@pytest.mark.parametrize("bits", [8, 4])
+def test_storing_again_at_each_cut_loses_nothing_more(dtype, bits):
+    stored = encode(vectors(), bits)
+    assert all(map(torch.equal, encode(decode(*stored, dtype), bits), stored))
+
+
+@pytest.mark.parametrize("dim", [64, 96])
+def test_in_4_bits_the_error_is_a_tenth_of_the_norm_even_with_an_outlier(dim):
+    torch.manual_seed(0)
+    exact = torch.randn(2000, dim)
+    exact[1000:, 3] = 30
+    errors = (decode(*encode(exact, 4), torch.float32) - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.mean() < 0.11
+    assert errors.max() < 0.2
+
+
+def test_4_bits_hold_twice_the_tokens_and_are_saved_whole(model, tokenizer, tmp_path):
+    reader = kvsift.Reader(model, tokenizer, "kvzip", budget="6000B", cache_bits=4)
+    document = reader.read("One document, of some length. " * 6)
+    assert document.stats().kept_tokens == (6000 // (2 * 3 * 2 * (4 + 1)),)
+    document.save(tmp_path / "four")
+    loaded = kvsift.Document.load(tmp_path / "four", model, tokenizer)
+    first, again = (own.ask("Why?", max_new_tokens=9) for own in (document, loaded))
+    assert (first.token_ids, first.cache_bytes) == (again.token_ids, again.cache_bytes)
 
 
 @pytest.mark.parametrize(("budget", "kept"), [(64, 64), ("10800B", 100)])
@@ -45,8 +66,9 @@ def test_the_distance_to_the_oracle_is_small_beside_what_eviction_does(family):
     assert 0 < (logits - oracle).norm() < 0.15 * (full - oracle).norm()
 
 
-def test_a_later_turn_reads_exactly_what_the_codes_stand_for(model):
-    with kvsift.sift(model, "ada:knorm", budget=16, cache_bits=8) as cache:
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_later_turn_reads_exactly_what_the_codes_stand_for(model, bits):
+    with kvsift.sift(model, "ada:knorm", budget=16, cache_bits=bits) as cache:
         model(tokens(60), **using(cache))
     snapshot = first_sequence(cache).snapshot()
     snapshot.layers = [
