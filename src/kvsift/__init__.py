@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kvsift.eviction.scorers import KeyDiff as KeyDiff
     from kvsift.eviction.scorers import KNorm as KNorm
     from kvsift.eviction.scorers import KVzip as KVzip
+    from kvsift.eviction.scorers import Linger as Linger
     from kvsift.eviction.scorers import PyramidKV as PyramidKV
     from kvsift.eviction.scorers import Random as Random
     from kvsift.eviction.scorers import Recital as Recital
@@ -55,6 +56,7 @@ _EXPORTS = {
         "KeyDiff",
         "KVzip",
         "ExpectedAttention",
+        "Linger",
         "Trail",
         "Recital",
     ),

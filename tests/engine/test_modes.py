@@ -281,7 +281,7 @@ def test_renumbering_reads_and_writes_past_the_context(tokenizer):
     ("family", "options", "cause"),
     [
         ("llama", {"chunk": 0}, "chunk must be a whole number"),
-        ("llama", {"cache_bits": 4}, "can only be 8"),
+        ("llama", {"cache_bits": 2}, "can only be 8 or 4"),
         ("llama", {"hold": "yes"}, "True or False"),
         ("llama", {"hold": True, "budget": 0.5}, "tokens or bytes"),
         ("llama", {"hold": True, "budget": 32}, "no room for an answer"),

@@ -7,6 +7,7 @@ import torch
 
 import kvsift
 from kvsift import Reader
+from kvsift.reader.saved import Saved
 from support.models import assert_equal, generate, tiny, tokens
 from support.oracle import every_cut, masked_logits
 
@@ -111,3 +112,12 @@ def test_an_evaluation_reads_past_the_context_with_renumber(command, tokenizer, 
     full, renumbered = json.loads(record.read_text())["outcomes"].values()
     assert "past the model's context" in full["failure"]
     assert (renumbered["kept_tokens"], renumbered["prompt_tokens"] > 600) == (48, True)
+
+
+def test_a_saved_document_keeps_the_meaning_that_it_was_saved_under(
+    model, tokenizer, tmp_path, monkeypatch
+):
+    Reader(model, tokenizer, budget=48).read(TEXT).save(tmp_path / "saved")
+    assert Saved.read(tmp_path / "saved").policy == "auto"
+    monkeypatch.setattr("kvsift.eviction.scorers.Auto.stands_for", "linger")
+    assert Saved.read(tmp_path / "saved").policy == "trail"

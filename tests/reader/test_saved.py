@@ -157,7 +157,7 @@ def test_damage_is_refused_by_name(path, model, tokenizer, damage):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"format": 2}, "Upgrade kvsift"), ({"policy": "os:abort"}, "Unknown policy")],
+    [({"format": 3}, "Upgrade kvsift"), ({"policy": "os:abort"}, "Unknown policy")],
 )
 def test_a_later_format_or_a_module_in_the_file_is_refused(path, model, tokenizer, change, cause):
     with DOCUMENT.reading(path, path) as content:

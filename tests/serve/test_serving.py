@@ -239,3 +239,45 @@ def test_text_ends_before_its_stop_however_it_is_divided(pieces, stop):
         if not stopping.stopped:
             sent += stopping.put(piece, last=at == len(pieces))
     assert sent == "".join(pieces).partition(stop)[0]
+
+
+@pytest.mark.parametrize("reuse", ["wide", "cut", "none"])
+def test_a_later_turn_under_a_late_cut_answers_as_a_chat_does(model, tokenizer, reuse):
+    model.lm_head.weight[tokenizer.convert_tokens_to_ids(list("abcdefgh"))] *= 30
+    chat, service = (
+        Reader(model, tokenizer, "linger", budget=48).chat(reuse=reuse),
+        Service(model, tokenizer, "linger"),
+    )
+    with service.running():
+        for text in (TEXT, "Why?"):
+            messages = [*chat.messages, {"role": "user", "content": text}]
+            service.submit("", messages=messages, max_tokens=20, reuse=reuse)
+            expected = chat.ask(text, max_new_tokens=20)
+            wait_until(lambda: service.jobs[-1].over and not service.scheduler.active)
+            assert service.jobs[-1].tokens == list(expected.token_ids)
+    first, second = service.jobs
+    prompt = len(first.prompt_ids)
+    assert second.reused_tokens == {"wide": prompt, "cut": prompt + 19, "none": 0}[reuse]
+
+
+@pytest.mark.parametrize(("slots", "held"), [(500, 96), (110, 110 - 15 - 32)])
+def test_admission_counts_the_first_stage_which_shrinks_to_fit_the_cap(
+    model, tokenizer, slots, held
+):
+    service = Service(model, tokenizer, "linger", slots=slots)
+    for number in range(4):
+        service.submit(f"{number} {TEXT}", max_tokens=20)
+    assert service.jobs[0].reserved_bytes == (held + 15 + 32) * PER_TOKEN
+    assert all(isinstance(text, str) for text in service.results())
+    assert {(own.usage.kept_tokens, own.usage.held_bytes) for own in service.jobs} == {
+        (48, held * PER_TOKEN)
+    }
+
+
+def test_a_request_marks_what_must_stay(model, tokenizer):
+    service, marks = Service(model, tokenizer), {"keep": "spare key", "focus": "blue"}
+    service.submit(TEXT, max_tokens=9, **marks)
+    service.submit(TEXT, keep=["no such text"])
+    chat = Reader(model, tokenizer, budget=48).chat()
+    assert service.results() == [chat.ask(TEXT, max_new_tokens=9, **marks).text, 400]
+    assert alone(model, tokenizer, TEXT, 9) != chat.messages[1]["content"]

@@ -17,6 +17,7 @@ class Past(NamedTuple):
     layers: Iterator[PackedKV]
     shift: int
     replayed: tuple[Tensor, ...]
+    pinned: tuple[range, ...]
 
 
 @dataclass
@@ -29,8 +30,12 @@ class Snapshot:
     """Once keys are renumbered, the model takes a new token's position to be this much less."""
     replayed: tuple[Tensor, ...] = ()
     """If the last eviction used a replay: for each layer, [kept slots, 2] scores, head by head."""
+    pinned: tuple[range, ...] = ()
+    """Positions that no eviction may drop."""
+    is_wide: bool = False
+    """Whether it holds more than its budget, until a late cut."""
 
     def drain(self) -> Past:
         """Each layer leaves this snapshot as it is taken, so that it can be freed."""
         layers = (self.layers.pop(0) for _ in range(len(self.layers)))
-        return Past(self.ids, self.prefilled, layers, self.shift, self.replayed)
+        return Past(self.ids, self.prefilled, layers, self.shift, self.replayed, self.pinned)

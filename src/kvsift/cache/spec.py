@@ -1,8 +1,10 @@
 """What one attention layer keeps in the cache."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from kvsift.cache.rope import Rope
 
@@ -18,6 +20,8 @@ class LayerSpec:
     """The sliding window, or None for full attention."""
     rope: Rope | None
     """None where the layer's positions are not a rotation that kvsift knows."""
+    copying: Callable[[], Tensor] = field(compare=False, repr=False)
+    """Gives [heads]: how much each copies from the text. The first call runs the model."""
 
     def reachable(self, tokens: int) -> int:
         """How many of the last `tokens` the next query can see."""

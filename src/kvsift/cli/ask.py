@@ -33,6 +33,10 @@ def ask(
     hold: shared.Hold = False,
     renumber: shared.Renumber = False,
     cache_bits: shared.CacheBits = None,
+    keep: Annotated[
+        list[str] | None, Option(help="Quote a part of the prompt that must stay.")
+    ] = None,
+    focus: Annotated[str | None, Option(help="Quote the question, if it is in the text.")] = None,
     repeat: Annotated[str | None, Option(help=shared.REPEAT_HELP)] = None,
     tau: shared.Tau = None,
     selector: shared.Selector = None,
@@ -83,11 +87,13 @@ def ask(
     from kvsift.cli import opening
     from kvsift.engine.decode import DecodeOptions
     from kvsift.reader.document import Document
+    from kvsift.reader.marking import AskOptions
     from kvsift.reader.saved import Saved
 
     loading = opening.Loading(model, revision, adapter, quantize, device, dtype)
     decoding = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
     bar: AbstractContextManager[None] = nullcontext()
+    asking = AskOptions(**options, keep=keep or (), focus=focus)
     if from_saved:
         saved = Saved.read(Path(files[0]))
         document = opening.load_document(saved, loading, policy, method, decoding)
@@ -100,9 +106,9 @@ def ask(
     on_text = None if as_json else write
     with bar:
         if from_saved:
-            answer = Document(document).ask(question, on_text=on_text, **options)
+            answer = Document(document).ask(question, on_text=on_text, **asking)
         else:
-            answer = pipeline.ask(text, question, options, on_text)
+            answer = pipeline.ask(text, question, asking, on_text)
     answer = dataclasses.replace(answer, warmup_s=warmup_s + answer.warmup_s)
     write(_as_json(answer) + "\n" if as_json else "\n")
     _report(answer)
@@ -123,6 +129,8 @@ def _report(answer: "Answer") -> None:
         f"Kept {answer.kept_tokens:,} of {answer.read_tokens:,} tokens: "
         f"{size(answer.cache_bytes)} of cache, against {size(answer.full_cache_bytes)} in full."
     )
+    if answer.held_bytes > answer.cache_bytes:
+        say(f"For the answer's first tokens it held {size(answer.held_bytes)}.")
     mode = f"compiled (warm-up {answer.warmup_s:.1f} s)" if answer.compiled else "uncompiled"
     say(
         f"First token after {answer.ttft_s:.2f} s, then {answer.tokens_per_s:.1f} tokens/s, {mode}."

@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Argument, Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import say, write
+from kvsift.engine.reuse import Reuse, require_reuse
 from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, SamplingParams
 from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import Mode
@@ -36,6 +37,7 @@ def chat(
     renumber: shared.Renumber = False,
     cache_bits: shared.CacheBits = None,
     repeat: shared.Repeat = None,
+    reuse: shared.Reuse = "wide",
     compile: shared.Compile = False,
     cuda_graphs: shared.CudaGraphs = True,
     max_new_tokens: shared.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
@@ -54,6 +56,7 @@ def chat(
         max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )
     SamplingParams.of(options)
+    require_reuse(reuse)
     files, mode = files or [], Mode(chunk=chunk, renumber=renumber, cache_bits=cache_bits)
     if "-" in files:
         raise KvsiftError("Standard input carries the conversation, so it cannot be a FILE.")
@@ -87,7 +90,7 @@ def chat(
             )
         else:
             begin = Document(opening.prefill_document(text, plan, loading, decoding)[0]).chat
-    _converse(begin, options)
+    _converse(partial(begin, reuse=cast(Reuse, reuse)), options)
 
 
 def _converse(begin: "Callable[[], Chat]", options: Options) -> None:
@@ -109,9 +112,10 @@ def _converse(begin: "Callable[[], Chat]", options: Options) -> None:
             continue
         write("\n")
         stats = conversation.stats()
+        wide = f", and {size(stats.wide_bytes)} for the next turn" if stats.wide_bytes else ""
         say(
             f"[{stats.kept_tokens[0]:,.0f} of {stats.seen_tokens[0]:,} tokens kept, "
-            f"{size(stats.cache_bytes)}]"
+            f"{size(stats.cache_bytes)}{wide}]"
         )
 
 

@@ -34,7 +34,7 @@ WorkerCount = Annotated[
 ]
 
 _POLICY_HELP = (
-    "auto, full, trail, recital, snapkv, pyramidkv, h2o, knorm, cake, tova, keydiff, "
+    "auto, full, linger, trail, recital, snapkv, pyramidkv, h2o, knorm, cake, tova, keydiff, "
     "expected-attention, kvzip, streaming, random or module:scorer, alone or behind graphkv:, ada: "
     "or global:. Options go in brackets: 'graphkv(rounds=2):snapkv(window=64)'. The default is "
     "auto, or full with --repeat and no --budget."
@@ -46,6 +46,10 @@ Chunk = Annotated[int | None, Option(help="Evict after each so many tokens, to b
 Hold = Annotated[bool, Option("--hold", help="Evict while decoding too, to hold the budget.")]
 Renumber = Annotated[bool, Option("--renumber", help="Read past the model's context, in chunks.")]
 CacheBits = Annotated[int | None, Option(help="Store what is kept in 8 or 4 bits.")]
+_REUSE_HELP = (
+    "What a later turn continues: the wide cache from before the answer, the cut one, or none."
+)
+Reuse = Annotated[str, Option(help=_REUSE_HELP)]
 
 Compile = Annotated[bool, Option("--compile", help="Compile the decode step.")]
 CudaGraphs = Annotated[bool, Option(help="On a GPU, replay decode steps as CUDA graphs.")]

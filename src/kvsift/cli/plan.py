@@ -64,7 +64,7 @@ def plan(
         write(json.dumps({"weights": weights} | parts) + "\n")
         return
     titles = {"asked": "As asked", "full": "Full cache", "chunked": f"--chunk {DEFAULT_CHUNK}"}
-    rows = [["", "Cache", "Reading", "Decoding", "With weights"]]
+    rows = [["", "Cache", "Held at first", "Reading", "Decoding", "With weights"]]
     for name, own in found.items():
         rows.append([titles[name], *map(size, (*own, weights + own.peak))])
     number = str(checkpoint.dtype).removeprefix("torch.")

@@ -35,6 +35,7 @@ def serve(
     cache_bits: shared.CacheBits = None,
     compile: shared.Compile = False,
     cuda_graphs: shared.CudaGraphs = True,
+    reuse: shared.Reuse = "wide",
     reuse_documents: Annotated[bool, Option("--reuse-documents", help=_REUSE_HELP)] = False,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
@@ -73,6 +74,7 @@ def serve(
         repeat=parse_method(repeat or "none"),
         names_a_policy=policy is not None,
         reuse_documents=reuse_documents,
+        reuse=reuse,
     )
     limits = Limits(
         cache_bytes=_bytes("--max-cache", max_cache) if max_cache else _CACHE_WHERE_UNKNOWN,

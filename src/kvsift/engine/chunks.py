@@ -10,6 +10,8 @@ from kvsift.eviction.policy import LONGEST_GUIDE, Policy
 from kvsift.eviction.scorer import QUESTION_TOKENS
 from kvsift.models.runner import Output
 
+_ENDING_TOKENS = 8
+
 
 class Chunk(NamedTuple):
     stop: int
@@ -28,11 +30,23 @@ def chunk_stops(first: int, tokens: int, question: int | None, policy: Policy) -
     return range(0) if size is None else range(first + size, tokens - _tail(question, policy), size)
 
 
+def _takes_a_guide(policy: Policy) -> bool:
+    return bool(policy.scorer and policy.scorer.window and "replayed" not in policy.needs)
+
+
+def focus_guide(prompt: Prompt, policy: Policy) -> list[int]:
+    """The marked question, then the prompt's very end, where a template opens the answer."""
+    if (focus := prompt.marks.focus) is None or not _takes_a_guide(policy):
+        return []
+    ending = prompt.ids[max(focus.stop, len(prompt.ids) - _ENDING_TOKENS) :]
+    return (prompt.ids[focus.start : focus.stop] + ending)[-LONGEST_GUIDE:]
+
+
 def early_chunks(prompt: Prompt, first: int, policy: Policy, budget: int) -> Iterator[Chunk]:
     """Of the tokens from `first` on, every chunk but the last, which holds the whole question."""
-    watches = policy.scorer and policy.scorer.window and "replayed" not in policy.needs
-    guide = (
-        prompt.ids[-_tail(prompt.question, policy) :] if watches and prompt.question != 0 else []
+    asks = _takes_a_guide(policy) and prompt.question != 0
+    guide = focus_guide(prompt, policy) or (
+        prompt.ids[-_tail(prompt.question, policy) :] if asks else []
     )
     for stop in chunk_stops(first, len(prompt.ids), prompt.question, policy):
         yield Chunk(stop, guide if stop > budget else [])
@@ -57,8 +71,10 @@ class ChunkOutputs:
         if output.hidden_states is not None:
             self._states.append([state[:, : stop - start] for state in output.hidden_states])
 
-    def ending_with(self, last: Output) -> Output:
+    def ending_with(self, last: Output, guide: int) -> Output:
         logits, states = last
+        if guide:
+            logits, states = logits[:, :-guide], states and tuple(own[:, :-guide] for own in states)
         if self._logits:
             logits = torch.cat([*self._logits, logits], dim=1)
         if self._states:

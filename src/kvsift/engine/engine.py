@@ -60,13 +60,16 @@ class Engine(ABC, Generic[S]):
     def make_room(self, sequence: S) -> None:
         """What `decode` does for each sequence first, so that a failure can be put down to one."""
 
+    def settle(self, sequence: S) -> None:
+        """Make any late cut now."""
+
     @abstractmethod
     def decode(self, sequences: list[S], tokens: Tokens) -> Output:
         """Append a token to each sequence."""
 
     @abstractmethod
     def logits_after(self, sequence: S, tokens: list[int]) -> Tensor:
-        """[tokens, vocabulary], if these followed. Nothing is evicted, and nothing kept."""
+        """[tokens, vocabulary], if these followed. Only a late cut evicts. Nothing is kept."""
 
     @abstractmethod
     def usage(self, sequence: S) -> Usage: ...

@@ -73,6 +73,8 @@ class Footprint(NamedTuple):
 
     cache: int
     """Once the prompt is cut."""
+    held: int
+    """Until a late cut, if there is one."""
     reading: int
     decoding: int
 
@@ -81,9 +83,10 @@ class Footprint(NamedTuple):
         return max(self.reading, self.decoding)
 
 
-def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 1) -> Footprint:
+def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 2) -> Footprint:
     mode, per_token = policy.mode, sizes.token_bytes(policy.mode.cache_bits)
-    kept = policy.tokens(tokens, per_token)
+    last = policy.tokens(tokens, per_token)
+    kept = policy.first_stage(None).tokens(tokens, per_token) if answer > 1 or mode.chunk else last
     new = min(tokens, mode.chunk + QUESTION_TOKENS) if mode.chunk else tokens
     keys = min(tokens, kept + new)
 
@@ -104,11 +107,13 @@ def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 1) -> Foo
     room = answer + BLOCK_SIZE // 2
     if mode.hold:
         room = min(room, policy.stride(per_token) + BLOCK_SIZE // 2)
-    written = held(kept) + (room + BLOCK_SIZE // 2) * per_token
+    written = held(last) + (room + BLOCK_SIZE // 2) * per_token
     # Eviction while decoding builds the new blocks beside the old.
     copies = 2.5 if mode.hold and answer > room else 1 + 1 / len(sizes.windows)
     decoding = int(copies * written) + 2 * _FLOAT32 * sizes.vocabulary
-    return Footprint(held(kept), reading, decoding)
+    if last < kept:  # The wide cache, then the survivors and their copy.
+        decoding = max(decoding, held(kept) + int(1.5 * held(last, sizes.token_bytes(None))))
+    return Footprint(held(last), held(kept), reading, decoding)
 
 
 def _one_layer(sizes: Sizes, policy: Policy, new: int, keys: int, kept: int) -> int:

@@ -65,6 +65,7 @@ def _is_plain(job: PrefillJob, prompt: Prompt, policy: Policy) -> bool:
         any(parent.shared_with(prompt.ids[:-1]) for parent in job.parents)
         or (job.logits, job.hidden_states, job.call_tokens) != (1, False, None)
         or prompt.forget
+        or prompt.marks.pinned
         or {"received", "replayed"}.intersection(policy.needs)
         or chunk_stops(0, len(prompt.ids), prompt.question, policy)
     )

@@ -1,7 +1,7 @@
 """Prefill and decode over the paged KV cache."""
 
+import dataclasses
 import sys
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +17,11 @@ from kvsift.engine.engine import Engine, Pause, PrefillJob
 from kvsift.engine.packed_prefill import pack_tokens, prefill_all
 from kvsift.engine.prefill import Prefill, PrefillSetup
 from kvsift.engine.prompt import Prompt
-from kvsift.engine.sequence import PagedSequence, Usage, longest_past
+from kvsift.engine.sequence import PagedSequence, Usage
 from kvsift.engine.stats import Stats
 from kvsift.eviction.evictor import finish_all
 from kvsift.eviction.policy import Policy
+from kvsift.eviction.scorer import traits
 from kvsift.models.prompts import Prompts
 from kvsift.models.runner import Output
 from kvsift.models.running import running
@@ -57,9 +58,15 @@ class PagedEngine(Engine[PagedSequence]):
         self, jobs: list[PrefillJob], pause: Pause = None
     ) -> list[tuple[PagedSequence, Output]]:
         with self.runner.prefilling():
-            evictors, outputs = prefill_all(self.setup, jobs, self.pack_tokens, pause)
-            snapshots = finish_all(evictors)
             policies = [job.policy or self.policy for job in jobs]
+            staged = [
+                dataclasses.replace(job, policy=self.setup.first_stage(own))
+                if job.answer_tokens
+                else job
+                for job, own in zip(jobs, policies, strict=True)
+            ]
+            evictors, outputs = prefill_all(self.setup, staged, self.pack_tokens, pause)
+            snapshots = finish_all(evictors)
             sequences = self.adopt(snapshots, policies, [job.answer_tokens for job in jobs])
         return list(zip(sequences, outputs, strict=True))
 
@@ -67,6 +74,7 @@ class PagedEngine(Engine[PagedSequence]):
         self, snapshots: list[Snapshot], policies: list[Policy], answer_tokens: list[int]
     ) -> list[PagedSequence]:
         """Move these into the block pool."""
+        policies = [policy.in_one_stage for policy in policies]
         room = [
             min(FIRST_ROOM, count, self._next_eviction(policy, own.prefilled, own) - len(own.ids))
             for own, policy, count in zip(snapshots, policies, answer_tokens, strict=True)
@@ -87,6 +95,14 @@ class PagedEngine(Engine[PagedSequence]):
             growth = max(FIRST_ROOM, min(sequence.kv.decoded, MOST_GROWTH))
             sequence.kv.make_room(min(growth, self._steps_left(sequence)))
 
+    def settle(self, sequence: PagedSequence) -> None:
+        """Make its late cut now, if the answer has ended before that was due."""
+        if sequence.is_wide:
+            sequence.longest = sequence.length
+            with running(self.model):
+                self._evict(sequence)
+            sequence.longest = None
+
     def decode(
         self, sequences: list[PagedSequence], tokens: Tokens, hidden_states: bool = False
     ) -> Output:
@@ -103,14 +119,26 @@ class PagedEngine(Engine[PagedSequence]):
         return output
 
     def logits_after(self, sequence: PagedSequence, tokens: list[int]) -> Tensor:
+        ids, past, logits = sequence.ids + tokens, sequence.past(), []
         with self.runner.prefilling():
-            prefill = Prefill(self.setup, _KEEP_ALL, partial(longest_past, [sequence]))
-            return prefill.finish(Prompt(sequence.ids + tokens), len(tokens))[1].logits[0]
+            if sequence.is_wide and (due := self._eviction_of(sequence)) < len(ids):
+                earlier = sequence.past(sequence.kv.prefilled)
+                prefill = Prefill(self.setup, self._evicting(sequence, due), lambda _: earlier)
+                evictor, output = prefill.finish(
+                    Prompt(ids[:due], question=0), due - sequence.length
+                )
+                past, logits = finish_all([evictor])[0].drain(), [output.logits[0]]
+            prefill = Prefill(self.setup, _KEEP_ALL, lambda _: past)
+            logits.append(prefill.finish(Prompt(ids), len(ids) - len(past.ids))[1].logits[0])
+        return torch.cat(logits)[-len(tokens) :]
 
     def usage(self, sequence: PagedSequence) -> Usage:
-        kv = sequence.kv
+        kv, per_token = sequence.kv, self.setup.token_bytes
+        kept, held = kv.kept_tokens, kv.token_bytes
+        if sequence.is_wide:
+            kept = min(kept, self._evicting(sequence, kv.length).tokens(kv.length, per_token))
         whole = full_bytes(self.setup.specs, kv.length)
-        return Usage(kv.length, round(kv.kept_tokens), kv.token_bytes, whole)
+        return Usage(kv.length, round(kept), round(held * kept / kv.kept_tokens), whole, held)
 
     def stats(self, sequences: list[PagedSequence]) -> Stats:
         caches = [sequence.kv for sequence in sequences]
@@ -128,6 +156,8 @@ class PagedEngine(Engine[PagedSequence]):
 
     def warm_up(self, rows: int = 1) -> float:
         before = self.warmup.seconds
+        if self.policy.scorer and traits(self.policy.scorer).asks_copying:
+            self.setup.specs[0].copying()
         if self.decoder.needs_warm_up:
             with running(self.model):
                 self.decoder.warm_up(self._sample_sequence(), rows)
@@ -150,7 +180,9 @@ class PagedEngine(Engine[PagedSequence]):
         return sequence
 
     def _next_eviction(self, policy: Policy, prefilled: int, own: Snapshot | PagedSequence) -> int:
-        """The length that fills the budget under `hold`, or else the context under `renumber`."""
+        """The length of a late cut, or that fills the budget (`hold`) or the context (`renumber`)."""
+        if own.is_wide and policy.late_cut:
+            return prefilled + policy.late_cut.steps
         if due := policy.next_cut(prefilled, self.setup.token_bytes):
             return due
         context = self.setup.model_context.length
@@ -172,13 +204,21 @@ class PagedEngine(Engine[PagedSequence]):
         again = max(policy.least, policy.stride(self.setup.token_bytes))
         past = sequence.past(max(kv.prefilled, kv.length - again))
         with self.runner.prefilling():
-            prefill = Prefill(self.setup, policy, lambda _: past)
-            evictor = prefill.finish(Prompt(sequence.ids, question=0), logits=0)[0]
+            prefill = Prefill(self.setup, self._evicting(sequence, kv.length), lambda _: past)
+            if kv.decoded:
+                evictor = prefill.finish(Prompt(sequence.ids, question=0), logits=0)[0]
+            else:
+                evictor = prefill.evict_again(sequence.ids)
             snapshots = finish_all([evictor])
         if any(table.pool.limit < sys.maxsize for table in kv.tables):
             kv.free()  # A fixed pool need not have room for the old blocks beside the new.
         room = FIRST_ROOM if sequence.longest is None else sequence.longest - sequence.length
         sequence.become(self.adopt(snapshots, [policy], [room])[0])
+
+    def _evicting(self, sequence: PagedSequence, length: int) -> Policy:
+        prompt, policy = sequence.kv.prefilled, sequence.policy
+        per_token = self.setup.token_bytes
+        return policy.last_stage(prompt, length - prompt, per_token) if sequence.is_wide else policy
 
     def _prefill_again(
         self, sequences: list[PagedSequence], tokens: list[int], hidden_states: bool

@@ -11,7 +11,7 @@ from kvsift.attention.params import AttentionParams
 from kvsift.cache.snapshot import Past
 from kvsift.cache.spec import token_bytes
 from kvsift.cache.transfer import to_device
-from kvsift.engine.chunks import ChunkOutputs, early_chunks
+from kvsift.engine.chunks import ChunkOutputs, early_chunks, focus_guide
 from kvsift.engine.engine import Pause
 from kvsift.engine.prefill_pass import PrefillPass, StopForwardError
 from kvsift.engine.prompt import Prompt
@@ -19,6 +19,7 @@ from kvsift.engine.replay import replay, replay_size
 from kvsift.engine.validate import document_policy, validate_policy
 from kvsift.errors import KvsiftError
 from kvsift.eviction.evictor import Evictor, finish_all
+from kvsift.eviction.marks import tokens_in
 from kvsift.eviction.policy import Policy
 from kvsift.models.attention_hook import AttentionHandler
 from kvsift.models.capture import Activations, CaptureSpec, capture
@@ -46,6 +47,9 @@ class PrefillSetup:
     def prompts(self) -> Prompts:
         assert self._prompts is not None
         return self._prompts
+
+    def first_stage(self, policy: Policy) -> Policy:
+        return policy.first_stage(self.model_context.length)
 
     def policy_for(self, prompt: Prompt, default: Policy | None = None) -> Policy:
         policy = prompt.policy or default or self.policy
@@ -101,28 +105,48 @@ class Prefill:
         self._context.require_fits(len(ids))
         if own is not None and own.evictor is not None and own.evictor.ids == ids:
             return self._evicted(own), self._output
-        if setup.policy_for(prompt, self._policy).replays(len(ids), setup.token_bytes):
+        policy = setup.policy_for(prompt, self._policy)
+        if policy.replays(len(ids), setup.token_bytes):
             replay_size(len(ids), setup.prompts, self._context.length)  # Refuses before any work.
         outputs = ChunkOutputs(len(ids), logits)
         continues = done < len(ids) and ids[:done] == self.started
+        if prompt.marks.pinned and own is not None and own.first:
+            continues = False  # What it continued may have lost them.
         if own is None or not (continues and self._context.can_resume(done, len(ids))):
             own = self._pass = None  # Frees what `start` holds.
             own = self._up_to_the_last_chunk(prompt, outputs, hidden_states)
-        own.end_with(ids, prompt.forget)
+        self._pin(own, prompt)
+        guide = self._last_guide(prompt, policy)
+        own.end_with(ids, prompt.forget, guide=len(guide))
         own.wants_output, output = logits > 0, _NO_OUTPUT
-        if call is None or self._context.switches(own.position, len(ids)):
-            call = len(ids)
-        while (first := own.position) < len(ids):
+        tokens, wanted = ids + guide, logits and logits + len(guide)
+        if call is None or guide or self._context.switches(own.position, len(ids)):
+            call = len(tokens)
+        while (first := own.position) < len(tokens):
             with suppress(StopForwardError):
-                output = self._run(own, ids[first : first + call], logits, hidden_states)
-        return self._evicted(own), outputs.ending_with(output)
+                output = self._run(own, tokens[first : first + call], wanted, hidden_states)
+        return self._evicted(own), outputs.ending_with(output, len(guide))
+
+    def _last_guide(self, prompt: Prompt, policy: Policy) -> list[int]:
+        guide, tokens = focus_guide(prompt, policy), len(prompt.ids)
+        evicts = policy.tokens(tokens, self._setup.token_bytes) < tokens
+        return guide if evicts and self._context.has_room_for_a_guide(tokens, len(guide)) else []
+
+    def evict_again(self, ids: list[int]) -> Evictor:
+        """For a past that holds all of `ids`. Their last is prefilled as a guide, for its query."""
+        own = self._begin(Prompt(ids), self._past_of(ids))
+        own.end_with(ids, guide=1)
+        own.wants_output = False
+        with suppress(StopForwardError):
+            self._forward(own, ids[-1:], own.position - own.shift - 1)
+        return self._evicted(own)
 
     def _up_to_the_last_chunk(
         self, prompt: Prompt, outputs: ChunkOutputs, hidden_states: bool
     ) -> PrefillPass:
         ids, policy = prompt.ids, self._setup.policy_for(prompt, self._policy)
         own = self._begin(prompt, self._past_of(ids))
-        budget = policy.tokens(len(ids), self._setup.token_bytes)
+        budget = self._setup.first_stage(policy).tokens(len(ids), self._setup.token_bytes)
         for stop, guide in early_chunks(prompt, own.position, policy, budget):
             if not self._context.can_resume(stop, len(ids)):
                 raise KvsiftError(
@@ -153,9 +177,21 @@ class Prefill:
     def _begin(self, prompt: Prompt, past: Past | None) -> PrefillPass:
         if past and self._context.switches(len(past.ids), len(prompt.ids)):
             past = None  # Its keys were rotated for a shorter sequence.
+        marked = prompt.marks.pinned
+        if past and any(own.start < past.prefilled and own not in past.pinned for own in marked):
+            past = None  # They may have been evicted.
         setup = self._setup
         policy = setup.policy_for(prompt, self._policy)
-        return PrefillPass(past, policy, setup.specs, setup.model_context.length)
+        own = PrefillPass(past, policy, setup.specs, setup.model_context.length)
+        self._pin(own, prompt)
+        return own
+
+    def _pin(self, own: PrefillPass, prompt: Prompt) -> None:
+        if any(span.stop > len(prompt.ids) for span in prompt.marks.pinned):
+            raise KvsiftError(f"A mark reaches past the prompt's {len(prompt.ids):,} tokens.")
+        own.pinned = tuple(dict.fromkeys(own.pinned + prompt.marks.pinned))
+        policy, per_token = self._setup.policy_for(prompt, self._policy), self._setup.token_bytes
+        policy.require_room_for(tokens_in(own.pinned), len(prompt.ids), per_token)
 
     def _run(self, own: PrefillPass, tokens: list[int], logits: int, hidden_states: bool) -> Output:
         return self._forward(own, tokens, own.position - own.shift, logits, hidden_states)

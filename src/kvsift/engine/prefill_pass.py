@@ -41,6 +41,7 @@ class PrefillPass:
         """If not, the forward pass ends in `StopForwardError`."""
         self.replayed = past.replayed if past else ()
         self.replayed_until = past.prefilled if past and past.replayed else 0
+        self.pinned = past.pinned if past else ()
         self._past: Iterator[PackedKV] = past.layers if past else iter(())
         self._policy, self._specs, self._context = policy, specs, context
         self._observer = Observer.of(policy)
@@ -52,7 +53,7 @@ class PrefillPass:
         """Name the whole sequence, before its last forward pass. Until then nothing is evicted."""
         self.evictor = Evictor(
             ids,
-            self._policy,
+            self._policy if whole is None else self._policy.first_stage(self._context),
             self._specs,
             shift=self.shift,
             forget=forget,
@@ -60,6 +61,7 @@ class PrefillPass:
             whole=whole,
             guide=guide,
             context=self._context,
+            pinned=self.pinned,
         )
         if self.evictor.scores:
             self.awaits_replay = "replayed" in self._policy.needs

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from kvsift.eviction.marks import UNMARKED, Marks
 from kvsift.eviction.policy import Policy
 from kvsift.models.capture import Activations, CaptureSpec
 
@@ -18,6 +19,7 @@ class Prompt:
     question: int | None = None
     """How many of the last tokens ask something: 0 if none do, None if unknown."""
     awaits_questions: bool = False
+    marks: Marks = UNMARKED
 
     @classmethod
     def document(cls, ids: list[int], policy: Policy | None = None) -> "Prompt":

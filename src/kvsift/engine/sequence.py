@@ -18,9 +18,14 @@ class Usage(NamedTuple):
     kept_tokens: int
     cache_bytes: int
     full_cache_bytes: int
+    held_bytes: int
+    """Before a late cut, this is more than `cache_bytes`, which is what that cut will leave."""
 
 
 class Sequence(ABC):
+    is_wide = False
+    """Whether it holds more than its budget, until a late cut."""
+
     @property
     @abstractmethod
     def ids(self) -> list[int]: ...
@@ -43,6 +48,9 @@ class PagedSequence(Sequence):
         """`kv` holds the layers of `snapshot`."""
         self.kv, self.policy = kv, policy
         self.shift, self.replayed = snapshot.shift, snapshot.replayed
+        self.pinned, self.is_wide = snapshot.pinned, snapshot.is_wide
+        self.is_narrowed = False
+        """Whether a late cut has kept only what one answer needs. No later turn continues it."""
         self.longest: int | None = None
         """The length at which decoding will stop, if known. No room is made beyond it."""
         self._ids = list(snapshot.ids)
@@ -77,13 +85,15 @@ class PagedSequence(Sequence):
 
     def become(self, other: "PagedSequence") -> None:
         """Take over the state of a sequence that was prefilled to replace this one."""
-        vars(self).update(vars(other), longest=self.longest)
+        vars(self).update(
+            vars(other), longest=self.longest, is_narrowed=self.is_narrowed or self.is_wide
+        )
 
     def past(self, length: int | None = None) -> Past:
         """As it was after `length` tokens, which may not lie before the last prefill."""
         kv = self.kv
         layers = (kv.gather(layer, length) for layer in range(kv.layer_count))
-        return Past(self.ids[:length], kv.prefilled, layers, self.shift, self.replayed)
+        return Past(self.ids[:length], kv.prefilled, layers, self.shift, self.replayed, self.pinned)
 
     def snapshot(self) -> Snapshot:
         past = self.past()
@@ -93,7 +103,7 @@ class PagedSequence(Sequence):
     def shared_with(self, ids: list[int]) -> int:
         """How many of `ids` it can supply. None, if they differ within what was evicted from."""
         shared = common_length(self.ids, ids)
-        return shared if shared >= self.kv.prefilled else 0
+        return shared if shared >= self.kv.prefilled and not self.is_narrowed else 0
 
 
 def longest_past(parents: list[PagedSequence], ids: list[int]) -> Past | None:

@@ -43,6 +43,13 @@ class ServedRequest(Request):
     reserved_bytes: int
     """The most cache that it will hold from now on."""
     reused_tokens = 0
+    reuse = "wide"
+    left_wide = False
+    """Whether the prefix cache has its prompt from before a late cut."""
+
+    @property
+    def cache_key(self) -> object:
+        return self.settings, self.reuse
 
     @property
     def reusable(self) -> bool:
@@ -147,6 +154,8 @@ class ServingScheduler(Scheduler):
         if not self.running:
             return 0
         started, rows = time.perf_counter(), super().decode()
+        for own in self.running:  # A late cut lowers what it will hold.
+            own.reserved_bytes = min(own.reserved_bytes, self._most_bytes(own))
         self._stepped_at = time.perf_counter()
         self._step_took = self._stepped_at - started
         self.totals.decode_seconds += self._step_took
@@ -157,9 +166,17 @@ class ServingScheduler(Scheduler):
     def released(self, request: Request) -> None:
         assert isinstance(request, ServedRequest)
         super().released(request)
-        if request.finish_reason is not None and request.reusable:
-            self.prefix_cache.put(request.settings, request.sequence)
+        wanted = request.reusable and request.reuse != "none" and not request.left_wide
+        if request.finish_reason is not None and wanted:
+            request.sequence.is_narrowed = False
+            self.prefix_cache.put(request.cache_key, request.sequence)
         request.sequence = None
+
+    def _most_bytes(self, request: ServedRequest) -> int:
+        sequence, per_token = request.sequence, self.engine.setup.token_bytes
+        sizes = request.usage.kept_tokens, request.most_tokens, per_token
+        wide = sequence.kv.block_bytes if sequence.is_wide else 0
+        return max(wide, bytes_to_answer(sequence.policy, *sizes))
 
     def _has_room_for(self, request: ServedRequest) -> bool:
         together = [*self.prefilling, request]
@@ -183,8 +200,10 @@ class ServingScheduler(Scheduler):
                 return requests[0].fail(error)
         else:
             for own in requests:
-                sizes = own.usage.kept_tokens, own.most_tokens, self.engine.setup.token_bytes
-                own.reserved_bytes = bytes_to_answer(own.sequence.policy, *sizes)
+                own.reserved_bytes = self._most_bytes(own)
+                own.left_wide = own.sequence.is_wide and own.reusable and own.reuse == "wide"
+                if own.left_wide:
+                    self.prefix_cache.put(own.cache_key, own.sequence.fork())
             return
         for request in requests:  # Alone, only the one at fault fails.
             if request.sequence is None:
@@ -193,14 +212,14 @@ class ServingScheduler(Scheduler):
     def _find_parents(self, request: ServedRequest, pause: Pause) -> None:
         assert request.job is not None
         ids, document, cache = request.prompt_ids[:-1], request.document, self.prefix_cache
-        find = partial(cache.find, request.settings, ids, documents=bool(document))
+        find = partial(cache.find, request.cache_key, ids, documents=bool(document))
         find()  # What it could use is then the last to go.
         cache.shrink_to(self.cache_bytes - self.reserved_bytes)
         parents, request.reused_tokens = find()
         if len(document) - request.reused_tokens >= SHORTEST_DOCUMENT:
             job = PrefillJob(Prompt.document(document), parents, request.job.policy)
             parents = [self.engine.prefill([job], pause)[0][0]]
-            cache.put(request.settings, parents[0], is_document=True)
+            cache.put(request.cache_key, parents[0], is_document=True)
             request.reserved_bytes -= parents[0].kv.block_bytes
         request.job = dataclasses.replace(request.job, parents=parents)
 

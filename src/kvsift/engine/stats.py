@@ -15,6 +15,8 @@ class Stats:
     position_bytes: int
     full_cache_bytes: int
     """What keys and values would take with nothing evicted and no padding."""
+    wide_bytes: int = 0
+    """A chat's cache from before its late cut, which the next turn continues. It comes on top."""
     compiled: bool
     """Whether decoding is compiled: asked for, and not found impossible."""
     warmup_s: float

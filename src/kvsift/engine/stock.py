@@ -90,7 +90,7 @@ class StockEngine(Engine[StockSequence]):
         ]
         size = sum(keys.nbytes + values.nbytes for keys, values in pairs)
         kept = round(fmean([keys.shape[-2] for keys, _ in pairs] or [0]))
-        return Usage(sequence.length, kept, size, size)
+        return Usage(sequence.length, kept, size, size, size)
 
     def stats(self, sequences: list[StockSequence]) -> Stats:
         rows = list(map(self.usage, sequences))

@@ -19,7 +19,7 @@ class Example:
     lead: str = ""
     """The start of the answer too, but fed a token at a time, as if the model were writing it."""
     history: tuple[tuple[str, str], ...] = ()
-    """The roles and contents of earlier messages. Each earlier answer ended a turn."""
+    """The roles and contents of earlier messages."""
     chat: bool = True
     """Whether the model's chat template is used."""
     answers: tuple[str, ...] = ()
@@ -61,10 +61,10 @@ class Example:
 
         return Turn(text, encode)
 
-    def earlier_turns(self, prompts: Prompts) -> list[list[int]]:
-        """The prompt of each earlier answer."""
-        answers = (at for at, (role, _) in enumerate(self.history) if role == "assistant")
-        return [prompts.conversation(self._messages[:at]) for at in answers]
+    def earlier_turn(self, prompts: Prompts) -> list[int]:
+        """The prompt of the last answer in the history, if there is one."""
+        answers = [at for at, (role, _) in enumerate(self.history) if role == "assistant"]
+        return prompts.conversation(self._messages[: answers[-1]]) if answers else []
 
     @property
     def _messages(self) -> list[Message]:

@@ -11,6 +11,7 @@ from kvsift.evaluate.folder import RunFolder
 from kvsift.evaluate.settings import Setting
 from kvsift.evaluate.sweep import Conditions
 from kvsift.evaluate.tasks.catalogue import Tasks
+from kvsift.eviction.scorers.auto import FIRST_AUTO, Auto
 from kvsift.models.identity import Identity
 from kvsift.models.loading import Checkpoint
 from kvsift.workers.local import Description
@@ -70,8 +71,17 @@ class Manifest:
         """`gates` has the checksum of the gate that each setting uses."""
         for setting, gate in zip(settings, gates, strict=True):
             entry = dataclasses.asdict(setting) | {"gate": gate}
+            if isinstance(setting.plan.policy.scorer, Auto):
+                self._require_the_same_auto()
+                entry["auto"] = Auto.stands_for
             if self._content["settings"].setdefault(setting.label, entry)["gate"] != gate:
                 raise self._refusal(f"{setting.label} with another gate")
+
+    def _require_the_same_auto(self) -> None:
+        for known in self._content["settings"].values():
+            was = known.get("auto", FIRST_AUTO)
+            if known["policy"].lower().removesuffix("()") == "auto" and was != Auto.stands_for:
+                raise self._refusal(f"a release in which auto was {was}")
 
     def save(self) -> None:
         self._folder.save_manifest(self._content)

@@ -134,9 +134,12 @@ class Sweep:
         self, engine: Engine[Any], sequences: list[Any], logits: Tensor, trials: Sequence[Trial]
     ) -> None:
         held, example = list(map(engine.usage, sequences)), self._example
+        lead = example.lead_tokens(trials[0].repeater.planner.prompts)
+        fed = [[token] * len(trials) for token in lead]
         if example.choices:
-            last = [trial.rewritten.prompt.ids[-1] for trial in trials]
-            tokens = Tokens(to_device(last, logits.device), last)
+            fed.insert(0, [trial.rewritten.prompt.ids[-1] for trial in trials])
+        for step in fed:
+            tokens = Tokens(to_device(step, logits.device), step)
             logits = engine.decode(sequences, tokens).logits[:, -1]
         tokenizer, beams = self._loaded.tokenizer, self._conditions.beams
         answers = Answers(engine, sequences, logits, example, tokenizer, beams)
@@ -155,5 +158,6 @@ class Sweep:
                 "repeated_tokens": trial.rewritten.repeated_tokens,
                 "kept_tokens": held[row].kept_tokens,
                 "cache_bytes": held[row].cache_bytes,
+                "held_bytes": held[row].held_bytes,
                 "prefill_flops": prefill_flops(self._loaded, trial, held[row].kept_tokens),
             }

@@ -25,6 +25,7 @@ from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorer import Scorer
 from kvsift.eviction.scorers import H2O, Trail
 from kvsift.models.capture import CaptureSpec
+from kvsift.models.support import Context
 from kvsift.reader.plan import Plan
 from kvsift.repeat.layout import Layout
 from kvsift.repeat.methods import FullH2O, FullTrail
@@ -51,9 +52,18 @@ class Posed:
 
     @cached_property
     def opening(self) -> list[int]:
-        """What is cut before the question is read, if anything."""
+        """What is cut before the question is read, if anything: a document, or an earlier turn."""
         layout = self.layout
-        return self.example.opening(layout.turn, layout.plain) if self.before_question else []
+        if self.before_question and not self.earlier_turn:
+            return self.example.opening(layout.turn, layout.plain)
+        return self.earlier_turn
+
+    @cached_property
+    def earlier_turn(self) -> list[int]:
+        """The last turn's prompt, if it is most of this one and so would have been cut."""
+        plain = self.layout.plain
+        ids = self.example.earlier_turn(self.repeater.planner.prompts)
+        return ids if 2 * len(ids) > len(plain) and plain[: len(ids)] == ids else []
 
     @cached_property
     def question(self) -> int | None:
@@ -91,12 +101,19 @@ class Trial:
         return self._posed.question
 
     def first_cut(self, prompt: Prompt) -> Prompt:
-        return Prompt.document(self.opening, prompt.policy) if self.opening else prompt
+        if self._posed.earlier_turn:
+            return Prompt(self.opening, prompt.policy)
+        if self.opening:
+            return Prompt.document(self.opening, prompt.policy and prompt.policy.in_one_stage)
+        return prompt
 
     def under_its_policy(self, prompt: Prompt) -> Prompt:
         """Refuses one that its policy would replay with no room to."""
         policy = self.rewritten.prompt.policy or self.setting.plan.policy
-        prompt, planner = dataclasses.replace(prompt, policy=policy), self.repeater.planner
+        planner = self.repeater.planner
+        if not self.example.choices:
+            policy = policy.first_stage(Context.of(self.repeater.model.config).length)
+        prompt = dataclasses.replace(prompt, policy=policy)
         if self.cut_by(prompt)[1]:
             try:
                 replay_size(len(prompt.ids), planner.prompts, planner.context.length)
@@ -145,7 +162,10 @@ class Trial:
         def whole(prefill_start: PrefillStart) -> Prompt:
             return self.under_its_policy(self.prompt(prefill_start, earlier))
 
-        parents = [self.engine.prefill([PrefillJob(opening)])[0][0]] if self.opening else []
+        first = PrefillJob(opening)
+        if self._posed.earlier_turn:
+            first = PrefillJob(Prompt(self.opening), answer_tokens=answer_tokens)
+        parents = [self.engine.prefill([first])[0][0]] if self.opening else []
         job = PrefillJob(whole, parents, answer_tokens=answer_tokens)
         ((sequence, output),) = self.engine.prefill([job])
         return [sequence], output.logits[:, -1]
@@ -193,10 +213,11 @@ class Together:
                 snapshots += kept
                 logits += [last] * len(kept)
         rooms = [0 if trial.opening else room for trial in trials]
-        sequences = engine.adopt(snapshots, [engine.policy] * len(trials), rooms)
+        policies = [trial.setting.plan.policy for trial in trials]
+        sequences = engine.adopt(snapshots, policies, rooms)
         for at, trial in enumerate(trials):
             if trial.opening:
-                job = PrefillJob(self.prompts[trial], [sequences[at]], answer_tokens=room)
+                job = PrefillJob(self.prompts[trial], [sequences[at]], policies[at], room)
                 ((sequences[at], output),) = engine.prefill([job])
                 logits[at] = output.logits[:, -1]
         return sequences, torch.cat(logits)

@@ -1,7 +1,7 @@
 """Evicts from each layer of a sequence after prefill, then quantises and renumbers what is kept."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 
 import torch
@@ -47,6 +47,7 @@ class Evictor:
         whole: int | None = None,
         guide: int = 0,
         context: int | None = None,
+        pinned: tuple[range, ...] = (),
     ) -> None:
         """The tokens of `ids` are new from `first` on.
 
@@ -55,11 +56,15 @@ class Evictor:
         """
         self.ids, self.guide = ids, guide
         self._policy, self._specs, self._shift, self._forget = policy, specs, shift, forget
-        self._budget = policy.tokens(whole or len(ids), token_bytes(specs, policy.mode.cache_bits))
+        sizes = whole or len(ids), token_bytes(specs, policy.mode.cache_bits)
+        self._budget, self._pinned = policy.tokens(*sizes), pinned
+        self._is_wide = bool(policy.widest) and policy.in_one_stage.tokens(*sizes) < len(ids)
         self._selection: Selection | None = None
         if policy.scorer is not None and self._budget < len(ids):
             later = len(ids) - first if first and whole is None else 0
-            self._selection = Selection.of(policy.scorer, specs, self._budget, len(ids), later)
+            self._selection = Selection.of(
+                policy.scorer, specs, self._budget, len(ids), later, pinned
+            )
             self._selection.longest = policy.longest_head(self._budget, context)
         self._layers: list[PackedKV] = []
         self._positions: list[Tensor] = []  # Each layer's, before eviction.
@@ -105,6 +110,7 @@ class Evictor:
 
     def finish(self, read: list[list[int]]) -> Snapshot:
         result = Snapshot(self.ids, len(self.ids), self._layers, self._shift)
+        result.pinned, result.is_wide = self._pinned, self._is_wide
         if self._selection is None:
             return result
         self._selection.checks.verify(read[0])
@@ -124,6 +130,14 @@ class Evictor:
     def _stored(self, layer: PackedKV) -> PackedKV:
         return layer.quantised(self._policy.mode.cache_bits)
 
+    def _unrotated(self, spec: LayerSpec, keys: Tensor, positions: Tensor) -> Tensor:
+        """Up to one rotation of them all."""
+        if spec.rope is None:
+            return keys.float()
+        if self._policy.mode.renumber:  # Their gaps have been closed.
+            positions = torch.arange(keys.shape[1], device=keys.device)
+        return spec.rope.rotate(keys, -positions)
+
     def _for_scorer(
         self, index: int, layer: PrefilledLayer, columns: slice, protected: Tensor
     ) -> Layer:
@@ -137,6 +151,8 @@ class Evictor:
         needed: dict[str, object] = {n: stats[n][:, columns] for n in PER_TOKEN if n in needs}
         if "forecast" in needs and (rope := self._specs[index].rope) is not None:
             needed["forecast"] = forecast(stats, seen - self._shift, layer.params.scale, rope)
+        needed["copying"] = self._specs[index].copying
+        needed["unrotated"] = partial(self._unrotated, self._specs[index], keys, positions)
         return Layer(
             index=index,
             budget=self._selection.plan[index],

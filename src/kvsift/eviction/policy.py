@@ -1,8 +1,10 @@
 """A scorer with its budget."""
 
+import dataclasses
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from kvsift.errors import KvsiftError, require_choice, require_count
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.mode import PLAIN, Mode
 from kvsift.eviction.names import parse_policy
-from kvsift.eviction.scorer import NEEDS, Layer, Scorer, as_scorer, traits
+from kvsift.eviction.scorer import NEEDS, LateCut, Layer, Scorer, as_scorer, traits
 
 PolicyLike = str | Scorer | Callable[[Layer], Tensor]
 
@@ -28,6 +30,8 @@ class Policy:
     """None evicts nothing."""
     budget: Budget
     mode: Mode = PLAIN
+    widest: int = 0
+    """If not 0, this is a late cut's first stage, which keeps more: up to so many tokens."""
 
     @classmethod
     def of(cls, policy: PolicyLike, budget: int | float | str, mode: Mode = PLAIN) -> "Policy":
@@ -56,6 +60,29 @@ class Policy:
     def shares_across_layers(self) -> bool:
         sharing = traits(self.scorer).sharing if self.scorer else None
         return sharing is not None and sharing.across_layers
+
+    @property
+    def late_cut(self) -> LateCut | None:
+        return traits(self.scorer).late_cut if self.scorer else None
+
+    def first_stage(self, context: int | None) -> "Policy":
+        """What cuts a prompt that is about to be answered, or a chunk of any prompt."""
+        if self.late_cut is None:
+            return self
+        room = context - self.passing if context and self.mode.renumber else sys.maxsize
+        return dataclasses.replace(self, widest=min(room, self.widest or room))
+
+    def last_stage(self, prompt: int, written: int, bytes_per_token: int) -> "Policy":
+        """What cuts once `written` tokens follow a prompt. Without `hold` they come on top."""
+        own = self.in_one_stage
+        if self.mode.hold:
+            return own
+        kept = Fraction(own.tokens(prompt, bytes_per_token) + written)
+        return dataclasses.replace(own, budget=Budget("tokens", kept))
+
+    @property
+    def in_one_stage(self) -> "Policy":
+        return dataclasses.replace(self, widest=0) if self.widest else self
 
     def _check_mode(self) -> None:
         for name in {"hold", "renumber"}.intersection(self.mode.in_use):
@@ -92,7 +119,18 @@ class Policy:
             return seen
         budget = self.budget.tokens(seen, bytes_per_token) - self.stride(bytes_per_token)
         # A fraction of a short prompt can fall below the window, through no fault of the setting.
-        return min(seen, max(self.least, budget))
+        budget = max(self.least, budget)
+        if self.widest and (late := self.late_cut):
+            budget = max(budget, min(budget * late.slack, self.widest))
+        return min(seen, budget)
+
+    def require_room_for(self, marked: int, seen: int, bytes_per_token: int) -> None:
+        budget = self.in_one_stage.tokens(sys.maxsize if self.mode.hold else seen, bytes_per_token)
+        if marked and budget < marked + self.least and (self.mode.hold or budget < seen):
+            raise KvsiftError(
+                f"The {marked:,} marked tokens, and the {self.least} that this policy always "
+                f"keeps, do not fit its {budget:,}. Raise the budget or mark less."
+            )
 
     def replays(self, seen: int, bytes_per_token: int) -> bool:
         return "replayed" in self.needs and self.tokens(seen, bytes_per_token) < seen

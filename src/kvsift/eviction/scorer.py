@@ -29,6 +29,15 @@ class BudgetSharing(NamedTuple):
     floor: float
 
 
+class LateCut(NamedTuple):
+    """A prompt that is to be answered is cut twice, so that the answer's own queries score it."""
+
+    slack: int
+    """The budgets that the first cut keeps."""
+    steps: int
+    """The decode steps between the two."""
+
+
 class Traits(NamedTuple):
     """What only built-in scorers declare."""
 
@@ -37,6 +46,8 @@ class Traits(NamedTuple):
     """So many of a later turn's last tokens stay, for a scorer that would not favour a question."""
     for_documents: "Scorer | None" = None
     """The scorer to use instead where a text is evicted from before any question is known."""
+    late_cut: LateCut | None = None
+    asks_copying: bool = False
 
 
 class ScoreChecks:
@@ -179,6 +190,16 @@ def traits(scorer: Scorer) -> Traits:
 def replayed_squares(layer: Layer) -> Tensor:
     """[heads, tokens], float32: the attention from a replay, squared and summed over it."""
     return layer._declared("replayed")[..., 1]  # noqa: SLF001
+
+
+def copying(layer: Layer) -> Tensor:
+    """[heads], from 0 to 1: how strongly each head attends to an earlier copy of its text."""
+    return layer._declared("copying")()  # noqa: SLF001
+
+
+def unrotated_keys(layer: Layer) -> Tensor:
+    """[heads, tokens, dim], float32: without their rotary positions, where those are known."""
+    return layer._declared("unrotated")()  # noqa: SLF001
 
 
 def as_scorer(source: object) -> Scorer:

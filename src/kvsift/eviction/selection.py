@@ -12,6 +12,7 @@ from kvsift.cache.dense import PAD, DenseKV
 from kvsift.cache.packed import PackedKV
 from kvsift.cache.spec import LayerSpec
 from kvsift.errors import KvsiftError
+from kvsift.eviction.marks import tokens_in
 from kvsift.eviction.ranking import DROP, KEEP, LOWEST_RANK, among_best, in_tiers, ranks_of
 from kvsift.eviction.scorer import Layer, ScoreChecks, Scorer, checked_scores, traits
 from kvsift.eviction.shares import proportional_shares, round_keeping_total
@@ -25,29 +26,45 @@ class Selection(ABC):
     """The most that one head may keep."""
 
     def __init__(
-        self, scorer: Scorer, specs: list[LayerSpec], budget: int, seen: int, new: int
+        self,
+        scorer: Scorer,
+        specs: list[LayerSpec],
+        budget: int,
+        seen: int,
+        new: int,
+        pinned: tuple[range, ...],
     ) -> None:
         """`new` counts the tokens of a later turn, and is 0 for a first one."""
-        sharing, later_window, _ = traits(scorer)
-        plan = [budget] * len(specs)
+        sharing, later_window = traits(scorer).sharing, traits(scorer).later_window
+        plan, marked = [budget] * len(specs), tokens_in(pinned)
         if sharing is None or not sharing.across_layers:
-            plan = scorer.allocate(budget, seen, len(specs))
+            plan = [marked + own for own in scorer.allocate(budget - marked, seen, len(specs))]
         if len(plan) != len(specs):
             raise KvsiftError(f"allocate() gave {len(plan)} budgets for {len(specs)} layers.")
-        self._window = max(scorer.window, min(later_window, new, (budget - scorer.sinks) // 2))
-        self._least = max(1, self._window + scorer.sinks)
+        self._pinned, fixed = pinned, scorer.sinks + marked
+        self._window = max(scorer.window, min(later_window, new, (budget - fixed) // 2))
+        self._least = max(1, self._window + fixed)
         self._scorer, self._specs, self._seen = scorer, specs, seen
         self.plan = [max(self._least, count) for count in plan]
         self.checks = ScoreChecks()
 
     @staticmethod
-    def of(scorer: Scorer, specs: list[LayerSpec], budget: int, seen: int, new: int) -> "Selection":
+    def of(
+        scorer: Scorer,
+        specs: list[LayerSpec],
+        budget: int,
+        seen: int,
+        new: int,
+        pinned: tuple[range, ...],
+    ) -> "Selection":
         kind = EqualHeads if traits(scorer).sharing is None else UnequalHeads
-        return kind(scorer, specs, budget, seen, new)
+        return kind(scorer, specs, budget, seen, new, pinned)
 
     def protected(self, positions: Tensor) -> Tensor:
-        """[heads, tokens] positions -> the mask of the window and the sinks."""
+        """[heads, tokens] positions -> the mask of the window, the sinks and what is marked."""
         recent = positions >= max(0, self._seen - self._window)
+        for span in self._pinned:
+            recent |= (positions >= span.start) & (positions < span.stop)
         sinks = self._scorer.sinks
         return recent | ((positions < sinks) & (positions != PAD)) if sinks else recent
 
@@ -85,9 +102,15 @@ class EqualHeads(Selection):
     """The heads of a layer keep as many as each other."""
 
     def __init__(
-        self, scorer: Scorer, specs: list[LayerSpec], budget: int, seen: int, new: int
+        self,
+        scorer: Scorer,
+        specs: list[LayerSpec],
+        budget: int,
+        seen: int,
+        new: int,
+        pinned: tuple[range, ...],
     ) -> None:
-        super().__init__(scorer, specs, budget, seen, new)
+        super().__init__(scorer, specs, budget, seen, new, pinned)
         self._layers: list[_Ranked] = []
         self._preferences: list[float] = []
         self._caps: list[int] = []
@@ -128,9 +151,15 @@ class UnequalHeads(Selection):
     """Tokens compete across heads. Ties go to the earlier layer, head and token."""
 
     def __init__(
-        self, scorer: Scorer, specs: list[LayerSpec], budget: int, seen: int, new: int
+        self,
+        scorer: Scorer,
+        specs: list[LayerSpec],
+        budget: int,
+        seen: int,
+        new: int,
+        pinned: tuple[range, ...],
     ) -> None:
-        super().__init__(scorer, specs, budget, seen, new)
+        super().__init__(scorer, specs, budget, seen, new, pinned)
         sharing = traits(scorer).sharing
         assert sharing is not None
         self._sharing = sharing

@@ -1,5 +1,6 @@
 """Two tokens through the model show each layer's spec, and whether kvsift is exact for it."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from kvsift.cache.rope import Rope
 from kvsift.cache.spec import LayerSpec
 from kvsift.errors import KvsiftError, first_line
 from kvsift.models.attention_hook import MaskRequest, PassThrough, inspector
+from kvsift.models.copying import copying_of
 from kvsift.models.runner import ModelRunner
 from kvsift.models.running import running
 from kvsift.models.support import Context, unsupported
@@ -20,10 +22,11 @@ _ROTATION_TOLERANCE = 0.05  # Well over 16-bit rounding, and well under a wrong 
 
 
 class _Probe(PassThrough):
-    def __init__(self, config: Any, ropes: list[Rope], distance: int) -> None:
+    def __init__(self, runner: ModelRunner, ropes: list[Rope], distance: int) -> None:
         super().__init__()
         self.specs: list[LayerSpec] = []
-        self._config, self._ropes, self._distance = config, ropes, distance
+        self._runner, self._config = runner, runner.model.config
+        self._ropes, self._distance = ropes, distance
         self.unattended: list[tuple[Tensor, Tensor]] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
@@ -51,6 +54,7 @@ class _Probe(PassThrough):
             bytes_per_token=key[0, :, 0].nbytes + value[0, :, 0].nbytes,
             window=params.window,
             rope=self._rope_of(key[0].float()),
+            copying=partial(copying_of, self._runner, layer),
         )
         self.specs.append(spec)
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[-1])
@@ -101,7 +105,7 @@ def _probe(runner: ModelRunner) -> list[LayerSpec]:
     config, ropes, device = runner.model.config, _possible_ropes(runner.model), runner.device
     reach = Context.of(config).length or _FAR
     distance = min(_FAR, reach - 1) if ropes else 1
-    recorder = _Probe(config, ropes, distance)
+    recorder = _Probe(runner, ropes, distance)
     # Not one of the first tokens, whose embeddings may be zero.
     twice = torch.full((1, 2), min(_PLAIN_TOKEN, config.get_text_config().vocab_size - 1))
     positions = torch.tensor([[0, distance]], device=device)

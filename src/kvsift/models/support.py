@@ -95,6 +95,10 @@ class Context:
         """Whether prefilling a prompt in two calls rotates its keys as one call would."""
         return not self.switches(read, whole) and whole <= (self.rope_stretch or whole)
 
+    def has_room_for_a_guide(self, tokens: int, guide: int) -> bool:
+        whole = tokens + guide
+        return whole <= (self.length or whole) and self.can_resume(tokens, whole)
+
     def require_one_rotation(self, lengths: list[int], steps: int) -> None:
         """transformers chooses one rotation for a whole batch, by its longest row."""
         if min(lengths) < max(lengths) and self.switches(min(lengths), max(lengths) + steps):

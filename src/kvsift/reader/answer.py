@@ -22,6 +22,8 @@ class Answer:
     """The keys and values held once the prompt is cut."""
     full_cache_bytes: int
     """The same with nothing evicted."""
+    held_bytes: int = 0
+    """What was held from the first token until a late cut. Without one, `cache_bytes`."""
     ttft_s: float
     """From the start of reading to the first token."""
     tokens_per_s: float

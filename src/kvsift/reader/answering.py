@@ -3,8 +3,8 @@
 import dataclasses
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,12 +15,13 @@ from kvsift.engine.engine import PrefillJob
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.engine.request import Request
-from kvsift.engine.sampling_params import Options, SamplingParams
+from kvsift.engine.sampling_params import SamplingParams
 from kvsift.integrations.transformers.beams import write_answers
 from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.generating import stop_tokens
 from kvsift.models.prompts import Prompts, Turn, user_message
 from kvsift.reader.answer import Answer
+from kvsift.reader.marking import AskOptions, Quotes
 from kvsift.reader.plan import Plan
 from kvsift.repeat.layout import Layout
 from kvsift.repeat.repeater import Repeater, Rewritten
@@ -39,14 +40,24 @@ class TurnBuilder:
     question: int | None = None
     """Its tokens, where the question is known apart from the text."""
     rewritten: Rewritten | None = None
+    quotes: Quotes = field(default_factory=Quotes)
 
     def __call__(self, prefill_start: PrefillStart) -> Prompt:
         self.rewritten = self.repeater.rewrite(self.layout, prefill_start, self.earlier)
-        return dataclasses.replace(self.rewritten.prompt, question=self.question)
+        prompt = self.rewritten.prompt
+        marks = self.quotes.found_in(prompt.ids, self.repeater.planner.prompts)
+        return dataclasses.replace(prompt, question=self.question, marks=marks)
 
     @property
     def repeated_tokens(self) -> int:
         return self.rewritten.repeated_tokens if self.rewritten else 0
+
+
+class Answered(NamedTuple):
+    answers: list[Answer]
+    sequences: list[Any]
+    wide: list[Any]
+    """If asked for: each prompt as it stood before its late cut, if it had one."""
 
 
 class Pipeline:
@@ -69,17 +80,26 @@ class Pipeline:
             for text, question in pairs
         ]
 
-    def ask(self, text: str, question: str, options: Options, on_text: OnText) -> Answer:
+    def ask(self, text: str, question: str, options: AskOptions, on_text: OnText) -> Answer:
         turns = self.questions([(text, question)], self.prompts)
-        return self.answer(turns, [], options, on_text)[0][0]
+        return self.answer(turns, [], options, on_text).answers[0]
 
     def answer(
-        self, turns: list[TurnBuilder], parents: list[Any], options: Options, on_text: OnText = None
-    ) -> tuple[list[Answer], list[Any]]:
-        """Also returns the sequences, for a next turn. `parents` are left as they are."""
-        params, engine, tokenizer = SamplingParams.of(options), self.engine, self.prompts.tokenizer
+        self,
+        turns: list[TurnBuilder],
+        parents: list[Any],
+        options: AskOptions,
+        on_text: OnText = None,
+        keeps_wide: bool = False,
+    ) -> Answered:
+        """`parents` are left as they are."""
+        sampling: Any = dict(options)
+        quotes = Quotes.of(sampling.pop("keep", ()), sampling.pop("focus", None))
+        params, engine, tokenizer = SamplingParams.of(sampling), self.engine, self.prompts.tokenizer
         if not turns:
-            return [], []
+            return Answered([], [], [])
+        for turn in turns:
+            turn.quotes = quotes
         lengths = [len(turn.layout.plain) for turn in turns]
         most = engine.context.room_after(max(lengths), params.max_new_tokens)
         engine.context.require_one_rotation(lengths, most - 1)  # Refuses before any work.
@@ -92,6 +112,7 @@ class Pipeline:
             logits = torch.cat([output.logits[:, -1] for _, output in results])
             logits[0, 0].item()  # Waits for the device.
             first_token = time.perf_counter()
+            wide = [own.fork() for own, _ in results if keeps_wide and own.is_wide]
             sequences = write_answers(engine, requests, [own for own, _ in results], logits)
 
         warmup_s = engine.warmup.seconds - before.seconds
@@ -109,6 +130,7 @@ class Pipeline:
                 kept_tokens=request.usage.kept_tokens,
                 cache_bytes=copies * request.usage.cache_bytes,
                 full_cache_bytes=params.num_beams * request.usage.full_cache_bytes,
+                held_bytes=copies * request.usage.held_bytes,
                 ttft_s=first_token - started,
                 tokens_per_s=tokens_per_s,
                 compiled=engine.compiled,
@@ -116,4 +138,4 @@ class Pipeline:
             )
             for turn, request, stream in zip(turns, requests, streams, strict=True)
         ]
-        return answers, sequences
+        return Answered(answers, sequences, wide)

@@ -1,14 +1,16 @@
 """A conversation."""
 
+import dataclasses
 from datetime import datetime
 from typing import Any, Unpack
 
-from kvsift.engine.sampling_params import Options
+from kvsift.engine.reuse import Reuse, require_reuse
 from kvsift.engine.stats import Stats
 from kvsift.io.texts import require_text
 from kvsift.models.prompts import Message, Prompts, user_message
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
+from kvsift.reader.marking import AskOptions
 from kvsift.repeat.selectors import Scores
 
 
@@ -21,30 +23,43 @@ class Chat:
         messages: list[Message],
         sequences: list[Any],
         prompts: Prompts,
+        reuse: Reuse,
         document: str | None = None,
         scores: Scores | None = None,
     ) -> None:
+        require_reuse(reuse)
         self.messages = messages
         """The history, as roles and contents. If you edit it, the next turn rereads as needed."""
         self._pipeline, self._sequences, self._prompts = pipeline, sequences, prompts
+        self._reuse, self._wide = reuse, list[Any]()
+        self._parents = sequences
         self._document, self._scores = document, scores
         # By place in the history: what the user said, and what the model read in its place.
         self._rewritten: dict[int, tuple[Message, tuple[str, ...]]] = {}
 
-    def ask(self, message: str, *, on_text: OnText = None, **options: Unpack[Options]) -> Answer:
+    def ask(self, message: str, *, on_text: OnText = None, **options: Unpack[AskOptions]) -> Answer:
         turn, scores = _message_of("user", message), None
         if self._document is not None and not self.messages:
             turn, scores = user_message(self._document, message), self._scores
         builder = self._pipeline.turn(self._prompts.turn([*self._as_read(), turn]), scores)
-        (reply,), sequences = self._pipeline.answer([builder], self._sequences, options, on_text)
+        pipeline, keeps_wide = self._pipeline, self._reuse == "wide"
+        (reply,), sequences, wide = pipeline.answer(
+            [builder], self._parents, options, on_text, keeps_wide
+        )
+        for sequence in sequences:
+            pipeline.engine.settle(sequence)
+            sequence.is_narrowed = False
         assert builder.rewritten is not None
         self._rewritten[len(self.messages)] = dict(turn), builder.rewritten.parts
         self.messages += [turn, {"role": "assistant", "content": reply.text}]
-        self._sequences = sequences  # Only now, so that a turn which fails leaves no trace.
+        # Only now, so that a turn which fails leaves no trace.
+        self._sequences, self._wide = sequences, wide
+        self._parents = [] if self._reuse == "none" else wide or sequences
         return reply
 
     def stats(self) -> Stats:
-        return self._pipeline.engine.stats(self._sequences)
+        stats = self._pipeline.engine.stats
+        return dataclasses.replace(stats(self._sequences), wide_bytes=stats(self._wide).cache_bytes)
 
     def _as_read(self) -> list[Message]:
         history = list(self.messages)
@@ -54,9 +69,9 @@ class Chat:
         return history
 
 
-def new_chat(pipeline: Pipeline, system: str | None) -> Chat:
+def new_chat(pipeline: Pipeline, system: str | None, reuse: Reuse = "wide") -> Chat:
     opening = [] if system is None else [_message_of("system", system)]
-    return Chat(pipeline, opening, [], pipeline.prompts.on(datetime.now()))
+    return Chat(pipeline, opening, [], pipeline.prompts.on(datetime.now()), reuse)
 
 
 def _message_of(role: str, content: str) -> Message:

@@ -12,7 +12,7 @@ from kvsift.engine.decode import DecodeOptions
 from kvsift.engine.engine import PrefillJob
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
-from kvsift.engine.sampling_params import Options
+from kvsift.engine.reuse import Reuse
 from kvsift.engine.stats import Stats
 from kvsift.errors import KvsiftError
 from kvsift.eviction.names import built_in_policy, policy_text
@@ -24,6 +24,7 @@ from kvsift.models.running import running
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
 from kvsift.reader.chat import Chat
+from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
 from kvsift.reader.saved import Saved
 from kvsift.repeat.methods import Method
@@ -63,19 +64,21 @@ class Document:
     def __init__(self, prefilled: PrefilledText) -> None:
         self._prefilled = prefilled
 
-    def ask(self, question: str, *, on_text: OnText = None, **options: Unpack[Options]) -> Answer:
+    def ask(
+        self, question: str, *, on_text: OnText = None, **options: Unpack[AskOptions]
+    ) -> Answer:
         return self._answer([question], options, on_text)[0]
 
-    def ask_many(self, questions: Iterable[str], **options: Unpack[Options]) -> list[Answer]:
+    def ask_many(self, questions: Iterable[str], **options: Unpack[AskOptions]) -> list[Answer]:
         """`ask` for each question, decoded as one batch."""
         if isinstance(questions, str):
             raise KvsiftError("ask_many takes a list of questions. For one, use ask.")
         return self._answer(questions, options, None)
 
-    def chat(self) -> Chat:
+    def chat(self, *, reuse: Reuse = "wide") -> Chat:
         """Start a conversation, whose first message is a question about this text."""
         own = self._prefilled
-        return Chat(own.pipeline, [], [own.sequence], own.prompts, own.text, own.scores)
+        return Chat(own.pipeline, [], [own.sequence], own.prompts, reuse, own.text, own.scores)
 
     def stats(self) -> Stats:
         return self._prefilled.pipeline.engine.stats([self._prefilled.sequence])
@@ -105,10 +108,12 @@ class Document:
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
         return Document(restored(saved, Pipeline(model, tokenizer, plan, options)))
 
-    def _answer(self, questions: Iterable[str], options: Options, on_text: OnText) -> list[Answer]:
+    def _answer(
+        self, questions: Iterable[str], options: AskOptions, on_text: OnText
+    ) -> list[Answer]:
         own = self._prefilled
         turns = own.pipeline.questions([(own.text, q) for q in questions], own.prompts, own.scores)
-        return own.pipeline.answer(turns, [own.sequence], options, on_text)[0]
+        return own.pipeline.answer(turns, [own.sequence], options, on_text).answers
 
 
 def read_document(pipeline: Pipeline, text: str) -> PrefilledText:

@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from typing import Any, Unpack
 
 from kvsift.engine.decode import DecodeOptions
-from kvsift.engine.sampling_params import Options
+from kvsift.engine.reuse import Reuse
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import PolicyLike
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
 from kvsift.reader.chat import Chat, new_chat
 from kvsift.reader.document import Document, read_document
+from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import Method
 
@@ -23,6 +24,7 @@ class Reader:
 
     Every `ask` is greedy unless given `temperature`, `top_k`, `top_p` or `num_beams`, and takes
     `max_new_tokens` and `seed`. `on_text` is called with each piece of the answer as it comes.
+    `keep` quotes parts of the prompt that must stay, and `focus` the part that is its question.
     """
 
     def __init__(
@@ -45,32 +47,37 @@ class Reader:
         self._pipeline = Pipeline(model, tokenizer, Plan.of(policy, budget, repeat, mode), options)
 
     def ask(
-        self, text: str, question: str, *, on_text: OnText = None, **options: Unpack[Options]
+        self, text: str, question: str, *, on_text: OnText = None, **options: Unpack[AskOptions]
     ) -> Answer:
         """Read `text` with the question in view, which tells the policy what matters."""
         return self._pipeline.ask(text, question, options, on_text)
 
     def ask_many(
-        self, pairs: Iterable[tuple[str, str]], **options: Unpack[Options]
+        self, pairs: Iterable[tuple[str, str]], **options: Unpack[AskOptions]
     ) -> list[Answer]:
         """`ask` for each (text, question), decoded as one batch."""
         pipeline = self._pipeline
-        return pipeline.answer(pipeline.questions(pairs, pipeline.prompts), [], options)[0]
+        return pipeline.answer(pipeline.questions(pairs, pipeline.prompts), [], options).answers
 
     def complete(
-        self, prompt: str, *, ending: str = "", on_text: OnText = None, **options: Unpack[Options]
+        self,
+        prompt: str,
+        *,
+        ending: str = "",
+        on_text: OnText = None,
+        **options: Unpack[AskOptions],
     ) -> Answer:
         """Go on from `prompt`, with no chat template. A repetition comes before the `ending`."""
         turn = self._pipeline.turn(self._pipeline.prompts.raw_turn(prompt, ending))
-        return self._pipeline.answer([turn], [], options, on_text)[0][0]
+        return self._pipeline.answer([turn], [], options, on_text).answers[0]
 
     def read(self, text: str) -> Document:
         """Read and cut `text` once, for questions that are not yet known."""
         return Document(read_document(self._pipeline, text))
 
-    def chat(self, system: str | None = None) -> Chat:
+    def chat(self, system: str | None = None, *, reuse: Reuse = "wide") -> Chat:
         """Start a conversation, whose cache is cut to the budget at each turn."""
-        return new_chat(self._pipeline, system)
+        return new_chat(self._pipeline, system, reuse)
 
     def warm_up(self) -> float:
         """Compile and capture now, where the first answer otherwise would. Returns the seconds."""

@@ -14,6 +14,7 @@ from kvsift.cache.slots import KVSlots
 from kvsift.cache.snapshot import Snapshot
 from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import Mode
+from kvsift.eviction.scorers.auto import FIRST_AUTO, Auto
 from kvsift.io.disk import require_folder
 from kvsift.io.tensor_file import Kind
 from kvsift.models.fingerprint import Fingerprint
@@ -58,6 +59,7 @@ class Saved:
             "layers": len(snapshot.layers),
             "shift": snapshot.shift,
             "policy": self.policy,
+            "auto": Auto.stands_for,
             "budget": self.budget,
             "mode": dataclasses.asdict(self.mode),
             "selector": self.selector,
@@ -78,7 +80,7 @@ class Saved:
                 text=tensors["text"].numpy().tobytes().decode(),
                 read_at=datetime.fromisoformat(description["read_at"]),
                 snapshot=_snapshot(description, tensors),
-                policy=description["policy"],
+                policy=_policy(description),
                 budget=description["budget"],
                 mode=Mode(**description["mode"]),
                 selector=description["selector"],
@@ -94,6 +96,12 @@ class Saved:
                 f"The saved document {self.path} does not fit {model}: it was read by "
                 f"{self.fingerprint.identity.name}, with {difference}. Compress the text again."
             )
+
+
+def _policy(description: dict[str, Any]) -> str | None:
+    """A document answers as it did when it was saved, whatever `auto` has since become."""
+    policy, was = description["policy"], description.get("auto", FIRST_AUTO)
+    return was if policy == "auto" and was != Auto.stands_for else policy
 
 
 def require_writable(path: Path) -> None:

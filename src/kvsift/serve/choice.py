@@ -12,6 +12,7 @@ from kvsift.engine.engine import PrefillJob
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.serving import ServedRequest
 from kvsift.errors import KvsiftError
+from kvsift.eviction.policy import Policy
 from kvsift.reader.answering import TurnBuilder
 from kvsift.reader.plan import Plan
 from kvsift.serve.metrics import Metrics
@@ -37,6 +38,8 @@ class Choice(ServedRequest):
         index: int,
         turn: TurnBuilder,
         plan: Plan,
+        policy: Policy,
+        reuse: str,
         params: SamplingParams,
         stop_tokens: list[int],
         stop_texts: list[str],
@@ -46,10 +49,11 @@ class Choice(ServedRequest):
         metrics: Metrics,
         tell: Callable[[Event], None],
     ) -> None:
-        job = PrefillJob(turn, policy=plan.policy, answer_tokens=params.max_new_tokens - 1)
+        job = PrefillJob(turn, policy=policy, answer_tokens=params.max_new_tokens - 1)
         super().__init__(job, params, stop_tokens, Detokenizer(tokenizer, None))
         self.index, self.turn, self.prompt_ids, self.settings = index, turn, turn.layout.plain, plan
         self.document, self.reserved_bytes = document, reserved_bytes
+        self.reuse = reuse
         self._stop, self._metrics, self._tell = StopText(stop_texts), metrics, tell
         self._arrived, self._sent = time.perf_counter(), 0
 

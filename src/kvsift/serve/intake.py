@@ -1,9 +1,11 @@
 """From an HTTP request to its choices, with every check that does not need the model."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import product
 
+from kvsift.cache.block_pool import BLOCK_SIZE
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.serving import SHORTEST_DOCUMENT, ServingScheduler, bytes_to_answer
@@ -16,6 +18,7 @@ from kvsift.models.generating import stop_tokens
 from kvsift.models.prompts import Turn, last_user_turn
 from kvsift.models.support import ContextError
 from kvsift.reader.answering import TurnBuilder
+from kvsift.reader.marking import Quotes
 from kvsift.reader.plan import Plan
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.repeat.formatted import turn_within
@@ -61,7 +64,7 @@ class Intake:
             plan = self._defaults.overridden(asked.policy, asked.budget, asked.repeat)
             validate_policy(plan.policy, self._model.config, self._setup.specs)
             most, turns = self._most_tokens(asked), self._turns(asked, plan)
-            repeater = self._repeater(plan.method)
+            repeater, quotes = self._repeater(plan.method), Quotes.of(asked.keep, asked.focus)
         except KvsiftError as error:
             raise ApiError(400, str(error)) from error
         vocabulary = self._model.config.get_text_config().vocab_size
@@ -69,7 +72,7 @@ class Intake:
             raise ApiError(400, f"The model has only {vocabulary:,} tokens.", param="logit_bias")
         reuse = asked.reuse_documents
         reuse = self._defaults.reuse_documents if reuse is None else reuse
-        prompts = []
+        prompts, policy = [], self._within_the_cap(plan.policy)
         for turn, before_question in turns:
             layout = self._layout(repeater, turn)
             apart = reuse and repeater.selector is None
@@ -78,8 +81,10 @@ class Intake:
         return [
             Choice(
                 index=index,
-                turn=TurnBuilder(repeater, layout),
+                turn=TurnBuilder(repeater, layout, quotes=quotes),
                 plan=plan,
+                policy=policy,
+                reuse=asked.reuse or self._defaults.reuse,
                 params=_sampling_params(asked, nth, most),
                 stop_tokens=stop_tokens(self._model, self._prompts.tokenizer),
                 stop_texts=asked.stop,
@@ -93,6 +98,14 @@ class Intake:
                 product(prompts, range(asked.n))
             )
         ]
+
+    def _within_the_cap(self, policy: Policy) -> Policy:
+        """A late cut's first stage keeps less, rather than make a request too large to serve."""
+        staged, per_token = self._setup.first_stage(policy), self._setup.token_bytes
+        if (late := policy.late_cut) is None:
+            return policy
+        room = self._limits.cache_bytes // per_token - late.steps - 2 * BLOCK_SIZE
+        return dataclasses.replace(staged, widest=max(1, min(staged.widest, room)))
 
     def _most_tokens(self, asked: ChatRequest | CompletionRequest) -> int:
         limit = self._limits.new_tokens
@@ -162,6 +175,10 @@ class Intake:
 
         new = self._setup.context.room_after(len(layout.plain), most)
         needed = max(in_prefill(policy, tokens), bytes_to_answer(policy, kept, new, per_token))
+        if (late := policy.late_cut) and (
+            wide := self._within_the_cap(policy).tokens(tokens, per_token)
+        ) > kept:
+            needed = max(needed, (wide + late.steps + 2 * BLOCK_SIZE) * per_token)
         if needed > limits.cache_bytes:
             raise ApiError(
                 400,

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from kvsift.engine.reuse import Reuse
+
 MOST_CHOICES = 16
 
 # These do not change an answer.
@@ -76,6 +78,9 @@ class Generation(_Strict):
     budget: int | float | Name | None = None
     repeat: Name | None = None
     reuse_documents: bool | None = None
+    reuse: Reuse | None = None
+    keep: list[str] = []
+    focus: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -87,7 +92,7 @@ class Generation(_Strict):
             value = given.pop(name, nothing)
             if value != nothing or type(value) is not type(nothing):
                 raise ApiError(400, f"{name} is not supported.", "unsupported_parameter", name)
-        for name in ("stop", "prompt"):
+        for name in ("stop", "prompt", "keep"):
             if isinstance(given.get(name), str):
                 given[name] = [given[name]]
         if "max_completion_tokens" in given:

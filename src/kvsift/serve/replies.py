@@ -74,6 +74,7 @@ class Reply:
                 "repeated_tokens": sum(own.turn.repeated_tokens for own in each_prompt),
                 "kept_tokens": sum(own.usage.kept_tokens for own in each_prompt),
                 "cache_bytes": sum(own.usage.cache_bytes for own in each_prompt),
+                "held_bytes": sum(own.usage.held_bytes for own in each_prompt),
             },
         }
 

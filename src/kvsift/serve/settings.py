@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from kvsift.engine.reuse import require_reuse
 from kvsift.errors import KvsiftError, require_count
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.names import built_in_policy, policy_text
@@ -35,8 +36,10 @@ class Defaults:
     """As it was given. In `plan`, `auto` may have left its cut to the policy."""
     names_a_policy: bool
     reuse_documents: bool
+    reuse: str = "wide"
 
     def __post_init__(self) -> None:
+        require_reuse(self.reuse)
         if isinstance(self.repeat, Summary | Lingua):
             raise KvsiftError("summary and llmlingua would stall every other stream of a server.")
 

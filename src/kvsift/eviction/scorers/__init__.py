@@ -8,6 +8,7 @@ from kvsift.eviction.scorers.h2o import H2O
 from kvsift.eviction.scorers.keydiff import KeyDiff
 from kvsift.eviction.scorers.knorm import KNorm
 from kvsift.eviction.scorers.kvzip import KVzip
+from kvsift.eviction.scorers.linger import Linger
 from kvsift.eviction.scorers.pyramidkv import PyramidKV
 from kvsift.eviction.scorers.random import Random
 from kvsift.eviction.scorers.recital import Recital
@@ -18,6 +19,7 @@ from kvsift.eviction.scorers.trail import Trail
 
 BUILT_IN: dict[str, type[Scorer]] = {
     "auto": Auto,
+    "linger": Linger,
     "trail": Trail,
     "recital": Recital,
     "snapkv": SnapKV,

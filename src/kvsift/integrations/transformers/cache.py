@@ -10,6 +10,7 @@ from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.sequence import PagedSequence
 from kvsift.engine.stats import Stats
 from kvsift.errors import KvsiftError
+from kvsift.eviction.marks import UNMARKED, Marks
 
 
 @dataclass
@@ -20,6 +21,11 @@ class CacheState:
     sequences: list[PagedSequence] = field(default_factory=list)
     first_logits: Tensor | None = None
     """[rows, vocabulary]. Set where the prompts that `generate` is given are already prefilled."""
+    marks: Marks = UNMARKED
+
+    def settle(self) -> None:
+        for sequence in self.sequences:
+            self.engine.settle(sequence)
 
     def select(self, rows: list[int]) -> None:
         """A row that is named again is forked, which copies nothing."""
@@ -62,7 +68,10 @@ class Cache(transformers.Cache):
 
     def fork(self) -> "Cache":
         """An independent copy. It shares the blocks until one of the two writes to them."""
-        return Cache(CacheState(self._state.engine, [own.fork() for own in self._state.sequences]))
+        state = self._state
+        return Cache(
+            CacheState(state.engine, [own.fork() for own in state.sequences], marks=state.marks)
+        )
 
     def reset(self) -> None:
         """Forget everything, and free the storage."""

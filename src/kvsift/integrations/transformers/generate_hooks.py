@@ -45,8 +45,19 @@ class GenerateHooks:
         def forward(*args: Any, **kwargs: Any) -> Any:
             return untraced(args, kwargs)
 
+        own_generate = model.generate
+
+        @wraps(own_generate)
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            output = own_generate(*args, **kwargs)
+            for cache in map(kwargs.get, CACHE_ARGUMENTS):
+                if isinstance(cache, Cache):
+                    state_of(cache).settle()
+            return output
+
         # Only `_prefill` sees the whole history, and where a prompt ends.
-        self.patches = Patches([(model, "forward", forward), (model, "_prefill", self._prefill)])
+        stand_ins = {"forward": forward, "generate": generate, "_prefill": self._prefill}
+        self.patches = Patches((model, name, own) for name, own in stand_ins.items())
 
     def _cache_in(self, arguments: Mapping[str, Any]) -> Cache | None:
         for cache in map(arguments.get, CACHE_ARGUMENTS):
@@ -78,7 +89,12 @@ class GenerateHooks:
             if new > 1:
                 _require_plain_positions(arguments.get("position_ids"), real, parents)
             jobs = [
-                PrefillJob(Prompt(_history(own) + tokens), own, logits=count, hidden_states=hidden)
+                PrefillJob(
+                    Prompt(_history(own) + tokens, marks=state.marks),
+                    own,
+                    logits=count,
+                    hidden_states=hidden,
+                )
                 for tokens, own, count in zip(_unpadded(ids, real), parents, counts, strict=True)
             ]
             output = _padded_output(cache, self._run(state, jobs), wanted, real if hidden else None)
@@ -112,7 +128,8 @@ class GenerateHooks:
             "call_tokens": None if hidden else config.prefill_chunk_size,
         }
         jobs = [
-            PrefillJob(Prompt(p), own, **options) for p, own in zip(prompts, parents, strict=True)
+            PrefillJob(Prompt(p, marks=state.marks), own, **options)
+            for p, own in zip(prompts, parents, strict=True)
         ]
         last = real.new_ones(len(jobs), 1)
         return _padded_output(cache, self._run(state, jobs), last, real if hidden else None)

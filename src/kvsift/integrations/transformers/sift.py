@@ -1,7 +1,7 @@
 """Eviction under a model's own `generate`."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ from kvsift.engine.decode import DEFAULT_DECODING, DecodeOptions
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.errors import KvsiftError
 from kvsift.eviction.budget import DEFAULT_BUDGET
+from kvsift.eviction.marks import Marks
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import DEFAULT_POLICY, Policy, PolicyLike
 from kvsift.integrations.transformers.cache import Cache, CacheState
@@ -28,8 +29,10 @@ def sift(
     hold: bool = False,
     renumber: bool = False,
     cache_bits: int | None = None,
+    keep: range | Sequence[range] = (),
+    focus: range | None = None,
 ) -> Iterator[Cache]:
-    """Give a cache that is cut to `budget` at the end of each prompt.
+    """Give a cache that cuts each prompt to `budget`.
 
         with kvsift.sift(model, budget=512) as cache:
             output = model.generate(**inputs, cache=cache)
@@ -41,13 +44,16 @@ def sift(
     `chunk` also cuts after each so many tokens of a prompt, and `hold` while decoding. `renumber`
     reads past the model's context. `cache_bits` stores what is kept in 8 or 4 bits.
 
+    `keep` marks token positions that must stay, and `focus` those of the question.
+
     On a GPU, decode steps replay CUDA graphs unless `cuda_graphs` is False. `compile` compiles the
     step, which is the fastest way to decode on a CPU.
     """
     mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
     options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
+    marks = Marks((keep,) if isinstance(keep, range) else tuple(keep), focus)
     if isinstance(policy, Cache):
-        if budget is not None or options != DEFAULT_DECODING or mode.in_use:
+        if budget is not None or marks.pinned or options != DEFAULT_DECODING or mode.in_use:
             raise KvsiftError("A cache keeps the budget and the settings that it was made with.")
         with hooked(model):
             yield policy
@@ -60,7 +66,7 @@ def sift(
         )
     with hooked(model) as hooks:
         prefills = hooks.prefills
-        yield Cache(CacheState(PagedEngine(model, parsed, options=options)))
+        yield Cache(CacheState(PagedEngine(model, parsed, options=options), marks=marks))
         if hooks.prefills == prefills:
             warnings.warn(
                 f"Nothing was evicted: pass the sift block's cache, as {CACHE_ARGUMENT}=cache.",

@@ -1,0 +1,80 @@
+"""The `shapes` suite, and what it asks of a sweep: earlier turns, and answers that start late."""
+
+import pytest
+import torch
+
+import kvsift
+from kvsift.evaluate.example import Example
+from kvsift.evaluate.settings import Setting
+from kvsift.evaluate.sweep import Conditions, Sweep
+from kvsift.evaluate.tasks.shape_wordings import SPLITS
+from kvsift.evaluate.tasks.shapes import SHAPES, shape
+from kvsift.evaluate.tasks.source import Source
+from kvsift.models.prompts import Prompts
+from kvsift.workers.local import Loaded
+from support.oracle import every_cut
+
+TEXT = " ".join(map(str, range(100)))
+SETTINGS = [Setting("linger", "40"), Setting("trail", "40")]
+
+
+def texts_in(value):
+    if isinstance(value, tuple):
+        return set().union(*map(texts_in, value))
+    return {value} if isinstance(value, str) else set()
+
+
+def test_the_splits_share_no_wording():
+    assert texts_in(SPLITS["dev"]).isdisjoint(texts_in(SPLITS["test"]))
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("name", SHAPES)
+def test_each_answer_is_planted_once_in_a_prompt_of_the_length(tokenizer, name, split):
+    source = Source(prompts=Prompts(tokenizer), context=None, samples=3)
+    for example in shape(source, name, 3000, split, "noise"):
+        turn = example.turn(source.prompts)
+        ids = turn.encode(turn.text)
+        assert 2800 < len(ids) <= 3000
+        assert all(tokenizer.decode(ids).count(answer) == 1 for answer in example.answers)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"context": TEXT, "lead": "Let me think about that."},
+        {"context": "", "history": (("system", "Hi."), ("user", TEXT), ("assistant", "Yes."))},
+    ],
+)
+def test_sharing_a_prefill_changes_no_outcome(model, tokenizer, more):
+    example = Example(question="Why?", max_new_tokens=20, **more)
+    shared, alone = (
+        Sweep(Loaded(model, tokenizer), Conditions(), example, SETTINGS).run(share)
+        for share in (True, False)
+    )
+    for label, outcome in shared.items():
+        assert outcome == pytest.approx(alone[label], abs=1e-4)
+    assert shared["linger@40"]["held_bytes"] > shared["linger@40"]["cache_bytes"]
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_later_turn_is_cut_as_a_chat_cuts_it(model, tokenizer, setting):
+    chat = kvsift.Reader(model, tokenizer, setting.policy, budget=40).chat()
+    chat.ask(TEXT, max_new_tokens=2)
+    chat.messages[1]["content"] = "Yes."
+    with every_cut() as in_chat:
+        chat.ask("Why?", max_new_tokens=20)
+    history = ("user", TEXT), ("assistant", "Yes.")
+    example = Example(context="", question="Why?", history=history, max_new_tokens=20)
+    with every_cut() as in_sweep, torch.no_grad():
+        Sweep(Loaded(model, tokenizer), Conditions(), example, [setting]).run()
+    assert all(cut in in_sweep for cut in in_chat)
+
+
+def test_a_run_folder_never_mixes_two_meanings_of_auto(evaluate, command, monkeypatch):
+    assert evaluate("--budget=40")[0] == 0
+    monkeypatch.setattr("kvsift.eviction.scorers.Auto.stands_for", "linger")
+    for budget in (40, 48):
+        status, _, said = evaluate(f"--budget={budget}")
+        assert (status > 0, "in which auto was trail" in said) == (True, True)
+    assert evaluate("--budget=40", "--policy=linger")[0] == command("report", "run")[0] == 0
