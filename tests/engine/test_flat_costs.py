@@ -5,12 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from kvsift.cache.block_pool import BlockPool
 from kvsift.cache.slots import KVSlots
 from kvsift.engine.engine import PrefillJob
-from kvsift.engine.host_waits import HostWaits
+from kvsift.engine.host_waits import host_waits
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
@@ -26,16 +25,6 @@ from support.watch import Operations
 pytestmark = pytest.mark.usefixtures("torch_backend")  # Its writes can be counted.
 SLOT_BYTES = 2 * 8 * 4 + 4  # A key, a value and a position.
 HEADS = 3 * 2
-
-
-class Reads(TorchFunctionMode):
-    """The waits that reach no operator on a CPU."""
-
-    count = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.count += function.__name__ in ("tolist", "numpy", "cpu")
-        return function(*args, **(kwargs or {}))
 
 
 def costs_of(work):
@@ -59,11 +48,10 @@ def costs_of(work):
         mock.patch.object(BlockPool, "read", uncounted_read),
         mock.patch.object(ModelRunner, "forward", counted_forward),
         mock.patch.object(ranking, "_top_on_cpu", ranking.top_by_ranks),
-        HostWaits() as waits,
-        Reads() as reads,
+        host_waits() as waits,
     ):
         work()
-    costs["host waits"] = len(waits.operators) + reads.count
+    costs["host waits"] = len(waits)
     return costs
 
 
@@ -84,11 +72,21 @@ def steps(scheduler, count):
 
 @pytest.mark.parametrize(
     "policy",
-    ["auto", "snapkv", "pyramidkv", "h2o", "ada:snapkv", "graphkv:snapkv", "expected-attention"],
+    [
+        "auto",
+        "linger",
+        "snapkv",
+        "pyramidkv",
+        "h2o",
+        "ada:snapkv",
+        "graphkv:snapkv",
+        "expected-attention",
+    ],
 )
 @pytest.mark.parametrize(("layers", "rows"), [(1, 1), (6, 1), (3, 5)])
 def test_a_prefill_waits_once_for_the_counts_and_once_for_the_tokens(policy, layers, rows):
     scheduler, requests = scheduler_of(policy, layers, cache_bits=8), requests_of(rows)
+    scheduler.engine.warm_up()
     assert costs_of(lambda: scheduler.prefill(requests))["host waits"] == 2
 
 

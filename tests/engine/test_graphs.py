@@ -149,8 +149,12 @@ def test_a_failed_capture_restores_the_stream():
 @pytest.mark.filterwarnings("ignore:Cannot compile")
 @pytest.mark.parametrize(
     "scale",
-    [lambda hidden: float(hidden.abs().mean()), lambda hidden: torch.tensor(1.0).add_(1)],
-    ids=["reads a value", "changes a constant"],
+    [
+        lambda hidden: float(hidden.abs().mean()),
+        lambda hidden: hidden[0, :1].tolist()[0],
+        lambda hidden: torch.tensor(1.0).add_(1),
+    ],
+    ids=["reads a value", "reads a list", "changes a constant"],
 )
 def test_what_a_tape_cannot_replay_still_gives_the_right_answer(model, scale, monkeypatch):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvsift.cache.ranges import Ints
 from kvsift.cache.transfer import staged, to_device
-from kvsift.engine.host_waits import HostWaits
+from kvsift.engine.host_waits import host_waits
 from kvsift.errors import first_line
 from kvsift.models.runner import Output
 from kvsift.models.support import Context
@@ -119,10 +119,10 @@ class Graphs:
             return
         if not self._checked:
             # A failed capture can leave torch's allocator and generators in a bad state.
-            with HostWaits() as waits:
+            with host_waits() as waits:
                 eager(*buffers)
-            if waits.operators:
-                return self._give_up(f"the model waits for the GPU in {waits.operators[0]}")
+            if waits:
+                return self._give_up(f"the model waits for the GPU in {waits[0]}")
             self._checked = True
         try:
             # Autocast's cache of cast weights would be freed while the graph still reads it.

@@ -1,20 +1,45 @@
-"""Finding the operators that make the host wait for a device, which no CUDA graph can hold."""
+"""Finding the operators that make the host wait for a device, which no captured step can hold."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+_READS = ("tolist", "numpy", "__array__")
 _INDEXING = ("index", "index_put", "index_put_")
 
 
-class HostWaits(TorchDispatchMode):
-    """Judges by the operator and its arguments, so it finds the same on a CPU."""
+@contextmanager
+def host_waits() -> Iterator[list[str]]:
+    """Gives a list that grows by the name of each. It finds the same on a CPU as on a GPU."""
+    found: list[str] = []
+    with _Operators(found), _Reads(found):
+        yield found
 
-    def __init__(self) -> None:
+
+class _Reads(TorchFunctionMode):
+    """These reach no operator on a CPU."""
+
+    def __init__(self, found: list[str]) -> None:
         super().__init__()
-        self.operators: list[str] = []
+        self._found = found
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if (name := getattr(function, "__name__", "")) in _READS:
+            self._found.append(name)
+        return function(*args, **(kwargs or {}))
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, found: list[str]) -> None:
+        super().__init__()
+        self._found = found
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -22,7 +47,7 @@ class HostWaits(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         name = operator.__name__.partition(".")[0]
         if _waits(name, operator.tags, args, kwargs or {}, result):
-            self.operators.append(name)
+            self._found.append(name)
         return result
 
 

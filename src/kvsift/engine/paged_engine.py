@@ -180,7 +180,7 @@ class PagedEngine(Engine[PagedSequence]):
         return sequence
 
     def _next_eviction(self, policy: Policy, prefilled: int, own: Snapshot | PagedSequence) -> int:
-        """The length of a late cut, or that fills the budget (`hold`) or the context (`renumber`)."""
+        """The length at which a late cut, `hold` or `renumber` evicts."""
         if own.is_wide and policy.late_cut:
             return prefilled + policy.late_cut.steps
         if due := policy.next_cut(prefilled, self.setup.token_bytes):

@@ -25,8 +25,8 @@ class Mode:
                 raise KvsiftError(f"{name} must be True or False, not {value!r}.")
         if self.cache_bits not in (None, 8, 4):
             raise KvsiftError(
-                f"cache_bits can only be 8 or 4, not {self.cache_bits!r}. Leave it out to store keys "
-                "and values as the model makes them."
+                f"cache_bits can only be 8 or 4, not {self.cache_bits!r}. Leave it out to store "
+                "keys and values as the model makes them."
             )
         if self.renumber and self.chunk is None:
             object.__setattr__(self, "chunk", DEFAULT_CHUNK)

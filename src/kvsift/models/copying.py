@@ -41,7 +41,7 @@ def _measure(runner: ModelRunner) -> list[Tensor]:
     positions = torch.arange(ids.shape[1], dtype=torch.int32, device=ids.device)
 
     def attend(
-        _: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+        layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
         kv = DenseKV.of_new_tokens(key, value, positions.to(key.device), query.dtype)
         weights = attention_weights(query[0].unflatten(0, (key.shape[1], -1)), kv, params)
