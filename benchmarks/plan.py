@@ -14,6 +14,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "auto-chunked": {"chunk": 768},
     "auto-renumbered": {"renumber": True},
     "h2o": {"policy": "h2o"},
+    "linger": {"policy": "linger"},
+    "linger-chunked": {"policy": "linger", "chunk": 768},
 }
 """The arguments of `sift`."""
 BASELINE = "baseline-"
@@ -39,6 +41,10 @@ def _side_by_side(tokens: int) -> list[Case]:
 SUITES = {
     "cpu": Suite(_side_by_side(8000), rounds=3),
     "quick": Suite(_side_by_side(1000), rounds=1),
+    "linger": Suite(
+        [Case(name, 8000) for name in ("auto", "linger", "linger-chunked", "auto-chunked")],
+        rounds=2,
+    ),
     "long": Suite([Case("auto-renumbered", tokens) for tokens in (8000, 80_000)], rounds=1),
 }
 

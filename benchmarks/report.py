@@ -12,6 +12,8 @@ TITLES = {
     "auto-chunked": "`auto`, `chunk=768`",
     "auto-renumbered": "`auto`, `renumber`",
     "h2o": "`h2o`",
+    "linger": "`linger`",
+    "linger-chunked": "`linger`, `chunk=768`",
     f"{BASELINE}auto": "the baseline's `auto`",
     f"{BASELINE}auto-chunked": "the baseline's `auto`, `chunk=768`",
 }
@@ -36,6 +38,11 @@ RATIOS = [
         (figure, name, BASELINE + name)
         for figure in (DECODE, FIRST, PEAK)
         for name in ("auto", "auto-chunked")
+    ),
+    *(
+        (figure, f"linger{mode}", f"auto{mode}")
+        for figure in (DECODE, FIRST, PEAK)
+        for mode in ("", "-chunked")
     ),
 ]
 

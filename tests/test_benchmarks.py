@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as runner
-from benchmarks import heads, meters, plan, repeat, rivals, saved, sweep
+from benchmarks import heads, meters, plan, repeat, rivals, saved, shapes, sweep
 from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu.bench import Bench
 from benchmarks.report import report
@@ -102,6 +102,14 @@ def test_unequal_heads_are_timed_at_the_same_bytes(model, tokenizer):
 def test_a_saved_document_is_timed_from_its_file(model, tokenizer):
     _, read, load = records = saved.measure(model, tokenizer, tokens=700, rounds=1)
     assert f"| {read['seconds'] / load['seconds']:.0f} |" in saved.report(records)
+
+
+def test_shapes_counts_only_the_cases_that_the_full_cache_gets_right(evaluate, tmp_path):
+    assert evaluate("--budget=40", "--samples=2")[0] == 0
+    for path, full in zip(sorted(tmp_path.glob("run/records/*/*.json")), (1, 0), strict=True):
+        outcomes = {"full": {"score": full}, "auto@40": {"score": 1}}
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"outcomes": outcomes}))
+    assert shapes.report(tmp_path / "run").endswith("| All | 2 | 1 | 1 |")
 
 
 def test_kvpress_gets_the_same_tokens_and_with_the_question_in_view_the_same_bytes(tokenizer):
