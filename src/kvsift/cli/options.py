@@ -27,7 +27,7 @@ Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1 and so on.")]
 Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
 Revision = Annotated[str | None, Option(help="The model's branch, tag or commit.")]
 Adapter = Annotated[str | None, Option(help="A PEFT adapter's name or folder.")]
-Quantize = Annotated[str | None, Option(help="8bit or 4bit, with bitsandbytes.")]
+Quantize = Annotated[str | None, Option(help="8bit or 4bit, or on a CPU int16.")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Spread the work over a Ray cluster.")]
 WorkerCount = Annotated[
     int | None, Option(help="With --ray. By default, one for each GPU or node.")

@@ -14,6 +14,7 @@ from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorer import QUESTION_TOKENS
 from kvsift.models.tuning import mlp_tokens
+from kvsift.native.int16 import convertible
 
 _FLOAT32 = 4
 _SAFE_SHARE = 0.6  # Of free memory. Allocators hold more than the tensors do.
@@ -159,6 +160,10 @@ def weight_bytes(config: Any, dtype: torch.dtype, quantize: str | None) -> int:
     total = sum(parameter.nbytes for parameter in model.parameters())
     if quantize is None:
         return total
+    if quantize == "int16":
+        embeddings = model.get_input_embeddings().weight  # They stay, even if the output's are tied.
+        weights = [own.weight for own in convertible(model)]
+        return total + sum(own.nbytes // (2 if own is embeddings else -2) for own in weights)
     # Embeddings and the output layer stay whole. In 4 bits, each 64 weights share a float32 scale.
     head = model.get_output_embeddings()
     linears = (m for m in model.modules() if isinstance(m, torch.nn.Linear) and m is not head)

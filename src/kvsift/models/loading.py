@@ -15,9 +15,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 
 from kvsift.errors import KvsiftError, first_line, installed, require_choice, require_extra
 from kvsift.models.support import require_decoder_only, require_supported
+from kvsift.native.int16 import Int16Linear, convertible, require_int16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-QUANTIZERS = ("8bit", "4bit")
+_BITSANDBYTES = ("8bit", "4bit")
+QUANTIZERS = (*_BITSANDBYTES, "int16")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,7 @@ class Checkpoint:
         require_choice("dtype", dtype, ["auto", *DTYPES])
         if quantize is not None:
             require_choice("quantisation", quantize, QUANTIZERS)
+        if quantize in _BITSANDBYTES:
             require_extra("--quantize", "quantize", "bitsandbytes", "accelerate")
         placement = _placement(device)
         at = f" at revision {revision!r}" if revision else ""
@@ -77,6 +80,8 @@ class Checkpoint:
         # Most CPUs read a prompt several times slower in 16 bits.
         on_cpu = placement is not None and placement.type == "cpu"
         saved = torch.float32 if on_cpu else config.dtype or torch.float32
+        if quantize == "int16":
+            require_int16(placement, DTYPES.get(dtype, saved))
         return cls(
             name=name,
             revision=revision,
@@ -99,7 +104,7 @@ class Checkpoint:
 
     def load(self) -> Any:
         options: dict[str, Any] = {"revision": self.revision, "dtype": self.dtype}
-        if self.quantize is not None:
+        if self.quantize in _BITSANDBYTES:
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_8bit=self.quantize == "8bit",
                 load_in_4bit=self.quantize == "4bit",
@@ -112,12 +117,23 @@ class Checkpoint:
             model: Any = AutoModelForCausalLM.from_pretrained(self.name, **options)
             if "device_map" not in options:
                 model.to(self.device)
+        linears = convertible(model)  # Not an adapter's.
         if self.adapter is not None:
             from peft import PeftModel
 
             with _loading("adapter", self.adapter):
                 model = PeftModel.from_pretrained(model, self.adapter)
+        if self.quantize == "int16":
+            self._to_int16(model, linears)
         return model.eval()
+
+    def _to_int16(self, model: Any, linears: list[torch.nn.Linear]) -> None:
+        for linear in linears:
+            Int16Linear.convert(linear)
+        model.config.quantization_config = {"quant_method": "int16"}
+        # A model that reads a layer's weight itself fails here, and not in the first answer.
+        with _loading("int16 weights of", self.name), torch.no_grad():
+            model(input_ids=torch.zeros(1, 2, dtype=torch.long))
 
 
 def _placement(name: str) -> torch.device | None:
