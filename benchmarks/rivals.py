@@ -17,6 +17,7 @@ from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import RunFolder
 from kvsift.evaluate.tasks import catalogue
 from kvsift.evaluate.tasks.source import Source
+from kvsift.eviction.budget import Budget
 from kvsift.io.disk import held
 from kvsift.io.token_ids import common_length
 from kvsift.models.prompts import Prompts
@@ -27,19 +28,20 @@ PRESSES = ("snapkv", "ada-expected-attention", "kvzip")
 Json = dict[str, Any]
 
 
-def job_of(example: Example, prompts: Prompts, budget: int, before: bool) -> Json:
+def job_of(example: Example, prompts: Prompts, allowed: int | str, before: bool) -> Json:
     """kvpress presses a context, and reads the rest of the prompt uncut.
 
     With the question in view, the rest is the template's end, and it counts against the budget.
     """
     turn = example.turn(prompts)
     ids = turn.encode(turn.text)
+    budget = Budget.parse(allowed).tokens(len(ids), 1)
     if before:
         split = len(example.opening(turn, ids))
     else:
         split = common_length(ids[:-1], turn.encode(turn.text + "\u00a7"))
         budget -= len(ids) - split
-    parts = {"context": ids[:split], "rest": ids[split:]}
+    parts = {"context": ids[:split], "rest": ids[split:] + example.lead_tokens(prompts)}
     return parts | {"budget": budget, "max_new_tokens": example.max_new_tokens}
 
 
@@ -47,7 +49,7 @@ def outcome_of(job: Json, reply: Json, example: Example, full: Json) -> Json:
     """A press that only masks is counted at the bytes it would hold if it freed them."""
     if "failure" in reply:
         return reply
-    kept = min(job["budget"], len(job["context"])) + len(job["rest"])
+    kept = min(job["budget"], len(job["context"])) + full["prompt_tokens"] - len(job["context"])
     return reply | {
         "score": metrics.score(reply["output"], example),
         "prompt_tokens": full["prompt_tokens"],
@@ -107,7 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.rivals", description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("--kvpress-python", required=True, help="a Python that has kvpress")
-    parser.add_argument("--budget", type=int, required=True)
+    parser.add_argument("--budget", required=True, help="tokens, or a fraction")
     parser.add_argument("--press", action="append", choices=PRESSES, help="by default, each")
     parser.add_argument("--data", type=Path, help="as for the run")
     parser.add_argument("--samples", type=int, help="at most the run's")

@@ -24,6 +24,7 @@ from kvsift.integrations.transformers.cache import Cache, CacheState
 from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.attention_hook import CACHE_ARGUMENT
 from kvsift.models.prompts import Prompts
+from kvsift.models.support import ContextError
 from kvsift.reader.plan import Plan
 from kvsift.repeat.formatted import turn_within
 from kvsift.repeat.methods import Method, NoRepetition
@@ -59,16 +60,20 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         self._engine = create_engine(self.model, plan.policy, plan.evicts, prompts)
         self._repeater = Repeater(plan.method, self._engine.model, prompts, mode)
 
-    def _prompt(self, ids: list[int], prefill_start: PrefillStart) -> Prompt:
-        planner = self._repeater.planner
+    def _prompt(self, ids: list[int], after: int, prefill_start: PrefillStart) -> Prompt:
+        """Cut from the left, as lm-eval does, until `after` tokens fit behind its repetition."""
+        repeater = self._repeater.within(self.max_length - after)
+        planner = repeater.planner
         if isinstance(planner.method, NoRepetition):
             return Prompt(ids)
-        turn = turn_within(planner.prompts, ids)
-        return (
-            self._repeater.rewrite(planner.lay_out(turn), prefill_start).prompt
-            if turn
-            else Prompt(ids)
-        )
+        while turn := turn_within(planner.prompts, ids):
+            try:
+                layout = planner.lay_out(turn)
+            except ContextError:
+                ids = ids[1 + len(ids) // 16 :]
+            else:
+                return repeater.rewrite(layout, prefill_start).prompt
+        return Prompt(ids)
 
     def _loglikelihood_tokens(
         self, requests: list[Any], disable_tqdm: bool = False, override_bs: int | None = None
@@ -89,12 +94,12 @@ class HarnessModel(HFLM):  # type: ignore[misc]
 
     def _scored(self, context: list[int], continuations: list[list[int]]) -> list[Scored]:
         """The context's last token is read after the cut, or its logits would have seen it all."""
-        engine, last = self._engine, context[-1:]
+        engine, last, after = self._engine, context[-1:], max(map(len, continuations)) - 1
 
         def all_but_the_last(prefill_start: PrefillStart) -> Prompt:
-            prompt = self._prompt(context, prefill_start)
+            prompt = self._prompt(context, after, prefill_start)
             last[:] = prompt.ids[-1:]
-            engine.context.require_fits(len(prompt.ids) + max(map(len, continuations)) - 1)
+            engine.context.require_fits(len(prompt.ids) + after)
             return dataclasses.replace(prompt, ids=prompt.ids[:-1])
 
         def alone(ids: list[int]) -> Tensor:
@@ -116,7 +121,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         real = options.pop("attention_mask", torch.ones_like(context)).bool()
         rows = [row[keep].tolist() for row, keep in zip(context, real, strict=True)]
         engine, new = self._engine, max_length - context.shape[1]
-        jobs = [PrefillJob(partial(self._prompt, ids), answer_tokens=new) for ids in rows]
+        jobs = [PrefillJob(partial(self._prompt, ids, new - 1), answer_tokens=new) for ids in rows]
         sequences, outputs = zip(*engine.prefill(jobs), strict=True)
         prompts = [context.new_tensor(sequence.ids) for sequence in sequences]
         padded = partial(pad_sequence, batch_first=True, padding_side="left")

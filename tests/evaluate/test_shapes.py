@@ -49,7 +49,7 @@ def test_each_answer_is_planted_once_in_a_prompt_of_the_length(tokenizer, name, 
 def test_sharing_a_prefill_changes_no_outcome(model, tokenizer, more):
     example = Example(question="Why?", max_new_tokens=20, **more)
     shared, alone = (
-        Sweep(Loaded(model, tokenizer), Conditions(), example, SETTINGS).run(share)
+        Sweep(Loaded(model, Prompts(tokenizer)), Conditions(), example, SETTINGS).run(share)
         for share in (True, False)
     )
     for label, outcome in shared.items():
@@ -67,7 +67,7 @@ def test_a_later_turn_is_cut_as_a_chat_cuts_it(model, tokenizer, setting):
     history = ("user", TEXT), ("assistant", "Yes.")
     example = Example(context="", question="Why?", history=history, max_new_tokens=20)
     with every_cut() as in_sweep, torch.no_grad():
-        Sweep(Loaded(model, tokenizer), Conditions(), example, [setting]).run()
+        Sweep(Loaded(model, Prompts(tokenizer)), Conditions(), example, [setting]).run()
     assert all(cut in in_sweep for cut in in_chat)
 
 

@@ -15,6 +15,7 @@ from kvsift.evaluate.settings import Setting, listed, modes, sweep
 from kvsift.evaluate.sweep import Conditions, Sweep
 from kvsift.evaluate.timing import peak_bytes, time_settings
 from kvsift.eviction.mode import Mode
+from kvsift.models.prompts import Prompts
 from kvsift.workers.local import Loaded
 from support.evaluating import EXAMPLE, assert_same_outcomes
 from support.models import FAMILIES, tiny, tokens
@@ -30,7 +31,9 @@ FEW = sweep(["snapkv(window=4),h2o(window=3)"], ["12,30"], [])
 
 
 def outcomes(model, tokenizer, settings, example=EXAMPLE, share=True, **conditions):
-    return Sweep(Loaded(model, tokenizer), Conditions(**conditions), example, settings).run(share)
+    return Sweep(
+        Loaded(model, Prompts(tokenizer)), Conditions(**conditions), example, settings
+    ).run(share)
 
 
 def assert_sharing_changes_nothing(model, tokenizer, settings, *example, **conditions):
@@ -258,7 +261,9 @@ def test_timing_runs_each_alone_and_ignores_stops(model, tokenizer, monkeypatch)
     monkeypatch.setattr(
         PagedEngine, "decode", lambda s, c, t: shapes.append(len(c)) or step(s, c, t)
     )
-    timed = time_settings(Loaded(model, tokenizer), Conditions(), EXAMPLE, FEW[:2], rounds=2)
+    timed = time_settings(
+        Loaded(model, Prompts(tokenizer)), Conditions(), EXAMPLE, FEW[:2], rounds=2
+    )
     assert shapes == [1] * (31 * 2 * 3)
     assert [len(own["ttft_s"]) for own in timed.values()] == [2, 2]
 

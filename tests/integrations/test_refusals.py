@@ -22,11 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Nothing was evicted")
         ("bloom", {}, "bypasses"),
         ("mpt", {}, "bypasses"),
         ("gpt_neo", {}, "bypasses"),
-        ("deepseek_v3", {}, "latents"),
-        ("gemma4_text", {"num_kv_shared_layers": 6}, "share keys"),
-        ("qwen3_next", {}, "linear_attention"),
-        ("mamba", {}, "linear_attention|recurrent"),
-        ("llama4_text", {}, "chunked_attention"),
+        ("mamba", {}, "recurrent"),
+        ("deepseek_v32", {}, "indexed_attention"),
     ],
 )
 def test_architectures_are_refused_without_their_weights(family, changes, reason):

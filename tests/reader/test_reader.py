@@ -158,12 +158,10 @@ def test_the_reader_crosses_phi3s_original_context_as_generate_does(tokenizer):
 
 
 def test_text_streams_in_whole_characters(tokenizer):
-    pieces = []
-    stream = Detokenizer(tokenizer, pieces.append)
-    for token in tokenizer.encode("a<|end|> 漢😀é"):
-        stream.put(token)
-    assert pieces == ["a", " ", "漢", "😀", "é"]
-    assert stream.end() == "a 漢😀é"
+    stream = Detokenizer(tokenizer)
+    pieces = map(stream.put, tokenizer.encode("a<|end|> 漢😀é"))
+    assert list(filter(None, pieces)) == ["a", " ", "漢", "😀", "é"]
+    assert stream.flush() == ""
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import torch
 
 from kvsift import Reader
-from support.models import tiny
+from support.models import assert_equal, tiny
 from support.serving import KEY, serving, wait_until
 
 TEXT = "The spare key is under the blue pot, and the boiler burns pellets. " * 5
@@ -22,7 +23,7 @@ ENDLESS = {"max_tokens": 8000}  # It reserves nearly all of the cap.
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, long_model):
     limits = f"--max-cache={CAP * PER_TOKEN}B", "--max-queue=4", "--max-body=64KiB"
-    limits += "--max-budget=600", "--max-new-tokens=8100"
+    limits += "--max-budget=600", "--max-new-tokens=8100", "--allow-origin=http://page.test"
     folder = tmp_path_factory.mktemp("server")
     (folder / "planted.py").write_text("open('imported', 'w').close()\nscore = len")
     with serving(folder, "--model", long_model, "--name=tiny", "--budget=48", *limits) as running:
@@ -225,7 +226,6 @@ def test_a_client_that_gives_up_on_a_whole_answer_frees_its_memory(server):
         ({"budget": 3}, 400, "below the 32"),
         ({"budget": True}, 400, "budget"),
         ({"budget": 700, "messages": [user("x" * 900)]}, 400, "allows 600"),
-        ({"budget": 600, "max_tokens": 9000}, 400, "at most 8,100"),
         ({"messages": [user("x" * 9000)]}, 400, "past the model's context"),
         ({"messages": []}, 400, "messages"),
         ({"messages": [user(" ")]}, 400, "empty"),
@@ -233,7 +233,7 @@ def test_a_client_that_gives_up_on_a_whole_answer_frees_its_memory(server):
         ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, 400, "messages.0.content"),
         ({"temperature": float("nan")}, 400, "temperature"),
         ({"logit_bias": {"999": 1}}, 400, "only 260 tokens"),
-        ({"logprobs": True}, 400, "not supported"),
+        ({"use_beam_search": True}, 400, "use_beam_search is not supported"),
         ({"n": 5}, 400, "at most 4 choices"),
         ({"budgett": 64}, 400, "budgett"),
     ],
@@ -277,3 +277,117 @@ def test_the_command_refuses_before_the_weights_load(command, saved_model, no_we
         ]:
             status, _, error = command("serve", "--model", saved_model, "--port=0", option)
             assert (status, cause in error) == (1, True), error
+
+
+def complete(server, prompt=TEXT, **extra):
+    return server.client.completions.create(prompt=prompt, **GREEDY, extra_body=extra)
+
+
+def test_logprobs_are_the_models_own_for_a_prompt_and_its_answer(server, tokenizer, letters):
+    ids = tokenizer.encode(TEXT)
+    options = {"echo": True, "logprobs": 2, "policy": "full", "logit_bias": letters}
+    (choice,) = complete(server, ids, **options).choices
+    assert choice.text.startswith(TEXT)
+    assert "".join(choice.logprobs.tokens) == choice.text
+    assert choice.logprobs.text_offset == list(range(len(choice.text)))
+    whole = torch.tensor([tokenizer.encode(choice.text)])
+    expected = tiny("llama", max_position_embeddings=8192)(whole).logits[0, :-1].log_softmax(-1)
+    first, *found = choice.logprobs.token_logprobs
+    assert first is None
+    assert_equal(torch.tensor(found), expected.gather(1, whole[:, 1:].T)[:, 0])
+    best = [max(top.values()) for top in choice.logprobs.top_logprobs[1:]]
+    assert_equal(torch.tensor(best), expected.amax(-1))
+    only = complete(server, ids, **options | {"max_tokens": 0})
+    assert (only.choices[0].text, only.usage.completion_tokens) == (TEXT, 0)
+    assert only.choices[0].logprobs.token_logprobs[1:] == found[: len(ids) - 1]
+
+
+def test_a_chats_logprobs_spell_its_answer_whole_and_streamed(server):
+    options = {"logprobs": True, "top_logprobs": 3}
+    (choice,) = chat(server, **options).choices
+    content = choice.logprobs.content
+    assert [own.logprob for own in content] == [own.top_logprobs[0].logprob for own in content]
+    assert {len(own.top_logprobs) for own in content} == {3}
+    spelled = bytes(byte for own in content for byte in own.bytes if not own.token.startswith("<|"))
+    assert spelled.decode(errors="replace") == choice.message.content
+    chunks = chat(server, stream=True, **options)
+    streamed = [own for chunk in chunks for own in chunk.choices[0].logprobs.content]
+    assert [own.bytes for own in streamed] == [own.bytes for own in content]
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"repetition_penalty": 1.0},
+        {"ignore_eos": True},
+        {"top_k": 0},
+        {"top_k": -1},
+        {"stop": ""},
+        {"temperature": 2, "min_p": 1},
+    ],
+    ids=str,
+)
+def test_vllms_fields_that_ask_for_nothing_change_nothing(server, field):
+    assert complete(server, **field).choices[0].text == complete(server).choices[0].text
+
+
+def test_stop_tokens_wait_for_min_tokens(server, tokenizer):
+    (token,) = tokenizer.encode("a")
+    options = {"logit_bias": {str(token): 100}, "stop_token_ids": [token]}
+    assert complete(server, **options).usage.completion_tokens == 1
+    assert complete(server, **options, min_tokens=5).usage.completion_tokens == 6
+    assert complete(server, **options, max_tokens=10**6, budget=32).usage.completion_tokens == 1
+
+
+def test_the_repetition_penalty_is_transformers(server, tokenizer):
+    ids, model = tokenizer.encode("Once upon a time"), tiny("llama", max_position_embeddings=8192)
+    expected = model.generate(torch.tensor([ids]), max_new_tokens=12, repetition_penalty=3.0)
+    assert complete(server, ids, repetition_penalty=3).choices[0].text == tokenizer.decode(
+        expected[0, len(ids) :], skip_special_tokens=True
+    )
+
+
+def test_tokenize_counts_as_a_request_does(server, tokenizer):
+    assert server.post("/tokenize", prompt="Hi")["tokens"] == tokenizer.encode("Hi")
+    counted = server.post("/tokenize", messages=[user(TEXT)])
+    assert (counted["count"], counted["max_model_len"]) == (chat(server).usage.prompt_tokens, 8192)
+
+
+@pytest.mark.parametrize(("origin", "status"), [("http://page.test", 200), ("http://no.test", 400)])
+def test_only_an_allowed_origin_passes_a_preflight(server, origin, status):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=20)
+    headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+    connection.request("OPTIONS", "/v1/chat/completions", headers=headers)
+    with connection.getresponse() as reply:
+        assert reply.status == status
+
+
+def test_lm_evals_local_completions_scores_as_its_hf_type(server, long_model, monkeypatch):
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    class Full(LocalCompletionsAPI):
+        def _create_payload(self, *args, **kwargs):
+            return super()._create_payload(*args, **kwargs) | {"policy": "full"}
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    url = f"{server.url}/v1/completions"
+    served = Full(base_url=url, model="tiny", tokenizer=str(long_model), batch_size=2)
+    pairs = [(TEXT.strip(), " Yes"), ("A", " b"), ("Why?", " Because.")]
+    requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
+    expected = HFLM(str(long_model), device="cpu", prefix_token_id=0).loglikelihood(requests)
+    assert_equal(torch.tensor(served.loglikelihood(requests)), torch.tensor(expected))
+
+
+def test_a_stop_signal_ends_streams_with_an_error_and_a_quiet_log(tmp_path, long_model):
+    options = "--model", long_model, "--name=tiny", "--max-new-tokens=8000", "--max-batch=1"
+    with serving(tmp_path, *options, "--max-cache=8MiB") as server, ThreadPoolExecutor() as pool:
+        stream = chat(server, stream=True, n=16, **ENDLESS)
+        waiting = pool.submit(chat, server, **ENDLESS)
+        wait_until(lambda: server.metric("queued_requests") == 16)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert waiting.exception().code == "shutting_down"
+    assert "Traceback" not in server.log.read_text()

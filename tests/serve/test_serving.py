@@ -1,10 +1,8 @@
 """The server's scheduler in this process, where the order of events can be fixed."""
 
 import gc
-import json
-import queue
 import weakref
-from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -15,77 +13,14 @@ import kvsift
 from kvsift import Reader
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.serving import ServingScheduler
-from kvsift.eviction.mode import Mode
-from kvsift.models.prompts import Prompts
-from kvsift.reader.plan import Plan
-from kvsift.repeat.methods import NoRepetition
-from kvsift.serve.intake import Intake
-from kvsift.serve.metrics import Metrics
-from kvsift.serve.protocol import ApiError, ChatRequest
-from kvsift.serve.settings import Defaults, Limits
-from kvsift.serve.stop_text import StopText
+from kvsift.engine.stop_text import StopText
+from kvsift.serve.errors import ApiError
 from support.models import tiny
 from support.repeating import random_gate
+from support.service import PER_TOKEN, Service
 from support.serving import wait_until
 
 TEXT = "The spare key is under the blue pot, and the boiler burns pellets. " * 2
-PER_TOKEN = 384
-
-
-class Service:
-    def __init__(self, model, tokenizer, policy="auto", slots=10_000, packs=True, **mode):
-        plan = Plan.of(policy, 48, None, Mode(**mode))
-        defaults = Defaults(
-            plan=plan, repeat=NoRepetition(), names_a_policy=True, reuse_documents=False
-        )
-        limits = Limits(
-            cache_bytes=slots * PER_TOKEN,
-            budget=None,
-            new_tokens=99,
-            batch=8,
-            queue=99,
-            body_bytes=1,
-        )
-        self.engine = PagedEngine(model, plan.policy, Prompts(tokenizer))
-        self.engine.pack_tokens *= packs
-        self.scheduler = ServingScheduler(self.engine, limits.cache_bytes, limits.batch)
-        self.metrics = Metrics(self.scheduler)
-        self.intake = Intake(self.scheduler, defaults, limits, self.metrics)
-        self.events, self.jobs, self.on_event = queue.Queue(), [], lambda number: None
-
-    def submit(self, text, **options):
-        body = {"messages": [{"role": "user", "content": text}], "temperature": 0} | options
-        number = len(self.jobs)
-
-        def tell(event):
-            self.on_event(number)
-            self.events.put((number, event))
-
-        self.jobs += self.intake.choices(ChatRequest.parse(json.dumps(body)), tell)
-        self.intake.submit(self.jobs[-1:])
-
-    def metric(self, name):
-        return self.metrics.registry.get_sample_value(f"kvsift_{name}")
-
-    def results(self, count=None):
-        """Each job's text, or its error's status."""
-        results, left = [""] * len(self.jobs), count or len(self.jobs)
-        with self.running():
-            while left:
-                number, event = self.events.get(timeout=60)
-                failed = isinstance(event, ApiError)
-                results[number] = event.status if failed else results[number] + event.text
-                left -= failed or event.finish_reason is not None
-        return results
-
-    @contextmanager
-    def running(self):
-        self.scheduler.start()
-        try:
-            yield
-            wait_until(lambda: self.metric("running_requests") == 0)
-        finally:
-            self.scheduler.stop()
 
 
 @pytest.fixture(autouse=True)
@@ -281,3 +216,14 @@ def test_a_request_marks_what_must_stay(model, tokenizer):
     chat = Reader(model, tokenizer, budget=48).chat()
     assert service.results() == [chat.ask(TEXT, max_new_tokens=9, **marks).text, 400]
     assert alone(model, tokenizer, TEXT, 9) != chat.messages[1]["content"]
+
+
+@pytest.mark.parametrize("word", ["plain ", "<|end|>"])
+def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenised(model, tokenizer, word):
+    service = Service(model, tokenizer)
+    with (
+        mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode,
+        pytest.raises(ApiError, match=r"has over [\d,]+ tokens"),
+    ):
+        service.submit(word * 300_000)
+    assert sum(len(call.args[0]) for call in encode.call_args_list) < 50_000

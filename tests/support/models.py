@@ -2,7 +2,12 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from kvsift.models.attention_hook import CACHE_ARGUMENT
 
@@ -47,8 +52,37 @@ FAMILIES = {
     },
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "num_key_value_heads": 8},
 }
-# Models that kvsift cannot evict from.
-SEAMLESS = {
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"] * 2 + ["linear_attention"],
+    "num_hidden_layers": 5,
+}
+DELTA_NET = HYBRID | {
+    "initializer_range": 0.1,  # Its two forms of recurrence round differently.
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+# Their layers do more than attend to keys of their own.
+UNUSUAL = {
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_next": DELTA_NET
+    | {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    },
+    "granitemoehybrid": HYBRID
+    | EXPERTS
+    | {
+        "mamba_n_heads": 8,
+        "mamba_d_state": 4,
+        "mamba_chunk_size": 16,
+        "shared_intermediate_size": 16,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
     "gemma4_text": {
         "num_hidden_layers": 4,
         "num_kv_shared_layers": 2,
@@ -59,7 +93,13 @@ SEAMLESS = {
         "vocab_size_per_layer_input": 260,
         "final_logit_softcapping": 2.0,
     },
-    "bloom": {},
+    "llama4_text": EXPERTS
+    | {
+        "attention_chunk_size": 52,
+        "no_rope_layer_interval": 2,
+        "floor_scale": 20,
+        "intermediate_size_mlp": 96,
+    },
     "deepseek_v3": {
         "num_key_value_heads": 8,
         "first_k_dense_replace": 3,
@@ -69,9 +109,9 @@ SEAMLESS = {
         "qk_nope_head_dim": 8,
         "v_head_dim": 8,
     },
-    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
-    "mamba": {"state_size": 4},
 }
+# Models that kvsift cannot evict from.
+SEAMLESS = {"bloom": {}, "mamba": {"state_size": 4}}
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -79,7 +119,7 @@ CHATML = (
 
 
 def config_of(family, **changes):
-    own = (FAMILIES | SEAMLESS).get(family, {})
+    own = (FAMILIES | UNUSUAL | SEAMLESS).get(family, {})
     return AutoConfig.for_model(family, **(COMMON | own | changes))
 
 
@@ -91,6 +131,26 @@ def tiny(family, **changes):
         if name.endswith("sinks"):
             parameter.data.normal_(1, 2)
     return model.requires_grad_(False)
+
+
+def multimodal(family):
+    torch.manual_seed(0)
+    vision = {"hidden_size": 16, "intermediate_size": 16}
+    text = dict(COMMON)
+    if family == "mistral3":
+        text["model_type"] = "ministral3"
+        vision |= {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2}
+    else:
+        text["rope_parameters"] = {"rope_type": "default", "mrope_section": [2, 1, 1]}
+        vision |= {
+            "depth": 1,
+            "num_heads": 2,
+            "out_hidden_size": 64,
+            "deepstack_visual_indexes": [],
+        }
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
+    return model.eval().requires_grad_(False)
 
 
 def byte_tokenizer(template=CHATML):

@@ -21,12 +21,23 @@ def first_sequence(cache):
 
 
 def attention_modules(model):
-    return [m for m in model.modules() if type(m).__name__.endswith("Attention")]
+    return [m for m in model.get_decoder().modules() if type(m).__name__.endswith("Attention")]
+
+
+def cached_layers(model):
+    """For each attention module, the layer of the cache that it reads."""
+    layers, last_of_kind = [], {}
+    for module in attention_modules(model):
+        kind = getattr(module, "layer_type", None)
+        if not getattr(module, "is_kv_shared_layer", False):
+            last_of_kind[kind] = len(set(layers))
+        layers.append(last_of_kind[kind])
+    return layers
 
 
 def snapshot(model, cache, seen, row=0):
     """A cut: how many tokens had been seen, and which of them each layer's heads kept."""
-    layers = range(len(attention_modules(model)))
+    layers = sorted(set(cached_layers(model)))
     kept = [cache.kept_positions(layer, row).tolist() for layer in layers]
     return seen, [[{at for at in head if 0 <= at < seen} for head in layer] for layer in kept]
 
@@ -96,7 +107,7 @@ def masked_run(model, ids, cuts, **options):
 
     hooks = [
         module.register_forward_pre_hook(hide(layer), with_kwargs=True)
-        for layer, module in enumerate(attention_modules(model))
+        for layer, module in zip(cached_layers(model), attention_modules(model), strict=True)
     ]
     try:
         with torch.no_grad():

@@ -1,5 +1,6 @@
 """Servers as real processes, on a free port of this machine."""
 
+import json
 import os
 import re
 import subprocess
@@ -23,9 +24,15 @@ def wait_until(condition, seconds=60):
 
 
 class Server:
-    def __init__(self, url, log):
-        self.url, self.log = url, log
+    def __init__(self, url, log, process):
+        self.url, self.log, self.process = url, log, process
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=60)
+
+    def post(self, path, **body):
+        headers = {"Authorization": f"Bearer {KEY}"}
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request) as reply:
+            return json.load(reply)
 
     def metric(self, name):
         request = urllib.request.Request(
@@ -38,7 +45,7 @@ class Server:
 
 @contextmanager
 def launched(folder, command, announcement, **environment):
-    """Gives the address that the server announces, and its log."""
+    """Gives the address that the server announces, its log and its process."""
     log, options = folder / "server.log", {"cwd": folder, "env": os.environ | environment}
     with (
         log.open("w") as file,
@@ -50,7 +57,7 @@ def launched(folder, command, announcement, **environment):
             return announcement.search(log.read_text(errors="replace"))
 
         try:
-            yield wait_until(announced, 120)[1], log
+            yield wait_until(announced, 120)[1], log, process
         finally:
             process.terminate()
             try:

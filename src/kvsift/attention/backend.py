@@ -32,7 +32,7 @@ class AttentionBackend:
         Each key's attention, summed over the queries and averaged over a group, is added to the
         [heads, tokens] `received`, if given.
         """
-        return torch_prefill.attend(queries, kv, params, received)
+        return torch_prefill.attend(queries, kv.with_values, params, received)
 
     def prefill_packed(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, bounds: list[int]

@@ -65,8 +65,8 @@ class CheckedBackend(AttentionBackend):
         trial = _trial(query, key, key, AttentionParams(1), query.shape[1] // key.shape[1])
         return self._run("rotate", trial, query, key, cos, sin)
 
-    def _run(self, method: str, trial: Trial, *arguments: Any) -> Any:
-        if method in self._methods and not self.failed:
+    def _run(self, method: str, trial: Trial | None, *arguments: Any) -> Any:
+        if method in self._methods and trial is not None and not self.failed:
             try:
                 if (method, trial) not in self._passed:
                     self._check(method, trial)
@@ -97,8 +97,13 @@ def _trial(
     params: AttentionParams,
     group: int | None = None,
     bits: int | None = None,
-) -> Trial:
-    """key is [rows, heads, tokens, dim]. With no `group`, query is [heads, group, new, dim]."""
+) -> Trial | None:
+    """key is [rows, heads, tokens, dim]. With no `group`, query is [heads, group, new, dim].
+
+    None for chunked and latent attention, which only torch computes.
+    """
+    if params.chunked or not value.shape[-1]:
+        return None
     sizes = key.shape[1], group or query.shape[1], key.shape[-1], value.shape[-1]
     options = params.window, params.softcap, params.sinks is not None, bits
     return Trial(query.device, query.dtype, *sizes, *options)

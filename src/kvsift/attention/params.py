@@ -15,6 +15,8 @@ class AttentionParams(NamedTuple):
     softcap: float | None = None
     sinks: Tensor | None = None
     """[query heads]: logits that take a share of the softmax and have no value."""
+    chunked: bool = False
+    """Whether a query sees only back to the last multiple of `window`."""
     padding: tuple[int, ...] = ()
     """In prefill after unequal heads: each head's leading columns, which nothing sees."""
 
@@ -27,8 +29,13 @@ class AttentionParams(NamedTuple):
         """The two broadcast against each other."""
         visible = key_positions <= query_positions
         if self.window is not None:
-            visible = visible & (key_positions > query_positions - self.window)
+            visible = visible & self.within_window(query_positions, key_positions)
         return visible & (key_positions != PAD) if self.padding else visible
+
+    def within_window(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        assert self.window is not None
+        reach = query_positions % self.window + 1 if self.chunked else self.window
+        return key_positions > query_positions - reach
 
     def capped(self, logits: Tensor) -> Tensor:
         return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap

@@ -32,7 +32,7 @@ def attend(
         return F.pad(output, (0, 0, 0, 0, 0, 0, 0, len(query) - rows))
     plan, step = plan_for(caches, layer)
     lanes = rows * heads
-    positions = plan.write(key.reshape(lanes, -1), value.reshape(lanes, -1), step)
+    positions = plan.write(key[:, :, 0].flatten(0, 1), value[:, :, 0].flatten(0, 1), step)
     # A group's query heads stand where the tokens would, so keys are never expanded.
     queries = query.reshape(lanes, 1, -1, query.shape[-1])
     fuses = query.is_cpu and params.fusable and key.shape[-1] == value.shape[-1]
@@ -60,9 +60,9 @@ def _run_by_run(
             keys, values = run.view(slots.keys, step), run.view(slots.values, step)
         mask = None
         if params.window is not None:
-            behind = now[lanes, None, None] - run.view(slots.positions, step)
+            seen_by = params.within_window(now[lanes, None, None], run.view(slots.positions, step))
             hidden = max(_HIDDEN, torch.finfo(queries.dtype).min)
-            mask = ((behind >= params.window)[:, None] * hidden).to(queries.dtype)
+            mask = (~seen_by[:, None] * hidden).to(queries.dtype)
         results.append(cpu_flash(queries[lanes], keys, values, attn_mask=mask, scale=params.scale))
     outputs = results[0][0] if len(runs) == 1 else torch.cat([output for output, _ in results])
     if parts is None:
@@ -77,9 +77,10 @@ def _all_blocks(
 ) -> Tensor:
     placements, lanes, first_step, parts = plan.pages
     keys, values, positions, _ = plan.pool.read(placements).dequantised(queries.dtype)
+    values = values if values.shape[-1] else keys
     visible = first_step <= step  # [blocks, slots]
     if params.window is not None:
-        visible &= positions > now[lanes, None] - params.window
+        visible &= params.within_window(now[lanes, None], positions)
     logits = params.capped((queries.float() * params.scale)[lanes] @ keys.float().mT)
     logits = logits.where(visible[:, None], _HIDDEN)  # [blocks, group, slots]
     # An unused slot may hold anything, and a NaN would survive a weight of 0.

@@ -22,6 +22,9 @@ def bits_of(dtype: torch.dtype) -> int | None:
 
 def encode(vectors: Tensor, bits: int = 8) -> tuple[Tensor, Tensor]:
     """[..., dim] -> [..., dim * bits / 8] codes and [...] exponents."""
+    if not vectors.shape[-1]:
+        codes = vectors.to(torch.int8 if bits == 8 else torch.uint8)
+        return codes, vectors.new_zeros(vectors.shape[:-1], dtype=torch.int8)
     exact = hadamard(vectors) if bits == 4 else vectors.float()
     octaves = (exact.abs().amax(dim=-1) / LARGEST_CODE[bits]).log2() + OCTAVE_OFFSET
     exponents = (octaves * STEPS_PER_OCTAVE).ceil().clamp(-128, 127)
@@ -33,7 +36,7 @@ def encode(vectors: Tensor, bits: int = 8) -> tuple[Tensor, Tensor]:
 
 
 def decode(codes: Tensor, exponents: Tensor, dtype: torch.dtype) -> Tensor:
-    if bits_of(codes.dtype) == 4:
+    if bits_of(codes.dtype) == 4 and codes.shape[-1]:
         codes = hadamard(torch.cat([codes & 15, codes >> 4], dim=-1).float() - 7.5)
     return (codes * _scales(exponents.float())).to(dtype)
 

@@ -30,6 +30,11 @@ class DenseKV(NamedTuple):
     def tokens(self) -> int:
         return self.positions.shape[1]
 
+    @property
+    def with_values(self) -> "DenseKV":
+        """A latent is stored once, as a key beside a value of no width. It serves as both."""
+        return self if self.values.shape[-1] else self._replace(values=self.keys)
+
     def followed_by(self, *later: "DenseKV") -> "DenseKV":
         return DenseKV(*(torch.cat(parts, dim=1) for parts in zip(self, *later, strict=True)))
 

@@ -1,12 +1,19 @@
 """A sequence outside the block pool: what prefill produces, and what is saved."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
 from kvsift.cache.packed import PackedKV
+
+RecurrentState = dict[str, Tensor]
+"""[1, ...] each: what a hybrid model's other layers carry. Empty for any other model."""
+
+
+def state_bytes(state: RecurrentState) -> int:
+    return sum(own.nbytes for own in state.values())
 
 
 class Past(NamedTuple):
@@ -18,6 +25,7 @@ class Past(NamedTuple):
     shift: int
     replayed: tuple[Tensor, ...]
     pinned: tuple[range, ...]
+    state: RecurrentState
 
 
 @dataclass
@@ -34,8 +42,11 @@ class Snapshot:
     """Positions that no eviction may drop."""
     is_wide: bool = False
     """Whether it holds more than its budget, until a late cut."""
+    state: RecurrentState = field(default_factory=dict)
 
     def drain(self) -> Past:
         """Each layer leaves this snapshot as it is taken, so that it can be freed."""
         layers = (self.layers.pop(0) for _ in range(len(self.layers)))
-        return Past(self.ids, self.prefilled, layers, self.shift, self.replayed, self.pinned)
+        return Past(
+            self.ids, self.prefilled, layers, self.shift, self.replayed, self.pinned, self.state
+        )

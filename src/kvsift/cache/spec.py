@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,12 @@ class LayerSpec:
     """The sliding window, or None for full attention."""
     rope: Rope | None
     """None where the layer's positions are not a rotation that kvsift knows."""
+    readers: int = 0
+    """How many later layers attend to these keys too, and keep none of their own."""
     copying: Callable[[], Tensor] = field(compare=False, repr=False)
     """Gives [heads]: how much each copies from the text. The first call runs the model."""
+    gate: Callable[[torch.device], Any] = field(compare=False, repr=False)
+    """Gives its part of the model's eviction gate, or raises if there is none."""
 
     def reachable(self, tokens: int) -> int:
         """How many of the last `tokens` the next query can see."""

@@ -4,12 +4,12 @@ import dataclasses
 import json
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Argument, Option
 
 from kvsift.cli import options as shared
-from kvsift.cli.terminal import say, write
+from kvsift.cli.terminal import aside, say, write
 from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, SamplingParams
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.mode import Mode
@@ -27,6 +27,7 @@ def ask(
     files: Annotated[list[str], Argument(metavar="FILE", help=_FILES_HELP)],
     question: Annotated[str, Argument(metavar="QUESTION")],
     model: shared.ModelIfNeeded = None,
+    system: shared.System = None,
     policy: shared.Policy = None,
     budget: shared.Budget = None,
     chunk: shared.Chunk = None,
@@ -52,7 +53,10 @@ def ask(
     top_k: shared.TopK = None,
     top_p: shared.TopP = None,
     seed: shared.Seed = None,
+    stop: shared.Stop = None,
     num_beams: Annotated[int, Option(help="Search with this many beams.")] = 1,
+    thinking: shared.Thinking = None,
+    template_args: shared.TemplateArgs = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     revision: shared.Revision = None,
@@ -70,6 +74,7 @@ def ask(
     )
     # The checks run from the cheapest to the dearest, and all before the weights load.
     SamplingParams.of(options)
+    templating = shared.templating(thinking, template_args)
     mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
     if budget is not None:
         Budget.parse(budget)
@@ -79,6 +84,7 @@ def ask(
     from_saved = len(files) == 1 and is_saved(files[0])
     if from_saved:
         shared.require_saved_settings(files[0], budget, mode)
+        shared.require_no_system(system)
     else:
         shared.required_model(model)
         text = read_documents(files)
@@ -90,10 +96,11 @@ def ask(
     from kvsift.reader.marking import AskOptions
     from kvsift.reader.saved import Saved
 
-    loading = opening.Loading(model, revision, adapter, quantize, device, dtype)
+    loading = opening.Loading(model, revision, adapter, quantize, device, dtype, **templating)
     decoding = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
     bar: AbstractContextManager[None] = nullcontext()
-    asking = AskOptions(**options, keep=keep or (), focus=focus)
+    marks: dict[str, Any] = {"keep": keep or (), "focus": focus, "stop": stop or ()}
+    asking = cast(AskOptions, options | marks | {"on_reasoning": None if as_json else aside})
     if from_saved:
         saved = Saved.read(Path(files[0]))
         document = opening.load_document(saved, loading, policy, method, decoding)
@@ -101,14 +108,14 @@ def ask(
     else:
         plan = opening.plan_of(policy, budget, method, mode)
         checkpoint = loading.open(plan.evicts)
-        pipeline, bar = opening.pipeline_for(text, question, plan, checkpoint, decoding)
+        pipeline, bar = opening.pipeline_for(text, question, plan, checkpoint, decoding, system)
     warmup_s = pipeline.engine.warm_up() if num_beams == 1 else 0.0
     on_text = None if as_json else write
     with bar:
         if from_saved:
             answer = Document(document).ask(question, on_text=on_text, **asking)
         else:
-            answer = pipeline.ask(text, question, asking, on_text)
+            answer = pipeline.ask(text, question, system, asking, on_text)
     answer = dataclasses.replace(answer, warmup_s=warmup_s + answer.warmup_s)
     write(_as_json(answer) + "\n" if as_json else "\n")
     _report(answer)
@@ -121,7 +128,9 @@ def _as_json(answer: "Answer") -> str:
 
 
 def _report(answer: "Answer") -> None:
-    if answer.finish_reason == "length":
+    if answer.reasoning and not answer.text:
+        say("The model did not finish thinking. Raise --max-new-tokens, or use --no-thinking.")
+    elif answer.finish_reason == "length":
         say("The answer was cut short by --max-new-tokens or by the end of the model's context.")
     if answer.repeated_tokens:
         say(f"Repeated {answer.repeated_tokens:,} tokens of a prompt of {answer.prompt_tokens:,}.")

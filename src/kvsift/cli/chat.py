@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 from typer import Argument, Option
 
 from kvsift.cli import options as shared
-from kvsift.cli.terminal import say, write
+from kvsift.cli.terminal import aside, say, write
 from kvsift.engine.reuse import Reuse, require_reuse
 from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, SamplingParams
 from kvsift.errors import KvsiftError
@@ -29,7 +29,7 @@ _HOLD_HELP = "Evict while decoding too. On wherever the policy and the budget al
 def chat(
     files: Annotated[list[str] | None, Argument(metavar="FILE", help=_FILES_HELP)] = None,
     model: shared.ModelIfNeeded = None,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
+    system: shared.System = None,
     policy: shared.Policy = None,
     budget: shared.Budget = None,
     chunk: shared.Chunk = None,
@@ -45,6 +45,8 @@ def chat(
     top_k: shared.TopK = None,
     top_p: shared.TopP = None,
     seed: shared.Seed = None,
+    thinking: shared.Thinking = None,
+    template_args: shared.TemplateArgs = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     revision: shared.Revision = None,
@@ -56,12 +58,13 @@ def chat(
         max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )
     SamplingParams.of(options)
+    templating = shared.templating(thinking, template_args)
     require_reuse(reuse)
     files, mode = files or [], Mode(chunk=chunk, renumber=renumber, cache_bits=cache_bits)
     if "-" in files:
         raise KvsiftError("Standard input carries the conversation, so it cannot be a FILE.")
-    if files and system is not None:
-        raise KvsiftError("A document is read with no system message. Leave out --system.")
+    if files:
+        shared.require_no_system(system)
     from_saved = len(files) == 1 and is_saved(files[0])
     text = read_documents(files) if files and not from_saved else None
 
@@ -71,7 +74,7 @@ def chat(
     from kvsift.reader.document import Document
     from kvsift.reader.saved import Saved
 
-    loading = opening.Loading(model, revision, adapter, quantize, device, dtype)
+    loading = opening.Loading(model, revision, adapter, quantize, device, dtype, **templating)
     decoding = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
     if from_saved:
         shared.require_saved_settings(files[0], budget, mode)
@@ -103,7 +106,7 @@ def _converse(begin: "Callable[[], Chat]", options: Options) -> None:
             conversation = begin()
             continue
         try:
-            conversation.ask(line, on_text=write, **options)
+            conversation.ask(line, on_text=write, on_reasoning=aside, **options)
         except (KvsiftError, KeyboardInterrupt) as error:
             if not sys.stdin.isatty():
                 raise

@@ -17,19 +17,14 @@ from kvsift.repeat.lingua import open_compressor
 from kvsift.repeat.methods import Lingua, Method, PartRep
 from kvsift.repeat.selectors import gate_for
 
-_HUGE_TEXT = 2_000_000  # Characters. The start of a larger text may settle that it does not fit.
-
 
 def check_prompt(
     checkpoint: Checkpoint, method: Method, turn_of: Callable[[Prompts], Turn], mode: Mode = PLAIN
 ) -> int:
     """Returns the prompt's tokens, without its repetition."""
     context = Context.of(checkpoint.config).under(mode)
-    planner = Planner(method, Prompts(checkpoint.tokenizer), context)
-    turn = turn_of(planner.prompts)
-    if len(turn.text) > _HUGE_TEXT and context.length is not None:
-        context.require_fits(len(turn.encode(turn.text[:_HUGE_TEXT])), counted_all=False)
-    return len(planner.lay_out(turn).plain)
+    planner = Planner(method, checkpoint.prompts, context)
+    return len(planner.lay_out(turn_of(planner.prompts)).plain)
 
 
 def check_method(checkpoint: Checkpoint, method: Method) -> None:

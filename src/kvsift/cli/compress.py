@@ -27,6 +27,8 @@ def compress(
     renumber: shared.Renumber = False,
     cache_bits: shared.CacheBits = None,
     repeat: Annotated[str | None, Option(help=_REPEAT_HELP)] = None,
+    thinking: shared.Thinking = None,
+    template_args: shared.TemplateArgs = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     revision: shared.Revision = None,
@@ -34,6 +36,7 @@ def compress(
     quantize: shared.Quantize = None,
 ) -> None:
     """Read files once, and save their cut cache for ask and chat."""
+    templating = shared.templating(thinking, template_args)
     mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
     text = read_documents(files)
     if output is None and files[0] == "-":
@@ -45,7 +48,7 @@ def compress(
 
     require_writable(output)
     plan = plan_of(policy or "auto", budget, repeat, mode)
-    loading = Loading(model, revision, adapter, quantize, device, dtype)
+    loading = Loading(model, revision, adapter, quantize, device, dtype, **templating)
     document, checkpoint = prefill_document(text, plan, loading)
     document.as_saved(output, Loading.to_save(checkpoint)).write()
     stats = document.pipeline.engine.stats([document.sequence])

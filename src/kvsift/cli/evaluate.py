@@ -46,6 +46,8 @@ def evaluate(
     time: Annotated[int | None, Option(metavar="ROUNDS", help="Time each setting alone.")] = None,
     baseline: Baseline = "full",
     tolerance: Tolerance = DEFAULT_TOLERANCE,
+    thinking: shared.Thinking = None,
+    template_args: shared.TemplateArgs = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     revision: shared.Revision = None,
@@ -86,6 +88,7 @@ def evaluate(
             "adapter": adapter,
             "quantize": quantize,
         },
+        templating=shared.templating(thinking, template_args),
         ray=ray,
         workers=workers,
     )

@@ -47,6 +47,7 @@ class Experiment:
     baseline: str
     tolerance: float
     loading: dict[str, Any]
+    templating: dict[str, Any]
     ray: str | None
     workers: int | None
     gates: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -71,7 +72,6 @@ class Experiment:
         from kvsift.evaluate.sweep import Conditions
         from kvsift.evaluate.tasks import catalogue
         from kvsift.evaluate.tasks.source import Source
-        from kvsift.models.prompts import Prompts
         from kvsift.models.support import Context
         from kvsift.workers.local import open_workers
 
@@ -85,9 +85,11 @@ class Experiment:
         labels = dict.fromkeys([*earlier["settings"], *(setting.label for setting in settings)])
         require_choice("baseline", self.baseline, labels)
         evicts = any(setting.plan.evicts for setting in settings)
-        checkpoint = shared.open_checkpoint(self.model, evicts=evicts, **self.loading)
+        checkpoint = shared.open_checkpoint(
+            self.model, evicts=evicts, **self.loading, **self.templating
+        )
         source = Source(
-            prompts=Prompts(checkpoint.tokenizer),
+            prompts=checkpoint.prompts,
             context=Context.of(checkpoint.config).under(each_mode[0]).length,
             data=self.data,
             samples=self.samples,

@@ -30,6 +30,8 @@ def explain(
     gate: shared.GateName = None,
     window: shared.Window = None,
     cap: shared.Cap = None,
+    thinking: shared.Thinking = None,
+    template_args: shared.TemplateArgs = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     revision: shared.Revision = None,
@@ -60,7 +62,13 @@ def explain(
     if keeping.scorer is None:
         raise KvsiftError("The policy full keeps everything, which leaves nothing to explain.")
     checkpoint = shared.open_checkpoint(
-        model, revision=revision, adapter=adapter, quantize=quantize, device=device, dtype=dtype
+        model,
+        revision=revision,
+        adapter=adapter,
+        quantize=quantize,
+        device=device,
+        dtype=dtype,
+        **shared.templating(thinking, template_args),
     )
     (layer,) = checked_layers([] if layer is None else [layer], checkpoint.config)
     config = checkpoint.config.get_text_config()
@@ -73,7 +81,7 @@ def explain(
 
     say(f"Loading {model}, to read {tokens:,} tokens")
     loaded, at = unwrap(checkpoint.load()), (layer - 1, head - 1)
-    found = explanation.explain(loaded, checkpoint.tokenizer, message, keeping, method, at)
+    found = explanation.explain(loaded, checkpoint.prompts, message, keeping, method, at)
     heading = f"{model}, with {policy or DEFAULT_POLICY} at a budget of {budget}."
     write_whole(output, explain_page(found, at, heading))
     say(f"Wrote {output}")

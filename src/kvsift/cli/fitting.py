@@ -14,7 +14,6 @@ from kvsift.eviction.policy import Policy
 from kvsift.io.units import size
 from kvsift.models.free_memory import free_bytes
 from kvsift.models.loading import Checkpoint
-from kvsift.models.prompts import Prompts
 from kvsift.models.running import input_device
 
 
@@ -38,7 +37,7 @@ def document_cut_by(checkpoint: Checkpoint, policy: Policy, tokens: int) -> Poli
     sizes = Sizes.of(checkpoint.config, checkpoint.dtype, torch.device("cpu"))
     if sizes is None:
         return policy
-    prompts, per_token = Prompts(checkpoint.tokenizer), sizes.token_bytes(policy.mode.cache_bits)
+    prompts, per_token = checkpoint.prompts, sizes.token_bytes(policy.mode.cache_bits)
     return document_policy(policy, tokens, prompts, checkpoint.config, per_token)
 
 

@@ -1,5 +1,6 @@
 """`kvsift gate`"""
 
+import dataclasses
 import hashlib
 import json
 import re
@@ -11,16 +12,18 @@ from typer import Argument, Option, Typer
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import progress, say, write
-from kvsift.errors import KvsiftError
+from kvsift.errors import KvsiftError, require_choice
 from kvsift.gate.corpus import Corpus
-from kvsift.gate.recipe import KINDS, Recipe, checked_layers
+from kvsift.gate.recipe import HUNCH_RECIPE, KINDS, Recipe, checked_layers
 from kvsift.io.disk import cache_folder, held, require_folder
 
-app = Typer(help="Train and inspect PartRep's gates.", rich_markup_mode=None)
+app = Typer(help="Train and inspect the gates of partrep and hunch.", rich_markup_mode=None)
 
 _CORPUS_HELP = "Text, JSONL or Parquet files, folders of them, or a dataset on the Hub."
-_OUTPUT_HELP = "A .safetensors file, or a folder. By default, where partrep finds it unasked."
+_OUTPUT_HELP = "A .safetensors file, or a folder. By default, where it is found unasked."
 _LAYER_HELP = "From 1; the middle one by default. Several (12,15,18) are swept, and the best kept."
+_TOKENS_HELP = f"The most to train on: {Recipe.tokens:,}, or for hunch {HUNCH_RECIPE.tokens:,}."
+_EPOCHS_HELP = f"The most passes over them: {Recipe.epochs}, or for hunch {HUNCH_RECIPE.epochs}."
 _WORK_HELP = "Keep the hidden states in this folder, for further gates."
 
 
@@ -29,12 +32,13 @@ def train(
     sources: Annotated[list[str], Argument(metavar="CORPUS...", help=_CORPUS_HELP)],
     model: shared.Model,
     output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP)] = None,
-    tokens: Annotated[int, Option(help="The most tokens to train on.")] = Recipe.tokens,
+    purpose: Annotated[str, Option("--for", help="partrep, or the policy hunch.")] = "partrep",
+    tokens: Annotated[int | None, Option(help=_TOKENS_HELP)] = None,
     layer: Annotated[str | None, Option(help=_LAYER_HELP)] = None,
     tau: Annotated[float, Option(help="The share of tokens that are positive.")] = Recipe.tau,
     kind: Annotated[str, Option(help=f"{', '.join(KINDS)}.")] = Recipe.kind,
     keys: Annotated[int, Option(help="The gate's learned keys.")] = Recipe.keys,
-    epochs: Annotated[int, Option(help="The most passes over the tokens.")] = Recipe.epochs,
+    epochs: Annotated[int | None, Option(help=_EPOCHS_HELP)] = None,
     seed: Annotated[int, Option(help="For sequence lengths, weights and order.")] = Recipe.seed,
     curve: Annotated[bool, Option("--curve", help="Also fit 1/8, 1/4 and 1/2 of them.")] = False,
     work: Annotated[Path | None, Option(help=_WORK_HELP)] = None,
@@ -52,7 +56,14 @@ def train(
     workers: shared.WorkerCount = None,
 ) -> None:
     """Train a gate for a model. After an interruption, the same command goes on from there."""
-    recipe = Recipe(tokens=tokens, tau=tau, kind=kind, keys=keys, epochs=epochs, seed=seed)
+    require_choice("--for", purpose, ("partrep", "hunch"))
+    evicts, recipe = purpose == "hunch", Recipe(tau=tau, kind=kind, keys=keys)
+    if evicts and (recipe != Recipe() or layer or curve):
+        raise KvsiftError("--layer, --tau, --kind, --keys and --curve are only for partrep's gate.")
+    sizes: dict[str, Any] = {
+        name: n for name, n in (("tokens", tokens), ("epochs", epochs)) if n is not None
+    }
+    recipe = dataclasses.replace(HUNCH_RECIPE if evicts else recipe, seed=seed, **sizes)
     if layer is not None and not re.fullmatch(r"\s*-?\d+\s*(,\s*-?\d+\s*)*", layer):
         raise KvsiftError(f"The layer {layer!r} is not a number (15) or a list (12,15,18).")
     corpus = Corpus(sources=sources, column=column, subset=subset, split=split)
@@ -61,21 +72,23 @@ def train(
     import torch
 
     from kvsift.gate import file, registry
+    from kvsift.gate.eviction_training import train_eviction_gate
     from kvsift.gate.splits import split_corpus
     from kvsift.gate.training import Training
+    from kvsift.models import eviction_gate
     from kvsift.models.support import Context
     from kvsift.workers.local import open_workers
 
     loading = {"revision": revision, "adapter": adapter, "quantize": quantize}
-    checkpoint = shared.open_checkpoint(model, device=device, dtype=dtype, evicts=False, **loading)
+    checkpoint = shared.open_checkpoint(model, device=device, dtype=dtype, evicts=evicts, **loading)
     layers = checked_layers([int(n) for n in layer.split(",")] if layer else [], checkpoint.config)
     settings = hashlib.sha256(f"{model} {loading} {corpus} {recipe} {layers}".encode()).hexdigest()
     name = f"{registry.slug(model)}-{settings[:8]}"
-    target = output or registry.own_gates() / f"{name}.safetensors"
+    target = output or (eviction_gate if evicts else registry).own_gates() / f"{name}.safetensors"
     if target.suffix != ".safetensors" or target.is_dir():
         target /= file.FILE_NAME
     if target.exists():
-        file.GATE.require_replaceable(target)
+        (eviction_gate.EVICTION_GATE if evicts else file.GATE).require_replaceable(target)
     folder = work or cache_folder() / "training" / name
     require_folder(target.parent)
     require_folder(folder)
@@ -90,10 +103,14 @@ def train(
         splits = split_corpus(corpus, checkpoint.tokenizer, context, recipe, folder)
         say(f"Loading {model}. Work is kept in {folder}, so this command resumes if it is stopped.")
         fit_on = checkpoint.device or torch.device("cuda")
-        network, description = Training(labellers, fit_on, splits, recipe, show).run(layers, curve)
+        job = labellers, fit_on, splits, recipe, show
+        network: Any
+        network, description = (
+            train_eviction_gate(*job) if evicts else Training(*job).run(layers, curve)
+        )
         description["data"] |= {"sources": corpus.names, "credit": credit}
         description["training"] |= loading
-        file.save(target, network, description)
+        (eviction_gate if evicts else file).save(target, network, description)
     if work is None:
         shutil.rmtree(folder, ignore_errors=True)
     say(f"Saved {target}")
@@ -106,10 +123,28 @@ def show_gate(
     as_json: Annotated[bool, Option("--json", help="Print the description as JSON.")] = False,
 ) -> None:
     """Print what a gate was trained on, and how well it does."""
-    from kvsift.gate.file import load
+    from kvsift.gate import file
+    from kvsift.models import eviction_gate
 
-    description = load(gate).description
-    write((json.dumps(description) if as_json else _summary(description)) + "\n")
+    if eviction_gate.EVICTION_GATE.holds(path := file.located(gate)):
+        description, summary = eviction_gate.load(path).description, _hunch_summary
+    else:
+        description, summary = file.load(gate).description, _summary
+    write((json.dumps(description) if as_json else summary(description)) + "\n")
+
+
+def _hunch_summary(gate: dict[str, Any]) -> str:
+    figures, data = gate["figures"], gate["data"]
+    return "\n".join(
+        [
+            f"Gate of hunch for {gate['model']['name']}",
+            f"Trained on {data['tokens']['train']:,} tokens of {', '.join(data['sources'])}",
+            f"Recall of recital's top eighth, on {data['tokens']['test']:,} held-out tokens:",
+            f"  gate              {figures['recall']:.3f}",
+            f"  each head's mean  {figures['heads_alone']:.3f}",
+            f"  chance            {figures['chance']:.3f}",
+        ]
+    )
 
 
 def _summary(gate: dict[str, Any]) -> str:

@@ -17,7 +17,7 @@ from kvsift.engine.replay import REPLAY_TOKENS
 from kvsift.eviction.mode import Mode
 from kvsift.models.identity import Identity
 from kvsift.models.loading import Checkpoint
-from kvsift.models.prompts import Prompts, user_message
+from kvsift.models.prompts import asking_about
 from kvsift.models.tuning import decoder_layers
 from kvsift.reader.answering import Pipeline
 from kvsift.reader.document import PrefilledText, read_document, restored, saved_plan
@@ -34,6 +34,8 @@ class Loading:
     quantize: str | None
     device: str
     dtype: str
+    thinking: bool | None
+    template_args: dict[str, Any]
 
     def open(self, evicts: bool) -> Checkpoint:
         options = dataclasses.asdict(self)
@@ -76,19 +78,24 @@ def load(checkpoint: Checkpoint, plan: Plan) -> Any:
 
 
 def pipeline_of(model: Any, checkpoint: Checkpoint, plan: Plan, options: DecodeOptions) -> Pipeline:
-    pipeline = Pipeline(model, checkpoint.tokenizer, plan, options)
+    pipeline = Pipeline(model, checkpoint.prompts, plan, options)
     if options.compile:
         say("Compiling the decode step")
     return pipeline
 
 
 def pipeline_for(
-    text: str, question: str | None, plan: Plan, checkpoint: Checkpoint, options: DecodeOptions
+    text: str,
+    question: str | None,
+    plan: Plan,
+    checkpoint: Checkpoint,
+    options: DecodeOptions,
+    system: str | None = None,
 ) -> tuple[Pipeline, AbstractContextManager[None]]:
     """A pipeline, which chunks `text` if it would not fit, and the progress bar of its prefill."""
-    message, policy = user_message(text, question or "?"), plan.policy
-    tokens = check_prompt(checkpoint, plan.method, lambda p: p.turn([message]), policy.mode)
-    model, prompts = load(checkpoint, plan), Prompts(checkpoint.tokenizer)
+    messages, policy = asking_about(text, question or "?", system), plan.policy
+    tokens = check_prompt(checkpoint, plan.method, lambda p: p.turn(messages), policy.mode)
+    model, prompts = load(checkpoint, plan), checkpoint.prompts
     if question is None:
         policy = document_cut_by(checkpoint, policy, tokens)
     if policy.mode.chunk is None and isinstance(plan.method, NoRepetition):
@@ -121,6 +128,7 @@ def load_document(
     with shared.scorers_here():
         plan = saved_plan(saved, policy, repeat)
     checkpoint = loading.or_else(saved).open(evicts=True)
+    checkpoint = dataclasses.replace(checkpoint, prompts=saved.prompts(checkpoint.prompts))
     identity = Identity.of(checkpoint.config, checkpoint.tokenizer)
     saved.require_no(saved.fingerprint.identity.difference(identity), checkpoint.name)
     return restored(saved, pipeline_of(load(checkpoint, plan), checkpoint, plan, options))

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -34,7 +35,8 @@ WorkerCount = Annotated[
 ]
 
 _POLICY_HELP = (
-    "auto, full, linger, trail, recital, snapkv, pyramidkv, h2o, knorm, cake, tova, keydiff, "
+    "auto, full, linger, trail, recital, hunch, snapkv, pyramidkv, h2o, knorm, cake, tova, "
+    "keydiff, "
     "expected-attention, kvzip, streaming, random or module:scorer, alone or behind graphkv:, ada: "
     "or global:. Options go in brackets: 'graphkv(rounds=2):snapkv(window=64)'. The default is "
     "auto, or full with --repeat and no --budget."
@@ -50,6 +52,17 @@ _REUSE_HELP = (
     "What a later turn continues: the wide cache from before the answer, the cut one, or none."
 )
 Reuse = Annotated[str, Option(help=_REUSE_HELP)]
+
+Thinking = Annotated[
+    bool | None,
+    Option("--thinking/--no-thinking", help="For a model that reasons. By default, as it comes."),
+]
+TemplateArgs = Annotated[
+    list[str] | None,
+    Option("--template-arg", metavar="NAME=VALUE", help="For the chat template, as JSON or text."),
+]
+System = Annotated[str | None, Option(help="A system message.")]
+Stop = Annotated[list[str] | None, Option(help="End the answer before this text.")]
 
 Compile = Annotated[bool, Option("--compile", help="Compile the decode step.")]
 CudaGraphs = Annotated[bool, Option(help="On a GPU, replay decode steps as CUDA graphs.")]
@@ -82,6 +95,19 @@ def method_of(repeat: str | None, cap: str | None, **flags: Any) -> Method | Non
     return None
 
 
+def templating(thinking: bool | None, template_args: list[str] | None) -> dict[str, Any]:
+    """As `Checkpoint.open` takes them."""
+    arguments = {}
+    for name, is_, value in (item.partition("=") for item in template_args or ()):
+        if not (is_ and name.isidentifier()):
+            raise KvsiftError(f"--template-arg takes NAME=VALUE, not {name + is_ + value!r}.")
+        try:
+            arguments[name] = json.loads({"True": "true", "False": "false"}.get(value, value))
+        except (ValueError, RecursionError):
+            arguments[name] = value
+    return {"thinking": thinking, "template_args": arguments}
+
+
 def required_model(model: str | None) -> str:
     if model is None:
         raise BadParameter("name a model on the Hub, or a folder.", param_hint="'--model'")
@@ -94,6 +120,11 @@ def require_saved_settings(file: str, budget: str | None, mode: Mode) -> None:
             f"{file} keeps the settings that it was compressed with, so it takes no "
             f"--{given[0].replace('_', '-')}."
         )
+
+
+def require_no_system(system: str | None) -> None:
+    if system is not None:
+        raise KvsiftError("A document is read with no system message. Leave out --system.")
 
 
 @contextmanager

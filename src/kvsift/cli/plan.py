@@ -52,7 +52,7 @@ def plan(
     check_policy(checkpoint, asked)
     sizes = Sizes.of(checkpoint.config, checkpoint.dtype, checkpoint.device or torch.device("cuda"))
     if sizes is None:
-        raise KvsiftError(f"The layers of {model} differ in size, so its memory is not predicted.")
+        raise KvsiftError(f"The configuration of {model} does not tell what it caches.")
     policies = {"asked": asked, "full": Policy.of("full", 1)}
     if mode.chunk is None and asked.scorer:
         in_chunks = dataclasses.replace(mode, chunk=DEFAULT_CHUNK)
@@ -66,7 +66,9 @@ def plan(
     titles = {"asked": "As asked", "full": "Full cache", "chunked": f"--chunk {DEFAULT_CHUNK}"}
     rows = [["", "Cache", "Held at first", "Reading", "Decoding", "With weights"]]
     for name, own in found.items():
-        rows.append([titles[name], *map(size, (*own, weights + own.peak))])
+        rows.append([titles[name], *map(size, (*own[:-1], weights + own.peak))])
     number = str(checkpoint.dtype).removeprefix("torch.")
     heading = f"{model}: {size(weights)} of weights, {quantize or number}, on {sizes.device.type}."
+    if sizes.state_bytes:
+        heading += f" Its recurrent layers carry {size(sizes.state_bytes)} for each sequence."
     write(inert(f"{heading}\n{aligned(rows)}") + "\n")

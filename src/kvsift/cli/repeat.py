@@ -31,6 +31,8 @@ def repeat(
     messages: Annotated[bool, Option("--messages", help="FILE is JSON, by any name.")] = False,
     raw: Annotated[bool, Option("--raw", help="FILE is a prompt with no chat template.")] = False,
     form: Annotated[str | None, Option("--format", help=_FORM_HELP)] = None,
+    thinking: shared.Thinking = None,
+    template_args: shared.TemplateArgs = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     revision: shared.Revision = None,
@@ -52,7 +54,7 @@ def repeat(
     body = _parsed(text, name_of(file)) if messages else None
 
     from kvsift.cli.checks import check_method, check_prompt
-    from kvsift.models.prompts import Prompts, user_message
+    from kvsift.models.prompts import user_message
     from kvsift.models.unwrap import unwrap
     from kvsift.repeat.repeater import Repeater
     from kvsift.repeat.rewrite import rewritten, text_method, turn_of, with_text
@@ -71,11 +73,12 @@ def repeat(
         device=device,
         dtype=dtype,
         evicts=False,
+        **shared.templating(thinking, template_args),
     )
     tokens = check_prompt(checkpoint, method, lambda prompts: turn_of(prompts, prompt, raw))
     check_method(checkpoint, method)
     say(f"Loading {model}")
-    repeater = Repeater(method, unwrap(checkpoint.load()), Prompts(checkpoint.tokenizer))
+    repeater = Repeater(method, unwrap(checkpoint.load()), checkpoint.prompts)
     result = rewritten(repeater, prompt, raw)
     printed = "".join(result.parts)
     history = with_text(history, printed)
@@ -83,7 +86,7 @@ def repeat(
         whole = body | {"messages": history} if isinstance(body, dict) else history
         printed = json.dumps(whole, indent=2) + "\n"
     elif form == "template":
-        printed = Prompts(checkpoint.tokenizer).render(history)
+        printed = checkpoint.prompts.render(history)
     write(printed, exact=True)
     say(f"Repeated {result.repeated_tokens:,} tokens of a prompt of {tokens:,}.")
 

@@ -18,10 +18,10 @@ from kvsift.repeat.methods import parse_method
 
 _CACHE_HELP = "All requests' keys and values together, as 2GiB. By default, half the free memory."
 _REUSE_HELP = "Cut a document apart from its question, and keep it for the next."
+_ORIGIN_HELP = "Let pages from this origin call the server. * is any. Repeat it for several."
 _KEY_HELP = "Required of every request, as a bearer token."
 _CACHE_WHERE_UNKNOWN = 2**31
 _LARGEST_SHARE = 0.8  # Of free memory. The pool is allocated at once, and prefill needs the rest.
-_SECONDS_TO_FINISH = 5
 
 
 def serve(
@@ -40,6 +40,7 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="KVSIFT_API_KEY", help=_KEY_HELP)] = None,
+    allow_origin: Annotated[list[str] | None, Option(help=_ORIGIN_HELP)] = None,
     name: Annotated[str | None, Option(help="What requests call the model.")] = None,
     max_cache: Annotated[str | None, Option(help=_CACHE_HELP)] = None,
     max_budget: Annotated[str | None, Option(help="The most that a request may keep.")] = None,
@@ -47,6 +48,8 @@ def serve(
     max_batch: Annotated[int, Option(help="The most answers that are written at once.")] = 32,
     max_queue: Annotated[int, Option(help="The most that wait. Others get status 429.")] = 64,
     max_body: Annotated[str, Option(help="The largest request.")] = "2MiB",
+    thinking: shared.Thinking = None,
+    template_args: shared.TemplateArgs = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     revision: shared.Revision = None,
@@ -54,19 +57,20 @@ def serve(
     quantize: shared.Quantize = None,
 ) -> None:
     """Serve a model over OpenAI's API."""
-    require_extra("kvsift serve", "serve", "fastapi", "uvicorn", "prometheus_client")
+    require_extra("kvsift serve", "serve", "fastapi", "uvicorn", "prometheus_client", "llguidance")
+    templating = shared.templating(thinking, template_args)
     mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
         raise KvsiftError("The API key must be ASCII with no spaces, and not empty.")
 
-    import uvicorn
-
     from kvsift.cli import opening
+    from kvsift.engine.create import create_engine
     from kvsift.engine.decode import DecodeOptions
     from kvsift.engine.paged_engine import PagedEngine
     from kvsift.models.free_memory import free_bytes
-    from kvsift.models.prompts import Prompts
-    from kvsift.serve.app import build_app
+    from kvsift.models.running import input_device
+    from kvsift.serve.app import Service
+    from kvsift.serve.http_server import HttpServer
     from kvsift.serve.settings import Defaults, Limits
 
     defaults = Defaults(
@@ -90,22 +94,21 @@ def serve(
             warnings.warn(
                 f"Anyone who reaches {address} can use the model. Set --api-key.", stacklevel=1
             )
-        checkpoint = opening.Loading(model, revision, adapter, quantize, device, dtype).open(True)
+        checkpoint = opening.Loading(
+            model, revision, adapter, quantize, device, dtype, **templating
+        ).open(defaults.plan.evicts)
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
-        loaded, prompts = opening.load(checkpoint, defaults.plan), Prompts(checkpoint.tokenizer)
-        engine = PagedEngine(loaded, defaults.plan.policy, prompts, options)
-        if free := free_bytes(engine.runner.device):
+        loaded, prompts = opening.load(checkpoint, defaults.plan), checkpoint.prompts
+        engine = create_engine(loaded, defaults.plan.policy, defaults.plan.evicts, prompts, options)
+        if free := free_bytes(input_device(engine.model)):
             cache = min(limits.cache_bytes, int(_LARGEST_SHARE * free)) if max_cache else free // 2
             limits = dataclasses.replace(limits, cache_bytes=cache)
-        if engine.decoder.needs_warm_up:
+        if isinstance(engine, PagedEngine) and engine.decoder.needs_warm_up:
             say("Preparing the decode step for each size of batch")
-        app = build_app(engine, name or model, defaults, limits, api_key)
+        service = Service(name or model, engine, prompts, defaults, limits)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         say(f"Serving {name or model} at {url} with {size(limits.cache_bytes)} for caches.")
-        config = uvicorn.Config(
-            app, ws="none", log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH
-        )
-        uvicorn.Server(config).run([listener])
+        HttpServer(service, api_key, allow_origin or ()).run([listener])
 
 
 def _bytes(option: str, text: str) -> int:

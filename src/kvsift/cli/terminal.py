@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -23,13 +24,34 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(map(str.rstrip, lines))
 
 
+@dataclass
+class _Reasoning:
+    is_open: bool = False
+
+    def end_its_line(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            print(file=sys.stderr, flush=True)
+
+
+_reasoning = _Reasoning()
+
+
+def aside(piece: str) -> None:
+    """Part of a model's reasoning, on standard error."""
+    _reasoning.is_open = True
+    print(inert(piece), end="", file=sys.stderr, flush=True)
+
+
 def say(message: str) -> None:
     """One line on standard error."""
+    _reasoning.end_its_line()
     print(inert(" ".join(message.splitlines())), file=sys.stderr, flush=True)
 
 
 def write(text: str, exact: bool = False) -> None:
     """Part of the result, on standard output. `exact` text goes to a pipe as UTF-8, unchanged."""
+    _reasoning.end_its_line()
     encoding = sys.stdout.encoding or "utf-8"
     if sys.stdout.isatty():
         text = inert(text) + "\n" * (exact and not text.endswith("\n"))

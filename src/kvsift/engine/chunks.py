@@ -52,6 +52,16 @@ def early_chunks(prompt: Prompt, first: int, policy: Policy, budget: int) -> Ite
         yield Chunk(stop, guide if stop > budget else [])
 
 
+def with_blanks(output: Output, tokens: int) -> Output:
+    """As if a guide had followed in the same forward pass."""
+
+    def padded(part: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.pad(part, (0, 0, 0, tokens))
+
+    states = output.hidden_states
+    return Output(padded(output.logits), states and tuple(map(padded, states)))
+
+
 class ChunkOutputs:
     """What a single call on the whole prompt would have given."""
 

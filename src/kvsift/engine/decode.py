@@ -24,6 +24,7 @@ from kvsift.engine.graphs import Graphs
 from kvsift.engine.sequence import PagedSequence
 from kvsift.errors import KvsiftError
 from kvsift.models import tuning
+from kvsift.models.pass_through import PassThrough
 from kvsift.models.runner import ModelRunner, Output, Prepared
 from kvsift.native.layers import MOST_ROWS
 
@@ -46,12 +47,15 @@ class Decoder:
     def __init__(self, runner: ModelRunner, options: DecodeOptions, warmup: WarmUp) -> None:
         self._runner, self._options, self._warmup = runner, options, warmup
         self.compiled = options.compile
-        if self.compiled and (reason := why_not_compiled(runner.model)):
+        if self.compiled and (
+            reason := runner.wiring.why_not_plain or why_not_compiled(runner.model)
+        ):
             self._stop_compiling(reason)
 
     @property
     def needs_warm_up(self) -> bool:
-        return self.compiled or (self._options.cuda_graphs and self._runner.device.type == "cuda")
+        graphs = self._options.cuda_graphs and self._runner.wiring.why_eager is None
+        return self.compiled or (graphs and self._runner.device.type == "cuda")
 
     def warm_up(self, sequence: PagedSequence, rows: int) -> None:
         """The largest first, so that later graphs fit in the memory of earlier ones."""
@@ -65,6 +69,7 @@ class Decoder:
         tokens: Tensor,
         hidden_states: bool = False,
         least_rows: int = 0,
+        cache: PassThrough | None = None,
     ) -> Output:
         """tokens is [rows]. Each sequence has room for its token, and is not told of it."""
         prepared, device = self._runner.refresh(), self._runner.device
@@ -83,7 +88,7 @@ class Decoder:
             if logits is not None:
                 return Output(logits[:rows])
         caches, inputs = [own.kv for own in sequences], to_device(_inputs(sequences, rows), device)
-        return self._forward(prepared, caches, tokens, inputs, hidden_states=hidden_states)
+        return self._forward(prepared, caches, tokens, inputs, None, hidden_states, cache)
 
     def _replayed(
         self, prepared: Prepared, sequences: list[PagedSequence], tokens: Tensor, bucket: int
@@ -141,6 +146,7 @@ class Decoder:
         inputs: Tensor,
         layers: CompiledLayers | None = None,
         hidden_states: bool = False,
+        cache: PassThrough | None = None,
     ) -> Output:
         metadata = AttentionMetadata(caches, inputs[:-1])
 
@@ -157,7 +163,9 @@ class Decoder:
             prepared.decode_few_rows if len(tokens) in tuning.BLOCKED_ROWS else prepared.decode
         )
         with self._runner.applying(layers.for_rows(len(tokens)) if layers else patches):
-            return self._runner.forward(attend, tokens[:, None], inputs[-1:].T, 1, hidden_states)
+            return self._runner.forward(
+                attend, tokens[:, None], inputs[-1:].T, 1, hidden_states, cache
+            )
 
     @contextmanager
     def _timed(self, always: bool = False) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -80,3 +81,20 @@ class Engine(ABC, Generic[S]):
     def warm_up(self, rows: int = 1) -> float:
         """Compile and capture for batches of up to so many rows. Returns the seconds it took."""
         return 0.0
+
+    @property
+    @abstractmethod
+    def token_bytes(self) -> int:
+        """What one token's keys and values take in all the layers."""
+
+    @property
+    @abstractmethod
+    def state_bytes(self) -> int:
+        """The most that a sequence's recurrent state takes while it decodes."""
+
+    def preallocate(self, total_bytes: int, reclaim: Callable[[], bool]) -> None:
+        """Allocate the cache once. When it is full, `reclaim` frees some or returns False."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Within a `Pause`, lets other sequences use the model."""
+        return nullcontext()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from kvsift.attention.torch_prefill import weights_per_block
 from kvsift.cache.block_pool import BLOCK_SIZE
@@ -13,6 +12,8 @@ from kvsift.engine.replay import REPLAY_TOKENS
 from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorer import QUESTION_TOKENS
+from kvsift.models.cache_shapes import CachedLayer, cache_shapes
+from kvsift.models.classes import without_weights
 from kvsift.models.tuning import mlp_tokens
 from kvsift.native.int16 import convertible
 
@@ -22,12 +23,10 @@ _SAFE_SHARE = 0.6  # Of free memory. Allocators hold more than the tensors do.
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    windows: list[int | None]
-    """Each layer's sliding window."""
+    layers: list[CachedLayer]
+    state_bytes: int
     width: int
     query_heads: int
-    heads: int
-    dim: int
     mlp: int
     vocabulary: int
     number: int
@@ -36,37 +35,45 @@ class Sizes:
 
     @classmethod
     def of(cls, config: Any, dtype: torch.dtype, device: torch.device) -> "Sizes | None":
-        """None where the layers differ in size, and only the loaded model can tell."""
+        """None where only the loaded model can tell."""
         text = config.get_text_config()
         try:
-            query_heads, width = text.num_attention_heads, text.hidden_size
-            mlp = getattr(text, "moe_intermediate_size", None) or getattr(
-                text, "intermediate_size", 4 * width
-            )
-            return cls(
-                windows=configured_windows(text),
+            shapes, width = cache_shapes(config, dtype), text.hidden_size
+            mlp = vars(text).get("moe_intermediate_size") or vars(text).get("intermediate_size")
+            sizes = cls(
+                **shapes._asdict(),
                 width=width,
-                query_heads=query_heads,
-                heads=int(getattr(text, "num_key_value_heads", None) or query_heads),
-                dim=int(getattr(text, "head_dim", None) or width // query_heads),
-                mlp=int(mlp),
+                query_heads=text.num_attention_heads,
+                mlp=int(mlp or 4 * width),
                 vocabulary=text.vocab_size,
                 number=dtype.itemsize,
                 device=device,
             )
-        except (AttributeError, RuntimeError, TypeError):
+        except (AttributeError, RuntimeError, TypeError, ValueError):
             return None
+        return sizes if sizes.layers else None
+
+    @property
+    def heads(self) -> int:
+        return max(layer.heads for layer in self.layers)
+
+    @property
+    def dim(self) -> int:
+        return max(layer.numbers for layer in self.layers) // 2
 
     def token_bytes(self, bits: int | None) -> int:
         """In all the layers."""
-        vector = self.dim * bits // 8 + 1 if bits else self.dim * self.number
-        return 2 * len(self.windows) * self.heads * vector
+        return sum(layer.heads * self._slot_bytes(layer, bits) for layer in self.layers)
 
+    def held(self, tokens: int, bits: int | None) -> int:
+        """With their positions."""
+        return sum(
+            min(tokens, own.window or tokens) * own.heads * (self._slot_bytes(own, bits) + _FLOAT32)
+            for own in self.layers
+        )
 
-def configured_windows(text_config: Any) -> list[int | None]:
-    window, layers = getattr(text_config, "sliding_window", None), text_config.num_hidden_layers
-    kinds = getattr(text_config, "layer_types", None) or ["sliding_attention"] * layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    def _slot_bytes(self, layer: CachedLayer, bits: int | None) -> int:
+        return layer.numbers * bits // 8 + 2 if bits else layer.numbers * self.number
 
 
 class Footprint(NamedTuple):
@@ -78,6 +85,8 @@ class Footprint(NamedTuple):
     """Until a late cut, if there is one."""
     reading: int
     decoding: int
+    state: int
+    """Of recurrent layers. `reading` and `decoding` count it."""
 
     @property
     def peak(self) -> int:
@@ -91,12 +100,10 @@ def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 2) -> Foo
     new = min(tokens, mode.chunk + QUESTION_TOKENS) if mode.chunk else tokens
     keys = min(tokens, kept + new)
 
-    def held(count: float, size: int = per_token) -> int:
-        reach = sum(min(count, window or count) for window in sizes.windows)
-        return int(reach * (size / len(sizes.windows) + _FLOAT32 * sizes.heads))
+    def held(count: int, bits: int | None = mode.cache_bits) -> int:
+        return sizes.held(count, bits)
 
-    whole_precision = sizes.token_bytes(None) if kept < tokens else per_token
-    survivors = held(kept, whole_precision)
+    survivors = held(kept, None if kept < tokens else mode.cache_bits)
     if new < tokens and policy.shares_across_layers:
         survivors += held(kept)  # The layers not yet reached hold what the last chunk kept.
     reading = survivors + _one_layer(sizes, policy, new, keys, kept)
@@ -104,17 +111,18 @@ def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 2) -> Foo
         again = min(new, REPLAY_TOKENS)
         replaying = _one_layer(sizes, policy, again, keys + again, kept)
         first = _one_layer(sizes, policy, new, keys, kept)
-        reading = held(keys, sizes.token_bytes(None)) + max(first, replaying)
+        reading = held(keys, None) + max(first, replaying)
     room = answer + BLOCK_SIZE // 2
     if mode.hold:
         room = min(room, policy.stride(per_token) + BLOCK_SIZE // 2)
     written = held(last) + (room + BLOCK_SIZE // 2) * per_token
     # Eviction while decoding builds the new blocks beside the old.
-    copies = 2.5 if mode.hold and answer > room else 1 + 1 / len(sizes.windows)
+    copies = 2.5 if mode.hold and answer > room else 1 + 1 / len(sizes.layers)
     decoding = int(copies * written) + 2 * _FLOAT32 * sizes.vocabulary
     if last < kept:  # The wide cache, then the survivors and their copy.
-        decoding = max(decoding, held(kept) + int(1.5 * held(last, sizes.token_bytes(None))))
-    return Footprint(held(last), held(kept), reading, decoding)
+        decoding = max(decoding, held(kept) + int(1.5 * held(last, None)))
+    state = sizes.state_bytes  # Decoding keeps the prompt's beside its own.
+    return Footprint(held(last), held(kept), reading + state, decoding + 2 * state, state)
 
 
 def _one_layer(sizes: Sizes, policy: Policy, new: int, keys: int, kept: int) -> int:
@@ -155,13 +163,12 @@ def chunked_to_fit(sizes: Sizes, policy: Policy, tokens: int, free: int) -> Mode
 
 
 def weight_bytes(config: Any, dtype: torch.dtype, quantize: str | None) -> int:
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model = without_weights(config, dtype)
     total = sum(parameter.nbytes for parameter in model.parameters())
     if quantize is None:
         return total
     if quantize == "int16":
-        embeddings = model.get_input_embeddings().weight  # They stay, even if the output's are tied.
+        embeddings = model.get_input_embeddings().weight  # They stay, even if tied.
         weights = [own.weight for own in convertible(model)]
         return total + sum(own.nbytes // (2 if own is embeddings else -2) for own in weights)
     # Embeddings and the output layer stay whole. In 4 bits, each 64 weights share a float32 scale.

@@ -31,7 +31,8 @@ _Row = tuple[Evictor, Policy]
 def pack_tokens(setup: PrefillSetup) -> int:
     # Some models choose one rotation for a whole forward pass.
     context, runner = setup.context, setup.runner
-    packs = runner.selects_logits and not (context.rope_switch or context.rope_stretch)
+    one_rotation = context.rope_switch or context.rope_stretch
+    packs = runner.selects_logits and not (one_rotation or runner.wiring.why_not_plain)
     return mlp_tokens(runner.device) if packs else 0
 
 

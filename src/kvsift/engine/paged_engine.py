@@ -2,6 +2,8 @@
 
 import dataclasses
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,11 +11,12 @@ from torch import Tensor
 
 from kvsift.cache.manager import KVCacheManager
 from kvsift.cache.paged import allocated_bytes
-from kvsift.cache.snapshot import Snapshot
+from kvsift.cache.snapshot import RecurrentState, Snapshot
 from kvsift.cache.spec import full_bytes
 from kvsift.cache.transfer import Tokens
 from kvsift.engine.decode import DEFAULT_DECODING, DecodeOptions, Decoder
 from kvsift.engine.engine import Engine, Pause, PrefillJob
+from kvsift.engine.live_state import LiveState, unchanged_batch
 from kvsift.engine.packed_prefill import pack_tokens, prefill_all
 from kvsift.engine.prefill import Prefill, PrefillSetup
 from kvsift.engine.prompt import Prompt
@@ -113,7 +116,7 @@ class PagedEngine(Engine[PagedSequence]):
         with running(self.model):
             for sequence in sequences:
                 self.make_room(sequence)
-            output = self.decoder.step(sequences, tokens.tensor, hidden_states)
+            output = self._step(sequences, tokens.tensor, hidden_states)
             for row, sequence in enumerate(sequences):
                 sequence.append(tokens, row)
         return output
@@ -138,7 +141,8 @@ class PagedEngine(Engine[PagedSequence]):
         if sequence.is_wide:
             kept = min(kept, self._evicting(sequence, kv.length).tokens(kv.length, per_token))
         whole = full_bytes(self.setup.specs, kv.length)
-        return Usage(kv.length, round(kept), round(held * kept / kv.kept_tokens), whole, held)
+        left, state = round(held * kept / kv.kept_tokens), self.runner.wiring.state_bytes
+        return Usage(kv.length, round(kept), left, whole, held, state)
 
     def stats(self, sequences: list[PagedSequence]) -> Stats:
         caches = [sequence.kv for sequence in sequences]
@@ -150,6 +154,7 @@ class PagedEngine(Engine[PagedSequence]):
             cache_bytes=cache_bytes,
             position_bytes=position_bytes + sum(scores.values()),
             full_cache_bytes=sum(full_bytes(self.setup.specs, kv.length) for kv in caches),
+            state_bytes=sum(own.state_bytes for own in sequences),
             compiled=self.compiled,
             warmup_s=self.warmup.seconds,
         )
@@ -163,16 +168,54 @@ class PagedEngine(Engine[PagedSequence]):
                 self.decoder.warm_up(self._sample_sequence(), rows)
         return self.warmup.seconds - before
 
-    def preallocate(self, total_bytes: int) -> None:
-        """Allocate the pools once, and never let them grow."""
+    @property
+    def token_bytes(self) -> int:
+        return self.setup.token_bytes
+
+    @property
+    def state_bytes(self) -> int:
+        return 3 * self.runner.wiring.state_bytes  # A changed batch is built beside the last.
+
+    def paused(self) -> AbstractContextManager[None]:
+        return self.runner.paused()
+
+    def preallocate(self, total_bytes: int, reclaim: Callable[[], bool]) -> None:
         tables = self._sample_sequence().kv.tables
         heads = {table.pool: len(table.kept) for table in tables}
         del tables
         one_block_each = sum(count * pool.block_bytes for pool, count in heads.items())
         with running(self.model):
             for pool, count in heads.items():
-                pool.limit = total_bytes * count // one_block_each
-                pool.preallocate(pool.limit)
+                pool.preallocate(share := total_bytes * count // one_block_each)
+                if len(heads) == 1:  # Layers compete, so one of several may outgrow its share.
+                    pool.limit, pool.reclaim = share, reclaim
+
+    def _step(self, sequences: list[PagedSequence], tokens: Tensor, hidden_states: bool) -> Output:
+        wiring = self.runner.wiring
+        if wiring.reads_length and len({own.length - own.shift for own in sequences}) > 1:
+            rows = zip(sequences, tokens.split(1), strict=True)
+            return Output.of_rows([self._step([own], token, hidden_states) for own, token in rows])
+        if not wiring.state_bytes:
+            cache = self.runner.new_cache(length=sequences[0].length - sequences[0].shift)
+            return self.decoder.step(sequences, tokens, hidden_states, cache=cache)
+        batch = unchanged_batch([own.current_state for own in sequences])
+        if batch is None:
+            batch = self.runner.new_cache(list(map(self._state_of, sequences)))
+        for sequence in sequences:
+            sequence.live = None  # A step that fails leaves it half written.
+        output = self.decoder.step(sequences, tokens, hidden_states, cache=batch)
+        lengths = [sequence.length + 1 for sequence in sequences]
+        for sequence, live in zip(sequences, LiveState.of_rows(batch, lengths), strict=True):
+            sequence.live = live
+        return output
+
+    def _state_of(self, sequence: PagedSequence) -> RecurrentState:
+        past = sequence.past()
+        if len(past.ids) == sequence.length:
+            return past.state
+        with self.runner.prefilling():
+            prefill = Prefill(self.setup, _KEEP_ALL, lambda _: past)
+            return prefill.finish(Prompt(sequence.ids))[0].state
 
     def _sample_sequence(self) -> PagedSequence:
         ((sequence, _),) = self.prefill([PrefillJob(Prompt([0, 0]), answer_tokens=1)])
@@ -231,7 +274,4 @@ class PagedEngine(Engine[PagedSequence]):
         results = self.prefill(jobs)
         for sequence, (again, _) in zip(sequences, results, strict=True):
             sequence.become(again)
-        logits = torch.cat([output.logits[:, -1:] for _, output in results])
-        layers = zip(*(output.hidden_states or () for _, output in results), strict=True)
-        states = tuple(torch.cat([state[:, -1:] for state in layer]) for layer in layers)
-        return Output(logits, states or None)
+        return Output.of_rows([output for _, output in results])

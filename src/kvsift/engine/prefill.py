@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from kvsift.attention.params import AttentionParams
 from kvsift.cache.snapshot import Past
 from kvsift.cache.spec import token_bytes
 from kvsift.cache.transfer import to_device
-from kvsift.engine.chunks import ChunkOutputs, early_chunks, focus_guide
+from kvsift.engine.chunks import ChunkOutputs, early_chunks, focus_guide, with_blanks
 from kvsift.engine.engine import Pause
 from kvsift.engine.prefill_pass import PrefillPass, StopForwardError
 from kvsift.engine.prompt import Prompt
@@ -138,7 +139,7 @@ class Prefill:
         own.end_with(ids, guide=1)
         own.wants_output = False
         with suppress(StopForwardError):
-            self._forward(own, ids[-1:], own.position - own.shift - 1)
+            self._forward(own, own, ids[-1:], own.position - own.shift - 1)
         return self._evicted(own)
 
     def _up_to_the_last_chunk(
@@ -166,13 +167,14 @@ class Prefill:
 
     def _evicted(self, own: PrefillPass) -> Evictor:
         assert own.evictor is not None
+        own.evictor.state = own.state
         if own.awaits_replay:
             self._replay(own, own.evictor.ids)
             own.evict_after_replay()
         return own.evictor
 
     def _replay(self, own: PrefillPass, ids: list[int]) -> None:
-        replay(own, ids, self._setup.prompts, self._context.length, self._forward)
+        replay(own, ids, self._setup.prompts, self._context.length, partial(self._forward, own))
 
     def _begin(self, prompt: Prompt, past: Past | None) -> PrefillPass:
         if past and self._context.switches(len(past.ids), len(prompt.ids)):
@@ -194,20 +196,40 @@ class Prefill:
         policy.require_room_for(tokens_in(own.pinned), len(prompt.ids), per_token)
 
     def _run(self, own: PrefillPass, tokens: list[int], logits: int, hidden_states: bool) -> Output:
-        return self._forward(own, tokens, own.position - own.shift, logits, hidden_states)
+        first = own.position - own.shift
+        if not self._setup.runner.wiring.state_bytes:
+            return self._forward(own, own, tokens, first, logits, hidden_states)
+        # Every layer must see the text, and none may remember a guide.
+        guide, wants_output = own.evictor.guide if own.evictor else 0, own.wants_output
+        text, own.wants_output = tokens[: len(tokens) - guide], True
+        wanted = logits and max(1, logits - guide) if wants_output else 1
+        output = self._forward(own, own, text, first, wanted, hidden_states, remembers=True)
+        if not guide:
+            return output
+        own.wants_output = False
+        with suppress(StopForwardError):
+            self._forward(own, own, tokens[len(text) :], first + len(text))
+        return with_blanks(output, guide)
 
     def _forward(
         self,
+        own: PrefillPass,
         handler: AttentionHandler,
         tokens: list[int],
         first: int,
         logits: int = 1,
         hidden_states: bool = False,
+        remembers: bool = False,
     ) -> Output:
-        runner = self._setup.runner
+        """The recurrent layers go on from `own`, which only `remembers` where they end if told."""
+        runner, queries = self._setup.runner, own.queries_wanted if handler is own else 0
         ids, handler = to_device([tokens], runner.device), pausing(handler, self._pause)
         positions = torch.arange(first, first + len(tokens), device=ids.device)[None]
-        return runner.forward(handler, ids, positions, logits, hidden_states)
+        cache = runner.new_cache([own.state], first)
+        output = runner.forward(handler, ids, positions, logits, hidden_states, cache, queries)
+        if remembers:
+            own.state = cache.state_of(0)
+        return output
 
 
 def pausing(handler: AttentionHandler, pause: Pause) -> AttentionHandler:

@@ -42,6 +42,9 @@ class PrefillPass:
         self.replayed = past.replayed if past else ()
         self.replayed_until = past.prefilled if past and past.replayed else 0
         self.pinned = past.pinned if past else ()
+        self.state = past.state if past else {}
+        self._open: dict[int, PrefilledLayer] = {}  # Those that this forward pass still needs.
+        self._calls, self._calls_in_a_pass = 0, sum(1 + spec.readers for spec in specs)
         self._past: Iterator[PackedKV] = past.layers if past else iter(())
         self._policy, self._specs, self._context = policy, specs, context
         self._observer = Observer.of(policy)
@@ -69,37 +72,64 @@ class PrefillPass:
             self._observer, self.stats = Observer(), [{} for _ in self._specs]
         return self.evictor
 
+    @property
+    def queries_wanted(self) -> int:
+        """How many of the last tokens' queries it must see in every layer. 0 is all."""
+        sums = self.tally is not None or "received" in self._observer.needs
+        return 0 if sums else max(1, self._observer.window)
+
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
+        queries = query[0].unflatten(0, (key.shape[1], -1))  # [heads, group, new, dim]
+        if own := self._open.get(layer):
+            queries = queries.to(own.kv.keys.device)
+            own.stats.update(self._observer.observe_reader(own.stats, queries, self._calls))
+        else:
+            own = self._open[layer] = self._extended(layer, queries, key, value, params)
+        self._calls += 1
+        end, is_last = self.position + key.shape[2], self._calls == self._calls_in_a_pass
+        stops_here = is_last and not self.wants_output
+        if not stops_here or "received" in own.stats:
+            output = self._attend(queries, own.kv, own.params, own.stats.get("received"))
+        del own
+        # Layers close in order, and none before the last that reads it.
+        if is_last or not any(self._specs[at].readers for at in self._open):
+            for at in list(self._open):
+                self._close(at, end)
+        if is_last:
+            self.position, self._calls = end, 0
+        if stops_here:
+            raise StopForwardError
+        return output.flatten(1, 2)[None].to(query.device)
+
+    def _extended(
+        self, layer: int, queries: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> PrefilledLayer:
         heads, new = key.shape[1:3]
-        end, is_last = self.position + new, layer == len(self._specs) - 1
         if layer == 0 or self._positions is None or self._positions.device != key.device:
-            self._positions = torch.arange(self.position, end, dtype=torch.int32, device=key.device)
-        kv, counts = DenseKV.of_new_tokens(key, value, self._positions, query.dtype), (new,) * heads
+            span = self.position, self.position + new
+            self._positions = torch.arange(*span, dtype=torch.int32, device=key.device)
+        kv = DenseKV.of_new_tokens(key, value, self._positions, queries.dtype)
+        counts = (new,) * heads
         if past := self.layers.pop(layer, None) or next(self._past, None):
             counts = tuple(new + held for held in past.counts)
             params = params._replace(padding=past.padding)
-            kv = past.to(key.device).dense(query.dtype).followed_by(kv)
+            kv = past.to(key.device).dense(queries.dtype).followed_by(kv)
         del past
-        queries = query[0].unflatten(0, (heads, -1))  # [heads, group, new, dim]
         first, rope = self.position - self.shift, self._specs[layer].rope
-        stats = self._observer.observe(self.stats[layer], queries, kv.tokens, first, rope)
-        stops_here = is_last and not self.wants_output
-        if not stops_here or "received" in stats:
-            output = self._attend(queries, kv, params, stats.get("received"))
-        evictor = self.evictor
+        known = {name: own.to(key.device) for name, own in self.stats[layer].items()}
+        stats = self._observer.observe(known, queries, kv.tokens, first, rope)
+        return PrefilledLayer(kv, counts, params, stats)
+
+    def _close(self, layer: int, end: int) -> None:
+        own, evictor = self._open.pop(layer), self.evictor
         if evictor and end == len(evictor.ids) + evictor.guide and not self.awaits_replay:
             self.stats[layer] = {}
-            evictor.add(layer, PrefilledLayer(kv, counts, params, stats))
+            evictor.add(layer, own)
         else:
-            self.layers[layer] = PackedKV.of(kv, counts)
-            self.stats[layer], self.params[layer] = stats, params
-        if is_last:
-            self.position = end
-        if stops_here:
-            raise StopForwardError
-        return output.flatten(1, 2)[None]
+            self.layers[layer] = PackedKV.of(own.kv, own.counts)
+            self.stats[layer], self.params[layer] = own.stats, own.params
 
     def evict_after_replay(self) -> None:
         assert self.evictor is not None

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from kvsift.engine.sequence import PagedSequence
+from kvsift.engine.sequence import Sequence
 
 _MOST_ENTRIES = 256  # Each is compared with each new prompt.
 
 
 class _Entry(NamedTuple):
     settings: object
-    sequence: PagedSequence
+    sequence: Sequence
     is_document: bool
 
 
@@ -18,16 +18,14 @@ class PrefixCache:
         self.kv_bytes = 0
         self._entries: list[_Entry] = []  # The least recently used first.
 
-    def put(self, settings: object, sequence: PagedSequence, is_document: bool = False) -> None:
+    def put(self, settings: object, sequence: Sequence, is_document: bool = False) -> None:
         """It is found again only under equal `settings`."""
         self._entries.append(_Entry(settings, sequence, is_document))
-        self.kv_bytes += sequence.kv.block_bytes
+        self.kv_bytes += sequence.nbytes
         if len(self._entries) > _MOST_ENTRIES:
             self.drop_oldest()
 
-    def find(
-        self, settings: object, ids: list[int], documents: bool
-    ) -> tuple[list[PagedSequence], int]:
+    def find(self, settings: object, ids: list[int], documents: bool) -> tuple[list[Sequence], int]:
         """The sequence that covers most of `ids`, if any, and how many."""
         covered = [
             entry.sequence.shared_with(ids)
@@ -47,5 +45,5 @@ class PrefixCache:
     def drop_oldest(self) -> bool:
         if not self._entries:
             return False
-        self.kv_bytes -= self._entries.pop(0).sequence.kv.block_bytes
+        self.kv_bytes -= self._entries.pop(0).sequence.nbytes
         return True

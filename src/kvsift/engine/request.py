@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from kvsift.engine.detokenizer import Detokenizer
 from kvsift.engine.engine import PrefillJob
+from kvsift.engine.output_stream import OutputStream
 from kvsift.engine.sampler import SamplerState
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.sequence import Usage
@@ -20,11 +20,11 @@ class Request:
         job: PrefillJob | None,
         params: SamplingParams,
         stops: Collection[int] = (),
-        stream: Detokenizer | None = None,
+        stream: OutputStream | None = None,
     ) -> None:
         """With no job, its sequence is prefilled elsewhere and given to `Scheduler.begin`."""
         self.job, self.params, self.stream, self.stops = job, params, stream, stops
-        self.sampler = SamplerState(params)
+        self.sampler = SamplerState(params, stops)
         self.most_tokens = params.max_new_tokens
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
@@ -36,14 +36,22 @@ class Request:
 
     def put(self, token: int) -> None:
         self.tokens.append(token)
-        self.sampler.counts[token] += 1
-        if token in self.stops:
-            self.finish_reason = "stop"
-            return
-        if len(self.tokens) >= self.most_tokens:
-            self.finish_reason = "length"
+        self.sampler.put(token)
+        stream, stops = self.stream, token in self.stops
+        if stream is not None and not stops:
+            stream.stop.is_armed = len(self.tokens) > self.params.min_tokens
+            stream.put(token)
+            stops = stream.stop.stopped
+        if stops or self.sampler.is_done:
+            self.finish("stop")
+        elif len(self.tokens) >= self.most_tokens:
+            self.finish("length")
+
+    def finish(self, reason: str) -> None:
         if self.stream is not None:
-            self.stream.put(token)
+            self.stream.end()
+            reason = "stop" if self.stream.stop.stopped else reason
+        self.finish_reason = reason
 
     def fail(self, error: Exception) -> None:
         """By default, one request's failure ends the whole batch."""

@@ -29,7 +29,12 @@ class SamplingParams:
     num_beams: int = 1
     presence_penalty: float = 0
     frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    min_p: float = 0
+    min_tokens: int = 0
     logit_bias: dict[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    """If set, each token's log-probability is noted, with those of so many of the likeliest."""
 
     @classmethod
     def of(cls, options: Options) -> "SamplingParams":
@@ -53,7 +58,7 @@ class SamplingParams:
 
     @property
     def has_penalties(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty)
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     @property
     def samples(self) -> bool:

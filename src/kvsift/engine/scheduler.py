@@ -47,6 +47,9 @@ class Scheduler:
 
     def begin(self, requests: list[Request], sequences: list[Any], logits: Tensor) -> None:
         """Give each prefilled sequence its first token, from [rows, vocabulary] logits."""
+        for request, sequence in zip(requests, sequences, strict=True):
+            if request.params.repetition_penalty != 1:
+                request.sampler.seen.update(sequence.ids)
         with running(self.engine.model):
             tokens = sample(logits, [own.sampler for own in requests]).tolist()
         self.attach(requests, sequences)
@@ -78,7 +81,7 @@ class Scheduler:
                 batch = []
         previous, self._undelivered = self._undelivered, self._latest if batch else None
         self._deliver(previous)
-        if not self.engine.looks_ahead or any(own.params.has_penalties for own in batch):
+        if not self.engine.looks_ahead or any(own.sampler.needs_its_last_token for own in batch):
             self._catch_up()
         self._release()
         return len(batch)

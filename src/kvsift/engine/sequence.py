@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple, Self
 
 from kvsift.cache.paged import PagedKV
-from kvsift.cache.snapshot import Past, Snapshot
+from kvsift.cache.snapshot import Past, Snapshot, state_bytes
 from kvsift.cache.transfer import Tokens
+from kvsift.engine.live_state import LiveState
 from kvsift.eviction.policy import Policy
 from kvsift.io.token_ids import common_length
 
@@ -20,11 +21,14 @@ class Usage(NamedTuple):
     full_cache_bytes: int
     held_bytes: int
     """Before a late cut, this is more than `cache_bytes`, which is what that cut will leave."""
+    state_bytes: int = 0
 
 
 class Sequence(ABC):
     is_wide = False
     """Whether it holds more than its budget, until a late cut."""
+    is_narrowed = False
+    """Whether a late cut has kept only what one answer needs. No later turn continues it."""
 
     @property
     @abstractmethod
@@ -33,6 +37,15 @@ class Sequence(ABC):
     @property
     def length(self) -> int:
         return len(self.ids)
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """All that it takes, free slots and recurrent state included."""
+
+    def shared_with(self, ids: list[int]) -> int:
+        """How many of `ids` it can supply."""
+        return 0
 
     @abstractmethod
     def fork(self) -> Self:
@@ -49,8 +62,9 @@ class PagedSequence(Sequence):
         self.kv, self.policy = kv, policy
         self.shift, self.replayed = snapshot.shift, snapshot.replayed
         self.pinned, self.is_wide = snapshot.pinned, snapshot.is_wide
-        self.is_narrowed = False
-        """Whether a late cut has kept only what one answer needs. No later turn continues it."""
+        self.state = snapshot.state
+        """Of the recurrent layers, after the last prefill."""
+        self.live: LiveState | None = None
         self.longest: int | None = None
         """The length at which decoding will stop, if known. No room is made beyond it."""
         self._ids = list(snapshot.ids)
@@ -69,6 +83,18 @@ class PagedSequence(Sequence):
             self._decoded = {}
         return self._ids
 
+    @property
+    def nbytes(self) -> int:
+        return self.kv.block_bytes + self.state_bytes
+
+    @property
+    def state_bytes(self) -> int:
+        return state_bytes(self.state) * (1 if self.live is None else 2)
+
+    @property
+    def current_state(self) -> LiveState | None:
+        return self.live if self.live and self.live.length == self.length else None
+
     def append(self, step: Tokens, row: int) -> None:
         """Count the token that a step wrote. Until then, the step can be run again."""
         self._decoded[self.length] = step, row
@@ -77,11 +103,13 @@ class PagedSequence(Sequence):
     def fork(self) -> Self:
         twin = copy.copy(self)
         vars(twin).update(kv=self.kv.fork(), _decoded=dict(self._decoded))
+        twin.live = self.live and self.live.detached()
         return twin
 
     def end_at(self, length: int) -> None:
         self.kv.truncate(length)
         self._ids, self.longest = self.ids[:length], None
+        self.live = self.current_state and self.current_state.detached()
 
     def become(self, other: "PagedSequence") -> None:
         """Take over the state of a sequence that was prefilled to replace this one."""
@@ -90,20 +118,33 @@ class PagedSequence(Sequence):
         )
 
     def past(self, length: int | None = None) -> Past:
-        """As it was after `length` tokens, which may not lie before the last prefill."""
-        kv = self.kv
+        """As it was after `length` tokens, which may not lie before the last prefill.
+
+        With recurrent layers it may cover fewer, and the rest must be prefilled again.
+        """
+        kv, state = self.kv, self.state
+        length = self._wound_back(self.length if length is None else length)
+        if length > kv.prefilled and self.live:
+            state = self.live.read()
         layers = (kv.gather(layer, length) for layer in range(kv.layer_count))
-        return Past(self.ids[:length], kv.prefilled, layers, self.shift, self.replayed, self.pinned)
+        marks = self.shift, self.replayed, self.pinned
+        return Past(self.ids[:length], kv.prefilled, layers, *marks, state)
 
     def snapshot(self) -> Snapshot:
         past = self.past()
         layers = [layer.compact() for layer in past.layers]
-        return Snapshot(past.ids, past.prefilled, layers, past.shift, past.replayed)
+        return Snapshot(
+            past.ids, past.prefilled, layers, past.shift, past.replayed, state=past.state
+        )
 
     def shared_with(self, ids: list[int]) -> int:
-        """How many of `ids` it can supply. None, if they differ within what was evicted from."""
+        """None of them, if they differ within what was evicted from."""
         shared = common_length(self.ids, ids)
-        return shared if shared >= self.kv.prefilled and not self.is_narrowed else 0
+        return 0 if shared < self.kv.prefilled or self.is_narrowed else self._wound_back(shared)
+
+    def _wound_back(self, length: int) -> int:
+        is_known = not self.state or (self.live is not None and self.live.length == length)
+        return length if is_known else self.kv.prefilled
 
 
 def longest_past(parents: list[PagedSequence], ids: list[int]) -> Past | None:

@@ -10,9 +10,10 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from kvsift.cache.block_pool import BLOCK_SIZE
-from kvsift.engine.engine import Pause, PrefillJob
+from kvsift.engine.engine import Engine, Pause, PrefillJob
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prefix_cache import PrefixCache
 from kvsift.engine.prompt import Prompt
@@ -36,6 +37,7 @@ def bytes_to_answer(policy: Policy, kept: int, new: int, per_token: int) -> int:
 class ServedRequest(Request):
     prompt_ids: list[int]
     """Before any repetition."""
+    policy: Policy
     settings: object
     """It reuses only what was cached under equal settings."""
     document: list[int]
@@ -50,6 +52,10 @@ class ServedRequest(Request):
     @property
     def cache_key(self) -> object:
         return self.settings, self.reuse
+
+    @property
+    def reads_the_cache(self) -> bool:
+        return True
 
     @property
     def reusable(self) -> bool:
@@ -73,11 +79,10 @@ class _CancelledError(Exception):
 
 
 class ServingScheduler(Scheduler):
-    engine: PagedEngine
     waiting: deque[ServedRequest]  # type: ignore[assignment]
     running: list[ServedRequest]  # type: ignore[assignment]
 
-    def __init__(self, engine: PagedEngine, cache_bytes: int, most_rows: int) -> None:
+    def __init__(self, engine: Engine[Any], cache_bytes: int, most_rows: int) -> None:
         super().__init__(engine)
         self.cache_bytes, self.prefix_cache, self.totals = cache_bytes, PrefixCache(), Totals()
         self.prefilling: list[ServedRequest] = []
@@ -89,9 +94,7 @@ class ServingScheduler(Scheduler):
         self._step_took = self._stepped_at = 0.0
         self._thread = threading.Thread(target=self.run, name="kvsift scheduler", daemon=True)
         engine.warm_up(self.most_rows)
-        engine.preallocate(cache_bytes)
-        for pool in engine.manager.pools.values():
-            pool.reclaim = self.prefix_cache.drop_oldest
+        engine.preallocate(cache_bytes, self.prefix_cache.drop_oldest)
 
     @property
     def alive(self) -> bool:
@@ -104,6 +107,12 @@ class ServingScheduler(Scheduler):
     @property
     def reserved_bytes(self) -> int:
         return sum(request.reserved_bytes for request in self.active)
+
+    @property
+    def used_bytes(self) -> int:
+        if isinstance(self.engine, PagedEngine):
+            return self.engine.manager.used_bytes
+        return sum(own.usage.held_bytes for own in list(self.running))
 
     def start(self) -> None:
         self._thread.start()
@@ -118,6 +127,12 @@ class ServingScheduler(Scheduler):
         with self.changed:
             self.waiting += requests
             self.changed.notify()
+
+    def fail_all(self, error: Exception) -> None:
+        with self.changed:
+            for request in [*self.waiting, *self.active]:
+                request.fail(error)
+            self.waiting.clear()
 
     def cancel(self, requests: Iterable[ServedRequest]) -> None:
         with self.changed:
@@ -173,10 +188,10 @@ class ServingScheduler(Scheduler):
         request.sequence = None
 
     def _most_bytes(self, request: ServedRequest) -> int:
-        sequence, per_token = request.sequence, self.engine.setup.token_bytes
-        sizes = request.usage.kept_tokens, request.most_tokens, per_token
+        sequence, engine = request.sequence, self.engine
+        sizes = request.usage.kept_tokens, request.most_tokens, engine.token_bytes
         wide = sequence.kv.block_bytes if sequence.is_wide else 0
-        return max(wide, bytes_to_answer(sequence.policy, *sizes))
+        return max(wide, bytes_to_answer(request.policy, *sizes)) + engine.state_bytes
 
     def _has_room_for(self, request: ServedRequest) -> bool:
         together = [*self.prefilling, request]
@@ -211,6 +226,8 @@ class ServingScheduler(Scheduler):
 
     def _find_parents(self, request: ServedRequest, pause: Pause) -> None:
         assert request.job is not None
+        if not (request.reads_the_cache or request.document):
+            return
         ids, document, cache = request.prompt_ids[:-1], request.document, self.prefix_cache
         find = partial(cache.find, request.cache_key, ids, documents=bool(document))
         find()  # What it could use is then the last to go.
@@ -220,7 +237,7 @@ class ServingScheduler(Scheduler):
             job = PrefillJob(Prompt.document(document), parents, request.job.policy)
             parents = [self.engine.prefill([job], pause)[0][0]]
             cache.put(request.cache_key, parents[0], is_document=True)
-            request.reserved_bytes -= parents[0].kv.block_bytes
+            request.reserved_bytes -= parents[0].nbytes
         request.job = dataclasses.replace(request.job, parents=parents)
 
     def _pause(self, requests: list[ServedRequest]) -> None:
@@ -229,5 +246,5 @@ class ServingScheduler(Scheduler):
             raise _CancelledError
         spell = time.perf_counter() - self._stepped_at
         if self.running and spell >= max(self._step_took, _SHORTEST_SPELL):
-            with self.engine.runner.paused():
+            with self.engine.paused():
                 self.decode()

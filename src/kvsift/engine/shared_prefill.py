@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvsift.attention.params import AttentionParams
 from kvsift.cache.packed import PackedKV
 from kvsift.cache.snapshot import Past, Snapshot
 from kvsift.cache.spec import LayerSpec
@@ -46,25 +45,18 @@ class SharedPass(PrefillPass):
             {need for scorer in sharing.scorers for need in scorer.needs},
         )
         self._on_host = sharing.on_host
-        self._devices: dict[int, torch.device] = {}
 
-    def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
-    ) -> Tensor:
-        self._devices[layer] = key.device
-        if layer in self.layers:
-            self.layers[layer], self.stats[layer] = self._moved(layer, key.device)
-        output = super().__call__(layer, query, key, value, params)
+    def _close(self, layer: int, end: int) -> None:
+        super()._close(layer, end)
         # The window is a view of all the queries, which would otherwise stay alive.
         self.stats[layer] = {name: own.clone() for name, own in self.stats[layer].items()}
         if self._on_host:
             self.layers[layer], self.stats[layer] = self._moved(layer, HOST)
-        return output
 
     def fork(self) -> "SharedPass":
         """A further pass replaces tensors and writes to none, so the two can share them."""
         twin = copy.copy(self)
-        twin.layers = dict(self.layers)
+        vars(twin).update(layers=dict(self.layers), _open={})
         twin.stats = [{n: t for n, t in own.items() if n != "replayed"} for own in self.stats]
         return twin
 
@@ -74,8 +66,10 @@ class SharedPass(PrefillPass):
             Evictor(prompt.ids, policy, self._specs, forget=prompt.forget)
             for prompt, policy in zip(prompts, policies, strict=True)
         ]
-        for layer, device in self._devices.items():
-            held, stats = self._moved(layer, device)
+        for evictor in evictors:
+            evictor.state = self.state
+        for layer, spec in enumerate(self._specs):
+            held, stats = self._moved(layer, spec.device)
             whole = PrefilledLayer(held.dense(), held.counts, self.params[layer], stats)
             for evictor in evictors:
                 evictor.add(layer, whole)

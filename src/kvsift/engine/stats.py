@@ -15,6 +15,8 @@ class Stats:
     position_bytes: int
     full_cache_bytes: int
     """What keys and values would take with nothing evicted and no padding."""
+    state_bytes: int = 0
+    """What recurrent and convolutional layers carry. It comes on top, and is never evicted."""
     wide_bytes: int = 0
     """A chat's cache from before its late cut, which the next turn continues. It comes on top."""
     compiled: bool

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from statistics import fmean
 from typing import Any, Self
 
@@ -25,6 +26,17 @@ from kvsift.models.running import input_device, running
 from kvsift.models.support import Context, require_decoder_only
 
 
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    """A model's cache may be of any class."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for own in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(own)
+    elif not isinstance(value, nn.Module | type):
+        yield from _tensors_in(getattr(value, "__dict__", []))
+
+
 class StockSequence(Sequence):
     def __init__(self, ids: list[int], cache: Any = None) -> None:
         self.tokens, self.cache = ids, cache
@@ -32,6 +44,16 @@ class StockSequence(Sequence):
     @property
     def ids(self) -> list[int]:
         return self.tokens
+
+    @property
+    def keys_and_values(self) -> list[Tensor]:
+        layers = getattr(self.cache, "layers", ())
+        parts = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+        return [part for part in parts if isinstance(part, Tensor) and part.numel()]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in _tensors_in(self.cache) if part.is_floating_point())
 
     def fork(self) -> Self:
         return copy.deepcopy(self)
@@ -83,14 +105,10 @@ class StockEngine(Engine[StockSequence]):
             return self.run(past, ids, len(tokens))[1].logits[0, -len(tokens) :]
 
     def usage(self, sequence: StockSequence) -> Usage:
-        pairs = [
-            (layer.keys, layer.values)
-            for layer in getattr(sequence.cache, "layers", ())
-            if isinstance(getattr(layer, "keys", None), Tensor) and layer.keys.numel()
-        ]
-        size = sum(keys.nbytes + values.nbytes for keys, values in pairs)
-        kept = round(fmean([keys.shape[-2] for keys, _ in pairs] or [0]))
-        return Usage(sequence.length, kept, size, size, size)
+        parts = sequence.keys_and_values
+        size = sum(part.nbytes for part in parts)
+        kept = round(fmean([part.shape[-2] for part in parts] or [0]))
+        return Usage(sequence.length, kept, size, size, size, sequence.nbytes - size)
 
     def stats(self, sequences: list[StockSequence]) -> Stats:
         rows = list(map(self.usage, sequences))
@@ -101,9 +119,24 @@ class StockEngine(Engine[StockSequence]):
             cache_bytes=size,
             position_bytes=0,
             full_cache_bytes=size,
+            state_bytes=sum(row.state_bytes for row in rows),
             compiled=False,
             warmup_s=0.0,
         )
+
+    @property
+    def token_bytes(self) -> int:
+        return max(1, self._sizes[1] - self._sizes[0])
+
+    @property
+    def state_bytes(self) -> int:
+        return max(0, self._sizes[0] - 2 * self.token_bytes)
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        """Of a cache of two tokens, and of three."""
+        with self.prefilling():
+            return [self.run(StockSequence([]), [0] * count)[0].nbytes for count in (2, 3)]
 
     @contextmanager
     def prefilling(self) -> Iterator[None]:

@@ -23,6 +23,8 @@ def validate_policy(policy: Policy, config: Any, specs: list[LayerSpec]) -> None
 
 
 def validate_scorer(scorer: Scorer, config: Any, specs: list[LayerSpec]) -> None:
+    if traits(scorer).asks_gate:
+        specs[0].gate(specs[0].device)
     if "forecast" in scorer.needs:
         _require_rotary("A forecast of the queries", config, specs)
 

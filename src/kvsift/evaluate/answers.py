@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.engine.detokenizer import Detokenizer
 from kvsift.engine.engine import Engine
+from kvsift.engine.output_stream import ChatStream, OutputStream
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.evaluate.example import Example
@@ -45,23 +45,28 @@ class Answers:
         sequences: list[Any],
         logits: Tensor,
         example: Example,
-        tokenizer: Any,
+        prompts: Prompts,
         beams: int,
     ) -> None:
         self._logits = logits  # [rows, vocabulary]
         self._engine, self._prompts = engine, [sequence.fork() for sequence in sequences]
         self.texts: list[str]
+        self.reasoning = [""] * len(sequences)
         self.tokens: Sequence[list[int]]
         if example.choices:
-            self._choose(example.choices, Prompts(tokenizer))
+            self._choose(example.choices, prompts)
             return
         params = SamplingParams(max_new_tokens=example.max_new_tokens, num_beams=beams)
-        stops = stop_tokens(engine.model, tokenizer)
-        streams = [Detokenizer(tokenizer, None) for _ in sequences]
+        stops = stop_tokens(engine.model, prompts.tokenizer)
+        is_a_turn = example.chat and not (example.prefix or example.lead)
+        streams = [
+            ChatStream(prompts) if is_a_turn else OutputStream(prompts.tokenizer) for _ in sequences
+        ]
         requests = [Request(None, params, stops, stream) for stream in streams]
         write_answers(engine, requests, sequences, logits)
         self.tokens = [request.tokens for request in requests]
-        self.texts = [stream.end() for stream in streams]
+        self.texts = [stream.text for stream in streams]
+        self.reasoning = [stream.reasoning for stream in streams]
 
     def _choose(self, choices: Sequence[str], prompts: Prompts) -> None:
         spelled = [prompts.following(" " + choice) for choice in choices]

@@ -42,14 +42,14 @@ class Explanation:
 
 def explain(
     model: Any,
-    tokenizer: Any,
+    prompts: Prompts,
     message: Message,
     policy: Policy,
     method: PartRep,
     at: tuple[int, int],
 ) -> Explanation:
     """`at` is the layer and the head whose keys are wanted, from 0. The prompt is read once."""
-    scorer, repeater = policy.scorer, Repeater(method, model, Prompts(tokenizer))
+    scorer, repeater = policy.scorer, Repeater(method, model, prompts)
     layout = repeater.planner.lay_out(repeater.planner.prompts.turn([message]))
     ids, policies = layout.plain, [Policy.of("full", 1), policy]
     if isinstance(scorer, GraphKV):
@@ -68,7 +68,7 @@ def explain(
     plotted = full.layers[at[0]].dense()
     positions, head = torch.arange(len(ids)), at[1]
     return Explanation(
-        pieces=Splitter(tokenizer, set()).split(ids, range(len(ids))),
+        pieces=Splitter(prompts.tokenizer, set()).split(ids, range(len(ids))),
         tokens=len(ids),
         kept=kept,
         by_round=by_round,

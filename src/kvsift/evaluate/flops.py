@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from kvsift.engine.memory_plan import configured_windows
+from kvsift.models.cache_shapes import configured_windows
 from kvsift.models.capture import text_layers
 
 
@@ -20,7 +20,9 @@ class Flops:
         heads = getattr(config, "num_attention_heads", 0)
         # Layers of some models differ in it, and then the configuration has no one answer.
         dim = vars(config).get("head_dim") or config.hidden_size // max(1, heads)
-        self._per_pair = [4 * heads * dim * k.startswith(("full", "sliding")) for k in kinds]
+        self._per_pair = [
+            4 * heads * dim * k.startswith(("full", "sliding", "chunked", "hybrid")) for k in kinds
+        ]
         self._windows = configured_windows(config)
         kv_heads = vars(config).get("num_key_value_heads") or heads
         self._to_keys = 2 * config.hidden_size * dim * (heads + 2 * kv_heads)

@@ -38,6 +38,12 @@ class Manifest:
         question = "before" if conditions.before_question else "in-view"
         asked = {"question": question, "num_beams": conditions.beams, "seed": seed}
         self._same(self._content["conditions"], asked)
+        arguments = checkpoint.prompts.arguments
+        known = self._content["conditions"].setdefault(
+            "template_args", {} if self._content["tasks"] else arguments
+        )
+        if known != arguments:
+            raise self._refusal(f"the template arguments {known}, not {arguments}")
         self._take_tasks(tasks)
 
     def _take_tasks(self, tasks: Tasks) -> None:

@@ -6,7 +6,6 @@ from pathlib import Path
 from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.evaluate.settings import Setting
 from kvsift.models.loading import Checkpoint
-from kvsift.models.prompts import Prompts
 from kvsift.models.running import input_device
 from kvsift.models.support import Context
 from kvsift.repeat.layout import Layout, Planner
@@ -21,9 +20,7 @@ class Borrowed(Repeater):
     """Another model reads the text and picks from it."""
 
     def __init__(self, own: Loaded, picker: Repeater) -> None:
-        self.planner = Planner(
-            picker.planner.method, Prompts(own.tokenizer), Context.of(own.model.config)
-        )
+        self.planner = Planner(picker.planner.method, own.prompts, Context.of(own.model.config))
         self.model, self.selector, self.picker = own.model, None, picker
 
     def rewrite(
@@ -50,12 +47,12 @@ def repeater_of(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeate
 def _repeater(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeater:
     method, name = method_of(setting, gates), setting.picker
     if name is None or not isinstance(method, PartRep):
-        return Repeater(method, loaded.model, Prompts(loaded.tokenizer), setting.mode)
+        return Repeater(method, loaded.model, loaded.prompts, setting.mode)
     device = str(input_device(loaded.model))
     picker = loaded.once(
         ("picker", name), lambda: Loaded.of(Checkpoint.open(name, device=device, evicts=False))
     )
-    return Borrowed(loaded, Repeater(method, picker.model, Prompts(picker.tokenizer)))
+    return Borrowed(loaded, Repeater(method, picker.model, picker.prompts))
 
 
 def selector_of(repeater: Repeater) -> Selector | None:

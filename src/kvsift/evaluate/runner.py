@@ -11,6 +11,9 @@ from kvsift.evaluate.settings import Setting
 from kvsift.evaluate.sweep import Conditions, sweep_example
 from kvsift.evaluate.tasks.catalogue import Tasks
 from kvsift.evaluate.timing import TIMED_TOKENS, time_settings
+from kvsift.eviction.scorer import traits
+from kvsift.models.eviction_gate import gate_for
+from kvsift.models.runner import ModelRunner
 from kvsift.workers.local import Loaded, Progress, Workers
 
 _SHOWN_CHARACTERS = 600
@@ -90,6 +93,9 @@ def _gates_used(
 ) -> list[str | None]:
     def gate_of(setting: Setting) -> str | None:
         selector = selector_of(repeater_of(loaded, setting, conditions.gates))
-        return selector.gate.checksum if selector and selector.gate else None
+        sums = [selector.gate.checksum] if selector and selector.gate else []
+        if (scorer := setting.plan.policy.scorer) and traits(scorer).asks_gate:
+            sums.append(gate_for(ModelRunner.of(loaded.model)).checksum)
+        return " ".join(sums) or None
 
     return [gate_of(setting) for setting in settings]

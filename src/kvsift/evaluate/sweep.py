@@ -141,8 +141,8 @@ class Sweep:
         for step in fed:
             tokens = Tokens(to_device(step, logits.device), step)
             logits = engine.decode(sequences, tokens).logits[:, -1]
-        tokenizer, beams = self._loaded.tokenizer, self._conditions.beams
-        answers = Answers(engine, sequences, logits, example, tokenizer, beams)
+        prompts, beams = self._loaded.prompts, self._conditions.beams
+        answers = Answers(engine, sequences, logits, example, prompts, beams)
         for row, trial in enumerate(trials):
             fidelity: dict[str, float] = {}
             if trial.setting == FULL:
@@ -153,6 +153,7 @@ class Sweep:
                 "output": answers.texts[row],
                 "score": metrics.score(answers.texts[row], example),
                 **fidelity,
+                **({"reasoning": own} if (own := answers.reasoning[row]) else {}),
                 "new_tokens": len(answers.tokens[row]),
                 "prompt_tokens": len(trial.layout.plain),
                 "repeated_tokens": trial.rewritten.repeated_tokens,

@@ -12,11 +12,11 @@ from kvsift.attention.torch_prefill import attention_weights
 from kvsift.cache.dense import DenseKV
 from kvsift.cache.packed import PackedKV
 from kvsift.cache.rope import renumbered
-from kvsift.cache.snapshot import Snapshot
+from kvsift.cache.snapshot import RecurrentState, Snapshot
 from kvsift.cache.spec import LayerSpec, token_bytes
 from kvsift.cache.transfer import to_host
 from kvsift.eviction.policy import Policy
-from kvsift.eviction.query_stats import PER_TOKEN, QueryStats, forecast
+from kvsift.eviction.query_stats import PER_TOKEN, QueryStats, forecast, window_of
 from kvsift.eviction.scorer import Layer
 from kvsift.eviction.selection import Selection
 
@@ -29,7 +29,7 @@ class PrefilledLayer:
     ) -> None:
         self.kv, self.counts, self.params, self.stats = kv, counts, params, stats
         self.attention: Callable[[int], Tensor] = cache(
-            lambda window: attention_weights(stats["window"][:, :, -window:], kv, params)
+            lambda window: attention_weights(window_of(stats)[:, :, -window:], kv, params)
         )
         """Of the last `window` queries: [heads, group, window, tokens]"""
 
@@ -55,6 +55,7 @@ class Evictor:
         their queries score the chunk, and their keys are dropped.
         """
         self.ids, self.guide = ids, guide
+        self.state: RecurrentState = {}
         self._policy, self._specs, self._shift, self._forget = policy, specs, shift, forget
         sizes = whole or len(ids), token_bytes(specs, policy.mode.cache_bits)
         self._budget, self._pinned = policy.tokens(*sizes), pinned
@@ -109,7 +110,7 @@ class Evictor:
         return [self._selection.checks.results(), *self._selection.counts()]
 
     def finish(self, read: list[list[int]]) -> Snapshot:
-        result = Snapshot(self.ids, len(self.ids), self._layers, self._shift)
+        result = Snapshot(self.ids, len(self.ids), self._layers, self._shift, state=self.state)
         result.pinned, result.is_wide = self._pinned, self._is_wide
         if self._selection is None:
             return result
@@ -131,11 +132,11 @@ class Evictor:
         return layer.quantised(self._policy.mode.cache_bits)
 
     def _unrotated(self, spec: LayerSpec, keys: Tensor, positions: Tensor) -> Tensor:
-        """Up to one rotation of them all."""
         if spec.rope is None:
             return keys.float()
         if self._policy.mode.renumber:  # Their gaps have been closed.
-            positions = torch.arange(keys.shape[1], device=keys.device)
+            end = len(self.ids) - self._shift
+            positions = torch.arange(end - keys.shape[1], end, device=keys.device)
         return spec.rope.rotate(keys, -positions)
 
     def _for_scorer(
@@ -144,14 +145,14 @@ class Evictor:
         assert self._selection is not None
         assert self._policy.scorer is not None
         window, needs, stats = self._policy.scorer.window, self._policy.needs, layer.stats
-        keys, values, positions = layer.kv.span(columns.start, columns.stop)
+        keys, values, positions = layer.kv.span(columns.start, columns.stop).with_values
         candidates, seen = ~protected, len(self.ids)
         if layer.params.window is not None or layer.params.padding:
             candidates &= layer.params.visible(positions.new_full((), seen), positions)
         needed: dict[str, object] = {n: stats[n][:, columns] for n in PER_TOKEN if n in needs}
         if "forecast" in needs and (rope := self._specs[index].rope) is not None:
             needed["forecast"] = forecast(stats, seen - self._shift, layer.params.scale, rope)
-        needed["copying"] = self._specs[index].copying
+        needed |= {"copying": self._specs[index].copying, "gate": self._specs[index].gate}
         needed["unrotated"] = partial(self._unrotated, self._specs[index], keys, positions)
         return Layer(
             index=index,

@@ -42,8 +42,7 @@ class Observer:
             stats[name] = torch.cat([known.get(name, start), more], dim=1)
 
         if self.window:
-            recent = [known.get("window", queries[:, :, :0]), queries[:, :, -self.window :]]
-            stats["window"] = torch.cat(recent, dim=2)[:, :, -self.window :]
+            stats["window"] = self._latest(known.get("window"), queries)
         if "received" in self.needs:
             zeros = queries.new_zeros(heads, held, dtype=torch.float32)
             extend("received", zeros[:, :new], zeros[:, new:])
@@ -53,6 +52,21 @@ class Observer:
             assert rope is not None
             stats["moments"] = known.get("moments", 0) + _moments(queries, first, rope)
         return stats
+
+    def observe_reader(self, known: QueryStats, queries: Tensor, nth: int) -> QueryStats:
+        """For the `nth` later layer that attends to the same keys."""
+        name = f"window {nth}"
+        return known | {name: self._latest(known.get(name), queries)} if self.window else known
+
+    def _latest(self, known: Tensor | None, queries: Tensor) -> Tensor:
+        recent = [queries[:, :, :0] if known is None else known, queries[:, :, -self.window :]]
+        return torch.cat(recent, dim=2)[:, :, -self.window :]
+
+
+def window_of(stats: QueryStats) -> Tensor:
+    """[heads, group, window, dim]. Layers that share the keys join the group."""
+    windows = [own for name, own in stats.items() if name.startswith("window")]
+    return windows[0] if len(windows) == 1 else torch.cat(windows, dim=1)
 
 
 def _moments(queries: Tensor, first: int, rope: Rope) -> Tensor:

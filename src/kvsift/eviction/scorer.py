@@ -48,6 +48,7 @@ class Traits(NamedTuple):
     """The scorer to use instead where a text is evicted from before any question is known."""
     late_cut: LateCut | None = None
     asks_copying: bool = False
+    asks_gate: bool = False
 
 
 class ScoreChecks:
@@ -170,7 +171,7 @@ class Wrapper(Scorer):
     def _inherit(self, **own: Any) -> None:
         base = as_scorer(self.base)
         if traits(base).for_documents is not None:
-            raise KvsiftError("auto stands for two scorers, so wrap trail or recital in its place.")
+            raise KvsiftError("auto stands for two scorers. Wrap linger or recital in its place.")
         shared = ("window", "sinks", "needs", "_traits")
         for name, value in ({"base": base} | {n: getattr(base, n) for n in shared} | own).items():
             object.__setattr__(self, name, value)
@@ -200,6 +201,15 @@ def copying(layer: Layer) -> Tensor:
 def unrotated_keys(layer: Layer) -> Tensor:
     """[heads, tokens, dim], float32: without their rotary positions, where those are known."""
     return layer._declared("unrotated")()  # noqa: SLF001
+
+
+def gate_inputs(layer: Layer) -> Tensor:
+    """[heads, tokens, key and value], float32"""
+    return torch.cat([unrotated_keys(layer), layer.values.float()], dim=-1)
+
+
+def gate_of(layer: Layer) -> Callable[[Tensor], Tensor]:
+    return layer._declared("gate")(layer.keys.device)  # noqa: SLF001
 
 
 def as_scorer(source: object) -> Scorer:

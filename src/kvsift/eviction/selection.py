@@ -79,6 +79,10 @@ class Selection(ABC):
         self, layer: Layer, scores: Tensor, tiers: Tensor, counts: tuple[int, ...]
     ) -> None: ...
 
+    def _kv_of(self, layer: Layer) -> DenseKV:
+        values = layer.values[..., : self._specs[layer.index].value_dim]  # A latent has none.
+        return DenseKV(layer.keys, values, layer.positions)
+
     def counts(self) -> list[Tensor]:
         """What the host must read from the device before `kept`."""
         return []
@@ -119,7 +123,7 @@ class EqualHeads(Selection):
         ranks = in_tiers(ranks_of(scores), tiers)
         if min(counts) < max(counts):
             ranks.masked_fill_(layer.positions == PAD, LOWEST_RANK)
-        self._layers.append(_Ranked(_kv_of(layer), ranks, counts))
+        self._layers.append(_Ranked(self._kv_of(layer), ranks, counts))
         for index, budget in enumerate(self._budgets(layer)):
             count = min(budget, self.longest)
             # The new layer is copied in any case, since it may be a view of something longer.
@@ -163,8 +167,6 @@ class UnequalHeads(Selection):
         sharing = traits(scorer).sharing
         assert sharing is not None
         self._sharing = sharing
-        if sharing.across_layers and len({spec.heads for spec in specs}) > 1:
-            raise KvsiftError("Layers with different numbers of KV heads cannot share one budget.")
         self._contests: list[Survivors] = []  # One for each layer, or one for all.
 
     def _add(self, layer: Layer, scores: Tensor, tiers: Tensor, counts: tuple[int, ...]) -> None:
@@ -187,7 +189,7 @@ class UnequalHeads(Selection):
         ranks = in_tiers(plain, tiers.masked_fill(stays, KEEP))
         if ranks.shape[1] > self.longest:
             ranks = ranks.where(among_best(ranks, self.longest), LOWEST_RANK)
-        survivors.offer(_kv_of(layer), ranks)
+        survivors.offer(self._kv_of(layer), ranks)
 
     def counts(self) -> list[Tensor]:
         return [survivors.counts() for survivors in self._contests]
@@ -197,10 +199,7 @@ class UnequalHeads(Selection):
 
     def _begin_contest(self, layers: slice, keys: Tensor) -> None:
         specs = self._specs[layers]
-        slots = min(sum(self.plan[layers]), sum(spec.reachable(self._seen) for spec in specs))
+        planned = sum(spec.heads * own for spec, own in zip(specs, self.plan[layers], strict=True))
+        slots = min(planned, sum(spec.heads * spec.reachable(self._seen) for spec in specs))
         dims = max(spec.key_dim for spec in specs), max(spec.value_dim for spec in specs)
-        self._contests.append(Survivors(len(keys) * slots, *dims, like=keys))
-
-
-def _kv_of(layer: Layer) -> DenseKV:
-    return DenseKV(layer.keys, layer.values, layer.positions)
+        self._contests.append(Survivors(slots, *dims, like=keys))

@@ -1,1 +1,1 @@
-"""PartRep's gate: its network, its file, and its training."""
+"""PartRep's gate, and training it or `hunch`'s."""

@@ -48,7 +48,7 @@ def save(path: Path, network: GateNetwork, description: dict[str, Any]) -> None:
 
 def load(source: str | Path) -> Gate:
     """From a file, a folder that holds `gate.safetensors`, or `owner/repo[/file][@revision]`."""
-    with GATE.reading(_located(str(source)), source) as content:
+    with GATE.reading(located(str(source)), source) as content:
         return _assembled(str(source), *content)
 
 
@@ -64,7 +64,7 @@ def _assembled(
     return Gate(source, description, model, layer, network.eval(), checksum)
 
 
-def _located(source: str) -> Path:
+def located(source: str) -> Path:
     path = Path(source).expanduser()
     if path.is_dir():
         path /= FILE_NAME

@@ -36,6 +36,10 @@ class Recipe:
         require_count("seed", self.seed, 0)
 
 
+HUNCH_RECIPE = Recipe(tokens=50_000, epochs=6)
+"""Each token teaches every head, and its keys and values are stored, so far fewer are needed."""
+
+
 def checked_layers(layers: list[int], config: Any) -> list[int]:
     """With none given, the middle layer, or the nearest to it that sees the whole prompt."""
     text = config.get_text_config()

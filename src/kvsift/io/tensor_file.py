@@ -35,17 +35,19 @@ class Kind:
         header = {self.key: text, "sha256": _checksum(text, tensors)}
         write_whole(path, safetensors.torch.save(tensors, header))
 
-    def require_replaceable(self, path: Path) -> None:
-        """One may replace its own kind, but not, say, a model's weights."""
+    def holds(self, path: Path) -> bool:
         try:
             with safetensors.safe_open(path, "pt") as file:
-                if self.key in (file.metadata() or {}):
-                    return
+                return self.key in (file.metadata() or {})
         except (OSError, safetensors.SafetensorError):
-            pass
-        raise KvsiftError(
-            f"{path} exists and is not a {self.noun}. Remove it, or choose another --output."
-        )
+            return False
+
+    def require_replaceable(self, path: Path) -> None:
+        """One may replace its own kind, but not, say, a model's weights."""
+        if not self.holds(path):
+            raise KvsiftError(
+                f"{path} exists and is not a {self.noun}. Remove it, or choose another --output."
+            )
 
     @contextmanager
     def reading(self, path: Path, source: object) -> Iterator[Content]:

@@ -5,7 +5,7 @@ arrive here, and go to the handler of the forward pass that is running.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,7 +13,6 @@ from itertools import count
 from typing import Any, Protocol
 
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, LlamaModel, PreTrainedConfig
 
@@ -34,6 +33,11 @@ class MaskRequest:
 
     window: int | None
     pattern: Callable[..., Tensor]
+    chunked: bool = False
+
+    def __getitem__(self, queries: object) -> "MaskRequest":
+        """Layers that share keys may take only the last queries."""
+        return self
 
 
 class AttentionHandler(Protocol):
@@ -41,16 +45,6 @@ class AttentionHandler(Protocol):
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
         """[rows, heads, new, dim] each -> [rows, new, query heads, dim]"""
-
-
-class PassThrough(transformers.Cache):
-    """Has no layers, so a model that keeps any other state in its cache fails, and is refused."""
-
-    def __init__(self) -> None:
-        super().__init__(layers=[])
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        return key_states, value_states
 
 
 running_pass: ContextVar[tuple[AttentionHandler, Iterator[int]]] = ContextVar("kvsift pass")
@@ -62,9 +56,9 @@ inspector: ContextVar[Callable[[object, dict[str, Any]], None] | None] = Context
 
 
 @contextmanager
-def handled_by(handler: AttentionHandler) -> Iterator[None]:
-    """For one forward pass."""
-    token = running_pass.set((handler, count()))
+def handled_by(handler: AttentionHandler, layers: Sequence[int] = ()) -> Iterator[None]:
+    """For one forward pass. Its calls of attention are numbered by `layers`, or else from 0."""
+    token = running_pass.set((handler, iter(layers) if layers else count()))
     try:
         yield
     finally:
@@ -101,7 +95,8 @@ def _attention(
         return torch.ops.kvsift.attend(query, key, value, *params), None
     if check := inspector.get():
         check(attention_mask, options)
-    return _attend(query, key, value, *params), None
+    chunked = getattr(attention_mask, "chunked", False)
+    return _attend(query, key, value, *params, chunked), None
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, *params: Any) -> Tensor:
@@ -114,8 +109,14 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *params: Any) -> Tensor:
     return found[0](next(found[1]), query, key, value, AttentionParams(*params))
 
 
-def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Any:
-    return MaskRequest(local_size, mask_function)
+def _mask(
+    mask_function: Callable[..., Tensor],
+    local_size: int | None = None,
+    config: Any = None,
+    **_: Any,
+) -> Any:
+    chunk = getattr(config, "attention_chunk_size", None)
+    return MaskRequest(local_size, mask_function, chunked=bool(chunk) and chunk == local_size)
 
 
 AttentionInterface.register(NAME, _attention)

@@ -1,6 +1,6 @@
 """Hidden states and losses, taken from a forward pass of any causal model as it runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from kvsift.cache.transfer import to_device
 from kvsift.errors import KvsiftError
+from kvsift.models.logprobs import Logprobs, logprobs_of
 from kvsift.models.running import caller, input_device
 
 _LOGITS_PER_BLOCK = {"cpu": 2**24}
@@ -24,6 +25,8 @@ class CaptureSpec:
     """Counted from 1: layer n's state is what n layers have made."""
     losses: bool = False
     attention: bool = False
+    likeliest: int | None = None
+    """With `losses`: note each token's log-probability, beside those of so many others."""
 
 
 @dataclass
@@ -34,6 +37,8 @@ class Activations:
     """[passed, width] for each wanted layer."""
     losses: Tensor | None = None
     """[passed - 1], float32: -log p of each token after the first that passed."""
+    logprobs: list[Logprobs] = field(default_factory=list)
+    """Of the same tokens."""
     next_losses: Tensor | None = None
     """[vocabulary]: the same for whatever token comes next."""
     attention: Tensor | None = None
@@ -115,23 +120,25 @@ def capture(
         last = output.logits[0, -1].float()
         bare = torch.equal(last.cpu(), at_head["logits"][0, -1].float().cpu())
         logits_of = head if bare else partial(_as_the_model_would, model)
-        seen.losses = _losses(logits_of, at_head["states"], ids[first + 1 :], len(last))
+        losses = [last.new_empty(0)]
+        for logits, labels in _in_blocks(logits_of, at_head["states"], ids[first + 1 :], len(last)):
+            losses.append(F.cross_entropy(logits, labels, reduction="none"))
+            if wanted.likeliest is not None:
+                seen.logprobs += logprobs_of(logits, labels, wanted.likeliest)
+        seen.losses = torch.cat(losses).cpu()
         seen.next_losses = -last.log_softmax(dim=0).cpu()
     return seen
 
 
-def _losses(
+def _in_blocks(
     logits_of: Callable[[Tensor], Tensor], states: Tensor, targets: list[int], vocabulary: int
-) -> Tensor:
-    """states is [1, tokens, width]. In blocks, so that no tokens x vocabulary matrix is held."""
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Logits and labels of [1, tokens, width] states, with no tokens x vocabulary matrix held."""
     rows = max(1, _LOGITS_PER_BLOCK.get(states.device.type, _LOGITS_PER_GPU_BLOCK) // vocabulary)
-    losses = states.new_empty(len(targets), dtype=torch.float32)
     for start in range(0, len(targets), rows):
         block = targets[start : start + rows]
         logits = logits_of(states[:, start : start + len(block)])[0].float()
-        labels = to_device(block, logits.device)
-        losses[start : start + rows] = F.cross_entropy(logits, labels, reduction="none")
-    return losses.cpu()
+        yield logits, to_device(block, logits.device)
 
 
 def _as_the_model_would(model: Any, states: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ def copying_of(runner: ModelRunner, layer: int) -> Tensor:
 
 
 def _measure(runner: ModelRunner) -> list[Tensor]:
-    config, found = runner.model.config, []
+    config, found = runner.model.config, dict[int, Tensor]()
     context, vocabulary = Context.of(config), config.get_text_config().vocab_size
     reach = context.rope_switch or context.length or 2 * _TOKENS + 1
     count = max(_OPENING_TOKENS, min(_TOKENS, (reach - 1) // 2))
@@ -46,8 +46,10 @@ def _measure(runner: ModelRunner) -> list[Tensor]:
         kv = DenseKV.of_new_tokens(key, value, positions.to(key.device), query.dtype)
         weights = attention_weights(query[0].unflatten(0, (key.shape[1], -1)), kv, params)
         looks_back = weights[:, :, count + 2 :, _OPENING_TOKENS : count + 1]
-        found.append(looks_back.amax(dim=(1, 2)).mean(dim=1).nan_to_num())
-        return (weights.to(query.dtype) @ kv.values[:, None]).flatten(0, 1).transpose(0, 1)[None]
+        own = looks_back.amax(dim=(1, 2)).mean(dim=1).nan_to_num()
+        found[layer] = own.maximum(found.get(layer, own).to(own.device))  # Layers may share keys.
+        values = kv.with_values.values
+        return (weights.to(query.dtype) @ values[:, None]).flatten(0, 1).transpose(0, 1)[None]
 
-    runner.forward(attend, ids, positions.long()[None])
-    return found
+    runner.forward(attend, ids, positions.long()[None], queries=0)
+    return list(found.values())

@@ -28,15 +28,26 @@ class Identity:
 
     @classmethod
     def of(cls, config: Any, tokenizer: Any, model: Any = None) -> "Identity":
-        text = config.get_text_config()
         size = tokenizer.vocab_size
         vocabulary = sorted((at, word) for word, at in tokenizer.get_vocab().items() if at < size)
+        return cls._of(
+            config, hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(), size, model
+        )
+
+    @classmethod
+    def of_weights(cls, model: Any) -> "Identity":
+        """Where there is no tokenizer."""
+        return cls._of(model.config, "", model.config.get_text_config().vocab_size, model)
+
+    @classmethod
+    def _of(cls, config: Any, tokenizer: str, size: int, model: Any) -> "Identity":
+        text = config.get_text_config()
         return cls(
             name=config.name_or_path or config.model_type,
             architecture=text.model_type,
             layers=text.num_hidden_layers,
             width=text.hidden_size,
-            tokenizer=hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(),
+            tokenizer=tokenizer,
             embeddings=None if model is None else _sample(model, min(size, text.vocab_size)),
         )
 

@@ -11,10 +11,13 @@ import huggingface_hub.utils.logging
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 
 from kvsift.errors import KvsiftError, first_line, installed, require_choice, require_extra
+from kvsift.models.classes import auto_class_of, model_class_of
+from kvsift.models.prompts import Prompts
 from kvsift.models.support import require_decoder_only, require_supported
+from kvsift.models.tokenizers import with_markers
 from kvsift.native.int16 import Int16Linear, convertible, require_int16
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -34,7 +37,7 @@ class Checkpoint:
     """None spreads the model over the GPUs."""
     dtype: torch.dtype
     config: Any
-    tokenizer: Any
+    prompts: Prompts
     asked: dict[str, str]
     """The device and the dtype as given, since another machine settles "auto" for itself."""
 
@@ -49,6 +52,8 @@ class Checkpoint:
         device: str = "auto",
         dtype: str = "auto",
         evicts: bool = True,
+        thinking: bool | None = None,
+        template_args: dict[str, Any] | None = None,
     ) -> "Checkpoint":
         require_choice("dtype", dtype, ["auto", *DTYPES])
         if quantize is not None:
@@ -59,15 +64,14 @@ class Checkpoint:
         at = f" at revision {revision!r}" if revision else ""
         with _loading("model", name, at):
             config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if (model_class := model_class_of(config)) is None:
             raise KvsiftError(f"{name!r} is a {config.model_type}, not a causal language model.")
-        model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         require_decoder_only(config)
         if evicts:
             require_supported(config, model_class)
         with _loading("tokenizer of", name, at):
-            tokenizer = AutoTokenizer.from_pretrained(
-                name, revision=revision, trust_remote_code=False
+            tokenizer = with_markers(
+                AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
             )
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise KvsiftError(f"The model {name!r} has no tokenizer files.")
@@ -90,9 +94,13 @@ class Checkpoint:
             device=placement,
             dtype=DTYPES.get(dtype, saved),
             config=config,
-            tokenizer=tokenizer,
+            prompts=Prompts(tokenizer, thinking, template_args),
             asked={"device": device, "dtype": dtype},
         )
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.prompts.tokenizer
 
     @property
     def commit(self) -> str | None:
@@ -114,7 +122,7 @@ class Checkpoint:
         if installed("accelerate"):
             options["device_map"] = self.device or "auto"
         with _loading("weights of", self.name):
-            model: Any = AutoModelForCausalLM.from_pretrained(self.name, **options)
+            model: Any = auto_class_of(self.config).from_pretrained(self.name, **options)
             if "device_map" not in options:
                 model.to(self.device)
         linears = convertible(model)  # Not an adapter's.
@@ -159,12 +167,21 @@ def _loading(what: str, name: str, at: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The Hub, JSON, safetensors and torch each raise their own.
-        reason = first_line(error)
-        if "couldn't connect" in reason:
-            reason = (
-                "it is not a folder, is not cached, and the Hub did not give it. Check the name."
-            )
-        raise KvsiftError(f"Cannot load the {what} {name!r}{at}: {reason}") from error
+        raise KvsiftError(f"Cannot load the {what} {name!r}{at}: {_reason(error, name)}") from error
+
+
+def _reason(error: Exception, name: str) -> str:
+    reason = first_line(error)
+    if "gated repo" in reason:
+        return (
+            f"it is gated. Ask for access at https://huggingface.co/{name}, then run "
+            "`hf auth login` or set HF_TOKEN."
+        )
+    if "couldn't connect" not in reason:
+        return reason
+    if huggingface_hub.is_offline_mode():
+        return "it is not a folder, is not cached, and HF_HUB_OFFLINE has set offline mode."
+    return "it is not a folder, is not cached, and the Hub did not give it. Check the name."
 
 
 def quieten(progress_bars: bool) -> None:

@@ -1,5 +1,6 @@
-"""Two tokens through the model show each layer's spec, and whether kvsift is exact for it."""
+"""Trial runs that show each layer's spec, and whether kvsift is exact for the model."""
 
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -8,67 +9,156 @@ from torch import Tensor
 
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.rope import Rope
+from kvsift.cache.snapshot import state_bytes
 from kvsift.cache.spec import LayerSpec
-from kvsift.errors import KvsiftError, first_line
-from kvsift.models.attention_hook import MaskRequest, PassThrough, inspector
 from kvsift.models.copying import copying_of
+from kvsift.models.eviction_gate import layer_gate
+from kvsift.models.pass_through import STATE_KINDS
 from kvsift.models.runner import ModelRunner
 from kvsift.models.running import running
 from kvsift.models.support import Context, unsupported
+from kvsift.models.trial_run import Call, TrialRun
+from kvsift.models.wiring import Expansion, Wiring, latent_of
 
-_UNDERSTOOD_TENSORS = {"s_aux", "position_ids", "cache_position"}
-_PLAIN_TOKEN, _FAR = 1000, 500
-_ROTATION_TOLERANCE = 0.05  # Well over 16-bit rounding, and well under a wrong pairing.
+_FAR, _LONG = 500, 2**20
+_TOLERANCE = 0.05  # Well over 16-bit rounding, and well under a wrong pairing or map.
 
 
-class _Probe(PassThrough):
-    def __init__(self, runner: ModelRunner, ropes: list[Rope], distance: int) -> None:
-        super().__init__()
-        self.specs: list[LayerSpec] = []
-        self._runner, self._config = runner, runner.model.config
-        self._ropes, self._distance = ropes, distance
-        self.unattended: list[tuple[Tensor, Tensor]] = []
+def layer_specs(runner: ModelRunner) -> list[LayerSpec]:
+    """Found once for each model and dtype, as is the runner's wiring."""
+    kind = "specs", runner.autocast
+    with running(runner.model):
+        derived = runner.refresh().derived
+        if kind not in derived:
+            known, runner.wiring = runner.wiring, Wiring()
+            try:
+                derived[kind], known = _probe(runner)
+            finally:
+                runner.wiring = known
+    return derived[kind]
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        self.unattended.append((key_states, value_states))
-        return key_states, value_states
 
-    def inspect(self, mask: object, options: dict[str, Any]) -> None:
-        if not isinstance(mask, MaskRequest) or not _is_causal(mask):
-            raise unsupported(self._config, "its mask is neither causal nor a sliding window")
-        for name, option in options.items():
-            if isinstance(option, Tensor) and name not in _UNDERSTOOD_TENSORS:
-                raise unsupported(self._config, f"its attention takes a {name}")
+def _probe(runner: ModelRunner) -> tuple[list[LayerSpec], Wiring]:
+    config, ropes = runner.model.config, _possible_ropes(runner.model)
+    distance = min(_FAR, (Context.of(config).length or _FAR) - 1) if ropes else 1
+    # One token in each of two rows, whose keys then differ only by position.
+    positions = [[0], [distance]]
+    trial = TrialRun(runner)
+    calls = trial.run(positions)
+    owners, cached = _owners(config, calls), [call for call in calls if call.cached]
+    readers, expansions = Counter(owners), _expansions(runner, cached)
+    later = TrialRun(runner, length=_LONG).run(positions)
+    wiring = Wiring(
+        owners=tuple(owners) if len(cached) < len(calls) else (),
+        expansions=expansions,
+        state_bytes=state_bytes(trial.state_of(0)),
+        reads_length=any(
+            _error(one.query, other.query) > _TOLERANCE
+            for one, other in zip(calls, later, strict=True)
+        ),
+        is_chunked=any(call.params.chunked for call in calls),
+    )
+    _require_state_is_carried(runner, trial)
 
-    def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
-    ) -> Tensor:
-        cached = self.unattended.pop() if self.unattended else (None, None)
-        if cached[0] is not key or cached[1] is not value:
-            raise unsupported(self._config, "its attention does not see the keys that it caches")
-        spec = LayerSpec(
+    def spec(layer: int, call: Call) -> LayerSpec:
+        key, value = call.key, call.value
+        if call.cached and layer in expansions:
+            key = latent_of(*call.cached)
+            value = key[..., :0]
+        return LayerSpec(
             device=key.device,
             heads=key.shape[1],
             key_dim=key.shape[-1],
             value_dim=value.shape[-1],
-            bytes_per_token=key[0, :, 0].nbytes + value[0, :, 0].nbytes,
-            window=params.window,
-            rope=self._rope_of(key[0].float()),
-            copying=partial(copying_of, self._runner, layer),
+            bytes_per_token=key[0].nbytes + value[0].nbytes,
+            window=call.params.window,
+            rope=_rope_of(key[:, :, 0].float(), ropes, distance),
+            readers=readers[layer] - 1,
+            copying=partial(copying_of, runner, layer),
+            gate=partial(layer_gate, runner, layer),
         )
-        self.specs.append(spec)
-        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[-1])
 
-    def _rope_of(self, keys: Tensor) -> Rope | None:
-        """keys is [heads, 2, dim]. Attention gave both zero, so they differ only by position."""
-        steps, (near, far) = keys.new_full((), self._distance), keys.unbind(1)
-        errors = [
-            (float((rope.rotate(near, steps) - far).norm() / far.norm()), rope)
-            for rope in self._ropes
-            if 2 * len(rope.frequencies) <= keys.shape[-1]
-        ]
-        error, best = min(errors, key=lambda pair: pair[0], default=(1.0, None))
-        return best if error < _ROTATION_TOLERANCE else None
+    return [spec(*each) for each in enumerate(cached)], wiring
+
+
+def _owners(config: Any, calls: list[Call]) -> list[int]:
+    cached: list[Call] = []
+    owners = []
+    for call in calls:
+        cached += [call] if call.cached else []
+        same = [at for at, own in enumerate(cached) if own is call or _shares(call, own)]
+        if not same:
+            raise unsupported(config, "its attention does not see the keys that it caches")
+        owners.append(same[-1])
+    return owners
+
+
+def _shares(reader: Call, owner: Call) -> bool:
+    def alike(params: AttentionParams) -> object:
+        return params._replace(sinks=None)
+
+    return (
+        not owner.is_latent
+        and reader.params.sinks is owner.params.sinks is None
+        and alike(reader.params) == alike(owner.params)
+        and torch.equal(reader.key.cpu(), owner.key.cpu())
+        and torch.equal(reader.value.cpu(), owner.value.cpu())
+    )
+
+
+def _expansions(runner: ModelRunner, cached: list[Call]) -> dict[int, Expansion]:
+    """Given a basis in place of its latents, a layer expands it to its own matrices."""
+    layers = [layer for layer, call in enumerate(cached) if call.is_latent]
+    if not layers:
+        return {}
+    refusal = unsupported(runner.model.config, "its attention does not see the keys that it caches")
+    if any(call.cached and call.cached[0].shape[1] > 1 for call in cached) or len(layers) < len(
+        cached
+    ):
+        raise refusal
+    calls, found = TrialRun(runner, gives_a_basis=True).run([[0]]), {}
+    for layer, call in zip(layers, cached, strict=True):
+        own = found[layer] = Expansion(calls[layer].key[0].clone(), calls[layer].value[0].clone())
+        assert call.cached is not None
+        latent = latent_of(*call.cached).float()
+        for matrix, expanded in zip(own, (call.key, call.value), strict=True):
+            fits = matrix.shape[1] == latent.shape[-1]
+            if not fits or _error(latent @ matrix.float(), expanded) > _TOLERANCE:
+                raise refusal
+    return found
+
+
+def _require_state_is_carried(runner: ModelRunner, first: TrialRun) -> None:
+    """Some recurrent layers go on from their state only for a single token."""
+    model, state = runner.model, first.state_of(0)
+    if getattr(model, "_is_stateful", False) and not state:
+        raise unsupported(model.config, "it keeps a recurrent state outside its cache")
+
+    def logits(changed: str | None) -> Tensor:
+        trial = TrialRun(runner)
+        trial.load([{name: own + (f".{changed}." in name) for name, own in state.items()}])
+        trial.run([[1, 2]])
+        return trial.logits
+
+    kinds = [kind for kind in STATE_KINDS if any(f".{kind}." in name for name in state)]
+    if kinds and any(map(logits(None).equal, map(logits, kinds))):
+        raise unsupported(model.config, "its recurrent layers cannot continue a prompt")
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    return float((found.float() - expected.float()).norm() / expected.float().norm())
+
+
+def _rope_of(keys: Tensor, ropes: list[Rope], distance: int) -> Rope | None:
+    """keys is [2, heads, dim]: the same token's, at position 0 and at `distance`."""
+    steps, (near, far) = keys.new_full((), distance), keys
+    errors = [
+        (_error(rope.rotate(near, steps), far), rope)
+        for rope in ropes
+        if 2 * len(rope.frequencies) <= keys.shape[-1]
+    ]
+    error, best = min(errors, key=lambda pair: pair[0], default=(1.0, None))
+    return best if error < _TOLERANCE else None
 
 
 def _possible_ropes(model: Any) -> list[Rope]:
@@ -80,49 +170,3 @@ def _possible_ropes(model: Any) -> list[Rope]:
     known = dict.fromkeys(tuple(b.tolist()) for b in buffers if not b.is_meta)
     turning = [Rope(each, interleaved) for each in known for interleaved in (False, True)]
     return turning and [*turning, Rope((), False)]
-
-
-def _is_causal(mask: MaskRequest) -> bool:
-    reach = mask.window or 2**20
-    at = torch.tensor([0, 1, reach - 1, reach, reach + 1, 2 * reach])
-    wanted = mask.pattern(at[:1], at[:1], at[:, None], at[None, :])
-    return bool(
-        (wanted == AttentionParams(1.0, mask.window).visible(at[:, None], at[None, :])).all()
-    )
-
-
-def layer_specs(runner: ModelRunner) -> list[LayerSpec]:
-    """Found once for each model and dtype."""
-    kind = "specs", runner.autocast
-    with running(runner.model):
-        derived = runner.refresh().derived
-        if kind not in derived:
-            derived[kind] = _probe(runner)
-    return derived[kind]
-
-
-def _probe(runner: ModelRunner) -> list[LayerSpec]:
-    config, ropes, device = runner.model.config, _possible_ropes(runner.model), runner.device
-    reach = Context.of(config).length or _FAR
-    distance = min(_FAR, reach - 1) if ropes else 1
-    recorder = _Probe(runner, ropes, distance)
-    # Not one of the first tokens, whose embeddings may be zero.
-    twice = torch.full((1, 2), min(_PLAIN_TOKEN, config.get_text_config().vocab_size - 1))
-    positions = torch.tensor([[0, distance]], device=device)
-    token = inspector.set(recorder.inspect)
-    try:
-        runner.forward(recorder, twice.to(device), positions, cache=recorder)
-    except (KvsiftError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        if type(error).__module__.startswith("torch._dynamo"):
-            raise KvsiftError(
-                "A part of this model is under torch.compile, which cannot trace kvsift's cache. "
-                f"Leave it uncompiled, and give kvsift compile=True. ({first_line(error)})"
-            ) from error
-        raise unsupported(config, f"a trial run failed ({first_line(error)})") from error
-    finally:
-        inspector.reset(token)
-    if recorder.unattended or not recorder.specs:
-        raise unsupported(config, "its attention bypasses transformers' attention interface")
-    return recorder.specs

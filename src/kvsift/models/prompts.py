@@ -1,24 +1,27 @@
 """Messages to token ids, with the template's markers in users' text left as text."""
 
 import copy
-import json
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
-from kvsift.errors import KvsiftError, first_line
+from kvsift.errors import KvsiftError
 from kvsift.io.texts import Markup, require_text
 from kvsift.io.token_ids import common_length
+from kvsift.models import chat_template
+from kvsift.models.chat_template import Arguments, Message
+from kvsift.models.responses import ResponseFormat
+from kvsift.models.tokenizers import with_markers
+
+_PIECE = 2**15  # Characters. Tokenising takes a hundred times a text's size.
+_SEAM_TOKENS = 16  # More than parting a text can add.
 
 Content = str | tuple[str, ...]
-Message = dict[str, Any]
-
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,16 @@ def user_message(document: str, question: str) -> Message:
     require_text("document", document)
     question = require_text("question", question).strip()
     return {"role": "user", "content": f"{document}\n\n{question}"}
+
+
+def asking_about(document: str, question: str, system: str | None = None) -> list[Message]:
+    return [*system_messages(system), user_message(document, question)]
+
+
+def system_messages(system: str | None) -> list[Message]:
+    if system is None:
+        return []
+    return [{"role": "system", "content": require_text("system message", system)}]
 
 
 def last_user_turn(messages: Sequence[Message]) -> int:
@@ -57,8 +70,12 @@ class _Shield:
         self.hidden: list[str] = []
 
     def __call__(self, content: Any, markers: re.Pattern[str]) -> Any:
+        if isinstance(content, dict):
+            return {self(name, markers): self(own, markers) for name, own in content.items()}
+        if isinstance(content, list):
+            return [self(own, markers) for own in content]
         if not isinstance(content, str | tuple):
-            return content  # Such as a tool call's None, which is the template's business.
+            return content
         parts = content if isinstance(content, tuple) else (content,)
         return "".join(
             "".join(run) if trusted else markers.sub(self._hide, "".join(run))
@@ -71,8 +88,15 @@ class _Shield:
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Any,
+        thinking: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer = with_markers(tokenizer)
+        self.arguments = chat_template.template_arguments(tokenizer, thinking, template_args)
+        self.response_format = ResponseFormat.of(tokenizer)
         self.now: datetime | None = None
         self.templated = bool(tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.values()
@@ -83,6 +107,7 @@ class Prompts:
             token.content for token in added if token.content.strip() and token.content in template
         }
         self._special, self._markers = _any_of(special), _any_of(markers)
+        self._spellings: dict[str, list[int]] = {}
         self.marker_ids = set(tokenizer.convert_tokens_to_ids(list(markers)))
 
     def on(self, now: datetime) -> "Prompts":
@@ -90,6 +115,16 @@ class Prompts:
         stopped = copy.copy(self)
         stopped.now = now
         return stopped
+
+    def given(self, arguments: Arguments) -> "Prompts":
+        """With further arguments for the template."""
+        if not arguments:
+            return self
+        own = copy.copy(self)
+        own.arguments = self.arguments | arguments
+        for known in ("opening", "closing"):
+            vars(own).pop(known, None)
+        return own
 
     def question(self, document: str, question: str) -> list[int]:
         return self.conversation([user_message(document, question)])
@@ -125,10 +160,14 @@ class Prompts:
 
         def shielded(message: Message) -> Message:
             # The model's own reasoning tags must reach the template, which may strip them.
-            markers = self._special if message["role"] == "assistant" else self._markers
-            return message | {"content": shield(message.get("content"), markers)}
+            return shield(
+                message, self._special if message["role"] == "assistant" else self._markers
+            )
 
-        rendered = self.render([shielded(message) for message in messages])
+        arguments = shield(self.arguments, self._markers)
+        rendered = chat_template.render(
+            self.tokenizer, list(map(shielded, messages)), arguments, self.now
+        )
         encode = partial(self._encode, add_special_tokens=not self.templated)
         return self._unshielded(rendered, shield, encode)
 
@@ -142,6 +181,16 @@ class Prompts:
         shield = _Shield()
         encode = partial(self._encode, add_special_tokens=add_special_tokens)
         return self._unshielded(shield(content, self._markers), shield, encode)
+
+    def fewest_tokens(self, texts: Iterable[str], enough: int) -> int:
+        """A lower bound, from as little of `texts` as it takes to pass `enough`."""
+        count = 0
+        for text in texts:
+            for start in range(0, len(text), _PIECE):
+                count += max(0, len(self._encode(text[start : start + _PIECE])) - _SEAM_TOKENS)
+                if count > enough:
+                    return count
+        return count
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(
@@ -183,33 +232,25 @@ class Prompts:
         return ids
 
     def render(self, messages: list[Message]) -> str:
-        if not self.templated:
-            endings = {"user": "\nAnswer:"}
-            return "".join(str(m["content"]) + endings.get(m["role"], "\n\n") for m in messages)
-        try:
-            template = self.tokenizer.get_chat_template()
-            if (now := self.now) is not None:
-                template = _CLOCK.sub(lambda call: json.dumps(now.strftime(call[2])), template)
-            return self.tokenizer.apply_chat_template(
-                messages, chat_template=template, tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # A template is a program, and raises what it likes.
-            raise KvsiftError(
-                f"The chat template refused these messages: {first_line(error)}"
-            ) from error
+        return chat_template.render(self.tokenizer, messages, self.arguments, self.now)
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def _continuation(self, text: str) -> list[int]:
         """Encode behind a throwaway character, since SentencePiece puts a space at the start."""
-        for lead in "\n0a":
+        for lead in "\n0a" if text else "":
             alone, together = self._encode(lead), self._encode(lead + text)
             if together[: len(alone)] == alone:
                 return together[len(alone) :]
         return self._encode(text)
 
     def _spelled_out(self, marker: str) -> list[int]:
+        if marker not in self._spellings:
+            self._spellings[marker] = self._spelling(marker)
+        return self._spellings[marker]
+
+    def _spelling(self, marker: str) -> list[int]:
         ids = self._continuation(marker)
         if len(marker) == 1 or self.marker_ids.isdisjoint(ids):
             return ids

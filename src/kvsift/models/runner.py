@@ -2,27 +2,30 @@
 
 import inspect
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from kvsift.cache.snapshot import RecurrentState
 from kvsift.models import tuning
 from kvsift.models.attention_hook import (
     CACHE_ARGUMENT,
     NAME,
     AttentionHandler,
-    PassThrough,
     attention_setting,
     handled_by,
 )
+from kvsift.models.capture import in_this_thread
 from kvsift.models.fused_norms import fused_norms
 from kvsift.models.fused_rope import fused_ropes
+from kvsift.models.pass_through import LatentPassThrough, PassThrough
 from kvsift.models.patches import Patches
 from kvsift.models.running import aside, input_device, running
 from kvsift.models.state import ModelState
+from kvsift.models.wiring import Wiring, absorbing
 
 _runners: "weakref.WeakKeyDictionary[nn.Module, ModelRunner]" = weakref.WeakKeyDictionary()
 
@@ -30,6 +33,13 @@ _runners: "weakref.WeakKeyDictionary[nn.Module, ModelRunner]" = weakref.WeakKeyD
 class Output(NamedTuple):
     logits: Tensor  # [rows, tokens, vocabulary]
     hidden_states: tuple[Tensor, ...] | None = None
+
+    @classmethod
+    def of_rows(cls, rows: list["Output"]) -> "Output":
+        """Each row's last token, as a batch."""
+        layers = zip(*(row.hidden_states or () for row in rows), strict=True)
+        states = tuple(torch.cat([state[:, -1:] for state in layer]) for layer in layers)
+        return cls(torch.cat([row.logits[:, -1:] for row in rows]), states or None)
 
 
 class Prepared:
@@ -58,6 +68,8 @@ class ModelRunner:
         self._prepared: Prepared | None = None
         self._applied: list[Patches] = []
         self._cache = PassThrough()
+        self.wiring = Wiring()
+        """As the model's last probe found it."""
 
     @staticmethod
     def of(model: nn.Module) -> "ModelRunner":
@@ -85,6 +97,16 @@ class ModelRunner:
             self._prepared = Prepared(self.model)
         return self._prepared
 
+    def new_cache(self, states: Sequence[RecurrentState] = (), length: int = 0) -> PassThrough:
+        """For rows that go on from these `states`, after `length` tokens."""
+        wiring = self.wiring
+        if wiring.why_eager is None:
+            return self._cache
+        kind = LatentPassThrough if wiring.expansions else PassThrough
+        cache = kind(self.model.config if wiring.state_bytes else None, length)
+        cache.load(states)
+        return cache
+
     def forward(
         self,
         handler: AttentionHandler,
@@ -93,18 +115,33 @@ class ModelRunner:
         logits: int | Tensor = 1,
         hidden_states: bool = False,
         cache: PassThrough | None = None,
+        queries: int | None = None,
     ) -> Output:
-        """ids and positions are [rows, new]. `logits` is how many of the last, or which."""
+        """ids and positions are [rows, new]. `logits` is how many of the last, or which.
+
+        Layers that share keys may skip all but those tokens, or the last `queries` (0 is all).
+        """
         assert self._prepared is not None
-        arguments: dict[str, Any] = {CACHE_ARGUMENT: self._cache if cache is None else cache}
+        cache, wiring = self.new_cache() if cache is None else cache, self.wiring
+        arguments: dict[str, Any] = {CACHE_ARGUMENT: cache}
         if self.selects_logits:
             arguments["logits_to_keep"] = logits
         if hidden_states:
             arguments["output_hidden_states"] = True
+        if isinstance(cache, LatentPassThrough):
+            handler = absorbing(handler, cache, wiring.expansions)
         forward = self.model.forward
         while uncompiled := getattr(forward, "_torchdynamo_orig_callable", None):
             forward = uncompiled
-        with handled_by(handler), self.applying(self._prepared.attention):
+        with ExitStack() as stack:
+            stack.enter_context(handled_by(handler, wiring.owners))
+            stack.enter_context(self.applying(self._prepared.attention))
+            if wiring.owners and queries is not None and isinstance(logits, int) and logits:
+                arguments["logits_to_keep"] = queries and max(queries, logits)
+                last = in_this_thread(lambda _, inputs: (inputs[0][:, -logits:],))
+                stack.enter_context(
+                    self.model.get_output_embeddings().register_forward_pre_hook(last)
+                )
             output = forward(
                 input_ids=ids, position_ids=positions, use_cache=True, return_dict=True, **arguments
             )

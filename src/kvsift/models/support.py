@@ -6,8 +6,17 @@ from typing import Any
 
 from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import Mode
+from kvsift.models.prompts import Prompts
 
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_ATTENDING = {
+    "full_attention",
+    "sliding_attention",
+    "chunked_attention",
+    "hybrid",
+    "hybrid_sliding",
+}
+_CHARACTERS_A_TOKEN = 8  # Twice what prose has.
+_OTHER_LAYERS = {"linear_attention", "conv", "moe", "mlp"}
 
 
 class ContextError(KvsiftError):
@@ -19,7 +28,10 @@ class CannotEvictError(KvsiftError):
 
 
 def unsupported(config: Any, reason: str) -> KvsiftError:
-    return CannotEvictError(f"kvsift cannot evict from {config.model_type} models: {reason}.")
+    return CannotEvictError(
+        f"kvsift cannot evict from {config.model_type} models: {reason}. "
+        "The policy full, and repetition, work on any causal model."
+    )
 
 
 def require_decoder_only(config: Any) -> None:
@@ -30,23 +42,14 @@ def require_decoder_only(config: Any) -> None:
         )
 
 
-def require_supported(config: Any, model_class: type) -> None:
-    text = config.get_text_config()
-    other_layers = set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES
+def require_supported(config: Any, model_class: Any) -> None:
+    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
     require_decoder_only(config)
-    if other_layers:
-        raise unsupported(config, f"it has {' and '.join(sorted(other_layers))} layers")
-    if getattr(model_class, "_is_stateful", False):
-        raise unsupported(config, "it keeps a recurrent state")
-    if getattr(text, "kv_lora_rank", None):
-        raise unsupported(config, "it caches latents, not the keys that attention sees")
-    if getattr(text, "num_kv_shared_layers", 0) or "reuse" in (
-        getattr(text, "kv_sharing_modes", None) or ()
-    ):
-        raise unsupported(config, "its layers share keys")
-    if getattr(text, "attention_chunk_size", None):
-        raise unsupported(config, "it has chunked_attention layers")
-    if not getattr(model_class, "_supports_attention_backend", False):
+    if others := kinds - _ATTENDING - _OTHER_LAYERS:
+        raise unsupported(config, f"it has {' and '.join(sorted(others))} layers")
+    if kinds and kinds.isdisjoint(_ATTENDING):
+        raise unsupported(config, "it has only recurrent layers, and so no keys")
+    if not (model_class._supports_attention_backend or model_class._can_set_attn_implementation()):
         raise unsupported(config, "its attention bypasses transformers' attention interface")
 
 
@@ -83,6 +86,11 @@ class Context:
                 f"model's context of {self.length:,}. Shorten it, use a model with a longer one, "
                 "or read it with renumber."
             )
+
+    def require_not_far_past(self, texts: list[str], prompts: Prompts) -> None:
+        """Refuses a huge prompt before all of it is tokenised."""
+        if self.length is not None and sum(map(len, texts)) > _CHARACTERS_A_TOKEN * self.length:
+            self.require_fits(max(1, prompts.fewest_tokens(texts, self.length)), counted_all=False)
 
     def room_after(self, tokens: int, wanted: int) -> int:
         """How many of the `wanted` new tokens fit. The last one needs no position."""

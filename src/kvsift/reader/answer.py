@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True, kw_only=True)
 class Answer:
     text: str
+    reasoning: str = ""
+    """What a model that thinks wrote before `text`."""
     token_ids: tuple[int, ...] = field(repr=False)
     """What the model generated, its end-of-sequence token included."""
     finish_reason: str
@@ -24,6 +26,8 @@ class Answer:
     """The same with nothing evicted."""
     held_bytes: int = 0
     """What was held from the first token until a late cut. Without one, `cache_bytes`."""
+    state_bytes: int = 0
+    """What recurrent and convolutional layers carry. It comes on top, and is never evicted."""
     ttft_s: float
     """From the start of reading to the first token."""
     tokens_per_s: float

@@ -10,16 +10,18 @@ import torch
 
 from kvsift.engine.create import create_engine
 from kvsift.engine.decode import DecodeOptions
-from kvsift.engine.detokenizer import Detokenizer
 from kvsift.engine.engine import PrefillJob
+from kvsift.engine.output_stream import ChatStream, Delta, OutputStream
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
+from kvsift.engine.stop_text import stop_texts
 from kvsift.integrations.transformers.beams import write_answers
 from kvsift.integrations.transformers.generate_hooks import hooked
+from kvsift.io.texts import Markup
 from kvsift.models.generating import stop_tokens
-from kvsift.models.prompts import Prompts, Turn, user_message
+from kvsift.models.prompts import Prompts, Turn, asking_about
 from kvsift.reader.answer import Answer
 from kvsift.reader.marking import AskOptions, Quotes
 from kvsift.reader.plan import Plan
@@ -61,8 +63,8 @@ class Answered(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, model: Any, tokenizer: Any, plan: Plan, options: DecodeOptions) -> None:
-        self.prompts = Prompts(tokenizer)
+    def __init__(self, model: Any, prompts: Prompts, plan: Plan, options: DecodeOptions) -> None:
+        self.prompts = prompts
         self.engine = create_engine(model, plan.policy, plan.evicts, self.prompts, options)
         self.repeater = Repeater(plan.method, self.engine.model, self.prompts, plan.policy.mode)
 
@@ -73,15 +75,21 @@ class Pipeline:
         return TurnBuilder(self.repeater, self.repeater.planner.lay_out(turn), earlier, asking)
 
     def questions(
-        self, pairs: Iterable[tuple[str, str]], prompts: Prompts, earlier: Scores | None = None
+        self,
+        pairs: Iterable[tuple[str, str]],
+        prompts: Prompts,
+        earlier: Scores | None = None,
+        system: str | None = None,
     ) -> list[TurnBuilder]:
         return [
-            self.turn(prompts.turn([user_message(text, question)]), earlier, question)
+            self.turn(prompts.turn(asking_about(text, question, system)), earlier, question)
             for text, question in pairs
         ]
 
-    def ask(self, text: str, question: str, options: AskOptions, on_text: OnText) -> Answer:
-        turns = self.questions([(text, question)], self.prompts)
+    def ask(
+        self, text: str, question: str, system: str | None, options: AskOptions, on_text: OnText
+    ) -> Answer:
+        turns = self.questions([(text, question)], self.prompts, system=system)
         return self.answer(turns, [], options, on_text).answers[0]
 
     def answer(
@@ -95,6 +103,10 @@ class Pipeline:
         """`parents` are left as they are."""
         sampling: Any = dict(options)
         quotes = Quotes.of(sampling.pop("keep", ()), sampling.pop("focus", None))
+        ends, on_reasoning = (
+            stop_texts(sampling.pop("stop", ())),
+            sampling.pop("on_reasoning", None),
+        )
         params, engine, tokenizer = SamplingParams.of(sampling), self.engine, self.prompts.tokenizer
         if not turns:
             return Answered([], [], [])
@@ -104,7 +116,7 @@ class Pipeline:
         most = engine.context.room_after(max(lengths), params.max_new_tokens)
         engine.context.require_one_rotation(lengths, most - 1)  # Refuses before any work.
         stops, fed = stop_tokens(engine.model, tokenizer), params.max_new_tokens - 1
-        streams = [Detokenizer(tokenizer, on_text) for _ in turns]
+        streams = [self._stream(turn.layout, ends, on_text, on_reasoning) for turn in turns]
         requests = [Request(None, params, stops, stream) for stream in streams]
         with hooked(engine.model):
             started, before = time.perf_counter(), dataclasses.replace(engine.warmup)
@@ -121,7 +133,8 @@ class Pipeline:
         copies = 1 if isinstance(engine, PagedEngine) else params.num_beams  # Beams share blocks.
         answers = [
             Answer(
-                text=stream.end(),
+                text=stream.text,
+                reasoning=stream.reasoning,
                 token_ids=tuple(request.tokens),
                 finish_reason=request.finish_reason or "length",
                 prompt_tokens=len(turn.layout.plain),
@@ -131,6 +144,7 @@ class Pipeline:
                 cache_bytes=copies * request.usage.cache_bytes,
                 full_cache_bytes=params.num_beams * request.usage.full_cache_bytes,
                 held_bytes=copies * request.usage.held_bytes,
+                state_bytes=params.num_beams * request.usage.state_bytes,
                 ttft_s=first_token - started,
                 tokens_per_s=tokens_per_s,
                 compiled=engine.compiled,
@@ -139,3 +153,15 @@ class Pipeline:
             for turn, request, stream in zip(turns, requests, streams, strict=True)
         ]
         return Answered(answers, sequences, wide)
+
+    def _stream(
+        self, layout: Layout, stops: list[str], on_text: OnText, on_reasoning: OnText
+    ) -> OutputStream:
+        def on_delta(delta: Delta) -> None:
+            for piece, listener in (delta.text, on_text), (delta.reasoning, on_reasoning):
+                if piece and listener is not None:
+                    listener(piece)
+
+        if isinstance(layout.turn.text, Markup):  # The answer continues a prompt with no template.
+            return OutputStream(self.prompts.tokenizer, stops, on_delta, layout.plain)
+        return ChatStream(self.prompts, stops, on_delta)

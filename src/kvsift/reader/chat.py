@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from kvsift.engine.reuse import Reuse, require_reuse
 from kvsift.engine.stats import Stats
 from kvsift.io.texts import require_text
-from kvsift.models.prompts import Message, Prompts, user_message
+from kvsift.models.prompts import Message, Prompts, system_messages, user_message
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
 from kvsift.reader.marking import AskOptions
@@ -38,7 +38,7 @@ class Chat:
         self._rewritten: dict[int, tuple[Message, tuple[str, ...]]] = {}
 
     def ask(self, message: str, *, on_text: OnText = None, **options: Unpack[AskOptions]) -> Answer:
-        turn, scores = _message_of("user", message), None
+        turn, scores = {"role": "user", "content": require_text("user message", message)}, None
         if self._document is not None and not self.messages:
             turn, scores = user_message(self._document, message), self._scores
         builder = self._pipeline.turn(self._prompts.turn([*self._as_read(), turn]), scores)
@@ -70,9 +70,4 @@ class Chat:
 
 
 def new_chat(pipeline: Pipeline, system: str | None, reuse: Reuse = "wide") -> Chat:
-    opening = [] if system is None else [_message_of("system", system)]
-    return Chat(pipeline, opening, [], pipeline.prompts.on(datetime.now()), reuse)
-
-
-def _message_of(role: str, content: str) -> Message:
-    return {"role": role, "content": require_text(f"{role} message", content)}
+    return Chat(pipeline, system_messages(system), [], pipeline.prompts.on(datetime.now()), reuse)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -19,6 +19,7 @@ from kvsift.eviction.names import built_in_policy, policy_text
 from kvsift.eviction.policy import PolicyLike
 from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.fingerprint import Fingerprint
+from kvsift.models.pass_through import placed
 from kvsift.models.prompts import Prompts
 from kvsift.models.running import running
 from kvsift.reader.answer import Answer
@@ -46,6 +47,7 @@ class PrefilledText:
         return Saved(
             text=self.text,
             read_at=self.prompts.now,
+            template_args=self.prompts.arguments,
             snapshot=self.sequence.snapshot(),
             policy=policy_text(engine.policy.scorer),
             budget=str(engine.policy.budget),
@@ -98,6 +100,8 @@ class Document:
         repeat: str | Method | None = None,
         compile: bool = False,
         cuda_graphs: bool = True,
+        thinking: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
     ) -> "Document":
         """Open what `save` wrote, on the same model. It keeps its policy, budget and options.
 
@@ -106,7 +110,8 @@ class Document:
         saved = Saved.read(Path(path))
         plan = saved_plan(saved, policy, repeat)
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
-        return Document(restored(saved, Pipeline(model, tokenizer, plan, options)))
+        prompts = saved.prompts(Prompts(tokenizer, thinking, template_args))
+        return Document(restored(saved, Pipeline(model, prompts, plan, options)))
 
     def _answer(
         self, questions: Iterable[str], options: AskOptions, on_text: OnText
@@ -146,7 +151,9 @@ def restored(saved: Saved, pipeline: Pipeline) -> PrefilledText:
     found = Fingerprint.of(engine.model, prompts.tokenizer)
     saved.require_no(saved.fingerprint.difference(found), found.identity.name)
     if prompts.before_question(saved.text) != saved.snapshot.ids:
-        saved.require_no("another tokenizer or chat template", found.identity.name)
+        saved.require_no(
+            "another tokenizer or chat template, or other arguments for it", found.identity.name
+        )
     selector = pipeline.repeater.selector
     if selector is not None and selector.label != saved.selector:
         raise KvsiftError(
@@ -155,9 +162,9 @@ def restored(saved: Saved, pipeline: Pipeline) -> PrefilledText:
         )
     with running(engine.model):
         pairs = zip(saved.snapshot.layers, engine.setup.specs, strict=True)
-        snapshot = dataclasses.replace(
-            saved.snapshot, layers=[own.to(s.device) for own, s in pairs]
-        )
+        layers = [own.to(spec.device) for own, spec in pairs]
+        state = placed(saved.snapshot.state, engine.model)
+        snapshot = dataclasses.replace(saved.snapshot, layers=layers, state=state)
         (sequence,) = engine.adopt([snapshot], [engine.policy], [0])
     return PrefilledText(
         pipeline, saved.text, sequence, saved.scores if selector else None, prompts

@@ -1,7 +1,7 @@
 """From quotations of a prompt to the tokens that they cover."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kvsift.engine.sampling_params import Options
@@ -14,6 +14,8 @@ from kvsift.models.prompts import Prompts
 class AskOptions(Options, total=False):
     keep: str | Sequence[str]
     focus: str | None
+    stop: str | Sequence[str]
+    on_reasoning: Callable[[str], object] | None
 
 
 class Quotes(NamedTuple):

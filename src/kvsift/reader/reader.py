@@ -1,12 +1,13 @@
 """The reader: text in, answers out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from kvsift.engine.decode import DecodeOptions
 from kvsift.engine.reuse import Reuse
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import PolicyLike
+from kvsift.models.prompts import Prompts
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
 from kvsift.reader.chat import Chat, new_chat
@@ -20,10 +21,12 @@ class Reader:
     """Answers questions about text, with part of it repeated, or from a cache cut to `budget`.
 
     The policy and the budget default to "auto" and 512, but `repeat` with neither of them
-    evicts nothing. The other options are as for `sift`.
+    evicts nothing. `thinking` switches a model's reasoning on or off, and `template_args` go to
+    its chat template. The other options are as for `sift`.
 
     Every `ask` is greedy unless given `temperature`, `top_k`, `top_p` or `num_beams`, and takes
-    `max_new_tokens` and `seed`. `on_text` is called with each piece of the answer as it comes.
+    `max_new_tokens`, `seed` and `stop` texts. `on_text` is called with each piece of the answer as
+    it comes, and `on_reasoning` with each piece of what comes before it.
     `keep` quotes parts of the prompt that must stay, and `focus` the part that is its question.
     """
 
@@ -41,23 +44,38 @@ class Reader:
         hold: bool = False,
         renumber: bool = False,
         cache_bits: int | None = None,
+        thinking: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
     ) -> None:
         mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
-        self._pipeline = Pipeline(model, tokenizer, Plan.of(policy, budget, repeat, mode), options)
+        plan = Plan.of(policy, budget, repeat, mode)
+        self._pipeline = Pipeline(model, Prompts(tokenizer, thinking, template_args), plan, options)
 
     def ask(
-        self, text: str, question: str, *, on_text: OnText = None, **options: Unpack[AskOptions]
+        self,
+        text: str,
+        question: str,
+        *,
+        system: str | None = None,
+        on_text: OnText = None,
+        **options: Unpack[AskOptions],
     ) -> Answer:
         """Read `text` with the question in view, which tells the policy what matters."""
-        return self._pipeline.ask(text, question, options, on_text)
+        return self._pipeline.ask(text, question, system, options, on_text)
 
     def ask_many(
-        self, pairs: Iterable[tuple[str, str]], **options: Unpack[AskOptions]
+        self,
+        pairs: Iterable[tuple[str, str]],
+        *,
+        system: str | None = None,
+        **options: Unpack[AskOptions],
     ) -> list[Answer]:
         """`ask` for each (text, question), decoded as one batch."""
         pipeline = self._pipeline
-        return pipeline.answer(pipeline.questions(pairs, pipeline.prompts), [], options).answers
+        return pipeline.answer(
+            pipeline.questions(pairs, pipeline.prompts, system=system), [], options
+        ).answers
 
     def complete(
         self,

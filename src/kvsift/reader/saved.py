@@ -18,6 +18,7 @@ from kvsift.eviction.scorers.auto import FIRST_AUTO, Auto
 from kvsift.io.disk import require_folder
 from kvsift.io.tensor_file import Kind
 from kvsift.models.fingerprint import Fingerprint
+from kvsift.models.prompts import Prompts
 from kvsift.repeat.selectors import Scores
 
 DOCUMENT = Kind("saved document", "kvsift_document", format=2)
@@ -28,6 +29,7 @@ class Saved:
     text: str
     read_at: datetime
     """Some chat templates state the date."""
+    template_args: dict[str, Any]
     snapshot: Snapshot
     policy: str | None
     """None for a scorer of the user's own, since a file may not name code to run."""
@@ -51,11 +53,13 @@ class Saved:
         for index, layer in enumerate(snapshot.layers):
             tensors |= {f"{name}.{index}": part for name, part in _layer_tensors(layer).items()}
         tensors |= {f"replayed.{index}": scores for index, scores in enumerate(snapshot.replayed)}
+        tensors |= {f"state.{name}": own for name, own in snapshot.state.items()}
         if self.scores is not None:
             scores = {"values": self.scores.values, "next_losses": self.scores.next_losses}
             tensors |= {f"scores.{name}": own for name, own in scores.items() if own is not None}
         description = {
             "read_at": self.read_at.isoformat(),
+            "template_args": self.template_args,
             "layers": len(snapshot.layers),
             "shift": snapshot.shift,
             "policy": self.policy,
@@ -79,6 +83,7 @@ class Saved:
             return cls(
                 text=tensors["text"].numpy().tobytes().decode(),
                 read_at=datetime.fromisoformat(description["read_at"]),
+                template_args=description.get("template_args", {}),
                 snapshot=_snapshot(description, tensors),
                 policy=_policy(description),
                 budget=description["budget"],
@@ -89,6 +94,10 @@ class Saved:
                 loading=description["loading"],
                 path=path,
             )
+
+    def prompts(self, asked: Prompts) -> Prompts:
+        """With the template's arguments as they were, where they are not given anew."""
+        return asked.given(self.template_args | asked.arguments)
 
     def require_no(self, difference: str | None, model: str) -> None:
         if difference is not None:
@@ -135,4 +144,5 @@ def _snapshot(description: dict[str, Any], tensors: dict[str, Tensor]) -> Snapsh
     ids, indices = tensors["ids"].tolist(), range(description["layers"])
     replayed = tuple(tensors[f"replayed.{n}"] for n in indices if "replayed.0" in tensors)
     layers = [_layer(tensors, index) for index in indices]
-    return Snapshot(ids, len(ids), layers, description["shift"], replayed)
+    state = {n.removeprefix("state."): own for n, own in tensors.items() if n.startswith("state.")}
+    return Snapshot(ids, len(ids), layers, description["shift"], replayed, state=state)

@@ -53,6 +53,7 @@ class Planner:
 
     def lay_out(self, turn: Turn) -> Layout:
         """Raises if the prompt, or the prompt with its repetition, is past the context."""
+        self.context.require_not_far_past([turn.text], self.prompts)
         plain = turn.encode(turn.text)
         self.context.require_fits(len(plain))
         if not isinstance(self.method, PartRep | Full | Summary | LinguaAppended):

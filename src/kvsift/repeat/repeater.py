@@ -1,5 +1,7 @@
 """Rewriting one turn by one method."""
 
+import copy
+import dataclasses
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,6 +57,13 @@ class Repeater:
         self.selector = Selector(method, model, tokenizer) if isinstance(method, PartRep) else None
         if isinstance(method, Lingua):
             self.compress = Compressor(method.compressor, input_device(model))
+
+    def within(self, tokens: int) -> "Repeater":
+        """For prompts that may take only so much of the model's context."""
+        own = copy.copy(self)
+        own.planner = copy.copy(self.planner)
+        own.planner.context = dataclasses.replace(self.planner.context, length=tokens)
+        return own
 
     def score_opening(self, prefill_start: PrefillStart, ids: list[int]) -> Scores | None:
         """For a document that is read before its question, and so before its repetition."""

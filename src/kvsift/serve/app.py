@@ -3,40 +3,56 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from kvsift.engine.paged_engine import PagedEngine
+from kvsift.engine.engine import Engine
 from kvsift.engine.serving import ServingScheduler
-from kvsift.serve.choice import Choice, Event, Piece, as_api_error
+from kvsift.errors import KvsiftError
+from kvsift.io.texts import Markup
+from kvsift.models.prompts import Prompts
+from kvsift.serve.choice import Choice, Event, Piece
+from kvsift.serve.conversation import messages_of, prompts_for
+from kvsift.serve.errors import ApiError, as_api_error
 from kvsift.serve.guard import Guard, body_within, error_response
 from kvsift.serve.intake import Intake
 from kvsift.serve.metrics import Metrics
-from kvsift.serve.protocol import ApiError, ChatRequest, CompletionRequest
+from kvsift.serve.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from kvsift.serve.replies import Reply
 from kvsift.serve.settings import Defaults, Limits
+from kvsift.serve.token_scores import TokenScores
 
 _CLIENT_LEFT = 499  # As nginx logs it. Nobody receives it.
 _TOKENISED_AT_ONCE = 4  # A text takes a hundred times its size while it is tokenised.
 
 
-class _Service:
-    def __init__(self, name: str, engine: PagedEngine, defaults: Defaults, limits: Limits) -> None:
+T = TypeVar("T")
+
+
+class Service:
+    def __init__(
+        self, name: str, engine: Engine[Any], prompts: Prompts, defaults: Defaults, limits: Limits
+    ) -> None:
         self.scheduler = ServingScheduler(engine, limits.cache_bytes, limits.batch)
         self.metrics = Metrics(self.scheduler)
-        self._intake = Intake(self.scheduler, defaults, limits, self.metrics)
-        self._name, self._limits = name, limits
+        self._intake = Intake(self.scheduler, prompts, defaults, limits, self.metrics)
+        self._name, self._limits, self._prompts = name, limits, prompts
+        self._scores = TokenScores(prompts.tokenizer)
+        self._stopping: ApiError | None = None
         self._card = {
             "id": name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "kvsift",
+            "max_model_len": engine.context.length,
         }
         self._tokenising = asyncio.Semaphore(_TOKENISED_AT_ONCE)
         self._watchers: set[asyncio.Task[None]] = set()
@@ -64,6 +80,39 @@ class _Service:
         body = await body_within(request, self._limits.body_bytes)
         return await self._answer(request, CompletionRequest.parse(body))
 
+    async def tokenize(self, request: Request) -> Response:
+        asked = TokenizeRequest.parse(await body_within(request, self._limits.body_bytes))
+        self._require_served(asked.model)
+
+        def encode() -> list[int]:
+            if (asked.prompt is None) != bool(asked.messages):
+                raise KvsiftError("Give either a prompt or messages.")
+            if asked.prompt is not None:
+                return self._prompts.plain(Markup(asked.prompt), asked.add_special_tokens)
+            return prompts_for(asked, self._prompts).conversation(messages_of(asked))
+
+        ids, context = await self._tokenised(encode), self.scheduler.engine.context
+        return JSONResponse({"count": len(ids), "max_model_len": context.length, "tokens": ids})
+
+    async def detokenize(self, request: Request) -> Response:
+        asked = DetokenizeRequest.parse(await body_within(request, self._limits.body_bytes))
+        self._require_served(asked.model)
+        self._intake.require_tokens("tokens", asked.tokens)
+        text = await self._tokenised(lambda: self._prompts.tokenizer.decode(asked.tokens))
+        return JSONResponse({"prompt": text})
+
+    def turn_away(self) -> None:
+        """End every request that is in flight, or on its way, with an error."""
+        self._stopping = ApiError(503, "The server is shutting down.", "shutting_down")
+        self.scheduler.fail_all(self._stopping)
+
+    async def _tokenised(self, work: Callable[[], T]) -> T:
+        async with self._tokenising:
+            result = await run_in_threadpool(work)
+        if self._stopping:
+            raise self._stopping
+        return result
+
     def _require_served(self, name: str | None) -> None:
         if name is not None and name != self._name:
             message = f"This server has only the model {self._name!r}."
@@ -78,13 +127,13 @@ class _Service:
             with contextlib.suppress(RuntimeError):  # The loop closes when the server stops.
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        async with self._tokenising:
-            choices = await run_in_threadpool(self._intake.choices, asked, tell)
+        choices = await self._tokenised(lambda: self._intake.choices(asked, tell))
         self._intake.submit(choices)
         watcher = asyncio.create_task(self._cancel_when_closed(request, choices, events))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        reply, pieces = Reply(asked, self._name, choices), _pieces(events, len(choices))
+        reply = Reply(asked, self._name, choices, self._prompts, self._scores)
+        pieces = _pieces(events, len(choices))
         if not asked.stream:
             return JSONResponse(await reply.whole(pieces))
         # The status waits for the first token, so that a prompt which fails gets its own.
@@ -116,14 +165,10 @@ async def _on_error(_: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"{error.detail}.")
     elif isinstance(error, ClientDisconnect):
         error = ApiError(_CLIENT_LEFT, "The client left.")
-    return error_response(error if isinstance(error, ApiError) else as_api_error(error))
+    return error_response(as_api_error(error))
 
 
-def build_app(
-    engine: PagedEngine, name: str, defaults: Defaults, limits: Limits, key: str | None
-) -> FastAPI:
-    service = _Service(name, engine, defaults, limits)
-
+def build_app(service: Service, key: str | None, origins: Sequence[str]) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         service.scheduler.start()
@@ -132,7 +177,11 @@ def build_app(
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.add_middleware(Guard, key=key, metrics=service.metrics)
-    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+    if origins:  # Outside the guard, since a browser's preflight carries no key.
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    for kind in (ApiError, KvsiftError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _on_error)
     app.get("/health")(service.health)
     app.get("/metrics")(service.prometheus)
@@ -140,4 +189,6 @@ def build_app(
     app.get("/v1/models/{name:path}")(service.model)
     app.post("/v1/chat/completions")(service.chat)
     app.post("/v1/completions")(service.complete)
+    app.post("/tokenize")(service.tokenize)
+    app.post("/detokenize")(service.detokenize)
     return app

@@ -1,90 +1,122 @@
-"""One choice of one HTTP request: its text as it is written, or its error."""
+"""One choice of one HTTP request: its answer as it is written, or its error."""
 
-import logging
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import torch
-
-from kvsift.engine.detokenizer import Detokenizer
 from kvsift.engine.engine import PrefillJob
+from kvsift.engine.output_stream import OutputStream, ToolCall
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.serving import ServedRequest
 from kvsift.errors import KvsiftError
 from kvsift.eviction.policy import Policy
-from kvsift.reader.answering import TurnBuilder
-from kvsift.reader.plan import Plan
+from kvsift.models.logprobs import Logprobs
+from kvsift.serve.builders import ServedTurn
+from kvsift.serve.errors import ApiError, as_api_error
+from kvsift.serve.grammar import Grammar
 from kvsift.serve.metrics import Metrics
-from kvsift.serve.protocol import ApiError
-from kvsift.serve.stop_text import StopText
 
 
-class Piece(NamedTuple):
+@dataclass
+class Piece:
     choice: int
-    text: str
-    finish_reason: str | None
+    text: str = ""
+    reasoning: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def extend(self, later: "Piece") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.calls += later.calls
+        self.logprobs += later.logprobs
+        self.finish_reason = later.finish_reason
 
 
 Event = Piece | ApiError
 
 
+class Placed(NamedTuple):
+    """A prompt, with what it may take of the cache."""
+
+    turn: ServedTurn
+    policy: Policy
+    settings: object
+    reuse: str
+    document: list[int]
+    reserved_bytes: int
+
+
 class Choice(ServedRequest):
-    stream: Detokenizer
+    stream: OutputStream
+    writes = True
+    """If not, only its prompt is wanted."""
+    ends_at_a_call = False
 
     def __init__(
         self,
-        *,
         index: int,
-        turn: TurnBuilder,
-        plan: Plan,
-        policy: Policy,
-        reuse: str,
+        placed: Placed,
         params: SamplingParams,
-        stop_tokens: list[int],
-        stop_texts: list[str],
-        tokenizer: Any,
-        document: list[int],
-        reserved_bytes: int,
+        stops: list[int],
+        stream: OutputStream,
+        grammar: Grammar | None,
         metrics: Metrics,
         tell: Callable[[Event], None],
     ) -> None:
-        job = PrefillJob(turn, policy=policy, answer_tokens=params.max_new_tokens - 1)
-        super().__init__(job, params, stop_tokens, Detokenizer(tokenizer, None))
-        self.index, self.turn, self.prompt_ids, self.settings = index, turn, turn.layout.plain, plan
-        self.document, self.reserved_bytes = document, reserved_bytes
-        self.reuse = reuse
-        self._stop, self._metrics, self._tell = StopText(stop_texts), metrics, tell
-        self._arrived, self._sent = time.perf_counter(), 0
+        self.turn, self.policy, self.settings, self.reuse, self.document, self.reserved_bytes = (
+            placed
+        )
+        job = PrefillJob(self.turn, policy=self.policy, answer_tokens=params.max_new_tokens - 1)
+        super().__init__(job, params, stops, stream)
+        self.index, self.prompt_ids = index, self.turn.layout.plain
+        self.sampler.constraint = self._grammar = grammar
+        self._metrics, self._tell = metrics, tell
+        self._arrived, self._sent = time.perf_counter(), (0, 0, 0)
+
+    @property
+    def reads_the_cache(self) -> bool:
+        """A token from the cache has no log-probability."""
+        return self.turn.likeliest is None
 
     @property
     def reusable(self) -> bool:
         """A client's history does not hold the repetition."""
-        return not self.turn.repeated_tokens
+        return self.writes and not self.turn.repeated_tokens
 
     def put(self, token: int) -> None:
-        super().put(token)
-        text = self.stream.end() if self.finish_reason else self.stream.text
-        piece = self._stop.put(text[self._sent :], last=self.finish_reason is not None)
-        self._sent = len(text)
-        if self._stop.stopped:
-            self.finish_reason = "stop"
-        if is_first := len(self.tokens) == 1:
+        if is_first := not self.tokens:
             self._metrics.prompt_tokens.inc(len(self.prompt_ids))
             self._metrics.reused_tokens.inc(self.reused_tokens)
             self._metrics.first_token_seconds.observe(time.perf_counter() - self._arrived)
-        if piece or self.finish_reason or is_first:
-            self._tell(Piece(self.index, piece, self.finish_reason))
+        if not self.writes:
+            self.tokens.append(token)
+            self.finish_reason = "length"
+            return self._tell(Piece(self.index, finish_reason="length"))
+        super().put(token)
+        if self._grammar and self._grammar.error:
+            self.finish_reason = None
+            return self.fail(KvsiftError(f"The schema could not be held to: {self._grammar.error}"))
+        if self.ends_at_a_call and self.stream.calls and not self.over:
+            self.finish("stop")
+        piece = self._unsent()
+        if is_first or piece != Piece(self.index):
+            self._tell(piece)
 
     def fail(self, error: Exception) -> None:
         super().fail(error)
         self._tell(as_api_error(error))
 
-
-def as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, torch.OutOfMemoryError):
-        return ApiError(503, "The server ran out of memory on this request.", "out_of_memory")
-    if isinstance(error, KvsiftError):
-        return ApiError(400, str(error))
-    logging.getLogger("kvsift").error("A request failed.", exc_info=error)
-    return ApiError(500, "The server failed on this request. Its log has the cause.")
+    def _unsent(self) -> Piece:
+        stream, (text, reasoning, calls), reason = self.stream, self._sent, self.finish_reason
+        self._sent = len(stream.text), len(stream.reasoning), len(stream.calls)
+        return Piece(
+            self.index,
+            stream.text[text:],
+            stream.reasoning[reasoning:],
+            stream.calls[calls:],
+            [] if self.sampler.logprobs is None else [self.sampler.logprobs],
+            "tool_calls" if reason == "stop" and stream.calls else reason,
+        )

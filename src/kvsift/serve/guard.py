@@ -8,8 +8,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvsift.io.units import size
+from kvsift.serve.errors import ApiError
 from kvsift.serve.metrics import Metrics
-from kvsift.serve.protocol import ApiError
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 

@@ -1,49 +1,56 @@
 """From an HTTP request to its choices, with every check that does not need the model."""
 
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import product
 
-from kvsift.cache.block_pool import BLOCK_SIZE
-from kvsift.engine.prompt import Prompt
+from kvsift.engine.output_stream import ChatStream, OutputStream
+from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.sampling_params import SamplingParams
-from kvsift.engine.serving import SHORTEST_DOCUMENT, ServingScheduler, bytes_to_answer
+from kvsift.engine.serving import SHORTEST_DOCUMENT, ServingScheduler
+from kvsift.engine.stop_text import stop_texts
 from kvsift.engine.validate import validate_policy
 from kvsift.errors import KvsiftError
-from kvsift.eviction.policy import Policy
 from kvsift.io.token_ids import common_length
-from kvsift.io.units import size
 from kvsift.models.generating import stop_tokens
-from kvsift.models.prompts import Turn, last_user_turn
-from kvsift.models.support import ContextError
-from kvsift.reader.answering import TurnBuilder
+from kvsift.models.prompts import Prompts
 from kvsift.reader.marking import Quotes
 from kvsift.reader.plan import Plan
-from kvsift.repeat.connectors import BLANK_LINE
-from kvsift.repeat.formatted import turn_within
 from kvsift.repeat.layout import Layout
 from kvsift.repeat.methods import NoRepetition
 from kvsift.repeat.repeater import Repeater
-from kvsift.serve.choice import Choice, Event
+from kvsift.serve.admission import Admission, tokens_read
+from kvsift.serve.builders import ServedTurn
+from kvsift.serve.choice import Choice, Event, Placed
+from kvsift.serve.conversation import messages_of, prompts_for, required_tools, tool_span
+from kvsift.serve.errors import ApiError, as_api_error
+from kvsift.serve.grammar import Grammar, Grammars
 from kvsift.serve.metrics import Metrics
-from kvsift.serve.protocol import MOST_CHOICES, ApiError, ChatRequest, CompletionRequest, Generation
+from kvsift.serve.protocol import ChatRequest, CompletionRequest, Generation
 from kvsift.serve.settings import Defaults, Limits
+from kvsift.serve.turns import Asked, chat_turn, completion_turns
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
-_CONNECTOR_TOKENS = 32
 _SMALLEST_TOP_P = 1e-9  # OpenAI's 0 means the likeliest token alone.
 
 
 class Intake:
     def __init__(
-        self, scheduler: ServingScheduler, defaults: Defaults, limits: Limits, metrics: Metrics
+        self,
+        scheduler: ServingScheduler,
+        prompts: Prompts,
+        defaults: Defaults,
+        limits: Limits,
+        metrics: Metrics,
     ) -> None:
         self._scheduler, self._defaults, self._limits = scheduler, defaults, limits
-        self._model, self._setup = scheduler.engine.model, scheduler.engine.setup
-        self._prompts, self._metrics = self._setup.prompts, metrics
-        mode = defaults.plan.policy.mode
-        self._repeater = lru_cache(16)(lambda m: Repeater(m, self._model, self._prompts, mode))
+        self._engine, self._prompts, self._metrics = scheduler.engine, prompts, metrics
+        model, mode = self._engine.model, defaults.plan.policy.mode
+        self._admission = Admission(self._engine, limits)
+        self._vocabulary = model.config.get_text_config().vocab_size
+        self._ends = stop_tokens(model, prompts.tokenizer)
+        self._grammars = Grammars(prompts.tokenizer, self._vocabulary, self._ends)
+        self._repeater = lru_cache(16)(lambda method: Repeater(method, model, prompts, mode))
         self._repeater(defaults.plan.method)
 
     def require_room(self, choices: int = 1) -> None:
@@ -51,6 +58,10 @@ class Intake:
             raise ApiError(400, f"This server queues at most {self._limits.queue} choices.")
         if len(self._scheduler.waiting) + choices > self._limits.queue:
             raise ApiError(429, "The server's queue is full. Try again later.", "queue_full")
+
+    def require_tokens(self, field: str, tokens: Iterable[int]) -> None:
+        if any(token >= self._vocabulary for token in tokens):
+            raise ApiError(400, f"The model has only {self._vocabulary:,} tokens.", param=field)
 
     def submit(self, choices: list[Choice]) -> None:
         with self._scheduler.changed:
@@ -61,153 +72,131 @@ class Intake:
         self, asked: ChatRequest | CompletionRequest, tell: Callable[[Event], None]
     ) -> list[Choice]:
         try:
-            plan = self._defaults.overridden(asked.policy, asked.budget, asked.repeat)
-            validate_policy(plan.policy, self._model.config, self._setup.specs)
-            most, turns = self._most_tokens(asked), self._turns(asked, plan)
-            repeater, quotes = self._repeater(plan.method), Quotes.of(asked.keep, asked.focus)
+            return self._choices(asked, tell)
         except KvsiftError as error:
-            raise ApiError(400, str(error)) from error
-        vocabulary = self._model.config.get_text_config().vocab_size
-        if any(int(token) >= vocabulary for token in asked.logit_bias):
-            raise ApiError(400, f"The model has only {vocabulary:,} tokens.", param="logit_bias")
-        reuse = asked.reuse_documents
-        reuse = self._defaults.reuse_documents if reuse is None else reuse
-        prompts, policy = [], self._within_the_cap(plan.policy)
-        for turn, before_question in turns:
-            layout = self._layout(repeater, turn)
-            apart = reuse and repeater.selector is None
-            document = self._document(layout, before_question) if apart else []
-            prompts.append((layout, *self._reservation(plan, repeater, layout, document, most)))
-        return [
-            Choice(
-                index=index,
-                turn=TurnBuilder(repeater, layout, quotes=quotes),
-                plan=plan,
-                policy=policy,
-                reuse=asked.reuse or self._defaults.reuse,
-                params=_sampling_params(asked, nth, most),
-                stop_tokens=stop_tokens(self._model, self._prompts.tokenizer),
-                stop_texts=asked.stop,
-                tokenizer=self._prompts.tokenizer,
-                document=document,
-                reserved_bytes=reserved,
-                metrics=self._metrics,
-                tell=tell,
+            raise as_api_error(error) from error
+
+    def _choices(
+        self, asked: ChatRequest | CompletionRequest, tell: Callable[[Event], None]
+    ) -> list[Choice]:
+        self.require_tokens("logit_bias", map(int, asked.logit_bias))
+        self.require_tokens("stop_token_ids", asked.stop_token_ids)
+        plan, most, context = self._plan(asked), self._most_tokens(asked), self._engine.context
+        chat = asked if isinstance(asked, ChatRequest) else None
+        prompts = prompts_for(chat, self._prompts) if chat else self._prompts
+        required, format = required_tools(chat) if chat else [], prompts.response_format
+        may_call = bool(chat and prompts.arguments.get("tools"))
+        if may_call and not (required or (format and format.reads_calls)):
+            raise KvsiftError(
+                "kvsift cannot tell how this model writes a tool call. "
+                'Set tool_choice to "required", or to a function.'
             )
-            for index, ((layout, document, reserved), nth) in enumerate(
-                product(prompts, range(asked.n))
+        matcher = self._grammars.matcher(asked, required)
+        if isinstance(asked, ChatRequest):
+            turns = [chat_turn(asked, prompts, context)]
+        else:
+            for ids in (own for own in asked.prompt if isinstance(own, list)):
+                self.require_tokens("prompt", ids)
+            turns = completion_turns(asked, prompts, context, _repeats(plan))
+        placed = [self._placed(asked, own, prompts, plan, most) for own in turns]
+        stops = asked.stop_token_ids + ([] if asked.ignore_eos and not matcher else self._ends)
+
+        def choice(index: int, own: Placed, nth: int) -> Choice:
+            texts, ids = stop_texts(asked.stop), own.turn.layout.plain
+            stream = (
+                ChatStream(prompts, texts)
+                if chat
+                else OutputStream(prompts.tokenizer, texts, None, ids)
             )
-        ]
-
-    def _within_the_cap(self, policy: Policy) -> Policy:
-        """A late cut's first stage keeps less, rather than make a request too large to serve."""
-        staged, per_token = self._setup.first_stage(policy), self._setup.token_bytes
-        if (late := policy.late_cut) is None:
-            return policy
-        room = self._limits.cache_bytes // per_token - late.steps - 2 * BLOCK_SIZE
-        return dataclasses.replace(staged, widest=max(1, min(staged.widest, room)))
-
-    def _most_tokens(self, asked: ChatRequest | CompletionRequest) -> int:
-        limit = self._limits.new_tokens
-        if asked.max_tokens is None:
-            return limit if isinstance(asked, ChatRequest) else min(limit, _COMPLETION_TOKENS)
-        if asked.max_tokens > limit:
-            raise ApiError(400, f"This server writes at most {limit:,} tokens.", param="max_tokens")
-        return asked.max_tokens
-
-    def _turns(self, asked: ChatRequest | CompletionRequest, plan: Plan) -> list[tuple[Turn, str]]:
-        """Each prompt, with the start of its text up to where a question would begin."""
-        if isinstance(asked, CompletionRequest):
-            if len(asked.prompt) * asked.n > MOST_CHOICES:
-                raise KvsiftError(f"A request may ask for at most {MOST_CHOICES} choices in all.")
-            turns = [self._raw_turn(prompt, plan) for prompt in asked.prompt]
-            return [(turn, _before_last_paragraph(turn.text)) for turn in turns]
-        messages = [
-            {
-                "role": "system" if message.role == "developer" else message.role,
-                "content": BLANK_LINE.join(part.text for part in message.content),
-            }
-            for message in asked.messages
-        ]
-        turn, parts = self._prompts.turn(messages), asked.messages[last_user_turn(messages)].content
-        if len(parts) > 1:
-            return [(turn, turn.text.removesuffix(parts[-1].text))]
-        return [(turn, _before_last_paragraph(turn.text))]
-
-    def _raw_turn(self, prompt: str, plan: Plan) -> Turn:
-        turn = self._prompts.raw_turn(prompt)
-        if isinstance(plan.method, NoRepetition):
-            return turn
-        return turn_within(self._prompts, turn.encode(turn.text)) or turn
-
-    def _layout(self, repeater: Repeater, turn: Turn) -> Layout:
-        try:
-            return repeater.planner.lay_out(turn)
-        except ContextError as error:
-            raise ApiError(400, str(error), "context_length_exceeded") from error
-        except KvsiftError as error:
-            raise ApiError(400, str(error)) from error
-
-    def _document(self, layout: Layout, before_question: str) -> list[int]:
-        # A token can span the boundary, so it is found by trying both a letter and a sign.
-        others = (type(layout.turn.text)(before_question + start) for start in "Q(")
-        shared = min(common_length(layout.stem, layout.turn.encode(other)) for other in others)
-        return layout.plain[:shared] if shared >= SHORTEST_DOCUMENT else []
-
-    def _reservation(
-        self, plan: Plan, repeater: Repeater, layout: Layout, document: list[int], most: int
-    ) -> tuple[list[int], int]:
-        """The document, unless there is no room to keep it apart, and the bytes to reserve."""
-        policy, per_token, limits = plan.policy, self._setup.token_bytes, self._limits
-        tokens = len(layout.plain)
-        if layout.head != layout.plain:
-            tokens += len(layout.span) + _CONNECTOR_TOKENS
-        kept = policy.tokens(tokens, per_token)
-        if limits.budget is not None and plan != self._defaults.plan:
-            allowed = limits.budget.tokens(tokens, per_token)
-            if kept > allowed:
-                message = f"This would keep {kept:,} tokens, and this server allows {allowed:,}."
-                raise ApiError(400, message, param="budget")
-
-        def in_prefill(own: Policy, count: int) -> int:
-            whole = own.replays(count, per_token) or repeater.selector is not None
-            return per_token * min(count, kept + (own.mode.chunk or count) * whole)
-
-        new = self._setup.context.room_after(len(layout.plain), most)
-        needed = max(in_prefill(policy, tokens), bytes_to_answer(policy, kept, new, per_token))
-        if (late := policy.late_cut) and (
-            wide := self._within_the_cap(policy).tokens(tokens, per_token)
-        ) > kept:
-            needed = max(needed, (wide + late.steps + 2 * BLOCK_SIZE) * per_token)
-        if needed > limits.cache_bytes:
-            raise ApiError(
-                400,
-                f"This request needs {size(needed)} of cache, and this server has "
-                f"{size(limits.cache_bytes)}. Lower the budget or max_tokens.",
-                "cache_limit_exceeded",
+            kinds = {"is_a_call": bool(required), "may_call": may_call}
+            grammar = (
+                Grammar(matcher, stream, format, vocabulary=self._vocabulary, **kinds)
+                if matcher
+                else None
             )
-        if not document:
-            return [], needed
-        cut_by = self._setup.policy_for(Prompt.document(document, policy))
-        apart = max(
-            in_prefill(cut_by, len(document)), needed + bytes_to_answer(cut_by, kept, 0, per_token)
+            params = _sampling_params(asked, nth, most, has_grammar=bool(matcher))
+            made = Choice(index, own, params, stops, stream, grammar, self._metrics, tell)
+            made.writes = asked.max_tokens != 0
+            made.ends_at_a_call = bool(chat and not chat.parallel_tool_calls)
+            return made
+
+        return [choice(at, *each) for at, each in enumerate(product(placed, range(asked.n)))]
+
+    def _plan(self, asked: Generation) -> Plan:
+        plan, engine = (
+            self._defaults.overridden(asked.policy, asked.budget, asked.repeat),
+            self._engine,
         )
-        return (document, apart) if apart <= limits.cache_bytes else ([], needed)
+        if isinstance(engine, PagedEngine):
+            validate_policy(plan.policy, engine.model.config, engine.setup.specs)
+        elif plan.evicts or (asked.budget is not None and asked.policy != "full"):
+            kind = engine.model.config.model_type
+            raise KvsiftError(f"kvsift cannot evict from {kind} models. Use the policy full.")
+        return plan
+
+    def _most_tokens(self, asked: Generation) -> int:
+        usual = (
+            _COMPLETION_TOKENS if isinstance(asked, CompletionRequest) else self._limits.new_tokens
+        )
+        return max(
+            1, min(self._limits.new_tokens, usual if asked.max_tokens is None else asked.max_tokens)
+        )
+
+    def _placed(
+        self, asked: Generation, own: Asked, prompts: Prompts, plan: Plan, most: int
+    ) -> Placed:
+        repeater, admission, defaults = self._repeater(plan.method), self._admission, self._defaults
+        layout = repeater.planner.lay_out(own.turn)
+        turn = ServedTurn(repeater, layout, quotes=Quotes.of(asked.keep, asked.focus))
+        if isinstance(asked, ChatRequest) and plan.evicts:
+            turn.tools = tool_span(prompts, messages_of(asked), layout.plain)
+        if isinstance(asked, CompletionRequest) and asked.echo and asked.logprobs is not None:
+            if _repeats(plan) or plan.policy.mode.chunk:
+                raise KvsiftError(
+                    "A prompt's logprobs need it read whole, with no chunks or repeat."
+                )
+            turn.likeliest = asked.logprobs
+        if plan != defaults.plan:
+            admission.require_allowed(plan.policy, tokens_read(turn))
+        apart = defaults.reuse_documents if asked.reuse_documents is None else asked.reuse_documents
+        is_plain = repeater.selector is None and not turn.tools and turn.likeliest is None
+        document = _document(layout, own.before_question) if apart and is_plain else []
+        policy = admission.with_room_for_tools(plan.policy, turn)
+        reuse = asked.reuse or defaults.reuse if isinstance(self._engine, PagedEngine) else "none"
+        return Placed(
+            turn,
+            admission.within_the_cap(policy),
+            (plan, turn.tools),
+            reuse,
+            *admission.reservation(policy, turn, document, most),
+        )
 
 
-def _sampling_params(asked: Generation, nth: int, most_tokens: int) -> SamplingParams:
+def _repeats(plan: Plan) -> bool:
+    return not isinstance(plan.method, NoRepetition)
+
+
+def _document(layout: Layout, before_question: str) -> list[int]:
+    if not before_question:
+        return []
+    # A token can span the boundary, so it is found by trying both a letter and a sign.
+    others = (type(layout.turn.text)(before_question + start) for start in "Q(")
+    shared = min(common_length(layout.stem, layout.turn.encode(other)) for other in others)
+    return layout.plain[:shared] if shared >= SHORTEST_DOCUMENT else []
+
+
+def _sampling_params(asked: Generation, nth: int, most: int, has_grammar: bool) -> SamplingParams:
     return SamplingParams(
-        max_new_tokens=most_tokens,
+        max_new_tokens=most,
+        min_tokens=0 if has_grammar else asked.min_tokens,  # A schema says where it ends.
         temperature=asked.temperature,
-        top_k=asked.top_k,
+        top_k=asked.top_k if asked.top_k > 0 else None,
         top_p=None if asked.top_p == 1 else max(asked.top_p, _SMALLEST_TOP_P),
+        min_p=asked.min_p,
         seed=None if asked.seed is None else (asked.seed + nth) % 2**64,
         presence_penalty=asked.presence_penalty,
         frequency_penalty=asked.frequency_penalty,
+        repetition_penalty=asked.repetition_penalty,
         logit_bias={int(token): bias for token, bias in asked.logit_bias.items()},
+        logprobs=asked.likeliest,
     )
-
-
-def _before_last_paragraph(text: str) -> str:
-    document, gap, _ = text.rstrip().rpartition(BLANK_LINE)
-    return document + gap

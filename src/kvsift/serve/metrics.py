@@ -41,7 +41,7 @@ class Metrics(Collector):
         gauges = (
             ("queued_requests", "Choices that wait for their prefill.", len(own.waiting)),
             ("running_requests", "Choices in prefill or decoding.", len(own.active)),
-            ("cache_bytes", "Blocks in use, idle ones included.", own.engine.manager.used_bytes),
+            ("cache_bytes", "Blocks in use, idle ones included.", own.used_bytes),
             (
                 "cache_reserved_bytes",
                 "The most that running choices will hold.",

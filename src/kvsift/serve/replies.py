@@ -3,48 +3,53 @@
 import json
 import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator
-from typing import Any
 
+from kvsift.models.prompts import Prompts
 from kvsift.serve.choice import Choice, Piece
-from kvsift.serve.protocol import ApiError, ChatRequest, Generation
+from kvsift.serve.errors import ApiError
+from kvsift.serve.protocol import ChatRequest, CompletionRequest, Json
+from kvsift.serve.token_scores import TokenScores
 
-Json = dict[str, Any]
+_CALL_ID_LETTERS = 9  # Mistral's templates take no other length.
 
 
 class Reply:
-    def __init__(self, asked: Generation, model: str, choices: list[Choice]) -> None:
+    def __init__(
+        self,
+        asked: ChatRequest | CompletionRequest,
+        model: str,
+        choices: list[Choice],
+        prompts: Prompts,
+        scores: TokenScores,
+    ) -> None:
         self._asked, self._choices, self._chat = asked, choices, isinstance(asked, ChatRequest)
+        self._prompts, self._scores = prompts, scores
         prefix = "chatcmpl" if self._chat else "cmpl"
         self._head = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
+        self._begun: set[int] = set()
+        self._calls, self._offsets = Counter[int](), Counter[int]()
 
     async def whole(self, pieces: AsyncIterator[Piece]) -> Json:
-        texts = [""] * len(self._choices)
+        wholes = [Piece(own.index) for own in self._choices]
         async for piece in pieces:
-            texts[piece.choice] += piece.text
-        choices = [
-            self._choice(
-                Piece(own.index, text, own.finish_reason),
-                message={"role": "assistant", "content": text, "refusal": None},
-            )
-            for own, text in zip(self._choices, texts, strict=True)
-        ]
+            wholes[piece.choice].extend(piece)
         kind = "chat.completion" if self._chat else "text_completion"
+        choices = list(map(self._choice, wholes))
         return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
 
     async def events(self, first: Piece, later: AsyncIterator[Piece]) -> AsyncIterator[str]:
-        counts, begun = self._asked.stream_options.include_usage, set[int]()
+        counts = self._asked.stream_options.include_usage
         head = self._head | {"object": "chat.completion.chunk" if self._chat else "text_completion"}
 
         def chunk(piece: Piece) -> str:
-            role = {} if piece.choice in begun else {"role": "assistant"}
-            begun.add(piece.choice)
-            choice = self._choice(piece, delta=role | {"content": piece.text})
-            return _event(head | {"choices": [choice]} | ({"usage": None} if counts else {}))
+            usage = {"usage": None} if counts else {}
+            return _event(head | {"choices": [self._choice(piece)]} | usage)
 
         yield chunk(first)
         try:
@@ -57,14 +62,50 @@ class Reply:
             yield _event(head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
-    def _choice(self, piece: Piece, **in_chat: Json) -> Json:
-        common = {"index": piece.choice, "logprobs": None, "finish_reason": piece.finish_reason}
-        return common | (in_chat if self._chat else {"text": piece.text})
+    def _choice(self, piece: Piece) -> Json:
+        asked, is_first = self._asked, piece.choice not in self._begun
+        self._begun.add(piece.choice)
+        choice = {"index": piece.choice, "logprobs": None, "finish_reason": piece.finish_reason}
+        if isinstance(asked, CompletionRequest):
+            return choice | self._completion(asked, piece, echoes=asked.echo and is_first)
+        said = ({"role": "assistant"} if is_first else {}) | self._said(piece)
+        scored = (
+            {} if asked.likeliest is None else {"logprobs": self._scores.in_chat(piece.logprobs)}
+        )
+        return (
+            choice
+            | scored
+            | ({"delta": said} if asked.stream else {"message": said | {"refusal": None}})
+        )
+
+    def _said(self, piece: Piece) -> Json:
+        said: Json = {"content": piece.text or (None if piece.calls else "")}
+        if piece.reasoning:  # Clients differ in which they read.
+            said |= dict.fromkeys(("reasoning", "reasoning_content"), piece.reasoning)
+        for call in piece.calls:
+            place = {"index": self._calls[piece.choice]} if self._asked.stream else {}
+            self._calls[piece.choice] += 1
+            own = {"id": uuid.uuid4().hex[:_CALL_ID_LETTERS], "type": "function"}
+            said.setdefault("tool_calls", []).append(place | own | {"function": call._asdict()})
+        return said
+
+    def _completion(self, asked: CompletionRequest, piece: Piece, echoes: bool) -> Json:
+        choice, text = self._choices[piece.choice], piece.text
+        if echoes:
+            prompt = asked.prompt[piece.choice // asked.n]
+            text = (prompt if isinstance(prompt, str) else self._prompts.decode(prompt)) + text
+        if asked.logprobs is None:
+            return {"text": text}
+        found = (choice.turn.logprobs if echoes else []) + piece.logprobs
+        first = choice.prompt_ids[0] if echoes else None
+        scores = self._scores.in_completion(found, self._offsets[piece.choice], first)
+        self._offsets[piece.choice] += sum(map(len, scores["tokens"]))
+        return {"text": text, "logprobs": scores}
 
     def _usage(self) -> Json:
         each_prompt = self._choices[:: self._asked.n]
         prompt = sum(len(own.prompt_ids) for own in each_prompt)
-        written = sum(len(own.tokens) for own in self._choices)
+        written = sum(len(own.tokens) for own in self._choices if own.writes)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": written,
@@ -75,6 +116,7 @@ class Reply:
                 "kept_tokens": sum(own.usage.kept_tokens for own in each_prompt),
                 "cache_bytes": sum(own.usage.cache_bytes for own in each_prompt),
                 "held_bytes": sum(own.usage.held_bytes for own in each_prompt),
+                "state_bytes": sum(own.usage.state_bytes for own in each_prompt),
             },
         }
 

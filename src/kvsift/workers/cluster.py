@@ -132,6 +132,7 @@ def connected(address: str, checkpoint: Checkpoint, count: int | None) -> Iterat
         "revision": checkpoint.commit or checkpoint.revision,
         "adapter": checkpoint.adapter and _anywhere(checkpoint.adapter),
         "quantize": checkpoint.quantize,
+        "template_args": checkpoint.prompts.arguments,
     }
     try:
         yield Cluster(loading | checkpoint.asked, count)

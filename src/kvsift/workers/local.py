@@ -11,6 +11,7 @@ from kvsift.errors import KvsiftError, require_count, require_extra
 from kvsift.integrations.transformers.generate_hooks import unwrap
 from kvsift.models.identity import Identity, weights_digest
 from kvsift.models.loading import Checkpoint
+from kvsift.models.prompts import Prompts
 from kvsift.models.running import input_device
 
 T = TypeVar("T")
@@ -24,12 +25,12 @@ class Loaded:
     """What a worker keeps between jobs."""
 
     model: Any
-    tokenizer: Any
+    prompts: Prompts
     kept: dict[object, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Loaded":
-        return cls(unwrap(checkpoint.load()), checkpoint.tokenizer)
+        return cls(unwrap(checkpoint.load()), checkpoint.prompts)
 
     def once(self, key: object, make: Callable[[], T]) -> T:
         if key not in self.kept:
@@ -89,7 +90,7 @@ def open_workers(
 def _describe(loaded: Loaded) -> Description:
     model = loaded.model
     return Description(
-        Identity.of(model.config, loaded.tokenizer, model),
+        Identity.of(model.config, loaded.prompts.tokenizer, model),
         weights_digest(model),
         str(model.dtype).removeprefix("torch."),
         input_device(model).type,

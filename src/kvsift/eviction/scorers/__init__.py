@@ -5,6 +5,7 @@ from kvsift.eviction.scorers.auto import Auto
 from kvsift.eviction.scorers.cake import CAKE
 from kvsift.eviction.scorers.expected_attention import ExpectedAttention
 from kvsift.eviction.scorers.h2o import H2O
+from kvsift.eviction.scorers.hunch import Hunch
 from kvsift.eviction.scorers.keydiff import KeyDiff
 from kvsift.eviction.scorers.knorm import KNorm
 from kvsift.eviction.scorers.kvzip import KVzip
@@ -22,6 +23,7 @@ BUILT_IN: dict[str, type[Scorer]] = {
     "linger": Linger,
     "trail": Trail,
     "recital": Recital,
+    "hunch": Hunch,
     "snapkv": SnapKV,
     "pyramidkv": PyramidKV,
     "h2o": H2O,

@@ -12,7 +12,7 @@ from kvsift.engine.scheduler import Scheduler
 from kvsift.integrations.transformers.cache import Cache, CacheState
 from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.attention_hook import CACHE_ARGUMENT
-from kvsift.models.generating import continuation, plain_search
+from kvsift.models.generating import continuation, search
 from kvsift.models.running import input_device
 
 
@@ -41,7 +41,8 @@ def write_answers(
         for token in tokens:
             if not request.over:
                 request.put(token)
-        request.finish_reason = request.finish_reason or "length"
+        if not request.over:
+            request.finish("length")
     return sequences
 
 
@@ -53,4 +54,4 @@ def _search(state: CacheState, stops: list[int], options: dict[str, Any]) -> lis
     ids, mask = ids.to(input_device(model)), mask.to(input_device(model))
     options = options | {CACHE_ARGUMENT: Cache(state), "attention_mask": mask}
     with hooked(model):
-        return model.generate(ids, **plain_search(stops), **options)[:, width:].tolist()
+        return search(model, ids, stops, **options).tolist()

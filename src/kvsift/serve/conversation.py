@@ -1,0 +1,86 @@
+"""From a request's messages and tools to what the chat template is given."""
+
+import json
+from typing import Any
+
+from kvsift.errors import KvsiftError
+from kvsift.io.token_ids import common_length
+from kvsift.models.chat_template import Message, template_arguments, thinking_switches
+from kvsift.models.prompts import Prompts
+from kvsift.repeat.connectors import BLANK_LINE
+from kvsift.serve.protocol import ChatMessage, Conversation, Tool
+
+_PLACEHOLDER = {"type": "function", "function": {"name": "_", "description": "", "parameters": {}}}
+_INSTRUCTION_TOKENS = 64  # What else a template may word differently when it is given tools.
+
+
+def prompts_for(asked: Conversation, prompts: Prompts) -> Prompts:
+    tokenizer, given = prompts.tokenizer, dict[str, Any]()
+    if (effort := asked.reasoning_effort) is not None:
+        given = dict.fromkeys(thinking_switches(tokenizer), effort != "none")
+        given["reasoning_effort"] = effort
+    if asked.tools and asked.tool_choice != "none":
+        given["tools"] = [tool.model_dump(exclude_none=True) for tool in asked.tools]
+    return prompts.given(template_arguments(tokenizer, None, given | asked.chat_template_kwargs))
+
+
+def messages_of(asked: Conversation) -> list[Message]:
+    return list(map(_message, asked.messages))
+
+
+def required_tools(asked: Conversation) -> list[Tool]:
+    """The model must call one of these, if there are any."""
+    choice = asked.tool_choice
+    if choice in ("none", "auto"):
+        return []
+    name = choice.function.name if isinstance(choice, Tool) else None
+    if not (tools := [own for own in asked.tools if name in (None, own.function.name)]):
+        raise KvsiftError("tool_choice asks for a tool that is not among the tools.")
+    return tools
+
+
+def tool_span(prompts: Prompts, messages: list[Message], ids: list[int]) -> range:
+    """Where the tools' definitions lie among `ids`, with the template's words on calling them."""
+    if not prompts.arguments.get("tools"):
+        return range(0)
+
+    def changed_by(tools: list[Any] | None) -> tuple[range, int]:
+        other = prompts.given({"tools": tools}).conversation(messages)
+        start = common_length(ids, other)
+        stop = len(ids) - common_length(ids[start:][::-1], other[start:][::-1])
+        return range(start, stop), len(ids) - len(other)
+
+    try:
+        span, added = changed_by(None)
+        if len(span) <= added + _INSTRUCTION_TOKENS:
+            return span
+    except KvsiftError:  # Without tools, it takes no calls in the history.
+        pass
+    return changed_by([_PLACEHOLDER])[0]
+
+
+def _message(given: ChatMessage) -> Message:
+    message = given.model_dump(exclude_none=True, exclude={"tool_calls"})
+    message["role"] = "system" if given.role == "developer" else given.role
+    message["content"] = BLANK_LINE.join(part.text for part in given.content)
+    if given.tool_calls:
+        message["tool_calls"] = [
+            call.model_dump(exclude_none=True)
+            | {
+                "type": "function",
+                "function": {
+                    "name": call.function.name,
+                    "arguments": _arguments(call.function.arguments),
+                },
+            }
+            for call in given.tool_calls
+        ]
+    return message
+
+
+def _arguments(text: str) -> Any:
+    """OpenAI sends them as JSON text, and templates take them parsed."""
+    try:
+        return json.loads(text or "{}")
+    except (RecursionError, ValueError):
+        raise KvsiftError(f"A tool call's arguments are not JSON: {text[:60]!r}") from None

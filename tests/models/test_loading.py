@@ -1,0 +1,58 @@
+import base64
+import json
+
+import pytest
+from transformers import AutoConfig
+
+from kvsift import KvsiftError, Reader
+from kvsift.models.loading import Checkpoint
+from support.models import tiny, tokens
+
+
+def test_a_tokenizer_that_is_only_tekken_json(tmp_path):
+    vocabulary = [
+        {"rank": at, "token_bytes": base64.b64encode(bytes([at])).decode(), "token_str": None}
+        for at in range(256)
+    ]
+    config = {"pattern": r"\w+|\W", "num_vocab_tokens": 256, "version": "v3"}
+    config |= {"default_vocab_size": 296, "default_num_special_tokens": 40}
+    (tmp_path / "tekken.json").write_text(json.dumps({"config": config, "vocab": vocabulary}))
+    tiny("mistral", vocab_size=296).save_pretrained(tmp_path)
+    checkpoint = Checkpoint.open(str(tmp_path), device="cpu")
+    prompt = checkpoint.tokenizer.decode(checkpoint.prompts.question("Tide.", "When?"))
+    assert prompt.endswith("[INST]Tide.\n\nWhen?[/INST]")
+    reader = Reader(checkpoint.load(), checkpoint.tokenizer, budget=32)
+    assert reader.ask("High tide. " * 9, "When?", max_new_tokens=2).prompt_tokens > 99
+
+
+@pytest.mark.parametrize(
+    ("raised", "offline", "advice"),
+    [
+        (
+            "You are trying to access a gated repo.\nMake sure",
+            False,
+            "co/a/b, then run `hf auth login`",
+        ),
+        ("We couldn't connect to the Hub", True, "offline mode"),
+        ("We couldn't connect to the Hub", False, "Check the name"),
+    ],
+)
+def test_a_model_that_the_hub_withholds_says_what_to_do(monkeypatch, raised, offline, advice):
+    def refuse(*_, **__):
+        raise OSError(raised)
+
+    monkeypatch.setattr(AutoConfig, "from_pretrained", refuse)
+    monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: offline)
+    with pytest.raises(KvsiftError, match=advice):
+        Checkpoint.open("a/b")
+
+
+def test_int16_is_within_a_hundredth_of_float32_and_is_only_for_it(quantisable_model):
+    name = str(quantisable_model)
+    exact, found = (
+        Checkpoint.open(name, device="cpu", quantize=own).load()(tokens(37)).logits
+        for own in (None, "int16")
+    )
+    assert 0 < (found - exact).norm() / exact.norm() < 0.01
+    with pytest.raises(KvsiftError, match="float32"):
+        Checkpoint.open(name, device="cpu", dtype="bfloat16", quantize="int16")

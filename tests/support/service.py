@@ -1,0 +1,77 @@
+"""The server's scheduler and intake in this process, with no HTTP."""
+
+import json
+import queue
+from contextlib import contextmanager
+
+from kvsift.engine.create import create_engine
+from kvsift.engine.serving import ServingScheduler
+from kvsift.eviction.mode import Mode
+from kvsift.models.prompts import Prompts
+from kvsift.reader.plan import Plan
+from kvsift.repeat.methods import NoRepetition
+from kvsift.serve.errors import ApiError
+from kvsift.serve.intake import Intake
+from kvsift.serve.metrics import Metrics
+from kvsift.serve.protocol import ChatRequest
+from kvsift.serve.settings import Defaults, Limits
+from support.serving import wait_until
+
+PER_TOKEN = 384
+
+
+class Service:
+    def __init__(self, model, tokenizer, policy="auto", slots=10_000, packs=True, **mode):
+        plan = Plan.of(policy, 48, None, Mode(**mode))
+        defaults = Defaults(
+            plan=plan, repeat=NoRepetition(), names_a_policy=True, reuse_documents=False
+        )
+        limits = Limits(
+            cache_bytes=slots * PER_TOKEN,
+            budget=None,
+            new_tokens=99,
+            batch=8,
+            queue=99,
+            body_bytes=1,
+        )
+        prompts = Prompts(tokenizer)
+        self.engine = create_engine(model, plan.policy, plan.evicts, prompts)
+        self.engine.pack_tokens *= packs
+        self.scheduler = ServingScheduler(self.engine, limits.cache_bytes, limits.batch)
+        self.metrics = Metrics(self.scheduler)
+        self.intake = Intake(self.scheduler, prompts, defaults, limits, self.metrics)
+        self.events, self.jobs, self.on_event = queue.Queue(), [], lambda number: None
+
+    def submit(self, text, **options):
+        body = {"messages": [{"role": "user", "content": text}], "temperature": 0} | options
+        number = len(self.jobs)
+
+        def tell(event):
+            self.on_event(number)
+            self.events.put((number, event))
+
+        self.jobs += self.intake.choices(ChatRequest.parse(json.dumps(body)), tell)
+        self.intake.submit(self.jobs[-1:])
+
+    def metric(self, name):
+        return self.metrics.registry.get_sample_value(f"kvsift_{name}")
+
+    def results(self, count=None):
+        """Each job's text, or its error's status."""
+        results, left = [""] * len(self.jobs), count or len(self.jobs)
+        with self.running():
+            while left:
+                number, event = self.events.get(timeout=60)
+                failed = isinstance(event, ApiError)
+                results[number] = event.status if failed else results[number] + event.text
+                left -= failed or event.finish_reason is not None
+        return results
+
+    @contextmanager
+    def running(self):
+        self.scheduler.start()
+        try:
+            yield
+            wait_until(lambda: self.metric("running_requests") == 0)
+        finally:
+            self.scheduler.stop()
