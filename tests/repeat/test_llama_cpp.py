@@ -31,7 +31,7 @@ def test_llama_cpp_reads_the_repetition_and_answers_as_kvsift_does(tmp_path):
     text.write_text(TEXT, "utf-8")
     command = "llama-server", "--model", weights, "--host", "127.0.0.1", "--port", 0, "--threads", 1
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    with launched(tmp_path, command, re.compile(r"is listening on (http://\S+)")) as (url, _):
+    with launched(tmp_path, command, re.compile(r"is listening on (http://\S+)")) as (url, *_):
         printed = subprocess.check_output(
             [RECIPE, text, QUESTION, SMALL, url], env=os.environ | path
         )

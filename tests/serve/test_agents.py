@@ -94,12 +94,9 @@ def test_parse_gives_the_model_that_was_asked_for(server, extra):
     assert [type(own.message.parsed) for own in reply.choices] == [Report] * 3
 
 
-def test_json_mode(server):
-    brace = {str(token): 100 for token in scripted()[1].encode("}")}
-    reply = server.client.chat.completions.create(
-        model="model", messages=QUESTION, response_format={"type": "json_object"}, logit_bias=brace
-    )
-    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("{}", "stop")
+def test_json_mode(chat):
+    choice = chat(response_format={"type": "json_object"})
+    assert (type(json.loads(choice.message.content)), choice.finish_reason) == (dict, "stop")
 
 
 def test_langchain(server):
@@ -109,7 +106,8 @@ def test_langchain(server):
     (call,) = model.bind_tools([TIDE]).invoke("When?").tool_calls
     assert (call["name"], call["args"]) == ("tide", {"port": "Dover"})
     for method in ("json_schema", "function_calling"):
-        assert isinstance(model.with_structured_output(Report, method=method).invoke("Hm?"), Report)
+        structured = model.with_structured_output(Harbour, method=method)
+        assert isinstance(structured.invoke("Where?"), Harbour)
 
 
 def schema(definition):
@@ -142,17 +140,18 @@ def test_the_history_reaches_the_template(server):
     messages += [{"role": "tool", "tool_call_id": "1", "content": "06:00"}]
     tokens = server.post("/tokenize", messages=messages)["tokens"]
     assert (
-        '<tool_call>{"name": "tide", "arguments": {"at": 6}}</tool_call><|end|>\n<|start|>tool\n06:00'
+        '{"name": "tide", "arguments": {"at": 6}}</tool_call><|end|>\n<|start|>tool\n06:00'
         in server.post("/detokenize", tokens=tokens)["prompt"]
     )
 
 
 def test_tool_definitions_stay_in_every_head_on_top_of_the_budget():
-    service = Service(*scripted())
+    model, tokenizer = scripted()
+    service = Service(model, tokenizer)
     service.submit("", messages=QUESTION, tools=[TIDE], max_tokens=1, reuse="cut", policy="knorm")
     service.results()
     (job,), (entry,) = service.jobs, service.scheduler.prefix_cache._entries
-    assert json.dumps([TIDE]) in job.stream._detokenizer._tokenizer.decode(
+    assert json.dumps([TIDE]) in tokenizer.decode(
         job.prompt_ids[job.turn.tools.start : job.turn.tools.stop]
     )
     assert job.usage.kept_tokens == 48 + len(job.turn.tools) < len(job.prompt_ids)

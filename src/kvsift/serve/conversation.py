@@ -52,11 +52,13 @@ def tool_span(prompts: Prompts, messages: list[Message], ids: list[int]) -> rang
 
     try:
         span, added = changed_by(None)
-        if len(span) <= added + _INSTRUCTION_TOKENS:
-            return span
     except KvsiftError:  # Without tools, it takes no calls in the history.
-        pass
-    return changed_by([_PLACEHOLDER])[0]
+        return changed_by([_PLACEHOLDER])[0]
+    if len(span) <= added + _INSTRUCTION_TOKENS:
+        return span
+    # The prompt differs in several places, with users' text between them.
+    own, first = changed_by([_PLACEHOLDER])[0], range(span.start, span.start + added)
+    return range(first.start, max(first.stop, own.stop)) if own.start in first else own
 
 
 def _message(given: ChatMessage) -> Message:

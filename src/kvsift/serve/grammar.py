@@ -139,4 +139,7 @@ def _json(schema: Json) -> str:
 def _call(tool: Tool) -> str:
     """In Lark, so that each schema stays the root of its own references."""
     opening = f'{{"name": {json.dumps(tool.function.name)}, "arguments": '
-    return f'{json.dumps(opening)} {_json(tool.function.parameters or _NO_PARAMETERS)} "}}"'
+    schema = tool.function.parameters or _NO_PARAMETERS
+    if "properties" in schema:  # A function takes no arguments but its own.
+        schema = _NO_PARAMETERS | schema
+    return f'{json.dumps(opening)} {_json(schema)} "}}"'
