@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 
 from hypothesis import settings
@@ -20,3 +21,7 @@ def pytest_collection(session):
 def pytest_collection_finish():
     gc.freeze()
     gc.enable()
+
+
+# `./run vllm-test` runs these, in an environment of their own.
+collect_ignore = [] if importlib.util.find_spec("plain_cpu_plugin") else ["plugin"]

@@ -1,6 +1,6 @@
 """Decide which tokens deserve KV-cache memory.
 
-The names in `__all__` are the public interface. Submodules are private, but for `harness`.
+The names in `__all__` are the public interface. Of submodules, only `harness` and `vllm` are.
 """
 
 from importlib import import_module

@@ -44,7 +44,7 @@ class Server:
 
 
 @contextmanager
-def launched(folder, command, announcement, **environment):
+def launched(folder, command, announcement, seconds=120, **environment):
     """Gives the address that the server announces, its log and its process."""
     log, options = folder / "server.log", {"cwd": folder, "env": os.environ | environment}
     with (
@@ -57,7 +57,7 @@ def launched(folder, command, announcement, **environment):
             return announcement.search(log.read_text(errors="replace"))
 
         try:
-            yield wait_until(announced, 120)[1], log, process
+            yield wait_until(announced, seconds)[1], log, process
         finally:
             process.terminate()
             try:

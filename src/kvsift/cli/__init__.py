@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvsift.cli import gate
+from kvsift.cli import gate, vllm
 from kvsift.cli.ask import ask
 from kvsift.cli.chat import chat
 from kvsift.cli.compress import compress
@@ -35,6 +35,7 @@ app.command()(report)
 app.command()(explain)
 app.command("lm-eval", context_settings=PASS_EVERYTHING_ON)(lm_eval)
 app.add_typer(gate.app, name="gate")
+app.add_typer(vllm.app, name="vllm")
 
 
 @app.callback(invoke_without_command=True)

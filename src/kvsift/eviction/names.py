@@ -10,13 +10,20 @@ from kvsift.errors import KvsiftError, first_line, require_choice
 from kvsift.eviction.graphkv import GraphKV
 from kvsift.eviction.scorer import Scorer, as_scorer
 from kvsift.eviction.scorers import BUILT_IN
-from kvsift.eviction.unequal import AdaKV, Global
+from kvsift.eviction.unequal import AdaKV, Even, Global
 from kvsift.io.option_text import build
 
 ENTRY_POINT_GROUP = "kvsift.scorers"
 
+_MOST_WRAPPERS = 64
+_LARGEST_OPTION = 256  # A scorer's work and memory grow with its window, kernel and so on.
 _OPTIONS = r"\s*(?:\((?P<options>[^()]*)\))?\s*"
-_WRAPPERS: dict[str, type[Scorer]] = {"graphkv": GraphKV, "ada": AdaKV, "global": Global}
+_WRAPPERS: dict[str, type[Scorer]] = {
+    "graphkv": GraphKV,
+    "ada": AdaKV,
+    "global": Global,
+    "even": Even,
+}
 _WRAPPED = re.compile(
     rf"\s*(?P<name>{'|'.join(_WRAPPERS)}){_OPTIONS}(?::(?P<base>.*))?", re.IGNORECASE
 )
@@ -38,6 +45,15 @@ def built_in_policy(text: str) -> Scorer | None:
     return _parsed(text, find)
 
 
+def requested_policy(text: str) -> Scorer | None:
+    """For a server's clients, who may neither import anything nor ask for unbounded work."""
+    scorer = built_in_policy(text)
+    numbers = re.findall(r"(?<!seed)=(\d[\d.e+-]*)", policy_text(scorer) or "")
+    if any(float(number) > _LARGEST_OPTION for number in numbers):
+        raise KvsiftError(f"A request may set a policy's options to at most {_LARGEST_OPTION}.")
+    return scorer
+
+
 def policy_text(scorer: Scorer | None) -> str | None:
     """With every option spelled out. None for a scorer that is not built in."""
     if scorer is None:
@@ -54,6 +70,8 @@ def policy_text(scorer: Scorer | None) -> str | None:
 
 
 def _parsed(text: str, find: Callable[[str], object]) -> Scorer | None:
+    if text.count(":") > _MOST_WRAPPERS:
+        raise KvsiftError(f"A policy may have at most {_MOST_WRAPPERS} wrappers.")
     if text.strip().lower() == "full":
         return None
     if wrapped := _WRAPPED.fullmatch(text):

@@ -1,4 +1,4 @@
-"""Wrappers that let heads, or heads and layers, compete for one budget."""
+"""Wrappers that say whether heads, or heads and layers, compete for one budget."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
@@ -39,3 +39,20 @@ class Global(_Competing):
     """All heads of all layers share the whole budget by score."""
 
     _across_layers = True
+
+
+@dataclass(frozen=True)
+class Even(Wrapper):
+    """Every head of every layer keeps as many tokens, as an engine with one block table needs."""
+
+    def __post_init__(self) -> None:
+        self._inherit(_traits=traits(as_scorer(self.base))._replace(sharing=None))
+
+    def score(self, layer: Layer) -> Tensor:
+        return checked_scores(self.base, layer)
+
+    def allocate(self, budget: int, tokens: int, layers: int) -> list[int]:
+        return [budget] * layers
+
+    def preference(self, layer: Layer) -> None:
+        return None

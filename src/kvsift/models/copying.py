@@ -29,27 +29,34 @@ def copying_of(runner: ModelRunner, layer: int) -> Tensor:
     return derived["copying"][layer]
 
 
-def _measure(runner: ModelRunner) -> list[Tensor]:
-    config, found = runner.model.config, dict[int, Tensor]()
-    context, vocabulary = Context.of(config), config.get_text_config().vocab_size
-    reach = context.rope_switch or context.length or 2 * _TOKENS + 1
-    count = max(_OPENING_TOKENS, min(_TOKENS, (reach - 1) // 2))
-    bounds = min(_PLAIN_IDS[0], vocabulary // 4), min(_PLAIN_IDS[1], vocabulary)
-    generator = torch.Generator().manual_seed(0)
-    text = torch.randint(*bounds, (count,), generator=generator, device="cpu").tolist()
-    ids = to_device([[1, *text, *text]], runner.device)
-    positions = torch.arange(ids.shape[1], dtype=torch.int32, device=ids.device)
+class CopyingTest:
+    """An attention handler for one forward pass of `ids`."""
 
-    def attend(
-        layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    def __init__(self, vocabulary: int, context: int | None) -> None:
+        self._count = max(_OPENING_TOKENS, min(_TOKENS, ((context or 2 * _TOKENS + 1) - 1) // 2))
+        bounds = min(_PLAIN_IDS[0], vocabulary // 4), min(_PLAIN_IDS[1], vocabulary)
+        generator = torch.Generator().manual_seed(0)
+        text = torch.randint(*bounds, (self._count,), generator=generator, device="cpu").tolist()
+        self.ids: list[int] = [1, *text, *text]
+        self.found: dict[int, Tensor] = {}
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
-        kv = DenseKV.of_new_tokens(key, value, positions.to(key.device), query.dtype)
+        positions = torch.arange(len(self.ids), dtype=torch.int32, device=key.device)
+        kv, count = DenseKV.of_new_tokens(key, value, positions, query.dtype), self._count
         weights = attention_weights(query[0].unflatten(0, (key.shape[1], -1)), kv, params)
         looks_back = weights[:, :, count + 2 :, _OPENING_TOKENS : count + 1]
         own = looks_back.amax(dim=(1, 2)).mean(dim=1).nan_to_num()
-        found[layer] = own.maximum(found.get(layer, own).to(own.device))  # Layers may share keys.
+        # Layers may share keys.
+        self.found[layer] = own.maximum(self.found.get(layer, own).to(own.device))
         values = kv.with_values.values
         return (weights.to(query.dtype) @ values[:, None]).flatten(0, 1).transpose(0, 1)[None]
 
-    runner.forward(attend, ids, positions.long()[None], queries=0)
-    return list(found.values())
+
+def _measure(runner: ModelRunner) -> dict[int, Tensor]:
+    context, text = Context.of(runner.model.config), runner.model.config.get_text_config()
+    test = CopyingTest(text.vocab_size, context.rope_switch or context.length)
+    ids = to_device([test.ids], runner.device)
+    runner.forward(test, ids, torch.arange(ids.shape[1], device=ids.device)[None], queries=0)
+    return test.found

@@ -14,14 +14,14 @@ from kvsift.cache.spec import LayerSpec
 from kvsift.models.copying import copying_of
 from kvsift.models.eviction_gate import layer_gate
 from kvsift.models.pass_through import STATE_KINDS
+from kvsift.models.rope_search import FAR, TOLERANCE, relative_error, rope_of, ropes_with
 from kvsift.models.runner import ModelRunner
 from kvsift.models.running import running
 from kvsift.models.support import Context, unsupported
 from kvsift.models.trial_run import Call, TrialRun
 from kvsift.models.wiring import Expansion, Wiring, latent_of
 
-_FAR, _LONG = 500, 2**20
-_TOLERANCE = 0.05  # Well over 16-bit rounding, and well under a wrong pairing or map.
+_LONG = 2**20
 
 
 def layer_specs(runner: ModelRunner) -> list[LayerSpec]:
@@ -40,7 +40,7 @@ def layer_specs(runner: ModelRunner) -> list[LayerSpec]:
 
 def _probe(runner: ModelRunner) -> tuple[list[LayerSpec], Wiring]:
     config, ropes = runner.model.config, _possible_ropes(runner.model)
-    distance = min(_FAR, (Context.of(config).length or _FAR) - 1) if ropes else 1
+    distance = min(FAR, (Context.of(config).length or FAR) - 1) if ropes else 1
     # One token in each of two rows, whose keys then differ only by position.
     positions = [[0], [distance]]
     trial = TrialRun(runner)
@@ -53,7 +53,7 @@ def _probe(runner: ModelRunner) -> tuple[list[LayerSpec], Wiring]:
         expansions=expansions,
         state_bytes=state_bytes(trial.state_of(0)),
         reads_length=any(
-            _error(one.query, other.query) > _TOLERANCE
+            relative_error(one.query, other.query) > TOLERANCE
             for one, other in zip(calls, later, strict=True)
         ),
         is_chunked=any(call.params.chunked for call in calls),
@@ -72,7 +72,7 @@ def _probe(runner: ModelRunner) -> tuple[list[LayerSpec], Wiring]:
             value_dim=value.shape[-1],
             bytes_per_token=key[0].nbytes + value[0].nbytes,
             window=call.params.window,
-            rope=_rope_of(key[:, :, 0].float(), ropes, distance),
+            rope=rope_of(key[:, :, 0].float(), ropes, distance),
             readers=readers[layer] - 1,
             copying=partial(copying_of, runner, layer),
             gate=partial(layer_gate, runner, layer),
@@ -123,7 +123,7 @@ def _expansions(runner: ModelRunner, cached: list[Call]) -> dict[int, Expansion]
         latent = latent_of(*call.cached).float()
         for matrix, expanded in zip(own, (call.key, call.value), strict=True):
             fits = matrix.shape[1] == latent.shape[-1]
-            if not fits or _error(latent @ matrix.float(), expanded) > _TOLERANCE:
+            if not fits or relative_error(latent @ matrix.float(), expanded) > TOLERANCE:
                 raise refusal
     return found
 
@@ -145,28 +145,9 @@ def _require_state_is_carried(runner: ModelRunner, first: TrialRun) -> None:
         raise unsupported(model.config, "its recurrent layers cannot continue a prompt")
 
 
-def _error(found: Tensor, expected: Tensor) -> float:
-    return float((found.float() - expected.float()).norm() / expected.float().norm())
-
-
-def _rope_of(keys: Tensor, ropes: list[Rope], distance: int) -> Rope | None:
-    """keys is [2, heads, dim]: the same token's, at position 0 and at `distance`."""
-    steps, (near, far) = keys.new_full((), distance), keys
-    errors = [
-        (_error(rope.rotate(near, steps), far), rope)
-        for rope in ropes
-        if 2 * len(rope.frequencies) <= keys.shape[-1]
-    ]
-    error, best = min(errors, key=lambda pair: pair[0], default=(1.0, None))
-    return best if error < _TOLERANCE else None
-
-
 def _possible_ropes(model: Any) -> list[Rope]:
-    """By the model's own frequencies, paired either way. Some of its layers may have none."""
     context = Context.of(model.config)
     if context.rope_switch is not None or context.rope_stretch is not None:
         return []  # The frequencies change with the length.
     buffers = [b for name, b in model.named_buffers() if name.endswith("inv_freq") and b.ndim == 1]
-    known = dict.fromkeys(tuple(b.tolist()) for b in buffers if not b.is_meta)
-    turning = [Rope(each, interleaved) for each in known for interleaved in (False, True)]
-    return turning and [*turning, Rope((), False)]
+    return ropes_with(b for b in buffers if not b.is_meta)

@@ -1,18 +1,15 @@
 """What a server does unless a request says otherwise, and what a request may ask of it."""
 
-import re
 from dataclasses import dataclass
 
 from kvsift.engine.reuse import require_reuse
 from kvsift.errors import KvsiftError, require_count
 from kvsift.eviction.budget import Budget
-from kvsift.eviction.names import built_in_policy, policy_text
+from kvsift.eviction.names import requested_policy
 from kvsift.eviction.policy import DEFAULT_POLICY
 from kvsift.eviction.scorer import Scorer
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import Lingua, Method, PartRep, Summary, parse_method
-
-_LARGEST_OPTION = 256  # A scorer's work and memory grow with its window, kernel and so on.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,19 +48,11 @@ class Defaults:
         own = self.plan.policy
         scorer: Scorer | str = own.scorer or "full"
         if policy is not None:
-            scorer = _requested_scorer(policy) or "full"
+            scorer = requested_policy(policy) or "full"
         elif budget is not None and not self.names_a_policy:
             scorer = DEFAULT_POLICY  # Even where the server only repeats.
         method = self.repeat if repeat is None else _requested_method(repeat)
         return Plan.of(scorer, str(own.budget) if budget is None else budget, method, own.mode)
-
-
-def _requested_scorer(text: str) -> Scorer | None:
-    scorer = built_in_policy(text)
-    numbers = re.findall(r"(?<!seed)=(\d[\d.e+-]*)", policy_text(scorer) or "")
-    if any(float(number) > _LARGEST_OPTION for number in numbers):
-        raise KvsiftError(f"A request may set a policy's options to at most {_LARGEST_OPTION}.")
-    return scorer
 
 
 def _requested_method(text: str) -> Method:

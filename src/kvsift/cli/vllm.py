@@ -1,0 +1,58 @@
+"""`kvsift vllm serve`"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from kvsift.cli import options as shared
+from kvsift.errors import KvsiftError
+
+app = typer.Typer(rich_markup_mode=None, help="Evict inside vLLM.", no_args_is_help=True)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def serve(
+    context: typer.Context,
+    model: Annotated[str, Argument(help="As for `vllm serve`.")],
+    policy: Annotated[str, Option(help="A request may name another.")] = "auto",
+    budget: Annotated[str, Option(help="Tokens per KV head, or a fraction.")] = "1024",
+    hold: shared.Hold = False,
+) -> None:
+    """Run vLLM's server with eviction. Every other option is vLLM's own."""
+    # vLLM's engine is another process, and its counters reach /metrics through this folder.
+    with tempfile.TemporaryDirectory() as counters, shared.scorers_here():
+        os.environ.setdefault("PROMETHEUS_MULTIPROC_DIR", counters)
+        arguments = vllm_arguments(policy, budget, hold, context.args)
+        from vllm.entrypoints.cli.main import main
+
+        sys.argv = ["vllm", "serve", model, *arguments]
+        main()
+
+
+def vllm_arguments(policy: str, budget: str, hold: bool, given: list[str]) -> list[str]:
+    from kvsift.vllm import options
+
+    own = options(policy, budget=budget, hold=hold)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--additional-config", "--additional_config", type=json.loads, default={})
+    parser.add_argument("--logits-processors", "--logits_processors", nargs="+", default=[])
+    parser.add_argument("--worker-cls", "--worker_cls", "--scheduler-cls", "--scheduler_cls")
+    theirs, rest = parser.parse_known_args(given)
+    if theirs.worker_cls:
+        raise KvsiftError("kvsift sets --worker-cls and --scheduler-cls itself.")
+    return [
+        *rest,
+        f"--worker-cls={own['worker_cls']}",
+        f"--scheduler-cls={own['scheduler_cls']}",
+        f"--additional-config={json.dumps(theirs.additional_config | own['additional_config'])}",
+        "--middleware=kvsift.vllm.repetition.Repeating",
+        "--logits-processors",
+        *theirs.logits_processors,
+        *own["logits_processors"],
+    ]

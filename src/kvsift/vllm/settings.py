@@ -1,0 +1,96 @@
+"""A server's policy and budget, what a request may change of them, and what cannot work."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from kvsift.errors import KvsiftError, require_choice
+from kvsift.eviction.budget import Budget
+from kvsift.eviction.mode import Mode
+from kvsift.eviction.names import parse_policy, policy_text, requested_policy
+from kvsift.eviction.policy import Policy
+from kvsift.eviction.scorer import Scorer, Wrapper, traits
+from kvsift.eviction.scorers import Auto
+from kvsift.eviction.unequal import Even
+
+DEFAULT_BUDGET = 1024
+POLICY, BUDGET, REPEAT = "kvsift_policy", "kvsift_budget", "kvsift_repeat"
+_LONGEST_TEXT = 200
+
+
+class Settings(NamedTuple):
+    """As text, since they cross to other processes."""
+
+    policy: str
+    budget: str
+    hold: bool
+
+    @classmethod
+    def checked(cls, policy: str | Scorer, budget: int | float | str, hold: bool) -> "Settings":
+        text = policy if isinstance(policy, str) else policy_text(policy)
+        if text is None:
+            raise KvsiftError("vLLM's workers import a scorer of your own. Name it as module:name.")
+        scorer = scorer_of(text)
+        Policy.of(scorer or "full", _budget(budget), Mode(hold=hold))
+        if hold and scorer and scorer.needs:
+            raise KvsiftError(f"{text} needs every query of a prompt, so it cannot hold in vLLM.")
+        return cls(text, str(budget), hold)
+
+    def overridden(self, extra: Mapping[str, Any] | None) -> "Settings":
+        """By what `check_request` has passed."""
+        extra = extra or {}
+        return self._replace(
+            policy=extra.get(POLICY, self.policy), budget=str(extra.get(BUDGET, self.budget))
+        )
+
+    def for_prompt(self, tokens: int) -> Policy:
+        scorer, budget = scorer_of(self.policy), Budget.parse(self.budget)
+        if scorer is None:
+            return Policy(None, budget)
+        kept = max(Policy(scorer, budget).least + self.hold, budget.tokens(tokens, 1))
+        return Policy(scorer, Budget.parse(kept), Mode(hold=self.hold and not scorer.needs))
+
+
+def check_request(extra: Mapping[str, Any] | None) -> None:
+    given = {name: own for name, own in (extra or {}).items() if name.startswith("kvsift")}
+    for name, value in given.items():
+        if name == REPEAT:
+            raise KvsiftError(f"{REPEAT} is for a server's chats. Else use kvsift.vllm.repeated.")
+        require_choice("argument", name, (POLICY, BUDGET))
+        if len(str(value)) > _LONGEST_TEXT or (name == POLICY and not isinstance(value, str)):
+            raise KvsiftError(f"{name} must be a text of at most {_LONGEST_TEXT} characters.")
+    budget = _budget(given.get(BUDGET, 1.0))
+    if POLICY in given:
+        requested_policy(given[POLICY])
+        Policy.of(scorer_of(given[POLICY]) or "full", budget)
+
+
+@lru_cache(256)
+def scorer_of(text: str) -> Scorer | None:
+    scorer = parse_policy(text)
+    if isinstance(scorer, Auto):
+        return parse_policy(f"even:{scorer.stands_for}")
+    if scorer is None:
+        return None
+    if "replayed" in scorer.needs or traits(scorer).asks_gate:
+        raise KvsiftError(f"{text} needs a replay or a gate, and kvsift has neither inside vLLM.")
+    if traits(scorer).sharing or not _has_equal_layers(scorer):
+        raise KvsiftError(
+            f"{text} keeps more in some heads or layers than in others, and vLLM has one block "
+            f"table for all. Use even:{text}."
+        )
+    return scorer
+
+
+def _has_equal_layers(scorer: Scorer) -> bool:
+    if isinstance(scorer, Wrapper):
+        return isinstance(scorer, Even) or _has_equal_layers(scorer.base)
+    return (type(scorer).allocate, type(scorer).preference) == (Scorer.allocate, Scorer.preference)
+
+
+def _budget(budget: Any) -> str:
+    if Budget.parse(budget).unit == "bytes":
+        raise KvsiftError(
+            "Inside vLLM a budget is a number of tokens, or a fraction of the prompt."
+        )
+    return str(budget)

@@ -1,0 +1,66 @@
+"""The plugin's parts that need no vLLM."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kvsift.vllm
+from kvsift import KvsiftError
+from kvsift.cli.vllm import vllm_arguments
+from kvsift.vllm.cuts import CutPlan
+from kvsift.vllm.settings import Settings
+
+
+@given(
+    st.sampled_from(["auto", "snapkv", "knorm"]),
+    st.integers(33, 300),
+    st.booleans(),
+    st.integers(1, 2000),
+    st.integers(1, 600),
+    st.sampled_from([16, 64]),
+)
+def test_cuts_free_whole_blocks_and_keep_to_the_budget(policy, budget, hold, prompt, new, block):
+    plan = CutPlan(Settings.checked(policy, budget, hold), prompt, prompt + new, block)
+    cuts = list(plan.cuts())
+    assert [own.at for own in cuts] == sorted({own.at for own in cuts})
+    assert [own.evicted for own in cuts] == sorted({own.evicted for own in cuts})
+    for cut in cuts:
+        assert cut.evicted % block == 0
+        assert cut.since < cut.at
+        assert cut.at - cut.evicted >= budget - plan.policy.stride(1)
+    if new > 17:
+        held = prompt + new - 2 - (cuts[-1].evicted if cuts else 0)
+        assert held < budget + block + (0 if hold else new)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"policy": "trail"}, "Use even:trail"),
+        ({"policy": "graphkv:cake"}, "Use even:graphkv:cake"),
+        ({"policy": "recital"}, "needs a replay"),
+        ({"policy": "h2o", "hold": True}, "cannot hold in vLLM"),
+        ({"policy": kvsift.Scorer()}, "module:name"),
+        ({"budget": 8}, "below the 32"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(options, cause):
+    with pytest.raises(KvsiftError, match=cause):
+        kvsift.vllm.options(**options)
+
+
+def test_another_release_is_refused(monkeypatch):
+    monkeypatch.setattr("kvsift.vllm.release.version", lambda _: "0.36.1")
+    with pytest.raises(KvsiftError, match=r"vLLM 0\.35\.0 only, and found 0\.36\.1"):
+        kvsift.vllm.options()
+
+
+def test_a_users_own_options_are_merged(monkeypatch):
+    monkeypatch.setattr("kvsift.vllm.release.version", lambda _: "0.35.0+cu130")
+    given = ["--port", "1", '--additional-config={"a": 1}', "--logits-processors", "m:P"]
+    found = " ".join(vllm_arguments("auto", "64", False, given))
+    assert found.startswith("--port 1 ")
+    assert '{"a": 1, "kvsift": {' in found
+    assert "--logits-processors m:P kvsift" in found
+    with pytest.raises(KvsiftError, match="itself"):
+        vllm_arguments("auto", "64", False, ["--scheduler-cls=mine"])

@@ -1,0 +1,2 @@
+def platform():
+    return "plain_cpu.Platform"
