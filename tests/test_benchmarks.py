@@ -116,7 +116,7 @@ def test_kvpress_gets_the_same_tokens_and_with_the_question_in_view_the_same_byt
     prompts = Prompts(tokenizer)
     example = Example(context="Some text. " * 20, question="Why?", prefix="As", answers=("a",))
     turn, full = example.turn(prompts), {"kept_tokens": 200, "cache_bytes": 2000}
-    full |= {"prompt_tokens": 200, "prefill_flops": 1}
+    full |= {"prompt_tokens": len(turn.encode(turn.text)), "prefill_flops": 1}
     for before, ending, size in [(False, "Why?", 640), (True, "text. ", 830)]:
         job = rivals.job_of(example, prompts, 64, before) | {"press": "kvzip"}
         assert job["context"] + job["rest"] == turn.encode(turn.text)

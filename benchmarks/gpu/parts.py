@@ -78,7 +78,7 @@ def serve(bench: Bench, clients: int = 64) -> Figures:
         job = PrefillJob(Prompt(own), answer_tokens=new - 1)
         served = ServedRequest(job, SamplingParams(max_new_tokens=new))
         served.prompt_ids, served.settings, served.document = own, None, []
-        served.reserved_bytes = each
+        served.reserved_bytes, served.policy = each, engine.policy
         return served
 
     requests, start = list(map(request, ids.tolist())), now(bench.device)

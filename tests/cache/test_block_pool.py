@@ -47,7 +47,7 @@ def test_no_held_block_is_given_out_again_or_moved(actions, preallocates):
 
 
 def test_a_fork_shares_its_blocks_and_copies_only_the_one_that_it_writes(model):
-    with kvsift.sift(model, budget=64) as cache:
+    with kvsift.sift(model, "trail", budget=64) as cache:
         history = generate(model, tokens(300), cache, new=6)[0]
         pool, alone = pool_of(cache), pool_of(cache).used
         fork = cache.fork()
@@ -55,7 +55,7 @@ def test_a_fork_shares_its_blocks_and_copies_only_the_one_that_it_writes(model):
         model(tokens(1, 1), **using(fork))
         assert pool.used == alone + HEADS
         ours = model(history[:, -1:], **using(cache)).logits
-    with kvsift.sift(model, budget=64) as cache:
+    with kvsift.sift(model, "trail", budget=64) as cache:
         assert_equal(ours[:, 0], generate(model, tokens(300), cache, new=7)[1][:, -1])
 
 

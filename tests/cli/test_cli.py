@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvsift
 from kvsift import errors
@@ -130,17 +130,16 @@ def test_bad_input_gets_one_line_before_the_weights_load(ask, options, inputs, m
 
 def test_the_revision_reaches_the_configuration_the_tokenizer_and_the_weights(ask, monkeypatch):
     spies = []
-    for loader in (loading.AutoConfig, loading.AutoTokenizer, loading.AutoModelForCausalLM):
-        spies.append(mock.Mock(wraps=loader))
-        monkeypatch.setattr(loading, loader.__name__, spies[-1])
+    for loader in (loading.AutoConfig, loading.AutoTokenizer, AutoModelForCausalLM):
+        spies.append(mock.Mock(wraps=loader.from_pretrained))
+        monkeypatch.setattr(loader, "from_pretrained", spies[-1])
     assert ask("--revision=v2")[0] == 0
-    assert [spy.from_pretrained.call_args.kwargs["revision"] for spy in spies] == ["v2"] * 3
+    assert [spy.call_args_list[0].kwargs["revision"] for spy in spies] == ["v2"] * 3
 
 
-def test_a_huge_file_is_refused_from_its_start(ask, monkeypatch):
-    monkeypatch.setattr("kvsift.cli.checks._HUGE_TEXT", 2000)
+def test_a_huge_file_is_refused_from_its_start(ask):
     Path("huge.txt").write_text(TEXT * 1000)
-    assert "has over 2,0" in ask(file="huge.txt")[2]
+    assert "has over 16," in ask(file="huge.txt")[2]
 
 
 def test_a_missing_extra_says_how_to_install_it(ask, monkeypatch):
@@ -181,3 +180,25 @@ def test_the_answer_streams_and_can_be_abandoned_quietly(saved_model, tmp_path, 
     assert process.returncode == (130 if how == "Ctrl-C" else 1)
     assert "Traceback" not in errors
     assert "Kept" not in errors
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        (f"--budget={'9' * 5000}", "not a positive number"),
+        ("--policy=" + "graphkv:" * 1200, "wrappers"),
+    ],
+    ids=["digits", "wrappers"],
+)
+def test_an_absurd_option_gets_one_line(ask, option, cause):
+    status, _, err = ask(option)
+    assert (status, cause in err, err.count("\n")) == (1, True, 1)
+
+
+def test_a_full_disk_gets_one_line(ask, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("kvsift.cli.ask.write", full)
+    monkeypatch.setattr("sys.stdout", sys.stdout)
+    assert ask()[2].endswith("error: No space left on device.\n")

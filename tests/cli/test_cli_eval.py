@@ -72,7 +72,7 @@ def test_a_run_takes_more_settings_and_samples_and_repeats_nothing(evaluate, job
 
 def test_running_out_of_memory_is_recorded_and_tried_again(evaluate, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("kvsift.engine.decode.Decoder.step", lambda *_: bytearray(2**60))
+        patch.setattr("kvsift.engine.decode.Decoder.step", lambda *_, **__: bytearray(2**60))
         status, out, _ = evaluate("--samples=1")
     assert (status, records()[0]["outcomes"]["full"]) == (0, {"failure": "out of memory"})
     assert "full: 1 out of memory" in out

@@ -51,14 +51,14 @@ def test_with_no_gate_one_line_gives_the_command_that_trains_one(run, saved_mode
     assert line.endswith(f"kvsift gate train CORPUS --model {saved_model}")
 
 
-def test_gemma_4_repeats_but_does_not_evict(run, tokenizer):
-    tiny("gemma4_text").save_pretrained("gemma")
-    tokenizer.save_pretrained("gemma")
-    status, out, err = run("ask", "--model=gemma", "--repeat=partrep", "--compile")
+def test_a_model_that_cannot_evict_still_repeats(run, tokenizer):
+    tiny("bloom").save_pretrained("bloom")
+    tokenizer.save_pretrained("bloom")
+    status, out, err = run("ask", "--model=bloom", "--repeat=partrep", "--compile")
     assert status == 0, err
     assert min(json.loads(out)["repeated_tokens"], json.loads(out)["cache_bytes"]) > 0
     assert "decodes uncompiled" in err
-    assert "share keys" in run("ask", "--model=gemma", "--repeat=partrep", "--budget=64")[2]
+    assert "bypasses" in run("ask", "--model=bloom", "--repeat=partrep", "--budget=64")[2]
 
 
 def test_repeat_prints_exactly_the_rewritten_text(run, model, tokenizer):

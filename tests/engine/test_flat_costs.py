@@ -119,6 +119,7 @@ def test_short_prompts_share_a_forward_call_and_equal_their_solo_runs(family, po
     engine = PagedEngine(tiny(family), Policy.of(policy, 40))
     jobs = [PrefillJob(Prompt(tokens(n, n)[0].tolist())) for n in (1, 70, 12, 150, 40, 41)]
     together = []
+    engine.warm_up()
     costs = costs_of(lambda: together.extend(engine.prefill(jobs)))
     assert costs["forward calls"] == (1 if policy == "full" else 2)  # Those that evict, the rest.
     for job, (sequence, output) in zip(jobs, together, strict=True):

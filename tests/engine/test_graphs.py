@@ -100,7 +100,7 @@ def test_graphs_give_way_to_a_users_hook_and_return_without_it(captures, model):
     plain, seen = logits_of(model), []
     hook = model.model.layers[1].register_forward_hook(lambda *call: seen.append(1) or call[2] * 2)
     assert_as_without_graphs(model)
-    assert len(seen) == 2 * 8
+    assert len(seen) == 2 * (8 + 1)  # With the late cut.
     hook.remove()
     assert_equal(logits_of(model), plain)
     assert captures.call_count == 1

@@ -124,7 +124,7 @@ def test_a_heads_copying_is_its_attention_to_the_first_of_two_copies(model):
     fed = []
     model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0]))
     found = [spec.copying() for spec in PagedEngine(model, Policy.of("linger", 40)).setup.specs]
-    _, ids = fed  # The probe, and one measurement for all the layers.
+    _, _, ids = fed  # The probe's two, and one measurement for all the layers.
     assert torch.equal(ids[0, 1:97], ids[0, 97:])
     for own, weights in zip(found, model(ids, output_attentions=True).attentions, strict=True):
         assert_equal(own, weights[0, :, 98:, 4:97].reshape(2, -1, 93).amax(dim=1).mean(dim=1))

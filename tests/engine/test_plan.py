@@ -70,12 +70,12 @@ def test_ask_chunks_by_itself_only_when_the_prompt_would_not_fit(
 
 
 def test_a_model_that_cannot_be_chunked_is_still_tried_whole(command, tokenizer, monkeypatch):
-    tiny("deepseek_v3").save_pretrained("latent")
-    tokenizer.save_pretrained("latent")
+    tiny("bloom").save_pretrained("bloom")
+    tokenizer.save_pretrained("bloom")
     Path("doc.txt").write_text("Sphinx of black quartz, judge my vow.\n" * 24)
     monkeypatch.setattr(fitting, "free_bytes", lambda _: 1)
     status, _, err = command(
-        "ask", "doc.txt", "Who?", "--model=latent", "--policy=full", "--max-new-tokens=1"
+        "ask", "doc.txt", "Who?", "--model=bloom", "--policy=full", "--max-new-tokens=1"
     )
     assert (status, "chunks" in err) == (0, False), err
 

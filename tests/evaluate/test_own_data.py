@@ -1,10 +1,13 @@
 """The user's own questions, as people save them."""
 
 import json
+from pathlib import Path
 
+import openpyxl
 import pytest
 
 from kvsift import KvsiftError
+from kvsift.evaluate.tasks import exams, ruler, source
 from support.evaluating import tasks_of
 
 CONTEXT = 'Café; "one", <|end|>\n\n\ttwo'
@@ -75,13 +78,75 @@ def test_a_cell_may_be_a_whole_book_and_answers_are_optional(tmp_path, tokenizer
         ("a.csv", CSV + '"open,b,c\nd,e,f', "line 6 has a quote"),
         ("a.csv", CSV + "a" * 500 + ",b,c", "line 6 has 5.. tokens.*context of 500"),
         ("a.csv", b"PK\x03\x04", "zip archive"),
-        ("a.xlsx", b"PK\x03\x04", "is not CSV, JSONL or Parquet"),
+        ("a.xlsx", b"PK\x03\x04", "as a workbook"),
         ("a.jsonl", json.dumps(ROWS[0]) + "\n{", "line 2 is not JSON"),
+        ("a.jsonl", "[" * 2000 + "]" * 2000, "line 1 is nested more than 200 deep"),
+        ("a.json", f"[{'9' * 5000}]", "thousands of digits"),
+        ("a.csv", "context,question\ndocs/a.pdf,Who?", "line 2: the context names docs/a.pdf"),
+        ("a.csv", f"context,question\n{'a ' * 10**6},Who?", "line 2: The prompt has over"),
+        ("a.jsonl", '{"messages": []}', "line 1 does not end in a message of the user"),
         ("a.jsonl", "[1]", "line 1 is not an object"),
         ("a.jsonl", json.dumps(ROWS[0] | {"context": ["a"]}), "line 1: the context is list"),
         ("a.jsonl", json.dumps(ROWS[0] | {"answers": [[1]]}), "line 1: the answers are not"),
     ],
+    ids=lambda value: ascii(value)[:30],
 )
 def test_a_fault_names_its_file_line_and_cause(tmp_path, tokenizer, name, content, message):
     with pytest.raises(KvsiftError, match=f"{name}.*{message}"):
         read(tmp_path, tokenizer, name, content)
+
+
+@pytest.mark.parametrize(
+    ("cell", "answers"),
+    [
+        ("['blue pot' 'pot']", ("blue pot", "pot")),
+        ("{'text': ['blue pot'], 'answer_start': [3]}", ("blue pot",)),
+        ("{'text': array(['a', 'b'], dtype=object), 'answer_start': array([3, 4])}", ("a", "b")),
+        ("[1 2]", ("1", "2")),
+        ("{curly}", ("{curly}",)),
+        (float("nan"), ()),
+    ],
+)
+def test_answers_as_pandas_writes_them(tmp_path, tokenizer, cell, answers):
+    row = json.dumps({"context": "Text.", "question": "Who?", "answers": cell})
+    assert read(tmp_path, tokenizer, "a.jsonl", row)[0].answers == answers
+
+
+def test_a_tsv_cell_that_begins_with_a_quotation_is_read_as_typed(tmp_path, tokenizer):
+    examples = read(
+        tmp_path, tokenizer, "a.tsv", 'context\tquestion\n"Hello," he said.\tWho?\nb\tc'
+    )
+    assert [own.context for own in examples] == ['"Hello," he said.\n\n', "b\n\n"]
+
+
+def test_a_workbook_whose_context_names_a_file(tmp_path, tokenizer):
+    (tmp_path / "key.md").write_text("Under the pot.")
+    book = openpyxl.Workbook()
+    for row in (["Our questions"], ["Context", "Question", "Answer"], ["key.md", "How many?", 7]):
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    (example,) = tasks_of(tokenizer, tmp_path / "a.xlsx")["a.xlsx"]
+    assert (example.context, example.answers) == ("Under the pot.\n\n", ("7",))
+
+
+def test_a_log_of_requests(tmp_path, tokenizer):
+    said = [("developer", "Be brief."), ("user", "Text.\n\nWho?"), ("assistant", "Ann.")]
+    messages = [{"role": role, "content": content} for role, content in said]
+    rows = [{"messages": messages}, {"body": {"messages": messages[:2]}}]
+    rows += [{"messages": messages, "tools": [{}]}]
+    with pytest.warns(UserWarning, match="Left out 1 of the 3 requests"):
+        examples = read(tmp_path, tokenizer, "a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert [(own.history, own.context, own.question) for own in examples] == 2 * [
+        ((("system", "Be brief."),), "Text.\n\n", "Who?")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "data_set"),
+    [
+        ("squad_v2/validation-00000-of-00001.parquet", ruler._SQUAD),
+        ("MedQA/phrases_no_exclude_test.jsonl", exams.MULTIPLE_CHOICE["medqa"][0]),
+    ],
+)
+def test_a_copy_of_a_hub_repository_is_found(name, data_set):
+    assert source._could_hold(Path("data", name), data_set)

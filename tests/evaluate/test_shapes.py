@@ -73,8 +73,8 @@ def test_a_later_turn_is_cut_as_a_chat_cuts_it(model, tokenizer, setting):
 
 def test_a_run_folder_never_mixes_two_meanings_of_auto(evaluate, command, monkeypatch):
     assert evaluate("--budget=40")[0] == 0
-    monkeypatch.setattr("kvsift.eviction.scorers.Auto.stands_for", "linger")
+    monkeypatch.setattr("kvsift.eviction.scorers.Auto.stands_for", "trail")
     for budget in (40, 48):
         status, _, said = evaluate(f"--budget={budget}")
-        assert (status > 0, "in which auto was trail" in said) == (True, True)
+        assert (status > 0, "in which auto was linger" in said) == (True, True)
     assert evaluate("--budget=40", "--policy=linger")[0] == command("report", "run")[0] == 0

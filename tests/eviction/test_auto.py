@@ -21,14 +21,14 @@ def cuts_of(work):
     return cuts
 
 
-def test_with_a_question_in_view_it_is_trail(model, tokenizer):
+def test_with_a_question_in_view_it_is_linger(model, tokenizer):
     def ask(policy):
         return cuts_of(
             lambda: Reader(model, tokenizer, policy, budget=48).ask(TEXT, "Why?", **SHORT)
         )
 
-    assert ask(None) == ask("trail") != ask("recital")
-    with kvsift.sift(model, budget=48) as default, kvsift.sift(model, "trail", budget=48) as named:
+    assert ask(None) == ask("linger") != ask("recital")
+    with kvsift.sift(model, budget=48) as default, kvsift.sift(model, "linger", budget=48) as named:
         assert_equal(*(generate(model, tokens(130), cache)[1] for cache in (default, named)))
 
 
@@ -45,12 +45,12 @@ def test_for_a_document_it_is_recital(model, tokenizer, options):
     [(990, {}), (600, {"renumber": True, "chunk": 300})],
     ids=["whole", "chunk"],
 )
-def test_a_document_with_no_room_for_a_replay_gets_trail(model, tokenizer, length, options):
+def test_a_document_with_no_room_for_a_replay_gets_linger(model, tokenizer, length, options):
     def read(policy):
         reader = Reader(model, tokenizer, policy, budget=48, **options)
         return cuts_of(lambda: reader.read((TEXT * 9)[:length]))
 
-    assert read("auto") == read("trail")
+    assert read("auto") == read("linger")
     with pytest.raises(kvsift.KvsiftError, match="replay"):
         read("recital")
 
@@ -119,5 +119,5 @@ def test_a_saved_document_keeps_the_meaning_that_it_was_saved_under(
 ):
     Reader(model, tokenizer, budget=48).read(TEXT).save(tmp_path / "saved")
     assert Saved.read(tmp_path / "saved").policy == "auto"
-    monkeypatch.setattr("kvsift.eviction.scorers.Auto.stands_for", "linger")
-    assert Saved.read(tmp_path / "saved").policy == "trail"
+    monkeypatch.setattr("kvsift.eviction.scorers.Auto.stands_for", "trail")
+    assert Saved.read(tmp_path / "saved").policy == "linger"

@@ -1,10 +1,15 @@
 """PDF, HTML and several files."""
 
 import json
+from datetime import datetime
 from pathlib import Path
 
+import docx
+import openpyxl
+import pypdf
 import pytest
 from fpdf import FPDF
+from pypdf.generic import DictionaryObject, NameObject, TextStringObject
 
 from kvsift import KvsiftError
 from kvsift.io.documents import read_documents
@@ -71,7 +76,7 @@ def test_html_keeps_its_words_and_loses_its_markup(encoding, declared):
 
 @pytest.mark.parametrize(
     ("page", "cause"),
-    [("<script>x()</script>", "no text"), ("<div>" * 5000 + "x", "too deeply")],
+    [("<script>x()</script>", "no text"), ("<div>" * 500 + "x", "more than 200 deep")],
     ids=["scripts", "deep"],
 )
 def test_html_that_cannot_be_read_says_why(page, cause):
@@ -100,3 +105,79 @@ def test_several_files_are_asked_about_under_their_names(command, saved_model):
         json.loads(command("ask", *own, *options)[1]) for own in (files, ["joined.txt"])
     )
     assert (apart["answer"], apart["prompt_tokens"]) == (joined["answer"], joined["prompt_tokens"])
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("<p>x" * 400, "\n\n".join("x" * 400)),
+        ("<ul><li>one<li>two</ul>", "* one\n* two"),
+        ("<table><tr><th>a<th>b<tr><td>1<td>2</table>", "| a | b |\n| --- | --- |\n| 1 | 2 |"),
+        ("<div>" * 195 + "deep", "deep"),
+    ],
+    ids=range(4),
+)
+def test_html_without_its_optional_end_tags_reads_as_in_a_browser(page, text):
+    Path("page.html").write_text(page)
+    assert read_documents(["page.html"]) == text
+
+
+def test_a_pdf_forms_values_are_in_its_text():
+    writer = pypdf.PdfWriter(clone_from=write_pdf("form.pdf", "Lease."))
+    field = {"/Subtype": NameObject("/Widget"), "/FT": NameObject("/Tx")}
+    field |= {"/T": TextStringObject("Tenant"), "/V": TextStringObject("Zoë")}
+    writer.add_annotation(0, DictionaryObject({NameObject(n): own for n, own in field.items()}))
+    writer.write("filled.pdf")
+    assert read_documents(["filled.pdf"]) == "Lease.\nTenant: Zoë"
+
+
+def test_a_word_document_keeps_its_headings_and_tables():
+    document = docx.Document()
+    document.add_heading("Café", 1)
+    document.add_paragraph("The key is <here>.")
+    for cell, text in zip(document.add_table(1, 2).rows[0].cells, ("Pot", "blue"), strict=True):
+        cell.text = text
+    document.save("a.docx")
+    text = read_documents(["a.docx"])
+    assert text.startswith("# Café\n\nThe key is <here>.")
+    assert "| Pot | blue |" in text
+
+
+def test_a_workbook_gives_its_visible_sheets():
+    book = openpyxl.Workbook()
+    for row in (["Pot", "Bought", "Cost"], [], ["blue", datetime(2026, 5, 1), 0.1 + 0.2]):
+        book.active.append(row)
+    book.create_sheet("Secret").append(["unseen"])
+    book["Secret"].sheet_state = "hidden"
+    book.save("a.xlsx")
+    assert (
+        read_documents(["a.xlsx"]) == "Sheet: Sheet\n\nPot | Bought | Cost\nblue | 2026-05-01 | 0.3"
+    )
+
+
+@pytest.mark.parametrize("name", ["a.docx", "a.xlsx"])
+def test_a_damaged_office_file_says_so(name):
+    Path(name).write_bytes(b"PK\x03\x04")
+    with pytest.raises(KvsiftError, match=f"Cannot read {name} as a"):
+        read_documents([name])
+
+
+def test_a_folder_and_several_questions(command, saved_model):
+    for name in ("notes/b.md", "notes/old/a.txt", "notes/.git/c.txt", "notes/d.png"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("One.")
+    with pytest.warns(UserWarning, match=r"Left out 1 .* such as d\.png"):
+        assert read_documents(["notes"]) == "File: b.md\n\nOne.\n\nFile: old/a.txt\n\nOne."
+    options = "--model", saved_model, "--json", "--max-new-tokens=5"
+    command("compress", "notes", "--model", saved_model, "-o", "doc.kvsift")
+    for source in ("notes", "doc.kvsift"):
+        both = command("ask", source, "Why?", "Name one", *options)[1].splitlines()
+        alone = [command("ask", source, own, *options)[1] for own in ("Why?", "Name one")]
+        assert [json.loads(own)["answer"] for own in both] == [
+            json.loads(own)["answer"] for own in alone
+        ]
+    assert (
+        "Cannot read misspelt.txt" in command("ask", "notes", "misspelt.txt", "Why?", *options)[2]
+    )
+    planned = json.loads(command("plan", "notes", "--model", saved_model, "--json")[1])
+    assert planned["tokens"] == json.loads(alone[0])["prompt_tokens"] - len("Name on")

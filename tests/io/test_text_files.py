@@ -4,7 +4,7 @@ import random
 import pytest
 
 from kvsift import KvsiftError
-from kvsift.io.text_files import read_text
+from kvsift.io.text_files import read_text, streamed_text
 
 TEXT = "Café “Zoë” costs €5.\nSecond line.\n"
 
@@ -28,8 +28,37 @@ def test_other_scripts_and_logs_are_text(tmp_path, text, encoding):
     assert read(tmp_path, text.encode(encoding)) == text
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Запасной ключ лежит под синим горшком.", "cp1251"),
+        ("备用钥匙放在蓝色花盆的下面，锅炉烧的是木屑颗粒。", "gbk"),
+        ("予備の鍵は青い植木鉢の下にあります。", "shift_jis"),
+    ],
+    ids=["cp1251", "gbk", "shift_jis"],
+)
+def test_legacy_encodings_open_whole_and_streamed(tmp_path, text, encoding):
+    assert read(tmp_path, text.encode(encoding)) == text
+    with streamed_text(tmp_path / "file.txt") as file:
+        assert file.read() == text
+
+
+def test_a_first_accent_far_into_a_file_is_read_right(tmp_path):
+    plain = "The boiler burns pellets.\n" * 50_000
+    assert read(tmp_path, (plain + TEXT).encode("cp1252")).endswith(TEXT)
+    read(tmp_path, (plain + TEXT).encode())
+    with streamed_text(tmp_path / "file.txt") as file:
+        assert file.read().endswith(TEXT)
+
+
 def test_utf_8_cut_inside_a_character_loses_only_that_character(tmp_path):
     assert read(tmp_path, "Привет, мир".encode()[:-1]) == "Привет, ми\ufffd"
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvsift.io.limits.LARGEST_FILE", 1024)
+    with pytest.raises(KvsiftError, match=r"file\.txt is over the 1\.0 KiB"):
+        read(tmp_path, b"x" * 1025)
 
 
 @pytest.mark.parametrize(
@@ -45,8 +74,9 @@ def test_utf_8_cut_inside_a_character_loses_only_that_character(tmp_path):
         (random.Random(0).randbytes(4000), "binary"),
         (b"%PDF-1.7\n1 0 obj", "a PDF"),
         (gzip.compress(b"text", mtime=0), "gzip"),
+        (rb"{\rtf1\ansi Text.}", "RTF"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_is_not_text_is_refused(tmp_path, data, message):
     with pytest.raises(KvsiftError, match=f"file.txt .*{message}"):

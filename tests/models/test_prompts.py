@@ -1,8 +1,13 @@
+from pydoc_data.topics import topics
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from kvsift import KvsiftError
+from kvsift.models.piecewise import PIECE, Piecewise
 from kvsift.models.prompts import Prompts
 from support.models import CHATML, byte_tokenizer, sentencepiece_tokenizer
 
@@ -56,3 +61,25 @@ def test_a_template_that_raises_is_a_clear_error():
     prompts = Prompts(byte_tokenizer("{{ raise_exception('System role not supported') }}"))
     with pytest.raises(KvsiftError, match="System role not supported"):
         prompts.question("Text", "Why?")
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"])
+def test_a_long_text_in_pieces_has_the_ids_of_the_whole(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    text = "".join(topics.values())[:60_000] + "1234567" * 3000 + "漢字の文書。" * 3000 + " \n" * 99
+    assert Piecewise(tokenizer).encode(text, True) == tokenizer.encode(text, verbose=False)
+
+
+def test_a_late_turn_of_a_long_chat_tokenises_no_more_than_an_early_one(tokenizer):
+    prompts, costs = Prompts(tokenizer), []
+    for turns in (150, 500):
+        messages = [
+            {"role": "user", "content": f"Turn {n}. " + "Some words. " * 9} for n in range(turns)
+        ]
+        prompts.conversation(messages[:-1])
+        with mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
+            ids = prompts.conversation(messages)
+        costs.append(sum(len(call.args[0]) for call in encode.call_args_list))
+    assert ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert max(costs) < 2 * PIECE < len(ids) / 3

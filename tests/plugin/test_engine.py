@@ -209,7 +209,7 @@ def test_holding_with_asynchronous_scheduling_a_scorer_of_ones_own_and_a_pool_th
     own = kvsift.vllm.options("test_engine:by_size", budget=BUDGET, hold=True)
     llm = start(own, async_scheduling=True, max_model_len=288, num_gpu_blocks_override=20)
     assert type(core(llm).scheduler).__name__ == "_AsyncCutting"
-    each = [params(180, policy="full"), params(50), params(100, policy="auto")]
+    each = [params(180, policy="full"), params(50), params(165, policy="auto")]
     preempted, real = [], core(llm).scheduler._preempt_request
     core(llm).scheduler._preempt_request = lambda own, *a, **k: (
         preempted.append(own.num_output_tokens),

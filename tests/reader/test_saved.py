@@ -26,6 +26,7 @@ FORMAT_1 = Path(__file__).parents[1] / "formats" / "document-1.kvsift"
 def asked(document, model):
     """Every logit of an answer, and how many tokens were read for it."""
     logits, read = [], []
+    document._prefilled.pipeline.engine.warm_up()
     with (
         model.lm_head.register_forward_hook(lambda *call: logits.append(call[2][0, -1])),
         model.get_input_embeddings().register_forward_hook(lambda *c: read.append(c[2].shape[1])),

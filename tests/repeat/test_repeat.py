@@ -99,8 +99,8 @@ def test_a_repetition_evicts_only_if_asked(tokenizer, model):
     assert kept() == (512, 569)
     assert kept(repeat="none") == (569, 569)
     assert kept(repeat="partrep(selector=random)", budget=100)[0] == 100
-    with pytest.raises(KvsiftError, match="gemma4_text"):
-        Reader(tiny("gemma4_text"), tokenizer, budget=100, repeat="full")
+    with pytest.raises(KvsiftError, match="bloom"):
+        Reader(tiny("bloom"), tokenizer, budget=100, repeat="full")
     with pytest.raises(KvsiftError, match="own rule"):
         Reader(model, tokenizer, budget=100, repeat="echo")
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import shutil
 from pathlib import Path
 
@@ -199,3 +200,23 @@ def test_the_explanation_shades_what_is_really_kept(
 def test_explain_refuses_before_the_weights_load(command, saved_model, option, message):
     Path("text.txt").write_text(TEXT)
     assert message in command("explain", "text.txt", "Who?", "--model", saved_model, option)[2]
+
+
+def test_the_explanation_of_a_saved_document_opens_with_both_answers(
+    command, saved_model, model, tokenizer, visit
+):
+    Path("text.html").write_text(f"<p>{TEXT.strip()}")
+    command("compress", "text.html", "--model", saved_model, "--budget=40")
+    options = "--selector=surprisal", "--max-new-tokens=6"
+    assert command("explain", "text.kvsift", QUESTION, *options)[0] == 0
+    page = visit("kept.html")
+    answers = [
+        kvsift.Document.load("text.kvsift", model, tokenizer).ask(QUESTION, max_new_tokens=6),
+        kvsift.Reader(model, tokenizer, "full").ask(TEXT.strip(), QUESTION, max_new_tokens=6),
+    ]
+    shown = page.locator("#answers p").all_text_contents()
+    assert [re.sub(r"\W", "", own) for own in shown] == [
+        re.sub(r"\W", "", own.text) for own in answers
+    ]
+    assert page.locator("#scale").inner_text() == "0%100% of heads"
+    assert not page.locator("img").first.is_visible()

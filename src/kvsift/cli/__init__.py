@@ -1,5 +1,6 @@
 """The `kvsift` command. Nothing here imports torch until a command has work to do."""
 
+import io
 import os
 import sys
 import warnings
@@ -20,6 +21,7 @@ from kvsift.cli.repeat import repeat
 from kvsift.cli.report import report
 from kvsift.cli.serve import serve
 from kvsift.cli.terminal import say
+from kvsift.cli.tune import tune
 from kvsift.errors import KvsiftError
 from kvsift.io.disk import cache_folder
 
@@ -28,6 +30,7 @@ app.command()(ask)
 app.command()(compress)
 app.command()(chat)
 app.command()(serve)
+app.command()(tune)
 app.command()(plan)
 app.command()(repeat)
 app.command("eval")(evaluate)
@@ -63,6 +66,12 @@ def main() -> None:
     except KvsiftError as error:
         say(f"error: {error}")
         status = 1
+    except OSError as error:
+        say(
+            f"error: {error.strerror or error}" + (f": {error.filename}" if error.filename else ".")
+        )
+        status = 1
+        sys.stdout = io.StringIO()  # Or Python tries again at exit to write what it could not.
     except (typer.Abort, KeyboardInterrupt):
         status = 130
     except Exception as error:

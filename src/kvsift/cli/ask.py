@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
-from typer import Argument, Option
+from typer import Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import aside, say, write
@@ -14,18 +14,14 @@ from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, Sampl
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.mode import Mode
 from kvsift.io.documents import is_saved, read_documents
-from kvsift.io.texts import require_text
 from kvsift.io.units import size
 
 if TYPE_CHECKING:
     from kvsift import Answer
 
-_FILES_HELP = "Text, PDF or HTML; - is standard input. Or one document that compress saved."
-
 
 def ask(
-    files: Annotated[list[str], Argument(metavar="FILE", help=_FILES_HELP)],
-    question: Annotated[str, Argument(metavar="QUESTION")],
+    arguments: shared.FilesAndQuestions,
     model: shared.ModelIfNeeded = None,
     system: shared.System = None,
     policy: shared.Policy = None,
@@ -34,10 +30,8 @@ def ask(
     hold: shared.Hold = False,
     renumber: shared.Renumber = False,
     cache_bits: shared.CacheBits = None,
-    keep: Annotated[
-        list[str] | None, Option(help="Quote a part of the prompt that must stay.")
-    ] = None,
-    focus: Annotated[str | None, Option(help="Quote the question, if it is in the text.")] = None,
+    keep: shared.Keep = None,
+    focus: shared.Focus = None,
     repeat: Annotated[str | None, Option(help=shared.REPEAT_HELP)] = None,
     tau: shared.Tau = None,
     selector: shared.Selector = None,
@@ -63,7 +57,7 @@ def ask(
     adapter: shared.Adapter = None,
     quantize: shared.Quantize = None,
 ) -> None:
-    """Answer a question about files, or about a saved document."""
+    """Answer questions about files, or about a saved document."""
     options = Options(
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -72,6 +66,7 @@ def ask(
         seed=seed,
         num_beams=num_beams,
     )
+    files, questions = shared.files_and_questions(arguments)
     # The checks run from the cheapest to the dearest, and all before the weights load.
     SamplingParams.of(options)
     templating = shared.templating(thinking, template_args)
@@ -88,7 +83,6 @@ def ask(
     else:
         shared.required_model(model)
         text = read_documents(files)
-    require_text("question", question)
 
     from kvsift.cli import opening
     from kvsift.engine.decode import DecodeOptions
@@ -108,23 +102,29 @@ def ask(
     else:
         plan = opening.plan_of(policy, budget, method, mode)
         checkpoint = loading.open(plan.evicts)
-        pipeline, bar = opening.pipeline_for(text, question, plan, checkpoint, decoding, system)
+        pipeline, bar = opening.pipeline_for(
+            text, max(questions, key=len), plan, checkpoint, decoding, system
+        )
     warmup_s = pipeline.engine.warm_up() if num_beams == 1 else 0.0
     on_text = None if as_json else write
-    with bar:
-        if from_saved:
-            answer = Document(document).ask(question, on_text=on_text, **asking)
-        else:
-            answer = pipeline.ask(text, question, system, asking, on_text)
-    answer = dataclasses.replace(answer, warmup_s=warmup_s + answer.warmup_s)
-    write(_as_json(answer) + "\n" if as_json else "\n")
-    _report(answer)
+    for question in questions:
+        if len(questions) > 1 and not as_json:
+            write(f"> {question}\n")
+        with bar:
+            if from_saved:
+                answer = Document(document).ask(question, on_text=on_text, **asking)
+            else:
+                answer = pipeline.ask(text, question, system, asking, on_text)
+        answer = dataclasses.replace(answer, warmup_s=warmup_s + answer.warmup_s)
+        write(_as_json(question, answer) + "\n" if as_json else "\n")
+        _report(answer)
+        bar, warmup_s = nullcontext(), 0.0
 
 
-def _as_json(answer: "Answer") -> str:
+def _as_json(question: str, answer: "Answer") -> str:
     fields = dataclasses.asdict(answer)
     named = {"answer": fields.pop("text"), "new_tokens": len(fields.pop("token_ids"))}
-    return json.dumps(named | fields)
+    return json.dumps(named | fields | {"question": question})
 
 
 def _report(answer: "Answer") -> None:

@@ -10,7 +10,8 @@ from kvsift.cli.report import DEFAULT_TOLERANCE, Baseline, Tolerance, require_ev
 from kvsift.evaluate.presets import PRESETS
 
 _TASKS_HELP = (
-    "Your own CSV or JSONL of context, question and answers; or needle, ruler, ruler/NAME, "
+    "Documents; a log of chat requests; a table of context, question and answers; or shapes, "
+    "needle, ruler, ruler/NAME, "
     "longbench, longbench/NAME, arc-challenge, arc-easy, openbookqa, sciq, mmlu, mmlu-pro, medqa, "
     "gsm8k, name-index, middle-match, continuation. Options go in brackets: 'ruler(length=8192)'."
 )
@@ -26,6 +27,7 @@ def evaluate(
     output: Annotated[Path, Option("--output", "-o", help="The run's folder.")] = Path(
         "kvsift-run"
     ),
+    questions: shared.Questions = None,
     policy: Annotated[Several, Option(help=_POLICY_HELP)] = None,
     budget: Annotated[Several, Option(help="With commas between: 64,128,25%.")] = None,
     repeat: Annotated[Several, Option(help="Likewise: 'full,partrep(tau=0.15|0.3)'.")] = None,
@@ -62,6 +64,7 @@ def evaluate(
 
     experiment = Experiment(
         tasks=tasks or [],
+        questions=questions,
         model=model,
         output=output,
         policy=policy or [],

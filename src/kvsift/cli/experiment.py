@@ -2,24 +2,30 @@
 
 import contextlib
 import dataclasses
+import functools
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvsift.cli import gate
 from kvsift.cli import options as shared
-from kvsift.cli.report import report
+from kvsift.cli.report import DEFAULT_TOLERANCE, report
 from kvsift.cli.terminal import progress, say
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
 from kvsift.evaluate.folder import RunFolder
 from kvsift.evaluate.presets import GATE_CORPUS, PRESETS
-from kvsift.io.disk import held, require_folder
+from kvsift.io.disk import held, require_folder, write_whole
 
 if TYPE_CHECKING:
     from kvsift.evaluate.settings import Setting
+    from kvsift.evaluate.tasks.documents import Documents
     from kvsift.models.loading import Checkpoint
+    from kvsift.workers.local import Workers
+
+_WRITTEN_QUESTIONS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,25 +37,26 @@ class Experiment:
     output: Path
     policy: list[str]
     budget: list[str]
-    repeat: list[str]
+    repeat: list[str] = field(default_factory=list)
     chunk: list[str]
     cache_bits: list[str]
     hold: bool
-    renumber: bool
-    data: Path | None
+    renumber: bool = False
+    data: Path | None = None
     samples: int | None
     seed: int
     question: str
-    metric: str
+    metric: str = "contains"
     max_new_tokens: int | None
-    num_beams: int
-    time: int | None
-    baseline: str
-    tolerance: float
+    num_beams: int = 1
+    time: int | None = None
+    baseline: str = "full"
+    tolerance: float = DEFAULT_TOLERANCE
     loading: dict[str, Any]
     templating: dict[str, Any]
     ray: str | None
     workers: int | None
+    questions: Path | None = None
     gates: dict[str, dict[str, Any]] = field(default_factory=dict)
     """A preset's, to be trained first."""
 
@@ -64,6 +71,11 @@ class Experiment:
             raise KvsiftError(f"--data {self.data} is not a folder.")
 
     def run(self) -> None:
+        self.fill()
+        report(self.output, self.baseline, self.tolerance)
+
+    def fill(self, budgets_for: Callable[[int], list[str]] | None = None) -> "list[Setting]":
+        """`budgets_for` chooses the budgets, given the longest prompt's tokens."""
         if self.model is None:
             raise KvsiftError("Name a model with --model.")
         from kvsift.evaluate.manifest import Manifest
@@ -75,7 +87,7 @@ class Experiment:
         from kvsift.models.support import Context
         from kvsift.workers.local import open_workers
 
-        named = catalogue.named(self.tasks)
+        named = catalogue.named(self.tasks, self.questions)
         with shared.scorers_here():
             each_mode = modes(self.chunk, self.cache_bits, self.hold, self.renumber)
             settings = sweep(self.policy, self.budget, self.repeat, each_mode)
@@ -95,28 +107,60 @@ class Experiment:
             samples=self.samples,
             seed=self.seed,
         )
-        tasks = catalogue.load(named, source, self.metric, self.max_new_tokens)
         conditions = Conditions(
             before_question=self.question == "before",
             beams=self.num_beams,
             gates=folder.gates.resolve(),
         )
-        require_folder(folder.path)
-        with held(folder.path, "evaluation"):
+        with contextlib.ExitStack() as stack:
+
+            @functools.cache
+            def hold() -> None:
+                require_folder(folder.path)
+                stack.enter_context(held(folder.path, "evaluation"))
+
+            @functools.cache
+            def workers() -> "Workers":
+                hold()
+                opened = stack.enter_context(open_workers(checkpoint, self.ray, self.workers))
+                say(f"Loading {self.model}. The run is kept in {folder.path}, and resumes.")
+                return opened
+
+            writing = functools.partial(self._questions, folder, workers)
+            tasks = catalogue.load(named, source, self.metric, self.max_new_tokens, writing)
+            if budgets_for is not None:
+                longest = max(source.tokens(own) for each in tasks.values() for own in each)
+                with shared.scorers_here():
+                    settings = sweep(self.policy, budgets_for(longest), self.repeat, each_mode)
+            hold()
             manifest = Manifest(folder)
             manifest.take_request(checkpoint, conditions, self.seed, tasks)
             self._train_gates(checkpoint, folder)
             _check_settings(checkpoint, settings, folder)
-            with open_workers(checkpoint, self.ray, self.workers) as workers:
-                say(f"Loading {self.model}. The run is kept in {folder.path}, and resumes.")
-                runner = Runner(folder, workers, conditions, tasks, settings)
-                runner.begin(manifest)
-                with progress() as show:
-                    runner.score(show)
-                if self.time:
-                    say(f"Timing {len(settings)} settings, each alone")
-                    runner.time(self.time)
-            report(folder.path, self.baseline, self.tolerance)
+            runner = Runner(folder, workers(), conditions, tasks, settings)
+            runner.begin(manifest)
+            with progress() as show:
+                runner.score(show)
+            if self.time:
+                say(f"Timing {len(settings)} settings, each alone")
+                runner.time(self.time)
+        return settings
+
+    def _questions(
+        self, folder: RunFolder, workers: "Callable[[], Workers]", documents: "Documents"
+    ) -> list[str]:
+        """Written once, so that a run resumes with the same ones."""
+        from kvsift.evaluate.tasks.documents import questions_in, write_questions
+
+        path, count = folder.questions_about(documents.text), self.samples or _WRITTEN_QUESTIONS
+        known = questions_in(path) if path.exists() else []
+        if len(known) < count:
+            own = workers()
+            say(f"Writing {count - len(known)} questions about {documents.name} into {path}")
+            if not (known := own.call(write_questions, documents.text, known, count, self.seed)):
+                raise KvsiftError("The model wrote no question. Give some with --questions.")
+            write_whole(path, "\n".join([*known, ""]).encode())
+        return known
 
     def _train_gates(self, checkpoint: "Checkpoint", folder: RunFolder) -> None:
         lacking = {

@@ -1,27 +1,37 @@
 """`kvsift explain`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.report import require_eval_extra
 from kvsift.cli.terminal import say
 from kvsift.errors import KvsiftError
-from kvsift.eviction.budget import DEFAULT_BUDGET
+from kvsift.eviction.mode import Mode
 from kvsift.io.disk import require_folder, write_whole
-from kvsift.io.text_files import read_text
+from kvsift.io.documents import is_saved, read_documents
 from kvsift.repeat.methods import PartRep
+
+if TYPE_CHECKING:
+    from kvsift.models.loading import Checkpoint
 
 
 def explain(
-    file: Annotated[str, Argument(metavar="FILE", help="A text file, or - for standard input.")],
-    question: Annotated[str, Argument(metavar="QUESTION")],
-    model: shared.Model,
+    arguments: shared.FilesAndQuestions,
+    model: shared.ModelIfNeeded = None,
     output: Annotated[Path, Option("--output", "-o", help="The page.")] = Path("kept.html"),
     policy: Annotated[str | None, Option(help="As for ask.")] = None,
-    budget: Annotated[str, Option(help="As for ask.")] = str(DEFAULT_BUDGET),
+    budget: shared.Budget = None,
+    system: shared.System = None,
+    chunk: shared.Chunk = None,
+    hold: shared.Hold = False,
+    cache_bits: shared.CacheBits = None,
+    keep: shared.Keep = None,
+    focus: shared.Focus = None,
+    stop: shared.Stop = None,
+    max_new_tokens: shared.MaxNewTokens = 64,
     layer: Annotated[int | None, Option(help="To plot, from 1; by default the middle.")] = None,
     head: Annotated[int, Option(help="The KV head to plot, from 1.")] = 1,
     repeat: Annotated[str, Option(help="partrep, with any options in brackets.")] = "partrep",
@@ -43,45 +53,79 @@ def explain(
     method = shared.method_of(repeat, cap, tau=tau, selector=selector, gate=gate, window=window)
     if not isinstance(method, PartRep):
         raise KvsiftError("Only partrep picks tokens, so explain takes no other repetition.")
-    text = read_text(file)
-    if output.is_dir() or (output.exists() and file != "-" and output.samefile(file)):
+    files, (question, *others) = shared.files_and_questions(arguments)
+    if others:
+        raise KvsiftError("A page explains one question.")
+    mode = Mode(chunk=chunk, hold=hold, cache_bits=cache_bits)
+    if from_saved := len(files) == 1 and is_saved(files[0]):
+        shared.require_saved_settings(files[0], budget, mode)
+        shared.require_no_system(system)
+    else:
+        shared.required_model(model)
+        text = read_documents(files)
+    if output.is_dir() or any(Path(own).resolve() == output.resolve() for own in files):
         raise KvsiftError(f"--output {output} is a folder, or the file to explain. Name a page.")
     require_folder(output.parent)
 
-    from kvsift.cli.checks import check_method, check_policy, check_prompt
+    from kvsift.cli import opening
+    from kvsift.cli.checks import check_method, check_prompt
+    from kvsift.engine.decode import DEFAULT_DECODING
     from kvsift.evaluate import explanation
-    from kvsift.eviction.policy import DEFAULT_POLICY, Policy
-    from kvsift.gate.recipe import checked_layers
-    from kvsift.models.prompts import user_message
-    from kvsift.models.unwrap import unwrap
+    from kvsift.models.prompts import asking_about
+    from kvsift.reader.document import saved_plan
+    from kvsift.reader.marking import AskOptions
+    from kvsift.reader.saved import Saved
     from kvsift.report.explain_page import explain_page
 
-    message = user_message(text, question)
-    with shared.scorers_here():
-        keeping = Policy.of(policy or DEFAULT_POLICY, budget)
-    if keeping.scorer is None:
+    templating = shared.templating(thinking, template_args)
+    loading = opening.Loading(model, revision, adapter, quantize, device, dtype, **templating)
+    if saved := Saved.read(Path(files[0])) if from_saved else None:
+        with shared.scorers_here():
+            text, loading, plan = (
+                saved.text,
+                loading.or_else(saved),
+                saved_plan(saved, policy, None),
+            )
+    else:
+        plan = opening.plan_of(policy, budget, None, mode)
+    if plan.policy.scorer is None:
         raise KvsiftError("The policy full keeps everything, which leaves nothing to explain.")
-    checkpoint = shared.open_checkpoint(
-        model,
-        revision=revision,
-        adapter=adapter,
-        quantize=quantize,
-        device=device,
-        dtype=dtype,
-        **shared.templating(thinking, template_args),
-    )
-    (layer,) = checked_layers([] if layer is None else [layer], checkpoint.config)
-    config = checkpoint.config.get_text_config()
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    if not 1 <= head <= heads:
-        raise KvsiftError(f"The model has no KV head {head}: its KV heads are 1 to {heads}.")
-    tokens = check_prompt(checkpoint, method, lambda prompts: prompts.turn([message]))
+    checkpoint, messages = loading.open(evicts=True), asking_about(text, question, system)
+    at = _plotted(checkpoint, layer, head)
+    check_prompt(checkpoint, method, lambda prompts: prompts.turn(messages))
     check_method(checkpoint, method)
-    check_policy(checkpoint, keeping)
-
-    say(f"Loading {model}, to read {tokens:,} tokens")
-    loaded, at = unwrap(checkpoint.load()), (layer - 1, head - 1)
-    found = explanation.explain(loaded, checkpoint.prompts, message, keeping, method, at)
-    heading = f"{model}, with {policy or DEFAULT_POLICY} at a budget of {budget}."
-    write_whole(output, explain_page(found, at, heading))
+    if saved:
+        document = opening.load_document(saved, loading, policy, None, DEFAULT_DECODING)
+        pipeline, prompts, parents = document.pipeline, document.prompts, [document.sequence]
+    else:
+        loaded = opening.load(checkpoint, plan)
+        pipeline = opening.pipeline_of(loaded, checkpoint, plan, DEFAULT_DECODING)
+        prompts, parents = pipeline.prompts, []
+    turn = pipeline.turn(prompts.turn(messages), question=question)
+    asking = AskOptions(
+        max_new_tokens=max_new_tokens, keep=keep or (), focus=focus, stop=stop or ()
+    )
+    found = explanation.explain(pipeline, turn, parents, asking, method, at)
+    name = policy or (saved and saved.policy) or "auto"
+    heading = f"{checkpoint.name}, with {name} at a budget of {plan.policy.budget}."
+    write_whole(output, explain_page(found, at, heading, question))
     say(f"Wrote {output}")
+
+
+def _plotted(checkpoint: "Checkpoint", layer: int | None, head: int) -> tuple[int, int]:
+    """From 0, among the layers that keep keys."""
+    import torch
+
+    from kvsift.engine.memory_plan import Sizes
+    from kvsift.gate.recipe import checked_layers
+
+    sizes = Sizes.of(checkpoint.config, checkpoint.dtype, torch.device("cpu"))
+    (chosen,) = checked_layers([] if layer is None else [layer], checkpoint.config)
+    if sizes is None:
+        return chosen - 1, head - 1
+    if chosen > len(sizes.layers) and layer is not None:
+        raise KvsiftError(f"Only {len(sizes.layers)} of the model's layers keep keys.")
+    chosen = min(chosen, len(sizes.layers))
+    if not 1 <= head <= (heads := sizes.layers[chosen - 1].heads):
+        raise KvsiftError(f"The model has no KV head {head}: its KV heads are 1 to {heads}.")
+    return chosen - 1, head - 1

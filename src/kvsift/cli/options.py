@@ -2,28 +2,41 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import Mode
+from kvsift.io.documents import is_a_file_name
+from kvsift.io.texts import require_text
 from kvsift.repeat.connectors import NAMED
 from kvsift.repeat.methods import METHODS, SELECTORS, WINDOWS, Method, parse_method
 
 if TYPE_CHECKING:
     from kvsift.models.loading import Checkpoint
 
+FILES_HELP = "Text, PDF, HTML, Word, Excel or a folder; - is standard input."
+
 Model = Annotated[str, Option(help="A name on the Hugging Face Hub, or a folder.")]
 ModelIfNeeded = Annotated[
     str | None, Option(help="A name on the Hub, or a folder. A saved document knows its own.")
 ]
-Files = Annotated[
-    list[str], Argument(metavar="FILE", help="Text, PDF or HTML; - is standard input.")
+Files = Annotated[list[str], Argument(metavar="FILE", help=FILES_HELP)]
+Questions = Annotated[
+    Path | None, Option(help="About the documents, a line each. By default the model writes some.")
 ]
+FilesAndQuestions = Annotated[
+    list[str],
+    Argument(metavar="FILE... QUESTION...", help=f"{FILES_HELP} Or one saved document."),
+]
+Keep = Annotated[list[str] | None, Option(help="Quote a part of the prompt that must stay.")]
+Focus = Annotated[str | None, Option(help="Quote the question, if it is in the text.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1 and so on.")]
 Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
 Revision = Annotated[str | None, Option(help="The model's branch, tag or commit.")]
@@ -36,9 +49,8 @@ WorkerCount = Annotated[
 
 _POLICY_HELP = (
     "auto, full, linger, trail, recital, hunch, snapkv, pyramidkv, h2o, knorm, cake, tova, "
-    "keydiff, "
-    "expected-attention, kvzip, streaming, random or module:scorer, alone or behind graphkv:, ada: "
-    "or global:. Options go in brackets: 'graphkv(rounds=2):snapkv(window=64)'. The default is "
+    "keydiff, expected-attention, kvzip, streaming, random or module:scorer, alone or behind "
+    "graphkv:, ada:, global: or even:. Options go in brackets: 'snapkv(window=64)'. The default is "
     "auto, or full with --repeat and no --budget."
 )
 _BUDGET_HELP = "Tokens per KV head (512), a fraction of the prompt (0.25) or bytes (256MiB)."
@@ -106,6 +118,22 @@ def templating(thinking: bool | None, template_args: list[str] | None) -> dict[s
         except (ValueError, RecursionError):
             arguments[name] = value
     return {"thinking": thinking, "template_args": arguments}
+
+
+def files_and_questions(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The first is a file and the last a question. Between them, files come first."""
+    if len(arguments) < 2:
+        raise BadParameter("name a file, and then a question.", param_hint="'QUESTION'")
+    count = 1
+    while count < len(arguments) - 1 and _names_a_file(arguments[count]):
+        count += 1
+    return arguments[:count], [require_text("question", own) for own in arguments[count:]]
+
+
+def _names_a_file(text: str) -> bool:
+    """Or a misspelt name would be asked as a question."""
+    looks_so = is_a_file_name(text) or re.fullmatch(r"\S*(/\S*[^?]|\.\w+)", text)
+    return text == "-" or os.path.exists(text) or bool(looks_so)
 
 
 def required_model(model: str | None) -> str:

@@ -4,19 +4,23 @@ import dataclasses
 import json
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import aligned, inert, write
 from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS
 from kvsift.errors import KvsiftError, require_count
 from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
+from kvsift.io.documents import read_documents
 from kvsift.io.units import size
 
 
 def plan(
     model: shared.Model,
-    tokens: Annotated[int, Option(help="The prompt's length.")],
+    files: Annotated[
+        list[str] | None, Argument(metavar="[FILE]...", help=shared.FILES_HELP)
+    ] = None,
+    tokens: Annotated[int | None, Option(help="The prompt's length, in place of files.")] = None,
     policy: shared.Policy = None,
     budget: shared.Budget = None,
     chunk: shared.Chunk = None,
@@ -31,23 +35,32 @@ def plan(
     quantize: shared.Quantize = None,
 ) -> None:
     """Predict the peak memory of one prompt and its answer. No weights are loaded."""
-    require_count("--tokens", tokens, 1)
+    if bool(files) == (tokens is not None):
+        raise BadParameter("give either files or the prompt's length.", param_hint="'--tokens'")
+    if tokens is not None:
+        require_count("--tokens", tokens, 1)
+    text = read_documents(files) if files else ""
     require_count("--max-new-tokens", max_new_tokens, 1)
     mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
 
     import torch
 
-    from kvsift.cli.checks import check_policy
+    from kvsift.cli.checks import check_policy, check_prompt
     from kvsift.engine.memory_plan import Sizes, footprint, weight_bytes
     from kvsift.eviction.policy import Policy
+    from kvsift.models.prompts import asking_about
     from kvsift.models.support import Context
     from kvsift.reader.plan import Plan
+    from kvsift.repeat.methods import NoRepetition
 
     with shared.scorers_here():
         asked = Plan.of(policy, budget, None, mode).policy
     checkpoint = shared.open_checkpoint(
         model, revision=revision, quantize=quantize, device=device, dtype=dtype
     )
+    if tokens is None:
+        messages = asking_about(text, "?")
+        tokens = check_prompt(checkpoint, NoRepetition(), lambda own: own.turn(messages), mode)
     Context.of(checkpoint.config).under(mode).require_fits(tokens)
     check_policy(checkpoint, asked)
     sizes = Sizes.of(checkpoint.config, checkpoint.dtype, checkpoint.device or torch.device("cuda"))
@@ -61,7 +74,7 @@ def plan(
     weights = weight_bytes(checkpoint.config, checkpoint.dtype, quantize)
     if as_json:
         parts = {name: own._asdict() | {"peak": weights + own.peak} for name, own in found.items()}
-        write(json.dumps({"weights": weights} | parts) + "\n")
+        write(json.dumps({"tokens": tokens, "weights": weights} | parts) + "\n")
         return
     titles = {"asked": "As asked", "full": "Full cache", "chunked": f"--chunk {DEFAULT_CHUNK}"}
     rows = [["", "Cache", "Held at first", "Reading", "Decoding", "With weights"]]
@@ -69,6 +82,7 @@ def plan(
         rows.append([titles[name], *map(size, (*own[:-1], weights + own.peak))])
     number = str(checkpoint.dtype).removeprefix("torch.")
     heading = f"{model}: {size(weights)} of weights, {quantize or number}, on {sizes.device.type}."
+    heading += f" The prompt has {tokens:,} tokens."
     if sizes.state_bytes:
         heading += f" Its recurrent layers carry {size(sizes.state_bytes)} for each sequence."
     write(inert(f"{heading}\n{aligned(rows)}") + "\n")

@@ -114,6 +114,12 @@ class SharedPrefill(Prefill):
             self._prefixes.append(known := _Prefix(ids, self._pass, seen, self._output))
         return known.seen if wanted.attention else dataclasses.replace(known.seen, attention=None)
 
+    def fork(self) -> "SharedPrefill":
+        """It begins with what this one has, and adds nothing to it."""
+        twin = SharedPrefill(self._setup, self._sharing)
+        vars(twin).update(_prefixes=list(self._prefixes))
+        return twin
+
     def evict(self, prompts: list[Prompt]) -> tuple[list[Snapshot], Tensor]:
         """For prompts of the same ids: what each one's policy keeps, and [1, vocabulary] logits."""
         ids = prompts[0].ids

@@ -31,6 +31,8 @@ class Example:
     """Every label of a classification task."""
     facets: dict[str, int] = field(default_factory=dict)
     """Its place in a grid, such as a needle's length and depth."""
+    shares_context: bool = False
+    """Whether the next example is likely to ask about the same text."""
     origin: str = ""
     """What an error calls it."""
 

@@ -7,13 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvsift.engine.decode import DEFAULT_DECODING
+from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prefill import PrefillSetup
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.shared_prefill import SharedPrefill, Sharing
+from kvsift.errors import KvsiftError
 from kvsift.eviction.graphkv import GraphKV
+from kvsift.eviction.mode import PLAIN
 from kvsift.eviction.policy import Policy
 from kvsift.models.capture import CaptureSpec
-from kvsift.models.prompts import Message, Prompts
+from kvsift.reader.answer import Answer
+from kvsift.reader.answering import Pipeline, TurnBuilder
+from kvsift.reader.marking import AskOptions
+from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import PartRep
 from kvsift.repeat.pieces import Piece, Splitter
 from kvsift.repeat.repeater import Repeater
@@ -26,6 +33,8 @@ Kept = list[Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
+    answer: Answer
+    full_answer: Answer
     pieces: list[Piece]
     """The whole prompt, its template included."""
     tokens: int
@@ -41,17 +50,28 @@ class Explanation:
 
 
 def explain(
-    model: Any,
-    prompts: Prompts,
-    message: Message,
-    policy: Policy,
+    pipeline: Pipeline,
+    turn: TurnBuilder,
+    parents: list[Any],
+    options: AskOptions,
     method: PartRep,
     at: tuple[int, int],
 ) -> Explanation:
-    """`at` is the layer and the head whose keys are wanted, from 0. The prompt is read once."""
+    """`at` is the layer and the head whose keys are wanted, from 0."""
+    engine, prompts = pipeline.engine, pipeline.prompts
+    assert isinstance(engine, PagedEngine)
+    model, policy = engine.model, dataclasses.replace(engine.policy, mode=PLAIN)
+    if at[0] >= len(engine.setup.specs) or at[1] >= engine.setup.specs[at[0]].heads:
+        raise KvsiftError(f"The cache has no layer {at[0] + 1} with a KV head {at[1] + 1}.")
+    (answer,), (sequence,), _ = pipeline.answer([turn], parents, options)
+    engine.settle(sequence)
+    held = (sequence.kv.gather(n).dense().positions for n in range(sequence.kv.layer_count))
+    kept = [own.where(own < answer.read_tokens, -1).long().cpu() for own in held]
+    whole = Pipeline(model, prompts, Plan.of("full", None, None), DEFAULT_DECODING)
+    (full_answer,) = whole.answer([whole.turn(turn.layout.turn)], [], options).answers
     scorer, repeater = policy.scorer, Repeater(method, model, prompts)
-    layout = repeater.planner.lay_out(repeater.planner.prompts.turn([message]))
-    ids, policies = layout.plain, [Policy.of("full", 1), policy]
+    layout = repeater.planner.lay_out(turn.layout.turn)
+    ids, policies = layout.plain, [Policy.of("full", 1)]
     if isinstance(scorer, GraphKV):
         rounds = (dataclasses.replace(scorer, rounds=count) for count in range(ROUNDS))
         policies += [Policy(each, policy.budget) for each in rounds]
@@ -64,10 +84,12 @@ def explain(
             prefill.start(layout.stem, CaptureSpec())
         repeated = repeater.rewrite(layout, prefill.start).positions
         (full, *rows), _ = prefill.evict([Prompt(ids, each) for each in policies])
-    kept, *by_round = ([own.dense().positions.long().cpu() for own in r.layers] for r in rows)
+    by_round = [[own.dense().positions.long().cpu() for own in row.layers] for row in rows]
     plotted = full.layers[at[0]].dense()
     positions, head = torch.arange(len(ids)), at[1]
     return Explanation(
+        answer=answer,
+        full_answer=full_answer,
         pieces=Splitter(prompts.tokenizer, set()).split(ids, range(len(ids))),
         tokens=len(ids),
         kept=kept,

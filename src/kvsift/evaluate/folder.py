@@ -35,7 +35,7 @@ def _read(path: Path, *fields: str) -> dict[str, Any] | None:
         return None
     except OSError as error:
         raise KvsiftError(f"Cannot read {path}: {error.strerror}.") from error
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, RecursionError, TypeError, ValueError):
         advice = "" if path.name == "run.json" else " Delete it, and the run will make it again."
         raise KvsiftError(f"{path} is damaged, or not kvsift's.{advice}") from None
     return content
@@ -67,6 +67,10 @@ class RunFolder:
 
     def save_record(self, task: str, number: int, record: Record) -> None:
         _write(self._record_path(task, number), record)
+
+    def questions_about(self, text: str) -> Path:
+        """Where those that the model wrote are kept."""
+        return self.path / f"questions-{hashlib.sha256(text.encode()).hexdigest()[:8]}.txt"
 
     def timings(self) -> dict[str, Any] | None:
         return _read(self.path / "timings.json", "settings")

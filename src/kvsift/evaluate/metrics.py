@@ -77,6 +77,10 @@ def _words(text: str) -> str:
     return f" {' '.join(WORD.findall(plain) or text.split())} "
 
 
+def same_words(one: str, other: str) -> bool:
+    return _words(one) == _words(other)
+
+
 def _last_number(output: str, answer: str) -> float:
     said, wanted = (_NUMBER.findall(text) for text in (output, answer))
     if not (said and wanted):
@@ -86,7 +90,7 @@ def _last_number(output: str, answer: str) -> float:
 
 FOR_OWN_DATA: dict[str, Metric] = {
     "contains": _best(lambda output, answer: float(_words(answer) in _words(output))),
-    "exact": _best(lambda output, answer: float(_words(answer) == _words(output))),
+    "exact": _best(lambda output, answer: float(same_words(answer, output))),
     "f1": _best(_f1),
     "rouge-l": _best(_rouge_l),
     "number": _best(_last_number),

@@ -106,7 +106,7 @@ class Sweep:
             self._fail([trial], str(error))
 
     def _together(self, engine: PagedEngine, trials: Sequence[Trial], on_host: bool) -> Together:
-        together = Together(engine, trials, on_host)
+        together = Together(engine, trials, on_host, self._loaded.kept)
         for trial, error in together.refused.items():
             self._fail([trial], str(error))
         return together

@@ -174,7 +174,10 @@ class Trial:
 class Together:
     """Trials of one example. What their prompts have in common is prefilled once."""
 
-    def __init__(self, engine: PagedEngine, trials: Sequence[Trial], on_host: bool) -> None:
+    def __init__(
+        self, engine: PagedEngine, trials: Sequence[Trial], on_host: bool, kept: dict[object, Any]
+    ) -> None:
+        """`kept` holds a document's prefill from one example to the next."""
         self._engine = engine
         sharing = Sharing(_scorers(trials), _wanted(trials), on_host)
         self._prefill = SharedPrefill(engine.setup, sharing)
@@ -182,10 +185,23 @@ class Together:
         self.refused: dict[Trial, RefusedError] = {}
         layout = next((t.layout for t in trials if t.layout.head != t.layout.plain), None)
         with self._engine.runner.prefilling():
+            self._resume_the_document(trials, on_host, kept)
             if layout and layout.stem:
                 self._prefill.start(layout.stem, CaptureSpec())
             for _, same in groupby(trials, lambda trial: trial.repeater):
                 self._settle_prompts(list(same))
+
+    def _resume_the_document(
+        self, trials: Sequence[Trial], on_host: bool, kept: dict[object, Any]
+    ) -> None:
+        was, prefill = kept.pop("document", (None, None))
+        if on_host or not (trials and trials[0].example.shares_context):
+            return
+        layout = trials[0].layout
+        ids = trials[0].example.opening(layout.turn, layout.plain)
+        if was != (key := (ids, [trial.setting for trial in trials])):
+            (prefill := self._prefill).start(ids, CaptureSpec())
+        kept["document"], self._prefill = (key, prefill), prefill.fork()
 
     def _settle_prompts(self, trials: list[Trial]) -> None:
         """A repetition is chosen once for all its policies."""

@@ -14,7 +14,7 @@ _BYTES_IN = {"b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
-_SPELLING = re.compile(r"(\d+\.?\d*(?:e-\d{1,2})?|\.\d+)\s*([a-z%]*)")
+_SPELLING = re.compile(r"(\d{1,30}(?:\.\d{0,30})?(?:e-\d{1,2})?|\.\d{1,30})\s*([a-z%]*)")
 
 
 @dataclass(frozen=True)

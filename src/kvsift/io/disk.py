@@ -1,7 +1,7 @@
 """Where kvsift keeps files, and writing them whole or not at all."""
 
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import filelock
@@ -48,4 +48,5 @@ def write_whole(path: Path, data: bytes) -> None:
     except OSError as error:
         raise KvsiftError(f"Cannot write {path}: {error.strerror}.") from error
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvsift.errors import KvsiftError, first_line, require_extra
+from kvsift.io.limits import LONGEST_TEXT, require_length, too_deep
 from kvsift.io.text_files import streamed_text
 
 JSON_LINES = (".jsonl", ".ndjson")
@@ -20,19 +21,27 @@ def suffix_of(path: Path) -> str:
 
 def in_json_lines(path: Path) -> Rows:
     with streamed_text(path) as lines:
-        yield from parsed_lines(lines, str(path))
+        yield from parsed_lines(iter(lambda: lines.readline(LONGEST_TEXT + 1), ""), str(path))
 
 
 def parsed_lines(lines: Iterable[str], name: str) -> Rows:
     for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", first_line(error))
-            raise KvsiftError(f"{name}, line {number} is not JSON: {reason}.") from error
-        yield f"{name}, line {number}", row
+        if line.strip():
+            where = f"{name}, line {number}"
+            yield where, parsed_json(require_length(where, line).strip(), name, number)
+
+
+def parsed_json(text: str, name: str, first_line_number: int = 1) -> Any:
+    where = f"{name}, line {first_line_number}"
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line_number + error.lineno - 1
+        raise KvsiftError(f"{name}, line {line} is not JSON: {error.msg}.") from error
+    except RecursionError:
+        raise too_deep(where) from None
+    except ValueError:
+        raise KvsiftError(f"{where} holds a number of thousands of digits.") from None
 
 
 def in_parquet(path: Path, column: str | None = None) -> Rows:

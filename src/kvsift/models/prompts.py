@@ -15,10 +15,11 @@ from kvsift.io.texts import Markup, require_text
 from kvsift.io.token_ids import common_length
 from kvsift.models import chat_template
 from kvsift.models.chat_template import Arguments, Message
+from kvsift.models.piecewise import Piecewise
 from kvsift.models.responses import ResponseFormat
 from kvsift.models.tokenizers import with_markers
 
-_PIECE = 2**15  # Characters. Tokenising takes a hundred times a text's size.
+_PIECE = 2**14  # Characters.
 _SEAM_TOKENS = 16  # More than parting a text can add.
 
 Content = str | tuple[str, ...]
@@ -95,6 +96,7 @@ class Prompts:
         template_args: Mapping[str, Any] | None = None,
     ) -> None:
         self.tokenizer = tokenizer = with_markers(tokenizer)
+        self._piecewise = Piecewise(tokenizer)
         self.arguments = chat_template.template_arguments(tokenizer, thinking, template_args)
         self.response_format = ResponseFormat.of(tokenizer)
         self.now: datetime | None = None
@@ -235,7 +237,7 @@ class Prompts:
         return chat_template.render(self.tokenizer, messages, self.arguments, self.now)
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return self._piecewise.encode(text, add_special_tokens)
 
     def _continuation(self, text: str) -> list[int]:
         """Encode behind a throwaway character, since SentencePiece puts a space at the start."""

@@ -18,6 +18,7 @@ from kvsift.errors import KvsiftError
 from kvsift.eviction.names import built_in_policy, policy_text
 from kvsift.eviction.policy import PolicyLike
 from kvsift.integrations.transformers.generate_hooks import hooked
+from kvsift.io.texts import require_text
 from kvsift.models.fingerprint import Fingerprint
 from kvsift.models.pass_through import placed
 from kvsift.models.prompts import Prompts
@@ -123,6 +124,7 @@ class Document:
 
 def read_document(pipeline: Pipeline, text: str) -> PrefilledText:
     prompts, engine = pipeline.prompts.on(datetime.now()), pipeline.engine
+    engine.context.require_not_far_past([require_text("document", text)], prompts)
     ids = prompts.before_question(text)
     engine.context.require_fits(len(ids))
     scores: list[Scores | None] = []

@@ -8,12 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvsift.evaluate.explanation import Explanation, Kept
+from kvsift.evaluate.metrics import same_words
 from kvsift.report.html import Plot, drawing, page
 
 _MOST_COMPARED = 128  # Keys in a heatmap, as in the paper.
 
 
-def explain_page(explanation: Explanation, at: tuple[int, int], heading: str) -> bytes:
+def explain_page(
+    explanation: Explanation, at: tuple[int, int], heading: str, question: str
+) -> bytes:
     by_round = explanation.by_round
     data = {
         "kept": _bits(explanation.kept, explanation.tokens),
@@ -25,6 +28,10 @@ def explain_page(explanation: Explanation, at: tuple[int, int], heading: str) ->
         "explain.html",
         "explain.js",
         heading=heading,
+        question=question,
+        answer=explanation.answer,
+        full_answer=explanation.full_answer,
+        is_the_same=same_words(explanation.answer.text, explanation.full_answer.text),
         pieces=explanation.pieces,
         data=data,
         tokens=explanation.tokens,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kvsift.evaluate.folder import OUT_OF_MEMORY
 from kvsift.io.units import size
 from kvsift.report.intervals import Estimate
-from kvsift.report.summary import Line, Summary
+from kvsift.report.summary import Line, Summary, answered
 
 _UNSURE = "Too close to tell from"
 
@@ -88,7 +88,13 @@ def findings(summary: Summary) -> list[str]:
     planned = sum(map(len, summary.manifest["tasks"].values()))
     short = [line.setting for line in summary.overall if line.examples + line.failures < planned]
     unfinished = [f"Not yet run on all {planned:,} examples: {', '.join(short)}."] if short else []
-    return [*_verdicts(summary), *_advice(summary), *unfinished, *_failures(summary)]
+    return [
+        *_verdicts(summary),
+        *_advice(summary),
+        *_uncut(summary),
+        *unfinished,
+        *_failures(summary),
+    ]
 
 
 def _verdicts(summary: Summary) -> list[str]:
@@ -101,6 +107,21 @@ def _verdicts(summary: Summary) -> list[str]:
         f"{verdict} {summary.baseline}: {', '.join(own)}."
         for verdict, own in sorted(groups.items())
     ]
+
+
+def _uncut(summary: Summary) -> list[str]:
+    records, notes = list(chain.from_iterable(summary.records.values())), []
+    for label, setting in summary.manifest["settings"].items():
+        if setting["budget"] is None or setting["repeat"] != "none":
+            continue
+        pairs = [
+            (own, record["outcomes"].get("full", {})) for record, own in answered(records, label)
+        ]
+        if whole := sum(own["kept_tokens"] == full.get("kept_tokens") for own, full in pairs):
+            notes.append(
+                f"{label} evicted nothing from {whole} of {len(pairs)} prompts, which fit it."
+            )
+    return notes
 
 
 def _failures(summary: Summary) -> list[str]:

@@ -85,7 +85,8 @@ def scorer_of(text: str) -> Scorer | None:
 def _has_equal_layers(scorer: Scorer) -> bool:
     if isinstance(scorer, Wrapper):
         return isinstance(scorer, Even) or _has_equal_layers(scorer.base)
-    return (type(scorer).allocate, type(scorer).preference) == (Scorer.allocate, Scorer.preference)
+    shares = scorer.allocate(DEFAULT_BUDGET, 8 * DEFAULT_BUDGET, 32)
+    return set(shares) == {DEFAULT_BUDGET} and type(scorer).preference is Scorer.preference
 
 
 def _budget(budget: Any) -> str:

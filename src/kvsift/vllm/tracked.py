@@ -14,6 +14,7 @@ from kvsift.eviction.budget import Budget
 from kvsift.eviction.evictor import Evictor, PrefilledLayer, finish_all
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.query_stats import Observer, QueryStats
+from kvsift.eviction.unequal import Even
 from kvsift.vllm.cuts import CutPlan
 
 
@@ -40,8 +41,8 @@ class Tracked:
         self._layers, self._block, self._cuts = layers, plan.block, plan.cuts()
         self.due = next(self._cuts, None)
         self.evicted = 0
-        scorer = self._scorer = plan.policy.scorer
-        assert scorer is not None
+        assert plan.policy.scorer is not None
+        scorer = self._scorer = Even(plan.policy.scorer)  # Whatever it plans for these lengths.
         self._window: list[Tensor] = []  # Each is [layers, query heads, dim]
         self._observer, self._stats = Observer(0, scorer.needs), [QueryStats() for _ in layers]
         self._kept: list[Tensor] = []  # For each layer, [heads, tokens] positions.

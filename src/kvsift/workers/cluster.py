@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import islice, starmap
 from typing import Any, NamedTuple, TypeVar
 
+import huggingface_hub
 import ray
 
 from kvsift.errors import KvsiftError, first_line
@@ -30,8 +31,10 @@ class _Job(NamedTuple):
 
 
 class _Actor:
-    def __init__(self, loading: dict[str, Any]) -> None:
+    def __init__(self, loading: dict[str, Any], token: str | None) -> None:
         self._loading = loading
+        if token:
+            os.environ.setdefault("HF_TOKEN", token)
 
     @cached_property
     def _loaded(self) -> Loaded:
@@ -47,19 +50,40 @@ class _Actor:
         return result, [str(w.message) for w in caught if w.category is UserWarning]
 
 
+def placement(
+    nodes: list[dict[str, float]], device: str, count: int | None
+) -> tuple[int, int, int]:
+    """How many workers, and each one's cores and GPUs. A worker lies on one node."""
+    with_gpus = [] if device == "cpu" else [own for own in nodes if own.get("GPU", 0) >= 1]
+    if device.startswith("cuda") and not with_gpus:
+        return count or 1, 1, 1  # The autoscaler starts nodes for what is asked.
+    if device == "auto" and not with_gpus:
+        message = "The Ray cluster has no GPU now, so its CPUs do the work."
+        warnings.warn(
+            f"{message} If its GPU nodes are scaled to zero, add --device cuda.", stacklevel=2
+        )
+    if not (usable := [own for own in with_gpus or nodes if own.get("CPU", 0) >= 1]):
+        raise KvsiftError("The Ray cluster has no node with a CPU to work on.")
+    gpus = [int(own["GPU"]) for own in usable] if with_gpus else []
+    room = sum(gpus) or sum(int(own["CPU"]) for own in usable)
+    count = count or sum(gpus) or len(usable)
+    if count > room:
+        kind = "GPUs" if gpus else "cores"
+        raise KvsiftError(f"--workers {count} is more than the Ray cluster's {room} {kind}.")
+    each = max((n for n in range(1, room + 1) if sum(own // n for own in gpus) >= count), default=0)
+    sharing = [own // each for own in gpus] if each else [-(-count // len(usable))] * len(usable)
+    cores = min(int(own["CPU"]) // n for own, n in zip(usable, sharing, strict=True) if n)
+    return count, cores if each else max(1, cores), each
+
+
 class Cluster(Workers):
     def __init__(self, loading: dict[str, Any], count: int | None) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus = 0 if loading["device"] == "cpu" else sum(int(n.get("GPU", 0)) for n in nodes)
-        cores = [int(n["CPU"]) for n in nodes if n.get("CPU") and (n.get("GPU") or not gpus)]
-        if not cores:
-            raise KvsiftError("The Ray cluster has no node with a CPU to work on.")
-        count = count or gpus or len(cores)
-        self._actor: Any = ray.remote(_Actor).options(
-            num_cpus=max(1, min(cores) // -(-count // len(cores))),
-            num_gpus=max(1, gpus // count) if gpus else 0,
-        )
+        count, cores, gpus = placement(nodes, loading["device"], count)
+        self._actor: Any = ray.remote(_Actor).options(num_cpus=cores, num_gpus=gpus)
         self._loading = loading
+        # Only a model on the Hub can need it.
+        self._token = None if os.path.exists(loading["name"]) else huggingface_hub.get_token()
         self._idle: deque[Any] = deque()
         self._busy: dict[Any, tuple[Any, _Job | None]] = {}  # No job while it is starting.
         for _ in range(count):
@@ -105,7 +129,7 @@ class Cluster(Workers):
 
     def _start(self) -> None:
         # No job goes to it until it is ready, so none waits on a node that never comes back.
-        actor = self._actor.remote(self._loading)
+        actor = self._actor.remote(self._loading, self._token)
         self._busy[actor.ready.remote()] = actor, None
 
     def _replace(self, error: Exception, deaths: int) -> None:

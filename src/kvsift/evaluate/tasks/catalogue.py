@@ -1,8 +1,9 @@
 """From the text that names tasks to their examples."""
 
 import dataclasses
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,15 @@ from kvsift.errors import KvsiftError, require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import listed
 from kvsift.evaluate.tasks import continuation, exams, longbench, names, needles, own, ruler, shapes
+from kvsift.evaluate.tasks.documents import Documents, questions_in
 from kvsift.evaluate.tasks.source import Source
 from kvsift.io import rows
+from kvsift.io.documents import is_a_file_name
 from kvsift.io.option_text import build
+from kvsift.models.support import Context, ContextError
 
 Tasks = dict[str, list[Example]]
+Given = Path | Documents | None
 
 _SPELLING = re.compile(r"(?P<name>[\w/-]+)(?P<brackets>\((?P<options>.*)\))?", re.DOTALL)
 # Each task's function, and its name for the task where it serves several.
@@ -32,19 +37,27 @@ _TASKS: dict[str, tuple[Callable[..., list[Example]], dict[str, Any]]] = {
 _SUITES = ("ruler", "longbench", "shapes")
 
 
-def named(texts: Sequence[str]) -> dict[str, Path | None]:
-    """Each single task's name, with its file if it is the user's own."""
-    found: dict[str, Path | None] = {}
+def named(texts: Sequence[str], questions: Path | None = None) -> dict[str, Given]:
+    """Each single task's name, with the user's table or documents if it is their own."""
+    found: dict[str, Given] = {}
+    documents = []
     for given in texts:
-        for item in [given] if Path(given).is_file() else listed([given]):
+        for item in [given] if os.path.exists(given) else listed([given]):
             path = Path(item)
-            if rows.suffix_of(path) in own.SUFFIXES or (path.suffix and path.is_file()):
-                if not path.is_file():
-                    raise KvsiftError(f"Cannot read {item}: there is no such file.")
-                if found.setdefault(path.name, path) != path:
-                    raise KvsiftError(f"Two files are called {path.name}. Rename one.")
-            else:
+            is_own = os.path.exists(item) and not (item in _TASKS or item in _SUITES)
+            if not is_own and (rows.suffix_of(path) in own.SUFFIXES or is_a_file_name(item)):
+                raise KvsiftError(f"Cannot read {item}: there is no such file.")
+            if not is_own:
                 found |= dict.fromkeys(_members(item))
+            elif questions or not own.is_a_table(path):
+                documents.append(path)
+            elif found.setdefault(path.name, path) != path:
+                raise KvsiftError(f"Two files are called {path.name}. Rename one.")
+    if documents:
+        joined = Documents(tuple(documents), questions)
+        found[joined.name] = joined
+    elif questions:
+        raise KvsiftError("--questions are about documents. Name one.")
     if not found:
         raise KvsiftError("Name a task, a file of your own, or a --preset.")
     return found
@@ -65,12 +78,21 @@ def _members(item: str) -> list[str]:
 
 
 def load(
-    tasks: dict[str, Path | None], source: Source, metric: str, max_new_tokens: int | None
+    tasks: Mapping[str, Given],
+    source: Source,
+    metric: str,
+    max_new_tokens: int | None,
+    write_questions: Callable[[Documents], list[str]] = lambda _: [],
 ) -> Tasks:
     """Raises for the first example that the model has no room for."""
     loaded = {}
-    for task, path in tasks.items():
-        examples = own.own_examples(source, path, metric) if path else _built(task, source)
+    for task, given in tasks.items():
+        if isinstance(given, Documents):
+            _require_room(source, given.examples(["?"])[0], task)  # Before any is written.
+            asked = questions_in(given.questions) if given.questions else write_questions(given)
+            examples = given.examples(asked[: source.samples])
+        else:
+            examples = own.own_examples(source, given, metric) if given else _built(task, source)
         if max_new_tokens is not None:
             examples = [dataclasses.replace(e, max_new_tokens=max_new_tokens) for e in examples]
         for number, example in enumerate(examples, start=1):
@@ -87,6 +109,10 @@ def _built(task: str, source: Source) -> list[Example]:
 
 
 def _require_room(source: Source, example: Example, where: str) -> None:
+    try:
+        Context(source.context, None, None).require_not_far_past([example.context], source.prompts)
+    except ContextError as error:
+        raise KvsiftError(f"{where}: {error}") from error
     tokens, answer = source.tokens(example), example.longest_answer(source.prompts)
     if source.context is not None and tokens + answer - 1 > source.context:
         raise KvsiftError(

@@ -50,7 +50,11 @@ MULTIPLE_CHOICE: dict[str, tuple[DataSet, Callable[[Any], Question]]] = {
         lambda row: (row["question"], texts(row["options"]), row["answer_index"]),
     ),
     "medqa": (
-        DataSet(("medqa",), ("question", "options", "answer_idx"), "GBaker/MedQA-USMLE-4-options"),
+        DataSet(
+            ("medqa", "phrases_no_exclude_test"),
+            ("question", "options", "answer_idx"),
+            "GBaker/MedQA-USMLE-4-options",
+        ),
         _medqa,
     ),
 }

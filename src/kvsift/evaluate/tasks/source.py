@@ -77,7 +77,8 @@ def _could_hold(path: Path, data_set: DataSet) -> bool:
 
     stem, names = path.name.split(".")[0], set(map(plain, data_set.names))
     as_on_the_hub = stem.split("-")[0] == data_set.split and (
-        plain(path.parent.name) == plain(data_set.subset or "data")
+        plain(path.parent.name)
+        in ([plain(data_set.subset)] if data_set.subset else {"data", *names})
         and not names.isdisjoint(plain(folder.name) for folder in path.parents[:2])
     )
     return rows.suffix_of(path) in _SUFFIXES and (plain(stem) in names or as_on_the_hub)

@@ -1,44 +1,63 @@
-"""CSV as spreadsheets save it: any common separator, a title above the header, empty rows."""
+"""Tables as spreadsheets save them: any common separator, a title above the header, empty rows."""
 
 import csv
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 
 from kvsift.errors import KvsiftError
-from kvsift.io.rows import Rows
-from kvsift.io.text_files import streamed_text
+from kvsift.io import office
+from kvsift.io.limits import LARGEST_FILE
+from kvsift.io.rows import Rows, suffix_of
+from kvsift.io.text_files import decoded_or_blank, read_bytes
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 30
-_LARGEST_CELL = 2**31 - 1
+
+_Records = Iterable[tuple[str, list[str]]]
+IsHeader = Callable[[list[str]], bool]
 
 
-def in_spreadsheet(path: Path, is_header: Callable[[list[str]], bool], expected: str) -> Rows:
-    with streamed_text(path) as file:
-        lines = io.StringIO(file.read()).readlines()
-    csv.field_size_limit(_LARGEST_CELL)
-    headers = (
-        (at, separator, cells)
-        for at, line in enumerate(lines[:_MOST_TITLE_LINES])
-        for separator in _SEPARATORS
-        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
-        if is_header(cells)
-    )
-    at, separator, header = next(headers, (0, "", []))
-    if not header:
-        raise KvsiftError(f"{path}, line 1: no header names the columns {expected}.")
+def in_spreadsheet(path: Path, is_header: IsHeader) -> Rows | None:
+    """None if it has no header."""
+    data = read_bytes(str(path), unzip=True)
+    if suffix_of(path) in office.WORKBOOKS:
+        return _in_workbook(path, office.sheets_of(str(path), data), is_header)
+    lines = io.StringIO(decoded_or_blank(str(path), data)).readlines()
+    csv.field_size_limit(LARGEST_FILE)
+    for at, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        for separator in _SEPARATORS:
+            for cells in csv.reader([line], delimiter=separator, skipinitialspace=True):
+                if is_header(cells):
+                    records = _records(path, lines, at + 1, separator)
+                    advice = f" A cell that holds {separator!r} needs quotes around it."
+                    return _named(f"{path}, line {at + 1}", cells, records, is_header, advice)
+    return None
+
+
+def _in_workbook(path: Path, sheets: office.Sheets, is_header: IsHeader) -> Rows | None:
+    """Of every sheet that has the header."""
+    tables = []
+    for title, rows in sheets.items():
+        records = [(f"{path}, sheet {title}, row {n}", row) for n, row in enumerate(rows, start=1)]
+        for at, (where, cells) in enumerate(records[:_MOST_TITLE_LINES]):
+            if is_header(cells):
+                tables.append(_named(where, cells, records[at + 1 :], is_header))
+                break
+    return (row for table in tables for row in table) if tables else None
+
+
+def _named(
+    place: str, header: list[str], records: _Records, is_header: IsHeader, advice: str = ""
+) -> Rows:
     names = [name.strip().lower() for name in header]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
-        raise KvsiftError(f"{path}, line {at + 1} has two columns called {twice!r}.")
+        raise KvsiftError(f"{place} has two columns called {twice!r}.")
     width = max(column for column, name in enumerate(names, start=1) if name)
-    for where, cells in _records(path, lines, at + 1, separator):
+    for where, cells in records:
         if any(cell.strip() for cell in cells[width:]):
-            raise KvsiftError(
-                f"{where} has {len(cells)} cells, and the header {width}. "
-                f"A cell that holds {separator!r} needs quotes around it."
-            )
+            raise KvsiftError(f"{where} has {len(cells)} cells, and the header {width}.{advice}")
         if any(cell.strip() for cell in cells) and not is_header(cells):
             yield where, dict(zip_longest(names[:width], cells[:width]))
 
@@ -47,13 +66,14 @@ def _records(
     path: Path, lines: list[str], first: int, separator: str
 ) -> Iterator[tuple[str, list[str]]]:
     """Each with the line that it starts on."""
-    reader = csv.reader(lines[first:], delimiter=separator, skipinitialspace=True, strict=True)
-    while True:
-        where = f"{path}, line {first + reader.line_num + 1}"
+    while first < len(lines):
+        where, rest = f"{path}, line {first + 1}", map(lines.__getitem__, range(first, len(lines)))
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
         try:
-            cells = next(reader, None)
+            cells, taken = next(reader), reader.line_num
         except csv.Error as error:
-            raise KvsiftError(f"{where} has a quote that is stray or never closed.") from error
-        if cells is None:
-            return
+            if separator != "\t":
+                raise KvsiftError(f"{where} has a quote that is stray or never closed.") from error
+            cells, taken = lines[first].rstrip("\n").split("\t"), 1  # Many TSV files quote nothing.
         yield where, cells
+        first += taken

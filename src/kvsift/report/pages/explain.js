@@ -1,5 +1,5 @@
-const [view, layer, head, legend, text, source] =
-  ["view", "layer", "head", "legend", "text", "data"].map((id) => document.getElementById(id));
+const [view, layer, head, legend, scale, text, source] =
+  ["view", "layer", "head", "legend", "scale", "text", "data"].map((id) => document.getElementById(id));
 const data = JSON.parse(source.textContent);
 const repeated = new Set(data.repeated);
 const BLUE = "9 105 218", ORANGE = "219 109 40";
@@ -37,6 +37,12 @@ function draw() {
   const [amounts, meaning] = views[view.value]();
   const most = amounts.reduce((top, amount) => Math.max(top, Math.abs(amount)), 0) || 1;
   legend.textContent = meaning;
+  const [low, bar, high] = scale.children, signed = view.value === "swapped";
+  const top = `${Math.round(100 * most)}% of heads`;
+  const stops = [...(signed ? [`rgb(${ORANGE} / 0.6)`] : []), "#fff", `rgb(${BLUE} / 0.6)`];
+  [low.textContent, high.textContent] = signed ? [`out of ${top}`, `into ${top}`] : ["0%", top];
+  bar.style.background = `linear-gradient(to right, ${stops})`;
+  scale.hidden = view.value === "repeated";
   layer.disabled = head.disabled = view.value === "repeated";
   amounts.forEach((amount, at) => {
     const piece = text.children[at], strength = (0.6 * Math.abs(amount)) / most;
