@@ -14,8 +14,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "auto-chunked": {"chunk": 768},
     "auto-renumbered": {"renumber": True},
     "h2o": {"policy": "h2o"},
-    "linger": {"policy": "linger"},
-    "linger-chunked": {"policy": "linger", "chunk": 768},
+    "trail": {"policy": "trail"},
+    "trail-chunked": {"policy": "trail", "chunk": 768},
 }
 """The arguments of `sift`."""
 BASELINE = "baseline-"
@@ -34,17 +34,14 @@ class Suite(NamedTuple):
 
 def _side_by_side(tokens: int) -> list[Case]:
     # Those that are compared most closely are neighbours.
-    names = "stock", "h2o", "auto-compiled", "kvpress", "auto", f"{BASELINE}auto"
-    return [Case(name, tokens) for name in (*names, f"{BASELINE}auto-chunked", "auto-chunked")]
+    whole = "stock", "h2o", "auto-compiled", "kvpress", "auto", f"{BASELINE}auto", "trail"
+    chunked = "trail-chunked", f"{BASELINE}auto-chunked", "auto-chunked"
+    return [Case(name, tokens) for name in (*whole, *chunked)]
 
 
 SUITES = {
     "cpu": Suite(_side_by_side(8000), rounds=3),
     "quick": Suite(_side_by_side(1000), rounds=1),
-    "linger": Suite(
-        [Case(name, 8000) for name in ("auto", "linger", "linger-chunked", "auto-chunked")],
-        rounds=2,
-    ),
     "long": Suite([Case("auto-renumbered", tokens) for tokens in (8000, 80_000)], rounds=1),
 }
 

@@ -12,8 +12,8 @@ TITLES = {
     "auto-chunked": "`auto`, `chunk=768`",
     "auto-renumbered": "`auto`, `renumber`",
     "h2o": "`h2o`",
-    "linger": "`linger`",
-    "linger-chunked": "`linger`, `chunk=768`",
+    "trail": "`trail`",
+    "trail-chunked": "`trail`, `chunk=768`",
     f"{BASELINE}auto": "the baseline's `auto`",
     f"{BASELINE}auto-chunked": "the baseline's `auto`, `chunk=768`",
 }
@@ -29,6 +29,7 @@ FIGURES = {
 RATIOS = [
     (DECODE, "auto", "stock"),
     (DECODE, "auto", "kvpress"),
+    (DECODE, "trail", "kvpress"),
     (DECODE, "auto-compiled", "kvpress"),
     (DECODE, "auto-compiled", "kvpress", "compiled_tokens_per_s"),
     (DECODE, "auto-compiled", "auto-compiled", "limit_tokens_per_s"),
@@ -40,7 +41,7 @@ RATIOS = [
         for name in ("auto", "auto-chunked")
     ),
     *(
-        (figure, f"linger{mode}", f"auto{mode}")
+        (figure, f"auto{mode}", f"trail{mode}")
         for figure in (DECODE, FIRST, PEAK)
         for mode in ("", "-chunked")
     ),

@@ -199,6 +199,6 @@ def test_a_full_disk_gets_one_line(ask, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("kvsift.cli.ask.write", full)
+    monkeypatch.setattr(sys.modules["kvsift.cli.ask"], "write", full)
     monkeypatch.setattr("sys.stdout", sys.stdout)
     assert ask()[2].endswith("error: No space left on device.\n")

@@ -46,16 +46,16 @@ def test_parquet_and_another_column(tmp_path):
 def test_a_folders_files_take_turns(tmp_path):
     (tmp_path / "deep").mkdir()
     (tmp_path / "a.jsonl").write_text(jsonl(["a1", "a2"]))
-    (tmp_path / "deep" / "b.txt").write_bytes("naïve\r\nb".encode("cp1252"))
+    (tmp_path / "deep" / "b.txt").write_bytes("Le café brûle\r\nb".encode("cp1252"))
     for ignored in ("empty.txt", "picture.png", "._b.txt"):
         (tmp_path / ignored).write_bytes(b"" if ignored == "empty.txt" else b"\0\1")
-    assert documents(tmp_path) == ["a1", "naïve\nb", "a2"]
+    assert documents(tmp_path) == ["a1", "Le café brûle\nb", "a2"]
 
 
 def test_a_huge_text_file_comes_in_sections(tmp_path, monkeypatch):
     monkeypatch.setattr(corpus, "_LONGEST_DOCUMENT", 1000)
     monkeypatch.setattr(corpus, "SECTION", 100)
-    monkeypatch.setattr(text_files, "_SAMPLE_BYTES", 4)  # Ends inside a character.
+    monkeypatch.setattr(text_files, "_SAMPLE_BYTES", 64)  # Ends inside a character.
     text = "Café " * 1000
     (tmp_path / "dump").write_text(text, "utf-8")
     found = documents(tmp_path / "dump")

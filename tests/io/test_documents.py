@@ -61,7 +61,7 @@ def test_a_pdf_that_cannot_be_read_says_why():
         ("utf-8", ""),
         ("utf-16", ""),
         ("cp1252", ""),
-        ("mac-roman", "macintosh"),
+        ("cp1250", "windows-1250"),
         ("utf-8", "latin-1"),
     ],
 )
@@ -180,4 +180,4 @@ def test_a_folder_and_several_questions(command, saved_model):
         "Cannot read misspelt.txt" in command("ask", "notes", "misspelt.txt", "Why?", *options)[2]
     )
     planned = json.loads(command("plan", "notes", "--model", saved_model, "--json")[1])
-    assert planned["tokens"] == json.loads(alone[0])["prompt_tokens"] - len("Name on")
+    assert planned["tokens"] == json.loads(alone[0])["prompt_tokens"] - len("Why")

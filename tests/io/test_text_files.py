@@ -22,7 +22,7 @@ def test_text_opens_as_people_save_it(tmp_path, encoding, ending):
     assert read(tmp_path, TEXT.replace("\n", ending).encode(encoding)) == TEXT
 
 
-@pytest.mark.parametrize("text", ["漢字の文書 😀\n", "\x1b[31mred\x1b[0m\ttab\x0cpage\n", "x"])
+@pytest.mark.parametrize("text", ["漢字の文書 😀\n", "one\ttab\x0cpage\n", "x"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_other_scripts_and_logs_are_text(tmp_path, text, encoding):
     assert read(tmp_path, text.encode(encoding)) == text

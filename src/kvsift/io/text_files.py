@@ -77,6 +77,8 @@ def _encoding_of(name: str, data: bytes) -> str:
     for signature, kind in _OTHER_FORMATS.items():
         if data.startswith(signature):
             raise KvsiftError(f"{name} is {kind}, not text. Save it as plain text first.")
-    if (encoding := chardet.detect(data, max_bytes=len(data) + 1)["encoding"]) is None:
+    # With every era's code pages, a short Windows text is often taken for a rarer one.
+    era, most = chardet.EncodingEra.MODERN_WEB, len(data) + 1
+    if (encoding := chardet.detect(data, encoding_era=era, max_bytes=most)["encoding"]) is None:
         raise KvsiftError(f"{name} is binary, not text.")
     return encoding

@@ -53,14 +53,26 @@ def _in_blocks(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def for_prefill(model: nn.Module) -> Iterator[Patch]:
     yield from blockwise_mlps(model)
-    if blas_is_narrow():
-        yield from ((m, "forward", MethodType(wide_linear, m)) for m in _plain_linears(model))
+    for module in _plain_linears(model):
+        many = MethodType(wide_linear if blas_is_narrow() else nn.Linear.forward, module)
+        few = _native(module)  # For a cut in an answer, or a short question.
+        yield module, "forward", partial(_by_rows, few, many) if few else many
+
+
+def _by_rows(
+    few: Callable[[Tensor], Tensor], many: Callable[..., Tensor], inputs: Tensor
+) -> Tensor:
+    return (few if inputs.shape[:-1].numel() <= native.MOST_ROWS else many)(inputs)
 
 
 def native_linears(model: nn.Module) -> Iterator[Patch]:
-    for module in _plain_linears(model):
-        if module.in_features % native.WIDTH_MULTIPLE == 0 and (kernels := native.layers()):
-            yield module, "forward", partial(_native_linear, kernels, vars(module)["_parameters"])
+    return ((m, "forward", own) for m in _plain_linears(model) if (own := _native(m)))
+
+
+def _native(module: nn.Linear) -> Callable[[Tensor], Tensor] | None:
+    if module.in_features % native.WIDTH_MULTIPLE == 0 and (kernels := native.layers()):
+        return partial(_native_linear, kernels, vars(module)["_parameters"])
+    return None
 
 
 def _native_linear(kernels: native.Layers, parameters: dict[str, Any], inputs: Tensor) -> Tensor:
