@@ -35,8 +35,8 @@ def test_the_library_pages_and_the_readme(long_model, monkeypatch, tmp_path):
     assert names["prompt"].startswith(names["text"].strip())
 
 
-def test_the_scorers_on_the_policies_page(model):
-    names = run_examples("docs/policies.md")
+def test_the_scorers_on_their_page(model):
+    names = run_examples("docs/own-scorer.md")
     for policy in (names["value_norm"], kvsift.GraphKV(names["Peak"]())):
         with kvsift.sift(model, policy, budget=20) as cache:
             model(tokens(50), **using(cache))

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 from transformers import DynamicCache
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import kvsift
 from kvsift import Document, KvsiftError, Reader
@@ -170,7 +171,10 @@ def test_a_hybrids_failed_step_loses_nothing():
 
 
 def test_a_recurrent_layer_that_ignores_its_state_is_refused(monkeypatch):
-    monkeypatch.setattr("transformers.Cache.get_recurrent_state", lambda *_, **__: None)
+    def forgetting(*args, real=modeling_qwen3_5.torch_chunk_gated_delta_rule, **options):
+        return real(*args, **options | {"initial_state": None})
+
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", forgetting)
     model = models.tiny("qwen3_5_text")
     with pytest.raises(KvsiftError, match=r"cannot continue.*policy full"), kvsift.sift(model):
         pass

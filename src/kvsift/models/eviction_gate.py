@@ -17,7 +17,6 @@ from kvsift.models.runner import ModelRunner
 from kvsift.models.running import running
 
 EVICTION_GATE = Kind("gate of hunch", "kvsift_eviction_gate", format=1)
-SHIPPED = Path(__file__).parent / "eviction_gates"
 
 
 class LayerGate(NamedTuple):
@@ -64,7 +63,7 @@ def load(path: Path) -> EvictionGate:
 
 
 def gate_for(runner: ModelRunner) -> EvictionGate:
-    """The user's newest that fits, or else one in the package."""
+    """The user's newest that fits."""
     with running(runner.model):
         derived = runner.refresh().derived
         if "eviction gate" not in derived:
@@ -81,7 +80,7 @@ def layer_gate(runner: ModelRunner, layer: int, device: torch.device) -> LayerGa
 
 def _find(model: Identity) -> EvictionGate:
     own = sorted(own_gates().glob("*.safetensors"), key=lambda path: -path.lstat().st_mtime)
-    for path in [*own, *sorted(SHIPPED.glob("*.safetensors"))]:
+    for path in own:
         try:
             gate = load(path)
         except KvsiftError as error:

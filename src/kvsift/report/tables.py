@@ -112,7 +112,7 @@ def _verdicts(summary: Summary) -> list[str]:
 def _uncut(summary: Summary) -> list[str]:
     records, notes = list(chain.from_iterable(summary.records.values())), []
     for label, setting in summary.manifest["settings"].items():
-        if setting["budget"] is None or setting["repeat"] != "none":
+        if setting["budget"] is None or "repeat:" in label:
             continue
         pairs = [
             (own, record["outcomes"].get("full", {})) for record, own in answered(records, label)

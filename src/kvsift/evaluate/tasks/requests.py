@@ -21,7 +21,10 @@ def request_example(request: dict[str, Any], where: str) -> Example | None:
     messages = request["messages"]
     if not (isinstance(messages, list) and all(isinstance(own, dict) for own in messages)):
         raise KvsiftError(f"{where}: the messages are not a list of objects.")
-    turns = [(_ROLES.get(str(own.get("role"))), _content(own)) for own in messages]
+    roles = [str(own.get("role")).strip().lower() for own in messages]
+    if unknown := set(roles) - {*_ROLES, "tool", "function"}:
+        raise KvsiftError(f"{where} has a message whose role is {min(unknown)!r}.")
+    turns = [(_ROLES.get(role), _content(own)) for role, own in zip(roles, messages, strict=True)]
     history = [(role, said) for role, said in turns if role and said is not None]
     if request.get("tools") or len(history) < len(turns):
         return None
@@ -34,7 +37,7 @@ def request_example(request: dict[str, Any], where: str) -> Example | None:
 
 
 def _content(message: dict[str, Any]) -> str | None:
-    content = message.get("content")
+    content = message.get("content") or ""
     parts = content if isinstance(content, list) else [{"text": content}]
     is_text = all(isinstance(own, dict) and isinstance(own.get("text"), str) for own in parts)
     if message.get("tool_calls") or not is_text:
