@@ -130,6 +130,15 @@ def test_a_repeated_context_scores_as_the_text_said_twice(model, words):
     assert score("One.\nSo:", repeat="full") == pytest.approx(score("One.\n\nOne.\nSo:"), abs=1e-4)
 
 
+def test_a_context_is_cut_from_the_left_until_its_repetition_fits(model, words):
+    harness = HarnessModel(
+        model, tokenizer=words, policy="knorm", budget=8, repeat="full", max_length=100
+    )
+    with every_cut() as cuts:
+        harness.loglikelihood(asking("loglikelihood", ROWS[0]["text"] + "\nSo:", " Yes"))
+    assert 80 < cuts[0][0] <= 100 - len(" Yes")
+
+
 def test_of_a_conversation_only_the_users_last_message_is_repeated(tokenizer):
     prompts, roles = Prompts(tokenizer), ("system", "user", "assistant", "user")
     ids = prompts.conversation(
