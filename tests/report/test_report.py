@@ -31,7 +31,8 @@ SETTINGS = {
 
 
 def outcome(size, right):
-    costs = dict.fromkeys(("prompt_tokens", "repeated_tokens", "kept_tokens", "prefill_flops"), 9)
+    costs = dict.fromkeys(("prompt_tokens", "repeated_tokens", "prefill_flops"), 9)
+    costs["kept_tokens"] = size // 10
     output = "yes" if right else HOSTILE
     return costs | {"output": output, "score": right, "kl": 0.5, "top1": 1, "cache_bytes": size}
 
