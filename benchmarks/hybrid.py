@@ -11,6 +11,7 @@ from benchmarks.in_process import main
 from benchmarks.plan import BUDGET
 from benchmarks.records import Records
 from benchmarks.tables import spread, table
+from kvsift.models.attention_hook import CACHE_ARGUMENT
 
 TOKENS, STEPS, ROUNDS = 8000, 16, 5
 _SHAPE = {
@@ -38,12 +39,12 @@ def measure(*_: Any) -> Records:
     def seconds(cache: Any) -> float:
         start = time.perf_counter()
         for token in ids[0, :STEPS]:
-            model(token.view(1, 1), past_key_values=cache)
+            model(token.view(1, 1), **{CACHE_ARGUMENT: cache})
         return (time.perf_counter() - start) / STEPS
 
     with kvsift.sift(model, budget=BUDGET) as ours:
         for cache in (stock, ours):
-            model(ids, past_key_values=cache, logits_to_keep=1)
+            model(ids, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
         stats = ours.stats()
         sizes = {"kept": stats.cache_bytes / stats.full_cache_bytes, "state": stats.state_bytes}
         return [{"stock_s": seconds(stock), "ours_s": seconds(ours)} | sizes for _ in range(ROUNDS)]

@@ -42,7 +42,8 @@ def measure(model: Any, tokenizer: Any) -> Records:
     )
     scheduler = ServingScheduler(PagedEngine(model, plan.policy, prompts), 2**30, ROWS)
     intake = Intake(scheduler, prompts, defaults, limits, Metrics(scheduler))
-    messages = [{"role": "user", "content": f"{prose(tokenizer, 400)}\n\nList its terms."}]
+    # So short that the rows share one prefill, and every timed step has all of them.
+    messages = [{"role": "user", "content": f"{prose(tokenizer, 40)}\n\nList its terms."}]
 
     def tokens_per_second(options: dict[str, Any]) -> float:
         body = {"messages": messages, "n": ROWS, "temperature": 0, "ignore_eos": True} | options
@@ -58,7 +59,7 @@ def measure(model: Any, tokenizer: Any) -> Records:
             raise RuntimeError("A request ended early.")
         return (totals.decoded_tokens - tokens) / (totals.decode_seconds - seconds)
 
-    tokens_per_second(KINDS["both"])  # After this, the prompt comes from the prefix cache.
+    tokens_per_second(KINDS["both"])  # To warm up.
     orders = (list(KINDS)[:: -1 if number % 2 else 1] for number in range(ROUNDS))
     return [{kind: tokens_per_second(KINDS[kind]) for kind in order} for order in orders]
 
