@@ -11,19 +11,19 @@ OURS = "kvsift's default"
 # Each run's title, and the setting that stands for each bar.
 PANELS = {
     "shapes-rivals": (
-        "Eleven shapes of prompt, an eighth kept",
+        "Eleven shapes of prompt,\nan eighth kept",
         {"full": "Full cache", "linger@0.125": OURS, "kvzip@0.125": "KVzip"}
         | {"trail@0.125": "kvsift's trail"},
     ),
     "before": (
-        "A text cut before its question, a fifteenth kept",
+        "A text cut before its question,\na fifteenth kept",
         {"full": "Full cache", "auto@128": OURS, "kvzip@128": "KVzip", "snapkv@128": "SnapKV"},
     ),
 }
 
 
 def main() -> None:
-    figure = Figure(figsize=(8, 2.4), layout="constrained")
+    figure = Figure(figsize=(8, 2.6), layout="constrained")
     panels = figure.subplots(1, len(PANELS), sharex=True)
     for axes, (run, (title, bars)) in zip(panels, PANELS.items(), strict=True):
         with (ROOT / f"benchmarks/results/quality/{run}.csv").open(encoding="utf-8-sig") as file:
