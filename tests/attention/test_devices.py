@@ -31,7 +31,7 @@ def biased_qwen2():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("policy", ["auto", "global:h2o"])
+@pytest.mark.parametrize("policy", ["trail", "global:h2o"])
 def test_large_biases_leave_16_bits_as_near_float32_as_stock_is(dtype, policy):
     model, exact = biased_qwen2().to(DEVICE, dtype), biased_qwen2().to(dtype).float()
     model.set_attn_implementation("sdpa")

@@ -95,7 +95,7 @@ def test_options_reach_the_model(ask, model, quantisable_model):
         ([], {"file": "empty.txt"}, "empty.txt is empty"),
         ([], {"file": "binary.txt"}, "binary.txt is binary"),
         ([], {"file": "[red]gone.txt"}, "Cannot read [red]gone.txt: No such file"),
-        ([], {"file": "."}, "binary.txt is binary"),
+        ([], {"file": "llama"}, "The folder llama holds no .txt"),
         ([], {"file": "long.txt"}, "past the model's context of 1,024"),
         ([], {"question": " "}, "question is empty"),
         (["--budget=8"], {}, "8 tokens is below the 32"),
