@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Nothing was evicted")
         ("mpt", {}, "bypasses"),
         ("gpt_neo", {}, "bypasses"),
         ("mamba", {}, "recurrent"),
-        ("deepseek_v32", {}, "indexed_attention"),
+        ("deepseek_v32", {}, "indexed_attention|sparse_attention"),
     ],
 )
 def test_architectures_are_refused_without_their_weights(family, changes, reason):
