@@ -1,12 +1,11 @@
 """The gates that are found without being named: the user's own, then those in the package."""
 
 import re
-import warnings
 from pathlib import Path
 
-from kvsift.errors import KvsiftError
 from kvsift.gate.file import Gate, load
 from kvsift.io.disk import data_folder
+from kvsift.models.gate_search import first_that_fits, newest_first
 from kvsift.models.identity import Identity
 
 SHIPPED = Path(__file__).parent / "shipped"
@@ -22,13 +21,5 @@ def slug(model_name: str) -> str:
 
 def find(model: Identity) -> Gate | None:
     """The newest that fits."""
-    own = sorted(own_gates().glob("*.safetensors"), key=lambda path: -path.lstat().st_mtime)
-    for path in [*own, *sorted(SHIPPED.glob("*.safetensors"))]:
-        try:
-            gate = load(path)
-        except KvsiftError as error:
-            warnings.warn(f"{error} It is skipped.", stacklevel=2)
-            continue
-        if gate.model.difference(model) is None:
-            return gate
-    return None
+    paths = [*newest_first(own_gates()), *sorted(SHIPPED.glob("*.safetensors"))]
+    return first_that_fits(paths, load, model)

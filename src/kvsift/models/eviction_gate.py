@@ -1,6 +1,5 @@
 """The gate of `hunch`: a small network for each KV head, its file, and finding a model's own."""
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from torch import Tensor
 from kvsift.errors import KvsiftError
 from kvsift.io.disk import data_folder
 from kvsift.io.tensor_file import Kind
+from kvsift.models.gate_search import first_that_fits, newest_first
 from kvsift.models.identity import Identity
 from kvsift.models.runner import ModelRunner
 from kvsift.models.running import running
@@ -79,15 +79,8 @@ def layer_gate(runner: ModelRunner, layer: int, device: torch.device) -> LayerGa
 
 
 def _find(model: Identity) -> EvictionGate:
-    own = sorted(own_gates().glob("*.safetensors"), key=lambda path: -path.lstat().st_mtime)
-    for path in own:
-        try:
-            gate = load(path)
-        except KvsiftError as error:
-            warnings.warn(f"{error} It is skipped.", stacklevel=2)
-            continue
-        if gate.model.difference(model) is None:
-            return gate
+    if gate := first_that_fits(newest_first(own_gates()), load, model):
+        return gate
     raise KvsiftError(
         f"hunch has no gate for {model.name}. Use recital, or train one: "
         "kvsift gate train CORPUS --model MODEL --for hunch"
