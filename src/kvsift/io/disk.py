@@ -1,6 +1,8 @@
-"""Where kvsift keeps files, and writing them whole or not at all."""
+"""Where kvsift keeps files, and writing them in private, whole or not at all."""
 
 import os
+import shutil
+import tempfile
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -20,9 +22,16 @@ def data_folder() -> Path:
 
 
 def require_folder(folder: Path) -> None:
-    """Make sure that files can be written there, before the work that they would hold."""
+    """Makes sure that files can be written in `folder`, before the work that they would hold.
+
+    Each folder that this makes is private. One that exists keeps its mode.
+    """
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        # With `parents=True`, mkdir would give the mode to the last folder alone.
+        for parent in reversed(folder.parents):
+            if not parent.exists():
+                parent.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
         raise KvsiftError(f"Cannot make the folder {folder}: {error.strerror}.") from error
     if not os.access(folder, os.W_OK):
@@ -30,23 +39,34 @@ def require_folder(folder: Path) -> None:
 
 
 def held(folder: Path, work: str) -> AbstractContextManager[object]:
-    """Keep other processes' work out of a folder. The lock goes when its process does."""
+    """Keeps other processes' work out of a folder. The lock goes when its process does."""
+    lock = folder / "lock"
+    if lock.exists() and lock.stat().st_size:  # filelock 3 empties the file that it locks.
+        raise KvsiftError(f"{lock} is not kvsift's, and would be replaced. Choose another folder.")
     try:
-        return filelock.FileLock(folder / "lock").acquire(blocking=False)
+        return filelock.FileLock(lock).acquire(blocking=False)
     except filelock.Timeout:
         raise KvsiftError(f"Another {work} is at work in {folder}.") from None
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    draft = path.with_name(f"{path.name}.partial")
+    """Writes a file atomically. A new one is private, and one that exists keeps its mode.
+
+    Each call has a draft of its own, so of several writers to one path the last wins, whole.
+    """
     try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        if path.exists() and not path.is_file():
+            raise KvsiftError(f"Cannot write {path}: it is not a regular file.")
+        descriptor, draft = tempfile.mkstemp(".partial", ".kvsift-", path.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(descriptor)
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, draft)
+            os.replace(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
     except OSError as error:
         raise KvsiftError(f"Cannot write {path}: {error.strerror}.") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()

@@ -1,0 +1,74 @@
+"""Files are written whole and in private, and take the place of nothing but files."""
+
+import os
+import stat
+
+import pytest
+
+from kvsift import KvsiftError
+from kvsift.io.disk import held, require_folder, write_whole
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes")
+
+
+@pytest.fixture(autouse=True)
+def permissive_umask():
+    previous = os.umask(0o022)
+    yield
+    os.umask(previous)
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_new_files_and_every_new_folder_are_private(tmp_path):
+    tmp_path.chmod(0o755)
+    path = tmp_path / "run" / "records" / "00000.json"
+    require_folder(path.parent)
+    write_whole(path, b"secret")
+    assert [mode_of(part) for part in (path, *path.parents[:3])] == [0o600, 0o700, 0o700, 0o755]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664])
+def test_a_replaced_file_keeps_its_mode(tmp_path, mode):
+    path = tmp_path / "page.html"
+    path.write_text("old")
+    path.chmod(mode)
+    write_whole(path, b"new")
+    assert (path.read_bytes(), mode_of(path)) == (b"new", mode)
+
+
+def test_of_two_overlapping_writes_one_stays_whole(tmp_path, monkeypatch):
+    path, sync = tmp_path / "doc", os.fsync
+
+    def let_another_writer_in(descriptor):
+        monkeypatch.setattr(os, "fsync", sync)
+        write_whole(path, b"short")
+        assert path.read_bytes() == b"short"
+
+    monkeypatch.setattr(os, "fsync", let_another_writer_in)
+    write_whole(path, b"the longer of the two")
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (b"the longer of the two", [path])
+
+
+def test_writing_and_locking_leave_other_files_alone(tmp_path):
+    for name in ("doc.partial", "lock"):
+        (tmp_path / name).write_text("mine")
+    write_whole(tmp_path / "doc", b"new")
+    with pytest.raises(KvsiftError, match="lock is not kvsift's"), held(tmp_path, "training"):
+        pass
+    assert [(tmp_path / name).read_text() for name in ("doc.partial", "lock")] == ["mine"] * 2
+
+
+def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(KvsiftError, match="not a regular file"):
+        write_whole(tmp_path / "pipe", b"new")
+    assert (tmp_path / "pipe").is_fifo()
+
+
+def test_the_longest_name_can_be_written(tmp_path):
+    path = tmp_path / ("n" * os.pathconf(tmp_path, "PC_NAME_MAX"))
+    write_whole(path, b"new")
+    assert path.read_bytes() == b"new"
