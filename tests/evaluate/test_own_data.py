@@ -8,6 +8,7 @@ import pytest
 
 from kvsift import KvsiftError
 from kvsift.evaluate.tasks import exams, ruler, source
+from kvsift.evaluate.tasks.spreadsheet import in_spreadsheet
 from support.evaluating import tasks_of
 
 CONTEXT = 'Café; "one", <|end|>\n\n\ttwo'
@@ -51,6 +52,7 @@ def read(tmp_path, tokenizer, name, content):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*which is not UTF-8")
 def test_every_form_gives_the_same_examples(tmp_path, tokenizer, name, content):
     examples = read(tmp_path, tokenizer, name, content)
     assert [(e.context, e.question, e.answers) for e in examples] == [
@@ -80,7 +82,7 @@ def test_a_cell_may_be_a_whole_book_and_answers_are_optional(tmp_path, tokenizer
         ("a.csv", b"PK\x03\x04", "zip archive"),
         ("a.xlsx", b"PK\x03\x04", "as a workbook"),
         ("a.jsonl", json.dumps(ROWS[0]) + "\n{", "line 2 is not JSON"),
-        ("a.jsonl", "[" * 2000 + "]" * 2000, "line 1 is nested more than 200 deep"),
+        ("a.jsonl", "[" * 2000 + "]" * 2000, "line 1 is nested too deep"),
         ("a.json", f"[{'9' * 5000}]", "thousands of digits"),
         ("a.csv", "context,question\ndocs/a.pdf,Who?", "line 2: the context names docs/a.pdf"),
         ("a.csv", f"context,question\n{'a ' * 10**6},Who?", "line 2: The prompt has over"),
@@ -127,6 +129,25 @@ def test_a_workbook_whose_context_names_a_file(tmp_path, tokenizer):
     book.save(tmp_path / "a.xlsx")
     (example,) = tasks_of(tokenizer, tmp_path / "a.xlsx")["a.xlsx"]
     assert (example.context, example.answers) == ("Under the pot.\n\n", ("7",))
+
+
+def test_a_workbooks_cells_are_read_as_shown_and_its_rows_keep_their_numbers(tmp_path, tokenizer):
+    book = openpyxl.Workbook()
+    for row in ([], ["context", "question", "answer"], [], ["One.\n\nTwo.", "What rate?", 0.045]):
+        book.active.append([None, *row])
+    book.active["D4"].number_format = "0.0%"
+    book.save(tmp_path / "a.xlsx")
+    (example,) = tasks_of(tokenizer, tmp_path / "a.xlsx")["a.xlsx"]
+    assert (example.context, example.answers) == ("One.\n\nTwo.\n\n", ("4.5%",))
+    assert example.origin.endswith("a.xlsx, sheet Sheet, row 4")
+
+
+def test_a_wide_table_costs_only_what_its_rows_hold(tmp_path):
+    header = ["context", "question", *(f"column {number}" for number in range(40_000))]
+    (tmp_path / "a.csv").write_text(",".join(header) + "\nText.,Who?" * 3)
+    rows = [row for _, row in in_spreadsheet(tmp_path / "a.csv", lambda cells: cells == header)]
+    assert all(len(row) < 1000 for row in rows)
+    assert [(row["question"], row["column 39999"]) for row in rows] == 3 * [("Who?", None)]
 
 
 def test_a_log_of_requests(tmp_path, tokenizer):

@@ -43,6 +43,7 @@ def test_parquet_and_another_column(tmp_path):
         documents(tmp_path / "a.parquet")
 
 
+@pytest.mark.filterwarnings("ignore:.*which is not UTF-8")
 def test_a_folders_files_take_turns(tmp_path):
     (tmp_path / "deep").mkdir()
     (tmp_path / "a.jsonl").write_text(jsonl(["a1", "a2"]))
@@ -61,6 +62,17 @@ def test_a_huge_text_file_comes_in_sections(tmp_path, monkeypatch):
     found = documents(tmp_path / "dump")
     assert max(map(len, found)) <= 100
     assert "".join(found).split() == text.split()
+
+
+def test_a_byte_past_the_start_that_cannot_be_decoded_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_SAMPLE_BYTES", 64)
+    monkeypatch.setattr(corpus, "_LONGEST_DOCUMENT", 100)
+    for name in ("a.jsonl", "a.txt"):
+        (tmp_path / name).write_bytes(jsonl(["Bern"] * 20 + ["Zürich"]).encode("cp1252"))
+    with pytest.raises(KvsiftError, match=r"a\.jsonl, line 21 has the byte 0xFC"):
+        documents(tmp_path / "a.jsonl")
+    with pytest.warns(UserWarning, match=r"a\.txt, line 21 has the byte 0xFC"):
+        assert "Z?rich" in "".join(documents(tmp_path / "a.txt"))
 
 
 def test_a_hub_dataset_is_streamed(tmp_path, monkeypatch):

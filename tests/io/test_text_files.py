@@ -6,6 +6,8 @@ import pytest
 from kvsift import KvsiftError
 from kvsift.io.text_files import read_text, streamed_text
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*which is not UTF-8")
+
 TEXT = "Café “Zoë” costs €5.\nSecond line.\n"
 
 
@@ -53,6 +55,20 @@ def test_a_first_accent_far_into_a_file_is_read_right(tmp_path):
 
 def test_utf_8_cut_inside_a_character_loses_only_that_character(tmp_path):
     assert read(tmp_path, "Привет, мир".encode()[:-1]) == "Привет, ми\ufffd"
+
+
+def test_a_stray_byte_in_utf_8_is_named(tmp_path):
+    with pytest.warns(
+        UserWarning, match=r"file\.txt, line 3 has the byte 0x92, which is not UTF-8"
+    ):
+        read(tmp_path, TEXT.encode() + b"It\x92s here.\n" + TEXT.encode())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("word", ["failed", "échec ✗"])
+def test_a_log_with_colours_is_text(tmp_path, word):
+    log = f"\x1b[31mERROR\x1b[0m {word}\n" * 50
+    assert read(tmp_path, log.encode()) == log
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Documents from text files, JSONL, Parquet or a Hub dataset, a few at a time."""
 
 import re
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 from kvsift.errors import KvsiftError
 from kvsift.io import rows
-from kvsift.io.text_files import streamed_text
+from kvsift.io.text_files import streamed_text, undecoded_byte
 
 _IN_FOLDERS = (*rows.JSON_LINES, ".parquet", ".txt", ".text", ".md", ".rst")
 _TABLES = (".json", ".csv", ".tsv")
@@ -98,13 +99,23 @@ class Corpus:
 
 
 def _text(path: Path) -> Iterator[str]:
+    blocks = _blocks(path)
+    if len(start := next(blocks, "")) < _LONGEST_DOCUMENT:
+        yield start
+        return
+    for block in chain([start], blocks):
+        yield from sections(block, SECTION)
+
+
+def _blocks(path: Path) -> Iterator[str]:
+    """Warns of the first byte that cannot be decoded, since a few should not end a training run."""
+    line, bad_byte = 1, None
     with streamed_text(path) as file:
-        start = file.read(_LONGEST_DOCUMENT)
-        if len(start) < _LONGEST_DOCUMENT:
-            yield start
-            return
-        for block in chain([start], iter(lambda: file.read(_LONGEST_DOCUMENT), "")):
-            yield from sections(block, SECTION)
+        while block := file.read(_LONGEST_DOCUMENT):
+            if not bad_byte and (bad_byte := undecoded_byte(str(path), block, line)):
+                warnings.warn(f"{bad_byte}. What cannot be decoded is read as '?'.", stacklevel=2)
+            line += block.count("\n")
+            yield block
 
 
 def sections(text: str, size: int) -> Iterator[str]:

@@ -7,7 +7,6 @@ LARGEST_FILE = 2**28
 """Bytes, unpacked, of a file that is read whole."""
 LONGEST_TEXT = 2**26
 """Characters of one document, cell or line."""
-DEEPEST_NESTING = 200
 
 
 def require_size(name: str, count: int) -> None:
@@ -19,7 +18,3 @@ def require_length(name: str, text: str) -> str:
     if len(text) > LONGEST_TEXT:
         raise KvsiftError(f"{name} is over the {LONGEST_TEXT:,} characters that a text may have.")
     return text
-
-
-def too_deep(name: str) -> KvsiftError:
-    return KvsiftError(f"{name} is nested more than {DEEPEST_NESTING} deep.")

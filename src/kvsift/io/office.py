@@ -2,59 +2,126 @@
 
 import io
 import warnings
-import zipfile
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime, time
 from typing import Any
+from zipfile import ZipFile
 
-from kvsift.errors import KvsiftError, first_line, require_extra
-from kvsift.io.limits import require_size
+from kvsift.errors import KvsiftError, first_line, installed, require_extra
+from kvsift.io.limits import LONGEST_TEXT, require_size
 
 WORD, WORKBOOKS = (".docx",), (".xlsx", ".xlsm")
+# Each has a stand-in that no text holds and anydoc does not escape, and then its Markdown.
+_SCRIPTS = {"superscript": ("\ufdd0", "^"), "subscript": ("\ufdd1", "~")}
+_STYLES = "word/styles.xml"
 
-Sheets = dict[str, list[list[str]]]
+Sheets = dict[str, dict[int, list[str]]]
 
 
-def word_as_html(name: str, data: bytes) -> str:
-    require_extra(
-        f"{name} is a Word file, which", "documents", "mammoth", "markdownify", "html5lib"
-    )
-    import mammoth
+def word_text(name: str, data: bytes) -> str:
+    """Returns the document as Markdown."""
+    if not (installed("anydoc") and installed("turbohtml")):  # PyPI's `anydoc` is another project.
+        raise KvsiftError(f"{name} is a Word file. First: pip install firecrawl-anydoc turbohtml")
+    import anydoc
 
-    with _reading(name, data, "a Word file") as file:
-        no_images = mammoth.images.img_element(lambda _: {})
-        return mammoth.convert_to_html(file, convert_image=no_images).value
+    with _reading(name, data, "a Word file") as archive:
+        with ZipFile(file := io.BytesIO(), "w") as copy:
+            for part in dict.fromkeys(archive.namelist()):
+                content = archive.read(part)
+                is_text = part.endswith(".xml") and b"</w:t>" in content
+                copy.writestr(part, _prepared(content, archive) if is_text else content)
+        # With any other `ocr`, anydoc may send a file to its maker's service.
+        text = anydoc.to_markdown_bytes(file.getvalue(), "docx", ocr="reject").strip()
+    for stand_in, mark in _SCRIPTS.values():  # Two in a row lie between runs of one exponent.
+        text = text.replace(2 * stand_in, "").replace(stand_in, mark)
+    return text
+
+
+def _prepared(content: bytes, archive: ZipFile) -> str:
+    """Marks raised and lowered text, which anydoc would run together, and drops links' targets."""
+    from turbohtml import Html, parse_xml
+
+    styles = archive.read(_STYLES) if _STYLES in archive.namelist() else b"<none/>"
+    xml = parse_xml(content.decode("utf-8-sig")).strip_tags(r"w\:hyperlink, w\:fldSimple")
+    for script, (stand_in, _) in _SCRIPTS.items():
+        aligned = rf"w\:vertAlign[w\:val={script}]"
+        named = parse_xml(styles.decode("utf-8-sig")).select(rf"w\:style:has({aligned})")
+        styled = (rf'w\:rStyle[w\:val="{style.attr("w:styleId")}"]' for style in named)
+        for run in xml.select(rf"w\:rPr:has({', '.join((aligned, *styled))}) ~ w\:t"):
+            run.set_text(f"{stand_in}{run.text}{stand_in}")
+    return xml.remove(r"w\:instrText").serialize(Html(xml=True))
+
+
+def workbook_text(name: str, data: bytes) -> str:
+    tables = [
+        f"Sheet: {title}\n\n"
+        + "\n".join(" ".join(" | ".join(row).split()) for row in rows.values())
+        for title, rows in sheets_of(name, data).items()
+    ]
+    return "\n\n".join(tables)
 
 
 def sheets_of(name: str, data: bytes) -> Sheets:
-    """The rows of each visible sheet. A formula gives the value that was saved with it."""
-    require_extra(f"{name} is a workbook, which", "documents", "openpyxl")
-    import openpyxl
+    """Returns each visible sheet's rows by their numbers, without empty rows or columns."""
+    require_extra(f"{name} is a workbook, which", "documents", "openpyxl", "xlfmt")
+    filled: dict[str, dict[int, dict[int, str]]] = {}
+    with _reading(name, data, "a workbook"), warnings.catch_warnings(action="ignore"):
+        unsaved = {place for place, cell in _cells(data, False) if cell.data_type == "f"}
+        for (title, row, column), cell in _cells(data, True):
+            if cell.value is not None or cell.data_type == "str":  # The latter is a saved "".
+                unsaved.discard((title, row, column))
+            if text := _shown(cell):
+                filled.setdefault(title, {}).setdefault(row, {})[column] = text
+    if unsaved:
+        first = "sheet {}, row {}, column {}".format(*min(unsaved))
+        message = f"{name}, {first} is a formula with no saved value ({len(unsaved)} in all)."
+        warnings.warn(f"{message} Such cells are blank until Excel saves it.", stacklevel=2)
+    return {title: _aligned(name, rows) for title, rows in filled.items()}
 
-    with _reading(name, data, "a workbook") as file, warnings.catch_warnings(action="ignore"):
-        sheets = {}
-        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-            if sheet.sheet_state == "visible":
-                sheet.reset_dimensions()  # Some programs state a wrong size.
-                sheets[sheet.title] = [list(map(_shown, row)) for row in sheet.values]
-        return sheets
+
+def _cells(data: bytes, as_values: bool) -> Iterator[tuple[tuple[str, int, int], Any]]:
+    """Yields the sheet, row and column of each cell that the file stores, and the cell."""
+    from openpyxl import load_workbook
+    from openpyxl.cell.read_only import ReadOnlyCell
+
+    for sheet in load_workbook(io.BytesIO(data), read_only=True, data_only=as_values).worksheets:
+        sheet.reset_dimensions()  # Some programs state a wrong size.
+        sheet._get_row = lambda stored, *_: stored  # It would pad a row to up to 16,384 cells.
+        for stored in sheet.rows if sheet.sheet_state == "visible" else ():
+            for cell in stored:
+                yield (sheet.title, cell["row"], cell["column"]), ReadOnlyCell(sheet, **cell)
 
 
-def _shown(value: Any) -> str:
-    if isinstance(value, datetime) and value.time() == time():
-        value = value.date()
-    if isinstance(value, float):
-        return f"{value:.15g}"  # The digits that Excel keeps.
-    return "" if value is None else str(value)
+def _shown(cell: Any) -> str:
+    """Formats a number as Excel does, but a date by ISO 8601, which no locale changes."""
+    from xlfmt import format_value
+
+    if cell.value is None:
+        return ""
+    if cell.data_type != "n":
+        return str(cell.value).removesuffix(" 00:00:00") if cell.is_date else str(cell.value)
+    if cell.number_format in ("General", "@"):
+        return f"{cell.value:.15g}"  # These are the digits that Excel keeps.
+    return format_value(cell.value, cell.number_format).strip()
+
+
+def _aligned(name: str, rows: dict[int, dict[int, str]]) -> dict[int, list[str]]:
+    columns = sorted({column for row in rows.values() for column in row})
+    if len(rows) * len(columns) > LONGEST_TEXT:
+        raise KvsiftError(f"{name} has a sheet that spans over {LONGEST_TEXT:,} cells.")
+    return {
+        number: [row.get(column, "") for column in columns[: bisect(columns, max(row))]]
+        for number, row in rows.items()
+    }
 
 
 @contextmanager
-def _reading(name: str, data: bytes, kind: str) -> Iterator[io.BytesIO]:
+def _reading(name: str, data: bytes, kind: str) -> Iterator[ZipFile]:
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            require_size(f"Unpacked, {name}", sum(own.file_size for own in archive.infolist()))
-        yield io.BytesIO(data)
+        with ZipFile(io.BytesIO(data)) as archive:
+            require_size(f"Unpacked, {name}", sum(part.file_size for part in archive.infolist()))
+            yield archive
     except KvsiftError:
         raise
     except Exception as error:  # A damaged file can raise anything.

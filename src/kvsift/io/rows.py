@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kvsift.errors import KvsiftError, first_line, require_extra
-from kvsift.io.limits import LONGEST_TEXT, require_length, too_deep
-from kvsift.io.text_files import streamed_text
+from kvsift.io.limits import LONGEST_TEXT, require_length
+from kvsift.io.text_files import streamed_text, undecoded_byte
 
 JSON_LINES = (".jsonl", ".ndjson")
 
@@ -26,6 +26,8 @@ def in_json_lines(path: Path) -> Rows:
 
 def parsed_lines(lines: Iterable[str], name: str) -> Rows:
     for number, line in enumerate(lines, start=1):
+        if byte := undecoded_byte(name, line, number):
+            raise KvsiftError(f"{byte}, which cannot be decoded. Save the file as UTF-8.")
         if line.strip():
             where = f"{name}, line {number}"
             yield where, parsed_json(require_length(where, line).strip(), name, number)
@@ -39,7 +41,7 @@ def parsed_json(text: str, name: str, first_line_number: int = 1) -> Any:
         line = first_line_number + error.lineno - 1
         raise KvsiftError(f"{name}, line {line} is not JSON: {error.msg}.") from error
     except RecursionError:
-        raise too_deep(where) from None
+        raise KvsiftError(f"{where} is nested too deep.") from None
     except ValueError:
         raise KvsiftError(f"{where} holds a number of thousands of digits.") from None
 

@@ -4,13 +4,14 @@ import gzip
 import io
 import re
 import sys
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TextIO
 
-import chardet
+from chardet import EncodingEra, detect
 
 from kvsift.errors import KvsiftError
 from kvsift.io.limits import LARGEST_FILE, require_size
@@ -24,6 +25,7 @@ _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or encrypted Office file",
 }
 _SAMPLE_BYTES = 2**20
+_SUPERSETS = {"ascii": "utf-8", "iso-8859-1": "windows-1252"}
 
 
 def name_of(path: str) -> str:
@@ -42,24 +44,31 @@ def read_bytes(path: str, unzip: bool = False) -> bytes:
     return data
 
 
-def decoded(name: str, data: bytes) -> str:
-    if not (text := decoded_or_blank(name, data)).strip():
+def decoded(name: str, data: bytes, is_a_page: bool = False) -> str:
+    if not (text := decoded_or_blank(name, data, is_a_page)).strip():
         raise KvsiftError(f"{name} is empty.")
     return text
 
 
-def decoded_or_blank(name: str, data: bytes) -> str:
-    return re.sub(r"\r\n?", "\n", data.decode(_encoding_of(name, data), errors="replace"))
+def decoded_or_blank(name: str, data: bytes, is_a_page: bool = False) -> str:
+    return re.sub(r"\r\n?", "\n", data.decode(_encoding_of(name, data, is_a_page), "replace"))
 
 
 @contextmanager
 def streamed_text(path: Path) -> Iterator[TextIO]:
-    """Open a file of any size, gzipped or not. Its encoding is judged from its start."""
+    """Opens a file of any size, gzipped or not. Check what it yields with `undecoded_byte`."""
     with _opened(str(path), unzip=True) as file:
         encoding = _encoding_of(str(path), file.read(_SAMPLE_BYTES))
         file.seek(0)
-        # What follows a start in ASCII is most likely UTF-8.
-        yield io.TextIOWrapper(file, "utf-8" if encoding == "ascii" else encoding, "replace")
+        yield io.TextIOWrapper(file, encoding, "surrogateescape")
+
+
+def undecoded_byte(name: str, text: str, first_line: int = 1) -> str | None:
+    """Describes the first byte that the `surrogateescape` handler left in a text, if any."""
+    if not (found := re.search("[\udc80-\udcff]", text)):
+        return None
+    line = first_line + text.count("\n", 0, found.start())
+    return f"{name}, line {line} has the byte 0x{ord(found[0]) & 0xFF:02X}"
 
 
 @contextmanager
@@ -68,17 +77,23 @@ def _opened(path: str, unzip: bool) -> Iterator[io.BufferedReader]:
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else opener(path, "rb") as file:
             yield file  # type: ignore[misc]
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise KvsiftError(f"Cannot read {name_of(path)}: {reason}.") from error
 
 
-def _encoding_of(name: str, data: bytes) -> str:
+def _encoding_of(name: str, data: bytes, is_a_page: bool = False) -> str:
     for signature, kind in _OTHER_FORMATS.items():
         if data.startswith(signature):
             raise KvsiftError(f"{name} is {kind}, not text. Save it as plain text first.")
-    # With every era's code pages, a short Windows text is often taken for a rarer one.
-    era, most = chardet.EncodingEra.MODERN_WEB, len(data) + 1
-    if (encoding := chardet.detect(data, encoding_era=era, max_bytes=most)["encoding"]) is None:
+    # Given more eras, chardet often takes a Windows text for a rarer one. A page declares its own.
+    era = EncodingEra.MODERN_WEB | (EncodingEra.LEGACY_ISO if is_a_page else 0)
+    # It would also count a terminal's colour codes as signs of a binary file.
+    found = detect(data.replace(b"\x1b[", b""), encoding_era=era, max_bytes=len(data) + 1)
+    if found["encoding"] is None:
         raise KvsiftError(f"{name} is binary, not text.")
+    encoding = _SUPERSETS.get(found["encoding"].lower(), found["encoding"])
+    is_a_guess = found["confidence"] < 0.95 and not encoding.lower().startswith("utf")
+    if is_a_guess and (byte := undecoded_byte(name, data.decode(errors="surrogateescape"))):
+        warnings.warn(f"{byte}, which is not UTF-8, so it is read as {encoding}.", stacklevel=2)
     return encoding

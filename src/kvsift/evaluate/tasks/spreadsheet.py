@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
@@ -14,6 +15,7 @@ from kvsift.io.text_files import decoded_or_blank, read_bytes
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 30
+_MOST_PADDED_COLUMNS = 256  # Past these, a short row does not list the cells that it lacks.
 
 _Records = Iterable[tuple[str, list[str]]]
 IsHeader = Callable[[list[str]], bool]
@@ -40,7 +42,7 @@ def _in_workbook(path: Path, sheets: office.Sheets, is_header: IsHeader) -> Rows
     """Of every sheet that has the header."""
     tables = []
     for title, rows in sheets.items():
-        records = [(f"{path}, sheet {title}, row {n}", row) for n, row in enumerate(rows, start=1)]
+        records = [(f"{path}, sheet {title}, row {n}", row) for n, row in rows.items()]
         for at, (where, cells) in enumerate(records[:_MOST_TITLE_LINES]):
             if is_header(cells):
                 tables.append(_named(where, cells, records[at + 1 :], is_header))
@@ -52,14 +54,15 @@ def _named(
     place: str, header: list[str], records: _Records, is_header: IsHeader, advice: str = ""
 ) -> Rows:
     names = [name.strip().lower() for name in header]
-    if twice := next((name for name in names if name and names.count(name) > 1), None):
-        raise KvsiftError(f"{place} has two columns called {twice!r}.")
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise KvsiftError(f"{place} has two columns called {twice[0]!r}.")
     width = max(column for column, name in enumerate(names, start=1) if name)
     for where, cells in records:
         if any(cell.strip() for cell in cells[width:]):
             raise KvsiftError(f"{where} has {len(cells)} cells, and the header {width}.{advice}")
         if any(cell.strip() for cell in cells) and not is_header(cells):
-            yield where, dict(zip_longest(names[:width], cells[:width]))
+            listed = min(width, max(len(cells), _MOST_PADDED_COLUMNS))
+            yield where, defaultdict(lambda: None, zip_longest(names[:listed], cells[:listed]))
 
 
 def _records(
