@@ -21,6 +21,7 @@ from support.models import CHATML, byte_tokenizer, sentencepiece_tokenizer, tiny
 TEXT = "The spare key is under the blue pot. Le café brûle <|end|> pellets. " * 3
 SHORT = {"max_new_tokens": 8}
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "document-1.kvsift"
+FORMAT_2 = FORMAT_1.with_name("document-2.kvsift")
 
 
 def asked(document, model):
@@ -79,6 +80,12 @@ def test_format_1_still_opens(model, tokenizer):
     torch.testing.assert_close(asked(loaded, model), asked(fresh, model), atol=1e-3, rtol=0)
 
 
+def test_format_2_still_opens_and_answers_as_it_did_in_its_release(model, tokenizer):
+    loaded = Document.load(FORMAT_2, model, tokenizer)
+    assert loaded.stats().kept_tokens == (80,)
+    assert loaded.ask("Where?", **SHORT).token_ids == (105, 207, 253, 246, 27, 70, 253, 32)
+
+
 def test_a_template_that_states_the_date_still_fits_on_another_day(tmp_path, model, monkeypatch):
     dated = byte_tokenizer("{{ strftime_now('%d %b %Y') }}" + CHATML)
     clock = type("Clock", (), {"now": lambda: datetime(2001, 2, 3)})
@@ -113,6 +120,9 @@ def quantised():
         (lambda: tiny("llama", num_hidden_layers=2), "layers 3, not 2"),
         (lambda: tiny("llama").bfloat16(), "dtype float32, not bfloat16"),
         (lambda: tiny("llama", rope_theta=500.0), "rotary settings .*10000.*, not .*500"),
+        (lambda: tiny("llama", rms_norm_eps=0.1), "rms_norm_eps 1e-06, not 0.1"),
+        (lambda: tiny("llama", hidden_act="gelu"), "hidden_act silu, not gelu"),
+        (lambda: tiny("llama", sliding_window=16), "sliding_window None, not 16"),
         (quantised, "quantisation none, not .*gptq"),
         (tuned, "other weights"),
         (adapted, "no adapter"),
@@ -121,6 +131,27 @@ def quantised():
 def test_another_model_is_refused_by_name(path, tokenizer, other, cause):
     with pytest.raises(KvsiftError, match=f"doc.kvsift does not fit .* with {cause}"):
         Document.load(path, other(), tokenizer)
+
+
+def test_settings_that_change_nothing_are_no_reason_to_refuse(path, tokenizer):
+    inert = {"attention_dropout": 0.1, "use_cache": False, "eos_token_id": 2, "exported_by": "me"}
+    other = tiny("llama", max_position_embeddings=4096, transformers_version="5.0.0", **inert)
+    assert Document.load(path, other, tokenizer).stats().kept_tokens == (48,)
+
+
+def test_format_2_still_knows_its_adapter_and_scale(model, tokenizer):
+    path = FORMAT_2.with_name("document-2-adapter.kvsift")
+    assert Document.load(path, adapted(alpha=3), tokenizer).stats().kept_tokens == (16,)
+    for other, cause in [(model, "an adapter"), (adapted(), "the adapter at another scale")]:
+        with pytest.raises(KvsiftError, match=f"with {cause}"):
+            Document.load(path, other, tokenizer)
+
+
+def test_a_scale_that_differs_in_one_layer_is_refused(tmp_path, tokenizer):
+    Reader(model := adapted(), tokenizer, budget=40).read(TEXT).save(tmp_path / "doc")
+    model.base_model.model.model.layers[0].self_attn.k_proj.scale_layer(2)
+    with pytest.raises(KvsiftError, match="the adapter at another scale"):
+        Document.load(tmp_path / "doc", model, tokenizer)
 
 
 def test_another_tokenizer_or_template_is_refused(path, model):
@@ -134,7 +165,7 @@ def test_an_adapter_must_be_the_same_and_a_disabled_one_is_none(path, model, tok
         assert Document.load(path, own, tokenizer).stats().kept_tokens == (48,)
     Reader(own, tokenizer, budget=40).read(TEXT).save(path)
     assert Document.load(path, adapted(), tokenizer).stats().kept_tokens == (40,)
-    for other, cause in [(model, "an"), (adapted(1), "another"), (adapted(alpha=4), "another")]:
+    for other, cause in [(model, "an"), (adapted(1), "another"), (adapted(alpha=4), "the")]:
         with pytest.raises(KvsiftError, match=f"with {cause} adapter"):
             Document.load(path, other, tokenizer)
 
@@ -158,7 +189,7 @@ def test_damage_is_refused_by_name(path, model, tokenizer, damage):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"format": 3}, "Upgrade kvsift"), ({"policy": "os:abort"}, "Unknown policy")],
+    [({"format": 4}, "Upgrade kvsift"), ({"policy": "os:abort"}, "Unknown policy")],
 )
 def test_a_later_format_or_a_module_in_the_file_is_refused(path, model, tokenizer, change, cause):
     with DOCUMENT.reading(path, path) as content:

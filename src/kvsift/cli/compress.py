@@ -1,5 +1,7 @@
 """`kvsift compress`"""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -41,19 +43,49 @@ def compress(
     text = read_documents(files)
     if output is None and files[0] == "-":
         raise KvsiftError("Standard input has no name to save under. Give --output.")
-    output = output or Path(files[0]).with_suffix(SAVED_SUFFIX)
+    sources = [Path(os.path.abspath(file)).name for file in files]
 
     from kvsift.cli.opening import Loading, plan_of, prefill_document
     from kvsift.reader.saved import require_writable
 
+    if output is None:
+        output = _default_output(files[0])
+        _require_free_or_from(output, sources, text)
     require_writable(output)
     plan = plan_of(policy or "auto", budget, repeat, mode)
     loading = Loading(model, revision, adapter, quantize, device, dtype, **templating)
     document, checkpoint = prefill_document(text, plan, loading)
-    document.as_saved(output, Loading.to_save(checkpoint)).write()
+    document.as_saved(output, Loading.to_save(checkpoint), sources).write()
     stats = document.pipeline.engine.stats([document.sequence])
     say(
         f"Kept {stats.kept_tokens[0]:,.0f} of {stats.seen_tokens[0]:,} tokens: "
         f"{size(stats.cache_bytes)} of cache, against {size(stats.full_cache_bytes)} in full."
     )
     say(f"Wrote {output} ({size(output.stat().st_size)})")
+
+
+def _default_output(file: str) -> Path:
+    path = Path(file)
+    if path.name in ("", ".."):
+        path = path.resolve()
+    if not path.name:
+        raise KvsiftError(f"{file} has no name to save under. Give --output.")
+    return path.with_suffix(SAVED_SUFFIX)
+
+
+def _require_free_or_from(output: Path, sources: list[str], text: str) -> None:
+    """Refuses to replace the document of other files: a.txt and a.md have one default name."""
+    from kvsift.reader.saved import DOCUMENT, Saved
+
+    if not DOCUMENT.holds(output):
+        return
+    origin = "another text"
+    with suppress(KvsiftError):  # What cannot be read is not known to be these files' either.
+        earlier = Saved.read(output)
+        if earlier.sources == sources or (earlier.sources is None and earlier.text == text):
+            return
+        origin = ", ".join(earlier.sources or [origin])
+    raise KvsiftError(
+        f"{output} exists, and was made from {origin}. Choose another --output, or name this "
+        "one to replace it."
+    )

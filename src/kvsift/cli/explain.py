@@ -17,13 +17,17 @@ from kvsift.repeat.methods import PartRep
 if TYPE_CHECKING:
     from kvsift.models.loading import Checkpoint
 
+# Every release has given the page this title, which no text of a user's can come before.
+_PAGE_TITLE = b"<title>kvsift: what was kept</title>"
+_HEAD_BYTES = 1024
+
 
 def explain(
     arguments: shared.FilesAndQuestions,
     model: shared.ModelIfNeeded = None,
     output: Annotated[Path, Option("--output", "-o", help="The page.")] = Path("kept.html"),
-    policy: Annotated[str | None, Option(help="As for ask.")] = None,
-    budget: shared.Budget = None,
+    policy: Annotated[str | None, Option(help="As for ask, but auto by default.")] = None,
+    budget: Annotated[str | None, Option(help="As for ask, but 512 by default.")] = None,
     system: shared.System = None,
     chunk: shared.Chunk = None,
     hold: shared.Hold = False,
@@ -63,14 +67,14 @@ def explain(
     else:
         shared.required_model(model)
         text = read_documents(files)
-    if output.is_dir() or any(Path(own).resolve() == output.resolve() for own in files):
-        raise KvsiftError(f"--output {output} is a folder, or the file to explain. Name a page.")
+    _require_replaceable(output, files)
     require_folder(output.parent)
 
     from kvsift.cli import opening
     from kvsift.cli.checks import check_method, check_prompt
     from kvsift.engine.decode import DEFAULT_DECODING
     from kvsift.evaluate import explanation
+    from kvsift.eviction.budget import DEFAULT_BUDGET
     from kvsift.models.prompts import asking_about
     from kvsift.reader.document import saved_plan
     from kvsift.reader.marking import AskOptions
@@ -87,7 +91,13 @@ def explain(
                 saved_plan(saved, policy, None),
             )
     else:
-        plan = opening.plan_of(policy, budget, None, mode)
+        # The page compares a cut cache with the full one, so it evicts even when not asked to.
+        plan = opening.plan_of(
+            "auto" if policy is None else policy,
+            str(DEFAULT_BUDGET) if budget is None else budget,
+            None,
+            mode,
+        )
     if plan.policy.scorer is None:
         raise KvsiftError("The policy full keeps everything, which leaves nothing to explain.")
     checkpoint, messages = loading.open(evicts=True), asking_about(text, question, system)
@@ -110,6 +120,22 @@ def explain(
     heading = f"{checkpoint.name}, with {name} at a budget of {plan.policy.budget}."
     write_whole(output, explain_page(found, at, heading, question))
     say(f"Wrote {output}")
+
+
+def _require_replaceable(output: Path, files: list[str]) -> None:
+    """Only an earlier page of this command may be replaced, and not while it is the input."""
+    if not output.exists():
+        return
+    if output.is_dir() or any(Path(file).exists() and output.samefile(file) for file in files):
+        raise KvsiftError(f"--output {output} is a folder, or the file to explain. Name a page.")
+    if output.is_file():
+        with output.open("rb") as page:
+            if _PAGE_TITLE in page.read(_HEAD_BYTES):
+                return
+    raise KvsiftError(
+        f"{output} exists and is not a page that explain wrote. Remove it, or choose another "
+        "--output."
+    )
 
 
 def _plotted(checkpoint: "Checkpoint", layer: int | None, head: int) -> tuple[int, int]:

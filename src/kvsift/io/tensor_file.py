@@ -36,6 +36,8 @@ class Kind:
         write_whole(path, safetensors.torch.save(tensors, header))
 
     def holds(self, path: Path) -> bool:
+        if not path.is_file():  # Opening a pipe would wait for a writer.
+            return False
         try:
             with safetensors.safe_open(path, "pt") as file:
                 return self.key in (file.metadata() or {})

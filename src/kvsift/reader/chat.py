@@ -8,6 +8,7 @@ from kvsift.engine.reuse import Reuse, require_reuse
 from kvsift.engine.stats import Stats
 from kvsift.io.texts import require_text
 from kvsift.models.prompts import Message, Prompts, system_messages, user_message
+from kvsift.models.stamp import Stamp
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
 from kvsift.reader.marking import AskOptions
@@ -26,6 +27,7 @@ class Chat:
         reuse: Reuse,
         document: str | None = None,
         scores: Scores | None = None,
+        stamp: Stamp | None = None,
     ) -> None:
         require_reuse(reuse)
         self.messages = messages
@@ -33,6 +35,7 @@ class Chat:
         self._pipeline, self._sequences, self._prompts = pipeline, sequences, prompts
         self._reuse, self._wide = reuse, list[Any]()
         self._parents = sequences
+        self._stamp = stamp  # The model as it was when it filled the parents' cache.
         self._document, self._scores = document, scores
         # By place in the history: what the user said, and what the model read in its place.
         self._rewritten: dict[int, tuple[Message, tuple[str, ...]]] = {}
@@ -43,6 +46,8 @@ class Chat:
             turn, scores = user_message(self._document, message), self._scores
         builder = self._pipeline.turn(self._prompts.turn([*self._as_read(), turn]), scores)
         pipeline, keeps_wide = self._pipeline, self._reuse == "wide"
+        if self._parents and self._stamp is not None:
+            self._stamp.require_current(pipeline.engine.model, "chat")
         (reply,), sequences, wide = pipeline.answer(
             [builder], self._parents, options, on_text, keeps_wide
         )
@@ -55,6 +60,8 @@ class Chat:
         # Only now, so that a turn which fails leaves no trace.
         self._sequences, self._wide = sequences, wide
         self._parents = [] if self._reuse == "none" else wide or sequences
+        if self._parents and self._stamp is None:
+            self._stamp = Stamp.of(pipeline.engine.model)
         return reply
 
     def stats(self) -> Stats:

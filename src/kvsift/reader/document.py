@@ -23,6 +23,7 @@ from kvsift.models.fingerprint import Fingerprint
 from kvsift.models.pass_through import placed
 from kvsift.models.prompts import Prompts
 from kvsift.models.running import running
+from kvsift.models.stamp import Stamp
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
 from kvsift.reader.chat import Chat
@@ -41,9 +42,17 @@ class PrefilledText:
     scores: Scores | None
     prompts: Prompts
     """With the date on which the text was read."""
+    stamp: Stamp
+    """The model as it was when it read the text."""
 
-    def as_saved(self, path: Path, loading: dict[str, str | None]) -> Saved:
+    def require_same_model(self) -> None:
+        self.stamp.require_current(self.pipeline.engine.model, "document")
+
+    def as_saved(
+        self, path: Path, loading: dict[str, str | None], sources: list[str] | None = None
+    ) -> Saved:
         engine, selector = _paged_engine(self.pipeline), self.pipeline.repeater.selector
+        self.require_same_model()
         assert self.prompts.now is not None
         return Saved(
             text=self.text,
@@ -57,6 +66,7 @@ class PrefilledText:
             scores=self.scores,
             fingerprint=Fingerprint.of(engine.model, self.prompts.tokenizer),
             loading=loading,
+            sources=sources,
             path=path,
         )
 
@@ -80,8 +90,18 @@ class Document:
 
     def chat(self, *, reuse: Reuse = "wide") -> Chat:
         """Start a conversation, whose first message is a question about this text."""
-        own = self._prefilled
-        return Chat(own.pipeline, [], [own.sequence], own.prompts, reuse, own.text, own.scores)
+        read = self._prefilled
+        read.require_same_model()
+        return Chat(
+            read.pipeline,
+            [],
+            [read.sequence],
+            read.prompts,
+            reuse,
+            read.text,
+            read.scores,
+            read.stamp,
+        )
 
     def stats(self) -> Stats:
         return self._prefilled.pipeline.engine.stats([self._prefilled.sequence])
@@ -117,9 +137,11 @@ class Document:
     def _answer(
         self, questions: Iterable[str], options: AskOptions, on_text: OnText
     ) -> list[Answer]:
-        own = self._prefilled
-        turns = own.pipeline.questions([(own.text, q) for q in questions], own.prompts, own.scores)
-        return own.pipeline.answer(turns, [own.sequence], options, on_text).answers
+        read = self._prefilled
+        read.require_same_model()
+        pairs = [(read.text, question) for question in questions]
+        turns = read.pipeline.questions(pairs, read.prompts, read.scores)
+        return read.pipeline.answer(turns, [read.sequence], options, on_text).answers
 
 
 def read_document(pipeline: Pipeline, text: str) -> PrefilledText:
@@ -135,7 +157,7 @@ def read_document(pipeline: Pipeline, text: str) -> PrefilledText:
 
     with hooked(engine.model):
         ((sequence, _),) = engine.prefill([PrefillJob(build)])
-    return PrefilledText(pipeline, text, sequence, scores[0], prompts)
+    return PrefilledText(pipeline, text, sequence, scores[0], prompts, Stamp.of(engine.model))
 
 
 def saved_plan(saved: Saved, policy: PolicyLike | None, repeat: str | Method | None) -> Plan:
@@ -150,12 +172,10 @@ def saved_plan(saved: Saved, policy: PolicyLike | None, repeat: str | Method | N
 
 def restored(saved: Saved, pipeline: Pipeline) -> PrefilledText:
     engine, prompts = _paged_engine(pipeline), pipeline.prompts.on(saved.read_at)
-    found = Fingerprint.of(engine.model, prompts.tokenizer)
-    saved.require_no(saved.fingerprint.difference(found), found.identity.name)
+    name = engine.model.config.name_or_path or engine.model.config.model_type
+    saved.require_no(saved.fingerprint.difference(engine.model, prompts.tokenizer), name)
     if prompts.before_question(saved.text) != saved.snapshot.ids:
-        saved.require_no(
-            "another tokenizer or chat template, or other arguments for it", found.identity.name
-        )
+        saved.require_no("another tokenizer or chat template, or other arguments for it", name)
     selector = pipeline.repeater.selector
     if selector is not None and selector.label != saved.selector:
         raise KvsiftError(
@@ -168,9 +188,8 @@ def restored(saved: Saved, pipeline: Pipeline) -> PrefilledText:
         state = placed(saved.snapshot.state, engine.model)
         snapshot = dataclasses.replace(saved.snapshot, layers=layers, state=state)
         (sequence,) = engine.adopt([snapshot], [engine.policy], [0])
-    return PrefilledText(
-        pipeline, saved.text, sequence, saved.scores if selector else None, prompts
-    )
+    scores = saved.scores if selector else None
+    return PrefilledText(pipeline, saved.text, sequence, scores, prompts, Stamp.of(engine.model))
 
 
 def _paged_engine(pipeline: Pipeline) -> PagedEngine:

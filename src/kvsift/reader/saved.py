@@ -21,7 +21,7 @@ from kvsift.models.fingerprint import Fingerprint
 from kvsift.models.prompts import Prompts
 from kvsift.repeat.selectors import Scores
 
-DOCUMENT = Kind("saved document", "kvsift_document", format=2)
+DOCUMENT = Kind("saved document", "kvsift_document", format=3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +41,8 @@ class Saved:
     fingerprint: Fingerprint
     loading: dict[str, str | None]
     """The model, and the command's options for loading it, as far as they are known."""
+    sources: list[str] | None
+    """The names of the files that the command read. The library and formats 1 and 2 have none."""
     path: Path
 
     def write(self) -> None:
@@ -69,6 +71,7 @@ class Saved:
             "selector": self.selector,
             "fingerprint": dataclasses.asdict(self.fingerprint),
             "loading": self.loading,
+            "sources": self.sources,
         }
         DOCUMENT.write(self.path, description, tensors)
 
@@ -92,6 +95,7 @@ class Saved:
                 scores=scores,
                 fingerprint=Fingerprint.from_json(description["fingerprint"]),
                 loading=description["loading"],
+                sources=description.get("sources"),
                 path=path,
             )
 

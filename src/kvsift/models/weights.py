@@ -1,0 +1,65 @@
+"""The weights that a model computes with at this moment: its own, and its active adapters'."""
+
+import zlib
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+_SAMPLED_NUMBERS = 256
+
+
+class AdapterUse(NamedTuple):
+    """One layer's use of one PEFT adapter."""
+
+    name: str
+    scale: float | None
+    is_merged: bool
+
+
+@dataclass(frozen=True)
+class Weights:
+    base: list[Tensor]
+    adapter: list[Tensor]
+    uses: list[AdapterUse]
+    """These are in the order of the layers."""
+
+    @classmethod
+    def of(cls, model: Any) -> "Weights":
+        """Leaves out quantised weights, which each device packs anew, and offloaded ones."""
+        modules = list(model.named_modules())
+        uses = [use for _, module in modules for use in _adapter_uses(module)]
+        adapters, active = set(getattr(model, "peft_config", ())), {use.name for use in uses}
+        base: dict[int, Tensor] = {}  # By id, so that a tied weight counts once.
+        adapter: dict[int, Tensor] = {}
+        for path, module in modules:
+            for name, weight in vars(module)["_parameters"].items():
+                if weight is None or weight.is_meta or not weight.is_floating_point():
+                    continue
+                if not (owners := adapters.intersection([*path.split("."), name])):
+                    base[id(weight)] = weight
+                elif owners & active:
+                    adapter[id(weight)] = weight
+        return cls(list(base.values()), list(adapter.values()), uses)
+
+    def adapter_digests(self) -> list[str]:
+        """Identifies the active adapters by their weights, whatever their names."""
+        return sorted(set(map(digest, self.adapter)))
+
+
+def _adapter_uses(module: nn.Module) -> list[AdapterUse]:
+    layer: Any = module
+    if not hasattr(type(layer), "adapter_layer_names") or layer.disable_adapters:
+        return []
+    # A layer lists every active adapter, even one that does not target it.
+    present = {name for part in layer.adapter_layer_names for name in attrgetter(part)(layer)}
+    merged, scales = layer.merged_adapters, vars(layer).get("scaling", {})
+    names = (name for name in merged or layer.active_adapters if name in present)
+    return [AdapterUse(name, scales.get(name), bool(merged)) for name in names]
+
+
+def digest(weight: Tensor) -> str:
+    flat = weight.detach().flatten()
+    sample = flat[:: len(flat) // _SAMPLED_NUMBERS | 1].float().cpu().contiguous()
+    return f"{zlib.crc32(sample.numpy().data):08x}"
