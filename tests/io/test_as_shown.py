@@ -94,6 +94,13 @@ def test_words_equations_and_links_keep_their_text():
     assert read_saved(document, "a.docx") == "See $\\frac{1}{2}$\n\nSee this"
 
 
+def test_words_symbols_and_unbreakable_hyphens_are_kept():
+    document = docx.Document()
+    run = '<w:t>5</w:t><w:noBreakHyphen/><w:t>9</w:t><w:sym w:font="Symbol" w:char="F06D"/>'
+    document.add_paragraph()._p.append(parse_xml(f"<w:r {nsdecls('w')}>{run}<w:t>g</w:t></w:r>"))
+    assert read_saved(document, "a.docx") == "5-9\u03bcg"
+
+
 def test_words_clauses_count_on_past_other_paragraphs():
     document = docx.Document()
     for clause in ("Rent", "Term", "Notice"):
@@ -119,6 +126,7 @@ def test_a_word_cell_that_spans_rows_shifts_nothing():
         (731, "00000", "00731"),
         (-1234.5, '"$"#,##0.00_);("$"#,##0.00)', "($1,234.50)"),
         (123456789012345, "General", "123456789012345"),
+        (1.5e30, "0.00", "1.5e+30"),
         (46143, "mm-dd-yy", "2026-05-01"),
         (timedelta(hours=30), "[h]:mm", "1 day, 6:00:00"),
         ("Due at 00:00:00", "General", "Due at 00:00:00"),

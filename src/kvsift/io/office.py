@@ -21,8 +21,9 @@ Sheets = dict[str, dict[int, list[str]]]
 
 def word_text(name: str, data: bytes) -> str:
     """Returns the document as Markdown."""
-    if not (installed("anydoc") and installed("turbohtml")):  # PyPI's `anydoc` is another project.
-        raise KvsiftError(f"{name} is a Word file. First: pip install firecrawl-anydoc turbohtml")
+    if not all(map(installed, ("anydoc", "mammoth", "turbohtml"))):
+        packages = "firecrawl-anydoc mammoth turbohtml"  # PyPI's `anydoc` is another project.
+        raise KvsiftError(f"{name} needs the 'documents' extra: pip install {packages}")
     import anydoc
 
     with _reading(name, data, "a Word file") as archive:
@@ -39,11 +40,16 @@ def word_text(name: str, data: bytes) -> str:
 
 
 def _prepared(content: bytes, archive: ZipFile) -> str:
-    """Marks raised and lowered text, which anydoc would run together, and drops links' targets."""
-    from turbohtml import Html, parse_xml
+    """Spells out the symbols and exponents that anydoc would lose, and drops links' addresses."""
+    from mammoth.docx.dingbats import dingbats
+    from turbohtml import Element, Html, Text, parse_xml
 
     styles = archive.read(_STYLES) if _STYLES in archive.namelist() else b"<none/>"
     xml = parse_xml(content.decode("utf-8-sig")).strip_tags(r"w\:hyperlink, w\:fldSimple")
+    for symbol in xml.select(r"w\:sym, w\:noBreakHyphen"):
+        key = symbol.attr("w:font"), int(symbol.attr("w:char") or "0", 16) & 0xFF
+        shown = chr(dingbats.get(key, 0xFFFD)) if symbol.tag == "w:sym" else "-"
+        symbol.replace_with(Element("w:t", {}, [Text(shown)]))
     for script, (stand_in, _) in _SCRIPTS.items():
         aligned = rf"w\:vertAlign[w\:val={script}]"
         named = parse_xml(styles.decode("utf-8-sig")).select(rf"w\:style:has({aligned})")
@@ -54,11 +60,10 @@ def _prepared(content: bytes, archive: ZipFile) -> str:
 
 
 def workbook_text(name: str, data: bytes) -> str:
-    tables = [
-        f"Sheet: {title}\n\n"
-        + "\n".join(" ".join(" | ".join(row).split()) for row in rows.values())
-        for title, rows in sheets_of(name, data).items()
-    ]
+    tables = []
+    for title, rows in sheets_of(name, data).items():
+        lines = (" ".join(" | ".join(row).split()) for row in rows.values())
+        tables.append("\n".join((f"Sheet: {title}\n", *lines)))
     return "\n\n".join(tables)
 
 
@@ -67,14 +72,16 @@ def sheets_of(name: str, data: bytes) -> Sheets:
     require_extra(f"{name} is a workbook, which", "documents", "openpyxl", "xlfmt")
     filled: dict[str, dict[int, dict[int, str]]] = {}
     with _reading(name, data, "a workbook"), warnings.catch_warnings(action="ignore"):
-        unsaved = {place for place, cell in _cells(data, False) if cell.data_type == "f"}
-        for (title, row, column), cell in _cells(data, True):
-            if cell.value is not None or cell.data_type == "str":  # The latter is a saved "".
-                unsaved.discard((title, row, column))
+        blanks = set()
+        for (title, row, column), cell in _cells(data, as_values=True):
             if text := _shown(cell):
                 filled.setdefault(title, {}).setdefault(row, {})[column] = text
+            elif cell.value is None and cell.data_type != "str":  # That type holds a saved "".
+                blanks.add((title, row, column))
+        as_typed = _cells(data, as_values=False) if blanks else ()
+        unsaved = [place for place, cell in as_typed if cell.data_type == "f" and place in blanks]
     if unsaved:
-        first = "sheet {}, row {}, column {}".format(*min(unsaved))
+        first = "sheet {}, row {}, column {}".format(*unsaved[0])
         message = f"{name}, {first} is a formula with no saved value ({len(unsaved)} in all)."
         warnings.warn(f"{message} Such cells are blank until Excel saves it.", stacklevel=2)
     return {title: _aligned(name, rows) for title, rows in filled.items()}
@@ -101,7 +108,7 @@ def _shown(cell: Any) -> str:
         return ""
     if cell.data_type != "n":
         return str(cell.value).removesuffix(" 00:00:00") if cell.is_date else str(cell.value)
-    if cell.number_format in ("General", "@"):
+    if cell.number_format in ("General", "@") or abs(cell.value) >= 1e15:
         return f"{cell.value:.15g}"  # These are the digits that Excel keeps.
     return format_value(cell.value, cell.number_format).strip()
 

@@ -87,7 +87,7 @@ def _encoding_of(name: str, data: bytes, is_a_page: bool = False) -> str:
         if data.startswith(signature):
             raise KvsiftError(f"{name} is {kind}, not text. Save it as plain text first.")
     # Given more eras, chardet often takes a Windows text for a rarer one. A page declares its own.
-    era = EncodingEra.MODERN_WEB | (EncodingEra.LEGACY_ISO if is_a_page else 0)
+    era = EncodingEra.MODERN_WEB | (EncodingEra.LEGACY_ISO if is_a_page else EncodingEra(0))
     # It would also count a terminal's colour codes as signs of a binary file.
     found = detect(data.replace(b"\x1b[", b""), encoding_era=era, max_bytes=len(data) + 1)
     if found["encoding"] is None:
