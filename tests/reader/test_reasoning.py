@@ -31,6 +31,20 @@ def test_channels_are_read_as_gpt_oss_writes_them():
     assert (answer.text, answer.reasoning) == (ANSWER, THOUGHT)
 
 
+@pytest.mark.parametrize(
+    ("script", "reasoning"),
+    [
+        (["Put it between ", "<think>", " tags."], ""),
+        (["Close it with ", "</think>", " too."], ""),
+        ([f"<think>{THOUGHT}</think>", "<think>", " is the tag."], THOUGHT),
+    ],
+)
+def test_a_tag_in_the_answer_is_text(script, reasoning):
+    model, tokenizer = scripted([["1", *script, "<|end|>"]], "{# <think> #}" + CHATML + "1")
+    answer = Reader(model, tokenizer).ask(TEXT, "When?")
+    assert (answer.text, answer.reasoning) == ("".join(script[bool(reasoning) :]), reasoning)
+
+
 def test_a_system_message_a_template_argument_and_a_stop(tmp_path):
     model, tokenizer = scripted()
     plain = Reader(model, tokenizer).ask(TEXT, "When?")

@@ -80,6 +80,36 @@ def test_reasoning_comes_apart_and_a_stop_is_only_for_the_answer(chat, switch):
     assert (message.reasoning_content, message.content) == (THOUGHT, "At")
 
 
+def test_reasoning_can_be_left_out(chat):
+    message = chat(extra_body=THINKING | {"include_reasoning": False}).message
+    assert (message.content, hasattr(message, "reasoning")) == (ANSWER, False)
+
+
+def test_the_logprobs_of_each_choice_join_to_its_content(server):
+    options = {"model": "model", "messages": QUESTION, "temperature": 0, "n": 2, "logprobs": True}
+    with server.client.chat.completions.stream(**options, stop=" six") as stream:
+        chunks = [event.chunk.choices[0] for event in stream if event.type == "chunk"]
+        choices = stream.get_final_completion().choices
+    openings = [(c.index, c.delta.role, c.delta.content, c.logprobs.content) for c in chunks[:2]]
+    assert openings[1] == (1, "assistant", "", [])
+    assert openings[0][:3] == (0, "assistant", "")
+    whole = server.client.chat.completions.create(**options, extra_body=THINKING).choices
+    for choice, text in zip(choices + whole, ["At", "At", ANSWER, ANSWER], strict=True):
+        assert [(t.token, bytes(t.bytes)) for t in choice.logprobs.content] == [
+            (text, text.encode())
+        ]
+        assert choice.message.content == text
+
+
+def test_a_completions_logprobs_hold_the_end_marker_only_after_an_echo(server):
+    def tokens(**options):
+        body = {"prompt": "3", "temperature": 0, "logprobs": 0} | options
+        return server.post("/v1/completions", **body)["choices"][0]["logprobs"]["tokens"]
+
+    assert tokens() == [ANSWER]
+    assert tokens(echo=True) == ["3", ANSWER, "<|end|>"]
+
+
 def test_a_schema_leaves_room_for_a_call(chat):
     format = {"type": "json_schema", "json_schema": {"name": "port", "schema": PORT}}
     assert called(chat(tools=[TIDE], response_format=format)) == [("tide", {"port": "Dover"})]

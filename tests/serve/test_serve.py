@@ -230,7 +230,7 @@ def test_a_client_that_gives_up_on_a_whole_answer_frees_its_memory(server):
         ({"messages": []}, 400, "messages"),
         ({"messages": [user(" ")]}, 400, "empty"),
         ({"messages": [user("\ud800")]}, 400, "JSON"),
-        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, 400, "messages.0.content"),
+        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, 400, "type image_url"),
         ({"temperature": float("nan")}, 400, "temperature"),
         ({"logit_bias": {"999": 1}}, 400, "only 260 tokens"),
         ({"use_beam_search": True}, 400, "use_beam_search is not supported"),
@@ -308,8 +308,9 @@ def test_a_chats_logprobs_spell_its_answer_whole_and_streamed(server):
     content = choice.logprobs.content
     assert [own.logprob for own in content] == [own.top_logprobs[0].logprob for own in content]
     assert {len(own.top_logprobs) for own in content} == {3}
-    spelled = bytes(byte for own in content for byte in own.bytes if not own.token.startswith("<|"))
+    spelled = bytes(byte for own in content for byte in own.bytes)
     assert spelled.decode(errors="replace") == choice.message.content
+    assert "".join(entry.token for entry in content) == choice.message.content
     chunks = chat(server, stream=True, **options)
     streamed = [own for chunk in chunks for own in chunk.choices[0].logprobs.content]
     assert [own.bytes for own in streamed] == [own.bytes for own in content]

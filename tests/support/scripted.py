@@ -25,7 +25,8 @@ _SCRIPTS = [
 def scripted(scripts=_SCRIPTS, template=TEMPLATE):
     """Returns the model and its tokenizer."""
     tokenizer = byte_tokenizer(template)
-    tokenizer.add_tokens([own for script in scripts for own in script[1:] if own != "<|end|>"])
+    known = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([text for script in scripts for text in script[1:] if text not in known])
     tokenizer.eos_token = "<|end|>"
     model = tiny("llama", vocab_size=len(tokenizer), max_position_embeddings=4096)
     for layer in model.model.layers:

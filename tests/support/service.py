@@ -10,6 +10,7 @@ from kvsift.eviction.mode import Mode
 from kvsift.models.prompts import Prompts
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import NoRepetition
+from kvsift.serve.choice import Piece
 from kvsift.serve.errors import ApiError
 from kvsift.serve.intake import Intake
 from kvsift.serve.metrics import Metrics
@@ -52,6 +53,19 @@ class Service:
 
         self.jobs += self.intake.choices(ChatRequest.parse(json.dumps(body)), tell)
         self.intake.submit(self.jobs[-1:])
+
+    def answer(self, **options):
+        """Returns the whole answer to one more request, written on this thread."""
+        self.submit("When?", **options)
+        while self.scheduler.waiting or self.scheduler.running:
+            self.scheduler.step()
+        whole = Piece(0)
+        while not self.events.empty():
+            _, event = self.events.get()
+            if isinstance(event, ApiError):
+                raise event
+            whole.extend(event)
+        return whole
 
     def metric(self, name):
         return self.metrics.registry.get_sample_value(f"kvsift_{name}")

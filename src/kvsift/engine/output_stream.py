@@ -1,19 +1,14 @@
 """An answer's tokens, as they come, to its reasoning, its text and its tool calls."""
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kvsift.engine.detokenizer import Detokenizer
 from kvsift.engine.stop_text import StopText
-from kvsift.models.prompts import Prompts
-from kvsift.models.responses import CALLS, CONTENT, REASONING_FIELDS
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: str
-    """As JSON."""
+from kvsift.models.call_forms import Ending, ToolCall, call_from_json
+from kvsift.models.prompts import Prompts, TurnStart
+from kvsift.models.response_parser import ResponseParser, Span, State
+from kvsift.models.tool_schemas import EXACT_JSON, ToolSchema
 
 
 class Delta(NamedTuple):
@@ -26,20 +21,17 @@ class _Trimmed:
     """Drops the whitespace at both ends of a stream, which only sets delimiters apart."""
 
     def __init__(self) -> None:
-        self._held: str | None = None
+        self.has_begun, self._held = False, ""
 
     def put(self, piece: str) -> str:
-        text = piece.lstrip() if self._held is None else self._held + piece
-        if text:
-            self._held = text[len(text.rstrip()) :]
+        text = self._held + piece if self.has_begun else piece.lstrip()
+        self.has_begun |= bool(text)
+        self._held = text[len(text.rstrip()) :]
         return text.rstrip()
 
 
 class OutputStream:
-    """All that the model writes is its answer."""
-
-    is_thinking = False
-    """Whether it has yet to reach its answer."""
+    """Takes all that the model writes as its answer."""
 
     def __init__(
         self,
@@ -51,16 +43,34 @@ class OutputStream:
         self.text = self.reasoning = ""
         self.calls: list[ToolCall] = []
         self.stop = StopText(stops)
+        self.ending = Ending.CUT_SHORT
+        """How `end` takes the turn to have ended. Only the caller sees the token that ends one."""
+        self.token_ends: list[int] = []
+        """How many characters the model had written after each token."""
+        self.origins: list[int] = []
+        """Where each character of `text` lies among those. It may run ahead of `text`."""
+        self._written = 0
         self._detokenizer, self._on_delta = Detokenizer(tokenizer, follows), on_delta
 
     def put(self, token: int) -> None:
-        self._read(self._detokenizer.put(token))
+        self._write(self._decode(token), Ending.MORE)
+        self.token_ends.append(self._written)
 
     def end(self) -> None:
-        self._read(self._detokenizer.flush())
+        self._write(self._detokenizer.flush(), self.ending)
+        if self.token_ends:
+            self.token_ends[-1] = self._written
         self._say("", last=True)
 
-    def _read(self, piece: str) -> None:
+    def _decode(self, token: int) -> str:
+        return self._detokenizer.put(token)
+
+    def _write(self, piece: str, ending: Ending) -> None:
+        self._written += len(piece)
+        self._read(piece, ending)
+
+    def _read(self, piece: str, ending: Ending) -> None:
+        self.origins += range(self._written - len(piece), self._written)
         self._say(piece)
 
     def _say(self, piece: str, last: bool = False) -> None:
@@ -74,93 +84,84 @@ class OutputStream:
 
 
 class ChatStream(OutputStream):
-    """An assistant's turn, read by the model's response template."""
+    """Reads an assistant's turn in the model's response format."""
 
     def __init__(
         self,
         prompts: Prompts,
         stops: Sequence[str] = (),
         on_delta: Callable[[Delta], object] | None = None,
+        start: TurnStart | None = None,
+        accepts: Callable[[ToolCall], bool] | None = None,
     ) -> None:
-        super().__init__(prompts.tokenizer, stops, on_delta)
-        self._format, self._parser = prompts.response_format, None
-        self._trimmed = {"text": _Trimmed(), "reasoning": _Trimmed()}
-        self.has_thought = self.is_calling = False
-        self._unread = ""  # Since the parser last gave anything.
+        """By default the turn starts as it does after a lone message of the user's."""
+        tokenizer, self.format = prompts.tokenizer, prompts.response_format
+        written = start.written if start else ""
+        super().__init__(
+            tokenizer, stops, on_delta, prompts.plain(written[-64:]) if written else ()
+        )
+        tools = [tool for tool in prompts.arguments.get("tools") or () if isinstance(tool, dict)]
+        functions = [tool.get("function", tool) for tool in tools]
+        self._schemas = {f.get("name"): ToolSchema(f.get("parameters")) for f in functions}
+        self._answer, self._thought = _Trimmed(), _Trimmed()
         self._bare_call: str | None = None
-        if self._format is not None:
-            closing = prompts.tokenizer.decode(prompts.closing)
-            self._parser = self._format.parser(closing, prompts.arguments.get("tools"))
-            self.is_thinking = self._format.opens_its_answer
-            for event in self._parser.initial_events:
-                self._follow(event)
+        self.parser: ResponseParser | None = None
+        if self.format is not None:
+            self.parser = ResponseParser(self.format, self._schemas, accepts)
+            opening = start.opening if start else tokenizer.decode(prompts.closing)
+            for event in self.parser.follow(opening, written):
+                if isinstance(event, Span):
+                    self._take(event)
 
     def take_the_rest(self, as_a_call: bool) -> None:
-        """What a grammar shapes has no delimiters. A call is then its name and its arguments."""
-        self._parser, self._bare_call = None, "" if as_a_call else None
+        """Stops parsing, since what a grammar shapes has no delimiters.
 
-    def put(self, token: int) -> None:
-        if self._parser and self._format and (own := self._format.delimiters.get(token)):
-            self._read(self._detokenizer.flush() + own)
-        else:
-            super().put(token)
+        A call is then a JSON object with its name and its arguments.
+        """
+        self.parser, self._bare_call = None, "" if as_a_call else None
 
-    def end(self) -> None:
-        self._read(self._detokenizer.flush())
-        if (parser := self._parser) is not None:
-            self._parse(lambda: parser.finalize()[1])
-        elif (text := self._bare_call) is not None:
-            try:
-                self._call(json.loads(text))
-            except ValueError:  # It was cut short.
-                self._say(text)
-        self._parser = self._bare_call = None
-        super().end()
+    def _decode(self, token: int) -> str:
+        if self.parser and self.format:
+            keeps_markers = self.parser.state in (State.CALL, State.HEADER)
+            marker = self.format.markers.get(token)
+            if marker and (keeps_markers or token in self.format.delimiters):
+                return self._detokenizer.flush() + marker
+        return super()._decode(token)
 
-    def _read(self, piece: str) -> None:
-        if (parser := self._parser) is not None:
-            self._unread += piece
-            self._parse(lambda: parser.feed(piece))
+    def _read(self, piece: str, ending: Ending) -> None:
+        if self.parser is not None:
+            for event in self.parser.feed(piece, ending):
+                self._take(event)
         elif self._bare_call is not None:
             self._bare_call += piece
+            if ending is not Ending.MORE:
+                self._end_bare_call(self._bare_call)
+        elif self.format is not None:
+            self._take(Span(piece, self._written - len(piece), is_reasoning=False))
         else:
-            self._say(piece)
+            super()._read(piece, ending)
 
-    def _parse(self, events: Callable[[], list[dict[str, Any]]]) -> None:
+    def _end_bare_call(self, text: str) -> None:
+        self._bare_call = None
         try:
-            for event in events():
-                self._follow(event)
-                self._take(event)
-        except (KeyError, TypeError, ValueError):  # A malformed call is text, as is all after it.
-            self._parser, self.is_thinking = None, False
-            self._say(self._unread)
+            self._take(call_from_json(EXACT_JSON.decode(text), self._schemas))
+        except (RecursionError, ValueError):  # It was cut short.
+            self._take(Span(text, self._written - len(text), is_reasoning=False))
 
-    def _follow(self, event: dict[str, Any]) -> None:
-        assert self._format is not None
-        if event["type"] == "region_open":
-            self.is_thinking = event["field"] in REASONING_FIELDS
-            self.is_calling |= event["field"] == CALLS
-        elif event["type"] == "region_close" and event["field"] in REASONING_FIELDS:
-            self.is_thinking, self.has_thought = self._format.opens_its_answer, True
-
-    def _take(self, event: dict[str, Any]) -> None:
-        kind, field = event["type"], event["field"]
-        if kind == "region_close" and field == CALLS:
-            for own in event["value"] if isinstance(event["value"], list) else [event["value"]]:
-                self._call(own["function"])
-        elif kind != "region_chunk" or field == CALLS:
+    def _take(self, event: Span | ToolCall) -> None:
+        if isinstance(event, ToolCall):
+            if not self.stop.stopped:
+                self.calls.append(event)
+                self._tell(Delta(call=event))
             return
-        elif field == CONTENT:
-            self._say(self._trimmed["text"].put(event["text"]))
-        elif field in REASONING_FIELDS and (piece := self._trimmed["reasoning"].put(event["text"])):
+        trimmed = self._thought if event.is_reasoning else self._answer
+        in_prompt = max(0, -event.start)
+        trimmed.has_begun |= bool(event.text[:in_prompt].strip())
+        text = event.text[in_prompt:] if trimmed.has_begun else event.text.lstrip()
+        if not event.is_reasoning:
+            end = event.start + len(event.text)
+            self.origins += range(end - len(text), end)
+            self._say(trimmed.put(text))
+        elif piece := trimmed.put(text):
             self.reasoning += piece
             self._tell(Delta(reasoning=piece))
-        self._unread = self._unread.rpartition(event.get("text") or self._unread or " ")[2]
-
-    def _call(self, function: dict[str, Any]) -> None:
-        name, given = function["name"], function.get("arguments", {})
-        if not isinstance(name, str):
-            raise TypeError(name)
-        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-        self.calls.append(call := ToolCall(name, text))
-        self._tell(Delta(call=call))

@@ -18,6 +18,7 @@ Arguments = dict[str, Any]
 """The template's variables, `tools` among them."""
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
+_REMEDY = "To use tools, start the server with --chat-template FILE and a template that shows them."
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # These steer transformers and not the template. One of them would replace the template itself.
 _RESERVED = {"messages", "conversations", "add_generation_prompt"} | (
@@ -49,20 +50,27 @@ def thinking_switches(tokenizer: Any) -> list[str]:
 
 
 def render(
-    tokenizer: Any, messages: list[Message], arguments: Arguments, now: datetime | None
+    tokenizer: Any,
+    messages: list[Message],
+    arguments: Arguments,
+    now: datetime | None,
+    continues: bool = False,
 ) -> str:
+    """Renders up to where an answer begins or, if it `continues` the last message, to its end."""
     if not tokenizer.chat_template:
         if arguments.get("tools") or any(message.get("tool_calls") for message in messages):
-            raise KvsiftError("This model has no chat template, so it takes no tools.")
+            raise KvsiftError(f"This model has no chat template, so it takes no tools. {_REMEDY}")
         endings = {"user": "\nAnswer:"}
-        return "".join(str(m["content"]) + endings.get(m["role"], "\n\n") for m in messages)
+        text = "".join(str(m["content"]) + endings.get(m["role"], "\n\n") for m in messages)
+        return text.removesuffix("\n\n") if continues else text
 
     def apply(own: list[Message], tools: Any) -> str:
         try:
             template = tokenizer.get_chat_template(tools=tools)
             if now is not None:
                 template = _CLOCK.sub(lambda call: json.dumps(now.strftime(call[2])), template)
-            options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
+            options = {"chat_template": template, "tokenize": False}
+            options |= {"add_generation_prompt": not continues, "continue_final_message": continues}
             return tokenizer.apply_chat_template(own, **arguments | options | {"tools": tools})
         except Exception as error:  # A template is a program, and raises what it likes.
             raise KvsiftError(
@@ -134,4 +142,5 @@ def _require_nothing_dropped(
     found = set(re.findall(rf"m{stem}n\d+n", text))
     for own, meaning in meanings.items():
         if own not in found:
-            raise KvsiftError(f"This model's chat template leaves out {meaning}.")
+            remedy = f" {_REMEDY}" if "tool" in meaning else ""
+            raise KvsiftError(f"This model's chat template leaves out {meaning}.{remedy}")

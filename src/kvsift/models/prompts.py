@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvsift.errors import KvsiftError
 from kvsift.io.texts import Markup, require_text
@@ -32,6 +32,15 @@ class Turn:
     text: str
     encode: Callable[[Content], list[int]]
     """The whole prompt, with some content in place of the text."""
+
+
+class TurnStart(NamedTuple):
+    """What a prompt already holds of the assistant's turn."""
+
+    opening: str
+    """The template's text after the previous message, which may open or close a thought."""
+    written: str = ""
+    """The text of a message that the model is to continue."""
 
 
 def user_message(document: str, question: str) -> Message:
@@ -100,6 +109,7 @@ class Prompts:
         self.arguments = chat_template.template_arguments(tokenizer, thinking, template_args)
         self.response_format = ResponseFormat.of(tokenizer)
         self.now: datetime | None = None
+        self.continues = False
         self.templated = bool(tokenizer.chat_template)
         added = tokenizer.added_tokens_decoder.values()
         special = {*tokenizer.all_special_tokens, *(t.content for t in added if t.special)}
@@ -127,6 +137,28 @@ class Prompts:
         for known in ("opening", "closing"):
             vars(own).pop(known, None)
         return own
+
+    def continuing(self) -> "Prompts":
+        """Returns prompts that leave the last message open if it is the assistant's."""
+        continuing = copy.copy(self)
+        continuing.continues = True
+        return continuing
+
+    def turn_start(self, messages: Sequence[Message]) -> TurnStart:
+        """Returns how the answer to these messages starts, which can depend on any of them."""
+        mark, *earlier, last = uuid.uuid4().hex, *messages
+        marked = [*earlier, last | {"content": mark}]
+        if not self._continues(messages):
+            _, found, opening = self.render(marked).rpartition(mark)
+            return TurnStart(opening if found else self.tokenizer.decode(self.closing))
+        if earlier:
+            marked[-2] = marked[-2] | {"content": mark}
+        return TurnStart(
+            self.render(marked).removesuffix(mark).rpartition(mark)[2], last["content"]
+        )
+
+    def _continues(self, messages: Sequence[Message]) -> bool:
+        return self.continues and messages[-1]["role"] == "assistant"
 
     def question(self, document: str, question: str) -> list[int]:
         return self.conversation([user_message(document, question)])
@@ -168,7 +200,11 @@ class Prompts:
 
         arguments = shield(self.arguments, self._markers)
         rendered = chat_template.render(
-            self.tokenizer, list(map(shielded, messages)), arguments, self.now
+            self.tokenizer,
+            list(map(shielded, messages)),
+            arguments,
+            self.now,
+            self._continues(messages),
         )
         encode = partial(self._encode, add_special_tokens=not self.templated)
         return self._unshielded(rendered, shield, encode)
@@ -234,7 +270,9 @@ class Prompts:
         return ids
 
     def render(self, messages: list[Message]) -> str:
-        return chat_template.render(self.tokenizer, messages, self.arguments, self.now)
+        return chat_template.render(
+            self.tokenizer, messages, self.arguments, self.now, self._continues(messages)
+        )
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return self._piecewise.encode(text, add_special_tokens)

@@ -19,6 +19,7 @@ from kvsift.engine.serving import ServingScheduler
 from kvsift.errors import KvsiftError
 from kvsift.io.texts import Markup
 from kvsift.models.prompts import Prompts
+from kvsift.serve.bodies import Body
 from kvsift.serve.choice import Choice, Event, Piece
 from kvsift.serve.conversation import messages_of, prompts_for
 from kvsift.serve.errors import ApiError, as_api_error
@@ -32,9 +33,11 @@ from kvsift.serve.token_scores import TokenScores
 
 _CLIENT_LEFT = 499  # As nginx logs it. Nobody receives it.
 _TOKENISED_AT_ONCE = 4  # A text takes a hundred times its size while it is tokenised.
+_PARSED_AT_ONCE = 2  # Parsing holds the interpreter's lock, so more threads would only add memory.
 
 
 T = TypeVar("T")
+B = TypeVar("B", bound=Body)
 
 
 class Service:
@@ -55,6 +58,7 @@ class Service:
             "max_model_len": engine.context.length,
         }
         self._tokenising = asyncio.Semaphore(_TOKENISED_AT_ONCE)
+        self._parsing = asyncio.Semaphore(_PARSED_AT_ONCE)
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def health(self) -> Response:
@@ -73,15 +77,13 @@ class Service:
         return JSONResponse(self._card)
 
     async def chat(self, request: Request) -> Response:
-        body = await body_within(request, self._limits.body_bytes)
-        return await self._answer(request, ChatRequest.parse(body))
+        return await self._answer(request, await self._parsed(request, ChatRequest))
 
     async def complete(self, request: Request) -> Response:
-        body = await body_within(request, self._limits.body_bytes)
-        return await self._answer(request, CompletionRequest.parse(body))
+        return await self._answer(request, await self._parsed(request, CompletionRequest))
 
     async def tokenize(self, request: Request) -> Response:
-        asked = TokenizeRequest.parse(await body_within(request, self._limits.body_bytes))
+        asked = await self._parsed(request, TokenizeRequest)
         self._require_served(asked.model)
 
         def encode() -> list[int]:
@@ -95,7 +97,7 @@ class Service:
         return JSONResponse({"count": len(ids), "max_model_len": context.length, "tokens": ids})
 
     async def detokenize(self, request: Request) -> Response:
-        asked = DetokenizeRequest.parse(await body_within(request, self._limits.body_bytes))
+        asked = await self._parsed(request, DetokenizeRequest)
         self._require_served(asked.model)
         self._intake.require_tokens("tokens", asked.tokens)
         text = await self._tokenised(lambda: self._prompts.tokenizer.decode(asked.tokens))
@@ -105,6 +107,12 @@ class Service:
         """End every request that is in flight, or on its way, with an error."""
         self._stopping = ApiError(503, "The server is shutting down.", "shutting_down")
         self.scheduler.fail_all(self._stopping)
+
+    async def _parsed(self, request: Request, kind: type[B]) -> B:
+        """Validates the body on another thread, so that a large one holds up no other route."""
+        body = await body_within(request, self._limits.body_bytes)
+        async with self._parsing:
+            return await run_in_threadpool(kind.parse, body)
 
     async def _tokenised(self, work: Callable[[], T]) -> T:
         async with self._tokenising:

@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvsift.engine.engine import PrefillJob
-from kvsift.engine.output_stream import OutputStream, ToolCall
+from kvsift.engine.output_stream import ChatStream, OutputStream
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.serving import ServedRequest
 from kvsift.errors import KvsiftError
 from kvsift.eviction.policy import Policy
-from kvsift.models.logprobs import Logprobs
+from kvsift.models.call_forms import Ending, ToolCall
 from kvsift.serve.builders import ServedTurn
 from kvsift.serve.errors import ApiError, as_api_error
 from kvsift.serve.grammar import Grammar
 from kvsift.serve.metrics import Metrics
+from kvsift.serve.token_scores import Scored, TextScores
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Piece:
     text: str = ""
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
-    logprobs: list[Logprobs] = field(default_factory=list)
+    logprobs: list[Scored] = field(default_factory=list)
     finish_reason: str | None = None
 
     def extend(self, later: "Piece") -> None:
@@ -44,6 +45,7 @@ class Placed(NamedTuple):
     turn: ServedTurn
     policy: Policy
     settings: object
+    """Requests share a cache only if theirs are equal."""
     reuse: str
     document: list[int]
     reserved_bytes: int
@@ -54,6 +56,8 @@ class Choice(ServedRequest):
     writes = True
     """If not, only its prompt is wanted."""
     ends_at_a_call = False
+    text_scores: TextScores | None = None
+    """If set, only the tokens that spell the answer's text have their log-probabilities sent."""
 
     def __init__(
         self,
@@ -95,11 +99,15 @@ class Choice(ServedRequest):
             self.tokens.append(token)
             self.finish_reason = "length"
             return self._tell(Piece(self.index, finish_reason="length"))
+        if token in self.stops:
+            self.stream.ending = Ending.END_OF_TURN
         super().put(token)
         if self._grammar and self._grammar.error:
             self.finish_reason = None
             return self.fail(KvsiftError(f"The schema could not be held to: {self._grammar.error}"))
         if self.ends_at_a_call and self.stream.calls and not self.over:
+            assert isinstance(self.stream, ChatStream)
+            self.stream.take_the_rest(as_a_call=False)  # This drops the opening of a second call.
             self.finish("stop")
         piece = self._unsent()
         if is_first or piece != Piece(self.index):
@@ -112,11 +120,15 @@ class Choice(ServedRequest):
     def _unsent(self) -> Piece:
         stream, (text, reasoning, calls), reason = self.stream, self._sent, self.finish_reason
         self._sent = len(stream.text), len(stream.reasoning), len(stream.calls)
+        scored: list[Scored] = []
+        if (latest := self.sampler.logprobs) is not None:
+            scores = self.text_scores
+            scored = scores.put(latest, is_last=reason is not None) if scores else [Scored(latest)]
         return Piece(
             self.index,
             stream.text[text:],
             stream.reasoning[reasoning:],
-            stream.calls[calls:],
-            [] if self.sampler.logprobs is None else [self.sampler.logprobs],
+            stream.calls[calls : 1 if self.ends_at_a_call else None],
+            scored,
             "tool_calls" if reason == "stop" and stream.calls else reason,
         )

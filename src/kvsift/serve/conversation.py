@@ -8,7 +8,7 @@ from kvsift.io.token_ids import common_length
 from kvsift.models.chat_template import Message, template_arguments, thinking_switches
 from kvsift.models.prompts import Prompts
 from kvsift.repeat.connectors import BLANK_LINE
-from kvsift.serve.protocol import ChatMessage, Conversation, Tool
+from kvsift.serve.messages import AllowedChoice, ChatMessage, Conversation, NamedChoice, Tool
 
 _PLACEHOLDER = {"type": "function", "function": {"name": "_", "description": "", "parameters": {}}}
 _INSTRUCTION_TOKENS = 64  # What else a template may word differently when it is given tools.
@@ -19,8 +19,12 @@ def prompts_for(asked: Conversation, prompts: Prompts) -> Prompts:
     if (effort := asked.reasoning_effort) is not None:
         given = dict.fromkeys(thinking_switches(tokenizer), effort != "none")
         given["reasoning_effort"] = effort
-    if asked.tools and asked.tool_choice != "none":
-        given["tools"] = [tool.model_dump(exclude_none=True) for tool in asked.tools]
+    # A named function still comes with the rest, so that the prompt is the same as under "auto".
+    shown = asked.tools if isinstance(asked.tool_choice, NamedChoice) else callable_tools(asked)
+    if shown:
+        given["tools"] = [tool.model_dump(exclude_none=True) for tool in shown]
+    if asked.continue_final_message:
+        prompts = prompts.continuing()
     return prompts.given(template_arguments(tokenizer, None, given | asked.chat_template_kwargs))
 
 
@@ -28,13 +32,25 @@ def messages_of(asked: Conversation) -> list[Message]:
     return list(map(_message, asked.messages))
 
 
-def required_tools(asked: Conversation) -> list[Tool]:
-    """The model must call one of these, if there are any."""
+def callable_tools(asked: Conversation) -> list[Tool]:
+    """Returns the tools that `tool_choice` lets the model call."""
     choice = asked.tool_choice
-    if choice in ("none", "auto"):
+    if isinstance(choice, str):
+        return [] if choice == "none" else asked.tools
+    chosen = choice.allowed_tools.tools if isinstance(choice, AllowedChoice) else [choice]
+    names = {tool.function.name for tool in chosen}
+    if missing := names - {tool.function.name for tool in asked.tools}:
+        raise KvsiftError(f"tool_choice asks for {min(missing)}, which is not among the tools.")
+    return [tool for tool in asked.tools if tool.function.name in names]
+
+
+def required_tools(asked: Conversation) -> list[Tool]:
+    """Returns the tools of which the model must call one. It is empty if no call is required."""
+    choice = asked.tool_choice
+    mode = choice.allowed_tools.mode if isinstance(choice, AllowedChoice) else choice
+    if mode in ("none", "auto"):
         return []
-    name = choice.function.name if isinstance(choice, Tool) else None
-    if not (tools := [own for own in asked.tools if name in (None, own.function.name)]):
+    if not (tools := callable_tools(asked)):
         raise KvsiftError("tool_choice asks for a tool that is not among the tools.")
     return tools
 

@@ -12,14 +12,15 @@ from numpy.typing import NDArray
 from kvsift.engine.output_stream import ChatStream, OutputStream
 from kvsift.errors import KvsiftError
 from kvsift.io.units import size
-from kvsift.models.responses import CALLS, REASONING_FIELDS, ResponseFormat
+from kvsift.models.response_parser import State
+from kvsift.serve.bodies import Json
 from kvsift.serve.errors import ApiError
-from kvsift.serve.protocol import Generation, Json, Tool
+from kvsift.serve.messages import Tool
+from kvsift.serve.protocol import Generation
 
 LARGEST_SCHEMA = 2**17  # Bytes.
 # Where whitespace is free, a small model can write it until its tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LONGEST_OPENING = 24  # Tokens. A delimiter may hold a tool's name.
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
@@ -27,6 +28,7 @@ class Grammars:
     def __init__(self, tokenizer: Any, vocabulary: int, stops: list[int]) -> None:
         self._tokenizer, self._vocabulary, self._stops = tokenizer, vocabulary, stops
         self._compiled = lru_cache(32)(self._compile)
+        self._bytes = LLTokenizer("byte")
 
     def matcher(self, asked: Generation, tools: list[Tool]) -> LLMatcher | None:
         """For a call of one of `tools`, or else for the request's format. None for free text."""
@@ -44,8 +46,21 @@ class Grammars:
             schema = format.json_schema.definition
         return self._compiled("response_format", f"start: {_json(schema)}")
 
+    def checkers(self, tools: list[Tool]) -> dict[str, LLMatcher]:
+        """Returns, by name, a matcher over bytes for each tool's arguments."""
+        grammars = {tool.function.name: f"start: {_arguments(tool)}" for tool in tools}
+        _require_small("tools", sum(map(len, grammars.values())))
+        return {name: _checked(self._bytes, "tools", text) for name, text in grammars.items()}
+
+    def arguments(self, tool: Tool, closes_an_object: bool) -> LLMatcher:
+        """Returns a matcher for the JSON arguments of a call that the model has opened."""
+        # A tokenizer often has one token for the last braces and the line break after them.
+        ending = ' "}"' * closes_an_object + r' "\n"?'
+        grammar = rf"start: /[ \n]/? {_arguments(tool)}{ending}"
+        return LLMatcher(self.tokens, grammar, log_level=0)
+
     @cached_property
-    def _tokens(self) -> LLTokenizer:
+    def tokens(self) -> LLTokenizer:
         width = max(self._vocabulary, len(self._tokenizer))
         try:
             return llguidance.hf.from_tokenizer(self._tokenizer, width, self._stops or None)
@@ -55,39 +70,26 @@ class Grammars:
             ) from error
 
     def _compile(self, field: str, grammar: str) -> LLMatcher:
-        if len(grammar) > LARGEST_SCHEMA:
-            message = f"The schema in {field} is over this server's {size(LARGEST_SCHEMA)}."
-            raise ApiError(400, message, param=field)
-        matcher = LLMatcher(self._tokens, grammar, log_level=0)
-        matcher.compute_bitmask()  # Some faults show only here.
-        if matcher.is_error():
-            reason = " ".join(matcher.get_error().partition("\n")[0].split())[:300]
-            raise ApiError(400, f"The schema in {field} cannot be enforced: {reason}", param=field)
-        return matcher
+        _require_small(field, len(grammar))
+        return _checked(self.tokens, field, grammar)
 
 
 class Grammar:
-    """One answer's `Constraint`. The model may think first, or call a tool in its place."""
+    """Holds one answer to a matcher. The model may think first, or call a tool in its place."""
 
     def __init__(
         self,
         matcher: LLMatcher,
         stream: OutputStream,
-        format: ResponseFormat | None,
         *,
         is_a_call: bool,
         may_call: bool,
         vocabulary: int,
     ) -> None:
-        self._matcher, self._is_a_call, self._vocabulary = (
-            matcher.deep_copy(),
-            is_a_call,
-            vocabulary,
-        )
+        self._matcher, self._vocabulary = matcher.deep_copy(), vocabulary
         self._stream = stream if isinstance(stream, ChatStream) else None
-        self._format, self._may_call = format if self._stream else None, may_call and not is_a_call
+        self._is_a_call, self._may_call = is_a_call, may_call and not is_a_call
         self._has_begun = False
-        self._opening: int | None = None  # Tokens since one that begins a thought or a call.
 
     @property
     def is_done(self) -> bool:
@@ -96,23 +98,18 @@ class Grammar:
     def allowed(self) -> NDArray[np.bool_] | None:
         if self._is_free:
             return None
-        packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(packed, count=self._vocabulary, bitorder="little").view(np.bool_)
+        allowed = allowed_by(self._matcher, self._vocabulary)
         allowed[self._openers()] = True
         return allowed
 
     def put(self, token: int) -> None:
-        """Before the stream is given it."""
-        if self._is_free:
-            is_open = self._stream and (self._stream.is_thinking or self._stream.is_calling)
-            self._opening = None if is_open or self._opening is None else self._opening + 1
-        elif token in self._openers():
-            self._opening = 0
-        else:
-            if self._stream and not self._has_begun:
-                self._stream.take_the_rest(self._is_a_call)
-            self._has_begun = True
-            self._matcher.consume_token(token)
+        """Takes a token before the stream is given it."""
+        if self._is_free or token in self._openers():
+            return
+        if self._stream and not self._has_begun:
+            self._stream.take_the_rest(self._is_a_call)
+        self._has_begun = True
+        self._matcher.consume_token(token)
 
     @property
     def error(self) -> str:
@@ -120,26 +117,50 @@ class Grammar:
 
     @property
     def _is_free(self) -> bool:
-        if self._has_begun or (stream := self._stream) is None:
+        """Whether the model has yet to reach its answer, or has called a tool in its place."""
+        if not (parser := self._stream and self._stream.parser):
             return False
-        is_opening = self._opening is not None and self._opening < _LONGEST_OPENING
-        return stream.is_thinking or (self._may_call and stream.is_calling) or is_opening
+        is_opening = bool(parser.held.strip())
+        return parser.state is not State.ANSWER or is_opening or parser.has_called
 
     def _openers(self) -> list[int]:
-        if self._has_begun or self._format is None or self._stream is None:
+        if not (self._stream and self._stream.parser and self._stream.format):
             return []
-        thoughts = () if self._stream.has_thought else REASONING_FIELDS
-        return self._format.first_tokens(thoughts + (CALLS,) * self._may_call)
+        return self._stream.format.first_tokens(not self._stream.parser.has_thought, self._may_call)
+
+
+def allowed_by(matcher: LLMatcher, vocabulary: int) -> NDArray[np.bool_]:
+    packed = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+    return np.unpackbits(packed, count=vocabulary, bitorder="little").view(np.bool_)
+
+
+def _require_small(field: str, grammar_bytes: int) -> None:
+    if grammar_bytes > LARGEST_SCHEMA:
+        message = f"The schema in {field} is over this server's {size(LARGEST_SCHEMA)}."
+        raise ApiError(400, message, param=field)
+
+
+def _checked(tokens: LLTokenizer, field: str, grammar: str) -> LLMatcher:
+    matcher = LLMatcher(tokens, grammar, log_level=0)
+    matcher.compute_bitmask()  # Some faults show only here.
+    if matcher.is_error():
+        reason = " ".join(matcher.get_error().partition("\n")[0].split())[:300]
+        raise ApiError(400, f"The schema in {field} cannot be enforced: {reason}", param=field)
+    return matcher
 
 
 def _json(schema: Json) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING})
 
 
-def _call(tool: Tool) -> str:
-    """In Lark, so that each schema stays the root of its own references."""
-    opening = f'{{"name": {json.dumps(tool.function.name)}, "arguments": '
+def _arguments(tool: Tool) -> str:
     schema = tool.function.parameters or _NO_PARAMETERS
     if "properties" in schema:  # A function takes no arguments but its own.
         schema = _NO_PARAMETERS | schema
-    return f'{json.dumps(opening)} {_json(schema)} "}}"'
+    return _json(schema)
+
+
+def _call(tool: Tool) -> str:
+    """In Lark, so that each schema stays the root of its own references."""
+    opening = f'{{"name": {json.dumps(tool.function.name)}, "arguments": '
+    return f'{json.dumps(opening)} {_arguments(tool)} "}}"'

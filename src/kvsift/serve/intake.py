@@ -20,14 +20,23 @@ from kvsift.repeat.layout import Layout
 from kvsift.repeat.methods import NoRepetition
 from kvsift.repeat.repeater import Repeater
 from kvsift.serve.admission import Admission, tokens_read
+from kvsift.serve.bodies import unsupported
 from kvsift.serve.builders import ServedTurn
 from kvsift.serve.choice import Choice, Event, Placed
-from kvsift.serve.conversation import messages_of, prompts_for, required_tools, tool_span
+from kvsift.serve.conversation import (
+    callable_tools,
+    messages_of,
+    prompts_for,
+    required_tools,
+    tool_span,
+)
 from kvsift.serve.errors import ApiError, as_api_error
 from kvsift.serve.grammar import Grammar, Grammars
 from kvsift.serve.metrics import Metrics
 from kvsift.serve.protocol import ChatRequest, CompletionRequest, Generation
 from kvsift.serve.settings import Defaults, Limits
+from kvsift.serve.strict_tools import StrictTools
+from kvsift.serve.token_scores import TextScores
 from kvsift.serve.turns import Asked, chat_turn, completion_turns
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
@@ -49,6 +58,8 @@ class Intake:
         self._admission = Admission(self._engine, limits)
         self._vocabulary = model.config.get_text_config().vocab_size
         self._ends = stop_tokens(model, prompts.tokenizer)
+        added = prompts.tokenizer.added_tokens_decoder
+        self._special_tokens = {id for id, token in added.items() if token.special}
         self._grammars = Grammars(prompts.tokenizer, self._vocabulary, self._ends)
         self._repeater = lru_cache(16)(lambda method: Repeater(method, model, prompts, mode))
         self._repeater(defaults.plan.method)
@@ -84,14 +95,13 @@ class Intake:
         plan, most, context = self._plan(asked), self._most_tokens(asked), self._engine.context
         chat = asked if isinstance(asked, ChatRequest) else None
         prompts = prompts_for(chat, self._prompts) if chat else self._prompts
-        required, format = required_tools(chat) if chat else [], prompts.response_format
+        required, tools = required_tools(chat) if chat else [], callable_tools(chat) if chat else []
         may_call = bool(chat and prompts.arguments.get("tools"))
-        if may_call and not (required or (format and format.reads_calls)):
-            raise KvsiftError(
-                "kvsift cannot tell how this model writes a tool call. "
-                'Set tool_choice to "required", or to a function.'
-            )
         matcher = self._grammars.matcher(asked, required)
+        if matcher and chat and chat.continue_final_message:
+            what = "continue_final_message with a response_format or a required call"
+            raise unsupported(what, "continue_final_message")
+        strict = StrictTools(self._grammars, [] if required else tools)
         if isinstance(asked, ChatRequest):
             turns = [chat_turn(asked, prompts, context)]
         else:
@@ -99,25 +109,38 @@ class Intake:
                 self.require_tokens("prompt", ids)
             turns = completion_turns(asked, prompts, context, _repeats(plan))
         placed = [self._placed(asked, own, prompts, plan, most) for own in turns]
+        # Only now, since a template that leaves the tools out has been refused for that.
+        format = prompts.response_format
+        if may_call and not (required or (format and format.calls)):
+            raise KvsiftError(
+                "kvsift cannot tell how this model's chat template writes a tool call. Set "
+                'tool_choice to "required" or to a function, or start the server with '
+                "--chat-template FILE."
+            )
+        start = None
+        if chat and (format or chat.continue_final_message):
+            start = prompts.turn_start(messages_of(chat))
         stops = asked.stop_token_ids + ([] if asked.ignore_eos and not matcher else self._ends)
 
-        def choice(index: int, own: Placed, nth: int) -> Choice:
-            texts, ids = stop_texts(asked.stop), own.turn.layout.plain
+        def choice(index: int, prompt: Placed, nth: int) -> Choice:
+            texts, ids = stop_texts(asked.stop), prompt.turn.layout.plain
             stream = (
-                ChatStream(prompts, texts)
+                ChatStream(prompts, texts, start=start, accepts=strict.accepts)
                 if chat
                 else OutputStream(prompts.tokenizer, texts, None, ids)
             )
             kinds = {"is_a_call": bool(required), "may_call": may_call}
             grammar = (
-                Grammar(matcher, stream, format, vocabulary=self._vocabulary, **kinds)
-                if matcher
-                else None
+                Grammar(matcher, stream, vocabulary=self._vocabulary, **kinds) if matcher else None
             )
             params = _sampling_params(asked, nth, most, has_grammar=bool(matcher))
-            made = Choice(index, own, params, stops, stream, grammar, self._metrics, tell)
+            made = Choice(index, prompt, params, stops, stream, grammar, self._metrics, tell)
+            made.sampler.constraint = strict.constraint(stream, grammar, self._vocabulary)
             made.writes = asked.max_tokens != 0
             made.ends_at_a_call = bool(chat and not chat.parallel_tool_calls)
+            # Clients that score a prompt by `echo` count its tokens back from the last one written.
+            if not (isinstance(asked, CompletionRequest) and asked.echo):
+                made.text_scores = TextScores(stream, self._special_tokens)
             return made
 
         return [choice(at, *each) for at, each in enumerate(product(placed, range(asked.n)))]
@@ -166,7 +189,7 @@ class Intake:
         return Placed(
             turn,
             admission.within_the_cap(policy),
-            (plan, turn.tools),
+            (plan, turn.tools, turn.quotes, asked.cache_salt),
             reuse,
             *admission.reservation(policy, turn, document, most),
         )

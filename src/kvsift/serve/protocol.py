@@ -1,95 +1,32 @@
 """OpenAI's requests, with vLLM's further fields and kvsift's own."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field
 
 from kvsift.engine.reuse import Reuse
-from kvsift.serve.errors import ApiError
+from kvsift.serve.bodies import UNSUPPORTED, Body, Items, Json, Name, Strict
+from kvsift.serve.messages import ChatMessage, Conversation
 
 MOST_CHOICES = 16
 _MOST_LOGPROBS = 20
 
-# These do not change an answer.
-_IGNORED = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "request_id",
-}
-# Each is accepted only at the value that asks for nothing.
-_UNSUPPORTED = {
-    "suffix": "",
-    "best_of": 1,
-    "modalities": ["text"],
-    "functions": [],
-    "use_beam_search": False,
-    "length_penalty": 1,
-    "skip_special_tokens": True,
-    "include_stop_str_in_output": False,
-    "add_generation_prompt": True,
-    "continue_final_message": False,
-    "priority": 0,
-}
-
-Json = dict[str, Any]
-Name = Annotated[str, Field(max_length=200)]
 Stop = Annotated[str, Field(max_length=200)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Token = Annotated[int, Field(ge=0)]
+TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-
-class Body(_Strict):
-    model_config = ConfigDict(extra="forbid")
-    _unsupported: ClassVar[Json] = _UNSUPPORTED
-
-    model: Name | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _before(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        given = {n: value for n, value in body.items() if value is not None and n not in _IGNORED}
-        for name, nothing in cls._unsupported.items():
-            if given.pop(name, nothing) != nothing:
-                raise ApiError(400, f"{name} is not supported.", "unsupported_parameter", name)
-        return cls._tidied(given)
-
-    @classmethod
-    def _tidied(cls, given: Json) -> Json:
-        return given
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            return cls.model_validate_json(body)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))[:100] or None
-            if first["type"] == "extra_forbidden":
-                message = f"This server does not take a field called {where}."
-                raise ApiError(400, message, "unknown_parameter", where) from None
-            raise ApiError(400, f"{where or 'The body'}: {first['msg']}.", param=where) from None
-
-
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
 
 
-class JsonSchema(_Strict):
+class JsonSchema(Strict):
     definition: Json = Field({}, alias="schema")
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -104,12 +41,10 @@ class Generation(Body):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float = Field(1, ge=0.01, le=100)
-    logit_bias: dict[
-        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = {}
+    logit_bias: Annotated[dict[TokenKey, Bias], Field(fail_fast=True)] = Field({})
     seed: int | None = None
-    stop: list[Stop] = Field([], max_length=16)
-    stop_token_ids: list[Token] = Field([], max_length=64)
+    stop: Items[Stop] = Field([], max_length=16)
+    stop_token_ids: Items[Token] = Field([], max_length=64)
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
     n: int = Field(1, ge=1, le=MOST_CHOICES)
@@ -120,8 +55,9 @@ class Generation(Body):
     repeat: Name | None = None
     reuse_documents: bool | None = None
     reuse: Reuse | None = None
-    keep: list[str] = []
+    keep: Items[str] = Field([])
     focus: str | None = None
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 
     @property
     def likeliest(self) -> int | None:
@@ -138,66 +74,11 @@ class Generation(Body):
         return given
 
 
-class Part(_Strict):
-    type: Literal["text"]
-    text: str
-
-
-class CalledFunction(_Strict):
-    name: Name
-    arguments: str = ""
-
-
-class Call(_Strict):
-    id: Name | None = None
-    function: CalledFunction
-
-
-class ChatMessage(_Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Part] = []
-    name: Name | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[Call] = []
-    tool_call_id: Name | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_parts(cls, message: Any) -> Any:
-        if not isinstance(message, dict):
-            return message
-        given = {name: value for name, value in message.items() if value is not None}
-        if "function_call" in given:
-            raise ApiError(400, "function_call is not supported. Use tool_calls.", param="messages")
-        if isinstance(text := given.get("content"), str):
-            given["content"] = [{"type": "text", "text": text}]
-        return {"reasoning_content": given.get("reasoning")} | given
-
-
-class Function(_Strict):
-    name: str = Field(pattern=r"^[\w.-]{1,128}$")
-    description: str | None = None
-    parameters: Json | None = None
-
-
-class Tool(_Strict):
-    type: Literal["function"]
-    function: Function
-
-
-class Conversation(_Strict):
-    messages: list[ChatMessage] = Field(min_length=1)
-    tools: list[Tool] = Field([], max_length=128)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    reasoning_effort: Name | None = None
-    chat_template_kwargs: Json = {}
-
-
 class ChatRequest(Generation, Conversation):
-    model_config = Body.model_config
-    _unsupported = _UNSUPPORTED | {"echo": False}
+    _unsupported = UNSUPPORTED | {"echo": False, "add_special_tokens": False}
 
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=_MOST_LOGPROBS)
 
@@ -207,9 +88,14 @@ class ChatRequest(Generation, Conversation):
 
 
 class CompletionRequest(Generation):
-    _unsupported = _UNSUPPORTED | {"tools": [], "tool_choice": "none", "top_logprobs": 0}
+    _unsupported = UNSUPPORTED | {
+        "tools": [],
+        "tool_choice": "none",
+        "top_logprobs": 0,
+        "add_special_tokens": True,
+    }
 
-    prompt: list[str | list[Token]] = Field(min_length=1, max_length=MOST_CHOICES)
+    prompt: Items[str | Items[Token]] = Field(min_length=1, max_length=MOST_CHOICES)
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=_MOST_LOGPROBS)
@@ -232,12 +118,12 @@ class CompletionRequest(Generation):
 
 
 class TokenizeRequest(Body, Conversation):
-    model_config = Body.model_config
+    _unsupported = UNSUPPORTED | {"response_format": None}
 
-    messages: list[ChatMessage] = []
+    messages: Items[ChatMessage] = Field([])
     prompt: str | None = None
     add_special_tokens: bool = True
 
 
 class DetokenizeRequest(Body):
-    tokens: list[Token]
+    tokens: Items[Token]

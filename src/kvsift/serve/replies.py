@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import AsyncIterator
 
 from kvsift.models.prompts import Prompts
+from kvsift.serve.bodies import Json
 from kvsift.serve.choice import Choice, Piece
 from kvsift.serve.errors import ApiError
-from kvsift.serve.protocol import ChatRequest, CompletionRequest, Json
-from kvsift.serve.token_scores import TokenScores
+from kvsift.serve.protocol import ChatRequest, CompletionRequest
+from kvsift.serve.token_scores import Scored, TokenScores
 
 _CALL_ID_LETTERS = 9  # Mistral's templates take no other length.
 
@@ -51,6 +52,11 @@ class Reply:
             usage = {"usage": None} if counts else {}
             return _event(head | {"choices": [self._choice(piece)]} | usage)
 
+        if self._chat:
+            # OpenAI's SDK files choices in the order of their first chunks, and counts twice any
+            # log-probability that comes in one.
+            for choice in self._choices:
+                yield chunk(Piece(choice.index))
         yield chunk(first)
         try:
             async for piece in later:
@@ -80,7 +86,12 @@ class Reply:
 
     def _said(self, piece: Piece) -> Json:
         said: Json = {"content": piece.text or (None if piece.calls else "")}
-        if piece.reasoning:  # Clients differ in which they read.
+        # Clients differ in which of the two fields they read.
+        if (
+            piece.reasoning
+            and isinstance(self._asked, ChatRequest)
+            and self._asked.include_reasoning
+        ):
             said |= dict.fromkeys(("reasoning", "reasoning_content"), piece.reasoning)
         for call in piece.calls:
             place = {"index": self._calls[piece.choice]} if self._asked.stream else {}
@@ -96,7 +107,7 @@ class Reply:
             text = (prompt if isinstance(prompt, str) else self._prompts.decode(prompt)) + text
         if asked.logprobs is None:
             return {"text": text}
-        found = (choice.turn.logprobs if echoes else []) + piece.logprobs
+        found = [*map(Scored, choice.turn.logprobs if echoes else []), *piece.logprobs]
         first = choice.prompt_ids[0] if echoes else None
         scores = self._scores.in_completion(found, self._offsets[piece.choice], first)
         self._offsets[piece.choice] += sum(map(len, scores["tokens"]))

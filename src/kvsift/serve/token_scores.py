@@ -1,15 +1,63 @@
 """Log-probabilities in OpenAI's two forms."""
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from kvsift.engine.output_stream import OutputStream
 from kvsift.models.logprobs import Logprobs
-from kvsift.serve.protocol import Json
+from kvsift.serve.bodies import Json
 
 _LEAST = -9999.0  # As OpenAI reports a token with no chance. JSON has no infinity.
 _BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+
+
+class Scored(NamedTuple):
+    logprobs: Logprobs
+    text: str | None = None
+    """What the token adds to the answer. None stands for the token's own spelling."""
+    keeps_its_bytes: bool = True
+    """If not, its bytes are those of `text`."""
+
+
+class TextScores:
+    """Picks the tokens that spell a stream's text, and cuts those that lie partly outside it.
+
+    That leaves out reasoning, calls, delimiters, the stop text and the end marker.
+    """
+
+    def __init__(self, stream: OutputStream, special_tokens: Collection[int]) -> None:
+        self._stream, self._special_tokens = stream, special_tokens
+        self._written: list[Logprobs] = []
+        self._scored = 0  # How many characters of the text have been accounted for.
+
+    def put(self, latest: Logprobs, is_last: bool) -> list[Scored]:
+        """Takes the token that the stream has just read, and returns those that are now settled."""
+        self._written.append(latest)
+        text, origins, ends = self._stream.text, self._stream.origins, self._stream.token_ends
+        settled: list[Scored] = []
+        while (start := self._scored) < len(text):
+            last = bisect_right(ends, origins[start])
+            stop = bisect_left(origins, ends[last], start, len(text))
+            if stop == len(text) and origins[stop - 1] + 1 < ends[last] and not is_last:
+                break  # The rest of this token is held back, and may yet be sent.
+            # The tokens just before it that completed no character hold its first bytes.
+            before = ends[last - 1] if last else 0
+            first = bisect_left(ends, before) + 1 if before else 0
+            group = self._written[first : last + 1]
+            *leading, final = [t for t in group if t.token not in self._special_tokens] or group[
+                -1:
+            ]
+            is_whole = stop - start == ends[last] - before
+            # A lone token's bytes are those of its text, unless they make no character.
+            keeps_bytes = is_whole and (bool(leading) or "\ufffd" in text[start:stop])
+            settled += [Scored(token, "", keeps_bytes) for token in leading]
+            settled.append(Scored(final, text[start:stop], keeps_bytes))
+            self._scored = stop
+        return settled
 
 
 class TokenScores:
@@ -18,7 +66,7 @@ class TokenScores:
         self._lead = tokenizer.encode("a", add_special_tokens=False)
         self.text = lru_cache(2**16)(self._text)
 
-    def in_chat(self, found: list[Logprobs]) -> Json:
+    def in_chat(self, found: list[Scored]) -> Json:
         def entry(token: int, logprob: float) -> Json:
             return {
                 "token": self.text(token),
@@ -26,17 +74,20 @@ class TokenScores:
                 "bytes": self._bytes(token),
             }
 
-        content = [
-            entry(own.token, own.logprob) | {"top_logprobs": [entry(*each) for each in own.top]}
-            for own in found
-        ]
+        content = []
+        for scored in found:
+            token, logprob, top = scored.logprobs
+            chosen = entry(token, logprob) | {"token": self._spelling(scored)}
+            if not scored.keeps_its_bytes:
+                chosen["bytes"] = list(chosen["token"].encode())
+            content.append(chosen | {"top_logprobs": [entry(*other) for other in top]})
         return {"content": content, "refusal": None}
 
-    def in_completion(self, found: list[Logprobs], offset: int, first: int | None = None) -> Json:
+    def in_completion(self, found: list[Scored], offset: int, first: int | None = None) -> Json:
         """The `first` token of a prompt comes before `found`, and has no log-probability."""
-        tokens = [self.text(own.token) for own in found]
-        scores: list[float | None] = [_finite(own.logprob) for own in found]
-        tops: list[Json | None] = [self._top(own) for own in found]
+        tokens = list(map(self._spelling, found))
+        scores: list[float | None] = [_finite(scored.logprobs.logprob) for scored in found]
+        tops: list[Json | None] = list(map(self._top, found))
         if first is not None:
             tokens, scores, tops = (
                 [self._tokenizer.decode([first]), *tokens],
@@ -54,12 +105,14 @@ class TokenScores:
             "text_offset": offsets,
         }
 
-    def _top(self, own: Logprobs) -> Json:
-        top: Json = {}
-        for token, logprob in [*own.top, (own.token, own.logprob)]:
-            top.setdefault(
-                self.text(token), _finite(logprob)
-            )  # Of two that read alike, the likelier.
+    def _spelling(self, scored: Scored) -> str:
+        return self.text(scored.logprobs.token) if scored.text is None else scored.text
+
+    def _top(self, scored: Scored) -> Json:
+        chosen, top = scored.logprobs, dict[str, float]()
+        for token, logprob in [*chosen.top, (chosen.token, chosen.logprob)]:
+            text = self._spelling(scored) if token == chosen.token else self.text(token)
+            top.setdefault(text, _finite(logprob))  # Of two that read alike, the likelier stays.
         return top
 
     def _text(self, token: int) -> str:

@@ -1,0 +1,166 @@
+"""What a tool's JSON schema says about its arguments: their names, types and order."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NoReturn
+from urllib.parse import unquote
+
+Json = dict[str, Any]
+
+_COMBINATORS = ("anyOf", "oneOf", "allOf")
+_TYPE_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+# Templates that print a value with Jinja's `string` teach a model Python's spelling of these.
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> Json:
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError("A key is given twice.")
+    return members
+
+
+def _finite(spelling: str) -> float:
+    return number if math.isfinite(number := float(spelling)) else _not_json(spelling)
+
+
+def _not_json(spelling: str) -> NoReturn:
+    raise ValueError(f"JSON has no {spelling}.")
+
+
+EXACT_JSON = json.JSONDecoder(
+    object_pairs_hook=_without_duplicates, parse_float=_finite, parse_constant=_not_json
+)
+"""Refuses what could not be passed on as it was written, such as NaN or a repeated key."""
+
+
+class ToolSchema:
+    def __init__(self, parameters: Json | None) -> None:
+        self._root = parameters or {}
+
+    def takes(self, name: str) -> bool:
+        """Returns whether the tool declares this argument, or leaves its arguments open."""
+        branches = list(self._branches([self._root]))
+        is_open = any(b.get("additionalProperties") or b.get("patternProperties") for b in branches)
+        declared = {key for branch in branches for key in _properties(branch)}
+        return name in declared or is_open or not declared
+
+    def from_text(self, name: str, text: str) -> Any:
+        """Returns the value that an unquoted argument spells, if the schema asks for its type.
+
+        Where the schema allows both readings, `3` is the number and `null` is null.
+        """
+        spelling = text.strip()
+        try:
+            if re.fullmatch(r"[+-]?[0-9]+", spelling):
+                value = int(spelling)
+                if str(value) != spelling and self._asks_for(name, text):
+                    return text  # A code such as 007 would lose its zeros.
+            elif spelling.lower() in _CONSTANTS:
+                value = _CONSTANTS[spelling.lower()]
+                if spelling not in (str(value), json.dumps(value)) and self._asks_for(name, text):
+                    return text
+            else:
+                value = EXACT_JSON.decode(spelling)
+        except ValueError:
+            return text
+        return value if not isinstance(value, str) and self._asks_for(name, value) else text
+
+    def typed(self, arguments: Json) -> Json:
+        """Converts the quoted arguments that the schema does not allow as strings."""
+        return {
+            name: self.from_text(name, value)
+            if isinstance(value, str) and not self._asks_for(name, value)
+            else value
+            for name, value in arguments.items()
+        }
+
+    def in_declared_order(self, arguments: Json) -> Json:
+        """Sorts the keys of every object as the schema lists them, which a grammar insists on."""
+        return self._ordered(arguments, [self._root])
+
+    def _ordered(self, value: Any, schemas: list[Any]) -> Any:
+        branches = list(self._branches(schemas))
+        if isinstance(value, list):
+            return [self._ordered(item, _item_schemas(branches, i)) for i, item in enumerate(value)]
+        if not isinstance(value, dict):
+            return value
+        best_first = sorted(map(_properties, branches), key=lambda keys: len(value.keys() - keys))
+        keys = [key for properties in best_first for key in properties if key in value]
+        return {
+            key: self._ordered(value[key], _member_schemas(branches, key))
+            for key in dict.fromkeys([*keys, *value])
+        }
+
+    def _asks_for(self, name: str, value: Any) -> bool:
+        schemas = _member_schemas(list(self._branches([self._root])), name)
+        return any(_names(branch, value) for branch in self._branches(schemas))
+
+    def _branches(self, schemas: list[Any]) -> Iterator[Json]:
+        """Yields these schemas and all that they refer to or combine, each once."""
+        pending, seen = list(schemas), set[int]()
+        for schema in pending:
+            if isinstance(schema, dict) and id(schema) not in seen:
+                seen.add(id(schema))
+                yield schema
+                pending.append(self._referred_to(schema.get("$ref")))
+                for combinator in _COMBINATORS:
+                    pending += _as_list(schema.get(combinator))
+
+    def _referred_to(self, reference: Any) -> Any:
+        """Follows a reference within the schema. Nothing is fetched."""
+        if not (isinstance(reference, str) and reference.startswith("#")):
+            return None
+        target: Any = self._root
+        for step in unquote(reference).split("/")[1:]:
+            if isinstance(target, list):
+                target = {str(index): item for index, item in enumerate(target)}
+            if not isinstance(target, dict):
+                return None
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        return target
+
+
+def _names(schema: Json, value: Any) -> bool:
+    """Returns whether the schema lists this value, or else its type."""
+    if value is None and schema.get("nullable"):
+        return True
+    if "const" in schema or "enum" in schema:
+        listed = [schema["const"]] if "const" in schema else _as_list(schema["enum"])
+        # In Python, True equals 1.
+        return any(x == value and isinstance(x, bool) == isinstance(value, bool) for x in listed)
+    types, kind = _as_list(schema.get("type")), _TYPE_NAMES[type(value)]
+    if not types:
+        return {"object": "properties", "array": "items"}.get(kind) in schema
+    if kind == "integer" or (kind == "number" and value.is_integer()):
+        return "integer" in types or "number" in types
+    return kind in types
+
+
+def _member_schemas(branches: list[Json], key: str) -> list[Any]:
+    return [_properties(b).get(key, b.get("additionalProperties")) for b in branches]
+
+
+def _item_schemas(branches: list[Json], index: int) -> list[Any]:
+    prefixes = [_as_list(branch.get("prefixItems")) for branch in branches]
+    return [
+        prefix[index] if index < len(prefix) else branch.get("items")
+        for branch, prefix in zip(branches, prefixes, strict=True)
+    ]
+
+
+def _properties(schema: Json) -> Json:
+    return properties if isinstance(properties := schema.get("properties"), dict) else {}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,0 +1,148 @@
+"""The messages and tools of a request."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Discriminator, Field, Tag, model_validator
+
+from kvsift.serve.bodies import Items, Json, Name, Strict, unsupported
+from kvsift.serve.errors import ApiError
+
+_MOST_TOOLS = 128
+
+
+class _FunctionsOnly(Strict):
+    """Refuses OpenAI's other kinds of tool, call and choice by their name."""
+
+    _field: ClassVar[str] = "tools"
+
+    type: Literal["function"] = "function"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_types(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (kind := given.get("type")) not in (None, "function"):
+            raise unsupported(f"A tool of type {kind!s:.40}", cls._field, "Use a function.")
+        return given
+
+
+class Part(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(Strict):
+    name: Name
+    arguments: str = ""
+
+
+class Call(_FunctionsOnly):
+    _field = "messages"
+
+    id: Name | None = None
+    function: CalledFunction
+
+
+class ChatMessage(Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Items[Part] = Field([])
+    name: Name | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[Call] = Field([])
+    tool_call_id: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_parts(cls, message: Any) -> Any:
+        if not isinstance(message, dict):
+            return message
+        given = {name: value for name, value in message.items() if value is not None}
+        if "function_call" in given:
+            raise unsupported("function_call", "messages", "Use tool_calls.")
+        if given.get("role") == "function":
+            raise unsupported("The role function", "messages", "Use the role tool.")
+        if "audio" in given:
+            raise unsupported("audio", "messages")
+        content = given.get("content", [])
+        if isinstance(content, str):
+            content = [{"type": "text", "text": content}] if content else []
+        if isinstance(content, list):
+            # To a chat template, a refusal is what the assistant said.
+            if refusal := given.get("refusal"):
+                content = [*content, {"type": "refusal", "refusal": refusal}]
+            given["content"] = list(map(_as_text_part, content))
+        return {"reasoning_content": given.get("reasoning")} | given
+
+
+def _as_text_part(part: Any) -> Any:
+    if not isinstance(part, dict) or (kind := part.get("type")) in (None, "text"):
+        return part
+    if kind != "refusal":
+        raise unsupported(
+            f"A part of type {kind!s:.40}", "messages", "This server reads only text."
+        )
+    return {"type": "text", "text": part.get("refusal")}
+
+
+class Function(Strict):
+    name: str = Field(pattern=r"^[\w.-]{1,128}$")
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = Field(None, exclude=True)
+    """The server enforces this, and the model is not shown it."""
+
+
+class Tool(_FunctionsOnly):
+    function: Function
+
+
+class NamedChoice(Tool):
+    _field = "tool_choice"
+
+
+class AllowedTools(Strict):
+    mode: Literal["auto", "required"]
+    tools: Items[NamedChoice] = Field(max_length=_MOST_TOOLS)
+
+
+class AllowedChoice(Strict):
+    allowed_tools: AllowedTools
+
+
+def _kind_of_choice(choice: Any) -> str:
+    if not isinstance(choice, dict):
+        return "mode"
+    return "allowed" if choice.get("type") == "allowed_tools" else "named"
+
+
+ToolChoice = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag("mode")]
+    | Annotated[NamedChoice, Tag("named")]
+    | Annotated[AllowedChoice, Tag("allowed")],
+    Discriminator(_kind_of_choice),
+]
+
+
+class Conversation(Strict):
+    messages: Items[ChatMessage] = Field(min_length=1)
+    tools: Items[Tool] = Field([], max_length=_MOST_TOOLS)
+    tool_choice: ToolChoice = "auto"
+    reasoning_effort: Name | None = None
+    chat_template_kwargs: Json = Field({})
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    @model_validator(mode="after")
+    def _require_an_open_turn(self) -> Self:
+        if not self.continue_final_message:
+            if self.add_generation_prompt is False:
+                what = "add_generation_prompt: false without continue_final_message"
+                raise unsupported(what, "add_generation_prompt")
+            return self
+        last = self.messages[-1] if self.messages else None
+        if self.add_generation_prompt or not last or last.role != "assistant" or last.tool_calls:
+            message = (
+                "continue_final_message needs a last message that is the assistant's and has no "
+                "tool_calls, and no add_generation_prompt."
+            )
+            raise ApiError(400, message, param="continue_final_message")
+        return self
