@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 from benchmarks.records import ROOT
 from kvsift.evaluate import metrics
 from kvsift.evaluate.example import Example
-from kvsift.evaluate.folder import RunFolder
+from kvsift.evaluate.folder import FORMAT, RunFolder
 from kvsift.evaluate.tasks import catalogue
 from kvsift.evaluate.tasks.source import Source
 from kvsift.eviction.budget import Budget
@@ -96,12 +96,18 @@ def add_presses(folder: RunFolder, manifest: Json, options: argparse.Namespace) 
             example, record = tasks[task][number], folder.record(task, number)
             if record is None or record["digest"] != example.digest:
                 sys.exit(f"The run lacks {task}, example {number + 1}. Give the run's own options.")
+            if record["format"] < FORMAT:
+                sys.exit("An earlier release made this run. Repeat its kvsift eval command first.")
             outcomes, before = record["outcomes"], conditions["question"] == "before"
             for label in (label for label in labels if label not in outcomes):
                 print(f"{task}, example {number + 1}: {label}", file=sys.stderr)
                 job = job_of(example, source.prompts, options.budget, before)
                 job["press"] = labels[label]
-                outcomes[label] = outcome_of(job, ask(job), example, outcomes["full"])
+                reply = ask(job)
+                if "output" in reply:  # kvpress returns only text, so its tokens are counted again.
+                    tokens = len(source.prompts.plain(reply["output"]))
+                    reply["cut_short"] = tokens >= example.max_new_tokens
+                outcomes[label] = outcome_of(job, reply, example, outcomes["full"])
                 folder.save_record(task, number, record)
 
 

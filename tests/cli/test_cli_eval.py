@@ -13,6 +13,7 @@ from pathlib import Path
 import filelock
 import pytest
 
+from kvsift.engine.shared_prefill import SharedPass
 from kvsift.evaluate import runner
 from support.evaluating import assert_same_records, records, write_lines, write_questions
 from support.models import tiny
@@ -21,7 +22,8 @@ from support.repeating import random_gate
 
 @pytest.fixture
 def jobs(monkeypatch):
-    """Fills with the labels that each example is run with."""
+    """Fills with the labels that each example is run with. No time goes on the page's plots."""
+    monkeypatch.setattr("kvsift.report.run_page.run_plots", lambda _: [])
     ran, sweep_example = [], runner.sweep_example
 
     def recording(*job):
@@ -53,7 +55,7 @@ def test_one_command_gives_a_table_csv_and_a_page(evaluate, command):
     assert (full["setting"], snapkv["examples"]) == ("full", "4")
     assert float(snapkv["cache_bytes"]) == 64 * 3 * 2 * 2 * 8 * 4 < float(full["cache_bytes"])
     manifest = json.loads(Path("run/run.json").read_text())
-    assert (manifest["format"], manifest["conditions"]["seed"]) == (1, 0)
+    assert (manifest["format"], manifest["conditions"]["seed"]) == (2, 0)
     assert {"kvsift", "torch", "transformers"} < manifest["versions"][0].keys()
     Path("run/report.html").unlink()
     assert command("report", "run")[1] == out
@@ -131,7 +133,7 @@ def test_damage_and_later_formats_are_named(evaluate, command):
     (record,) = Path("run").glob("records/*/*.json")
     record.write_text("{")
     assert f"{record} is damaged" in evaluate()[2]
-    Path("run/run.json").write_text('{"format": 2}')
+    Path("run/run.json").write_text('{"format": 3}')
     assert "Upgrade kvsift" in command("report", "run")[2]
 
 
@@ -140,15 +142,95 @@ def test_a_folder_of_the_users_own_files_loses_none(evaluate):
     assert "examples.csv is not from a run" in evaluate("--output=.")[2]
 
 
-def test_a_run_in_format_1_opens_and_goes_on(evaluate, command, jobs, monkeypatch):
+@pytest.fixture
+def run_in_format_1(evaluate, monkeypatch):
+    """Copies a released run into `run`, and returns the path of its one record."""
     shutil.copytree(Path(__file__).parents[1] / "formats" / "run-1", "run")
-    assert "knorm@10" in command("report", "run")[1]
     stored = json.loads(Path("run/run.json").read_text())["model"]["weights"]
     # Another torch may draw other random weights.
     monkeypatch.setattr("kvsift.workers.local.weights_digest", lambda _: stored)
+    return next(Path("run").glob("records/*/*.json"))
+
+
+def test_a_run_in_format_1_opens_and_goes_on(evaluate, command, jobs, run_in_format_1):
+    before, out = records()[0]["outcomes"], command("report", "run")[1]
+    assert all(part in out for part in ("knorm@10", "recorded by an earlier release: 1."))
     status, out, err = evaluate("--policy=knorm", "--budget=10", "--samples=2")
     assert (status, jobs) == (0, [["full", "knorm@10"]]), err
-    assert "Tokens/s" in out
+    assert all(part in out for part in ("Tokens/s", "length: 4 of 4"))
+    assert "earlier release" not in out
+    after = records()[0]["outcomes"]
+    assert all(before[label].items() < after[label].items() for label in before)
+
+
+def test_scores_of_the_released_metric_are_shown_but_not_added_to(
+    evaluate, command, run_in_format_1
+):
+    record = json.loads(run_in_format_1.read_text())
+    record["outcomes"]["full"] |= {"output": "A++", "score": 1.0}  # The right answer is "a".
+    run_in_format_1.write_text(json.dumps(record))
+    assert "100.0 (" in command("report", "run")[1]
+    assert "whose metric contains gave mine.csv, line 2 a score" in evaluate("--budget=64")[2]
+    assert records() == [record]
+
+
+def test_tune_takes_up_a_run_in_format_1(command, saved_model, jobs, run_in_format_1):
+    tune = "tune", "mine.csv", "--model", saved_model, "--output=run", "--samples=1", "--json"
+    tune += "--policy=knorm", "--budget=10"
+    assert "Choose another --output" in command(*tune)[2]  # Its answers had another length.
+    (found,) = json.loads(command(*tune, "--max-new-tokens=3")[1])["budgets"]
+    assert (found["cut_short"], found["same_next_token"], jobs) == (1, 1 / 3, [])
+
+
+@pytest.mark.parametrize("edited", ["my_scorer.py", "my_weight.py"])
+def test_a_run_refuses_a_scorer_that_was_edited(evaluate, jobs, edited):
+    Path("my_weight.py").write_text("POWER = 1\n")
+    Path("my_scorer.py").write_text(
+        "from my_weight import POWER\ndef norm(layer): return layer.values.norm(dim=-1) ** POWER\n"
+    )
+
+    def run():
+        for module in ("my_scorer", "my_weight"):
+            sys.modules.pop(module, None)
+        return evaluate(
+            "--policy=knorm,ada(floor=0.5):my_scorer:norm", "--budget=10", "--samples=1"
+        )
+
+    assert (run()[0], run()[0], len(jobs)) == (0, 0, 1)
+    Path(edited).write_text(Path(edited).read_text() + "POWER = -1\n")
+    assert "my_scorer:norm@10 with a scorer whose code has since changed" in run()[2]
+    manifest = json.loads(Path("run/run.json").read_text())
+    for setting in manifest["settings"].values():
+        del setting["scorer_source"]  # The release did not record it.
+    Path("run/run.json").write_text(json.dumps(manifest))
+    assert "my_scorer:norm@10 with a scorer whose code was not recorded" in run()[2]
+
+
+def test_each_document_of_a_table_is_prefilled_once(evaluate, jobs, monkeypatch):
+    for name in "ab":
+        Path(f"{name}.txt").write_text(f"The key to shed {name} is under the pot. " * 4)
+    rows = [{"context": f"{name}.txt", "question": f"What is {n}?"} for n in "12" for name in "ab"]
+    write_lines("rows.jsonl", rows)
+    lengths, options = [], ("--policy=h2o(window=4),expected-attention,auto", "--budget=48")
+
+    def noting(self, layer, query, *rest, real=SharedPass.__call__):
+        lengths.extend([query.shape[2]] * (layer == 0))
+        return real(self, layer, query, *rest)
+
+    monkeypatch.setattr(SharedPass, "__call__", noting)
+    assert evaluate(*options, tasks=["rows.jsonl"])[0] == 0
+    assert len(jobs) == 4
+    assert [length > 100 for length in lengths] == [True, False, False] * 2
+    for samples in "1234":  # Each command adds one row, and prefills its document for it.
+        evaluate(*options, "--output=apart", f"--samples={samples}", tasks=["rows.jsonl"])
+    assert_same_records(records(), records("apart"))
+
+
+def test_evals_advice_on_a_prompt_past_the_context_works(evaluate):
+    write_lines("long.jsonl", [{"context": "a" * 1100, "question": "Why?"}])
+    assert "add --renumber" in evaluate(tasks=["long.jsonl"])[2]
+    assert evaluate("--renumber", "--policy=knorm", "--budget=64", tasks=["long.jsonl"])[0] == 0
+    assert "output" in list(records()[0]["outcomes"].values())[1]
 
 
 def test_a_preset_trains_its_gates_and_runs(evaluate):

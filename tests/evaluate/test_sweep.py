@@ -139,6 +139,14 @@ def test_fidelity_and_choices_equal_their_formulas(family, tokenizer):
         assert outcomes(model, tokenizer, settings, example)["repeat:full"]["output"] == offered[-1]
 
 
+def test_the_next_token_is_compared_along_the_whole_answer(model, tokenizer, monkeypatch):
+    example, settings = dataclasses.replace(EXAMPLE, max_new_tokens=12), FEW[:2]
+    whole = outcomes(model, tokenizer, settings, example)[FEW[1].label]
+    monkeypatch.setattr("kvsift.evaluate.answers.FIDELITY_TOKENS", 1)
+    found = outcomes(model, tokenizer, settings, example)[FEW[1].label]
+    assert found["same_next_token"] == whole["top1"] < found["top1"] == 1
+
+
 def test_a_choice_of_one_token_sees_only_what_was_kept(model, tokenizer, monkeypatch):
     monkeypatch.setattr("kvsift.evaluate.answers.FIDELITY_TOKENS", 1)
     settings = sweep(["knorm"], ["4"], [])

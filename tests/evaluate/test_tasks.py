@@ -1,5 +1,6 @@
 """Named tasks: each example holds its answer, fits its length, and follows its seed."""
 
+import dataclasses
 import json
 import re
 import zipfile
@@ -11,11 +12,14 @@ import pytest
 from kvsift import KvsiftError
 from kvsift.evaluate.presets import PRESETS
 from kvsift.evaluate.settings import sweep
+from kvsift.evaluate.sweep import Conditions, sweep_example
 from kvsift.evaluate.tasks import catalogue, longbench, ruler
 from kvsift.evaluate.tasks.haystack import english
 from kvsift.models.prompts import Prompts
+from kvsift.workers.local import Loaded
 from support.evaluating import tasks_of, write_lines
 from support.models import byte_tokenizer
+from support.scripted import scripted
 
 OPTIONS = ["red", "green", "blue", "grey"]
 LABELLED = {"choices": {"text": OPTIONS, "label": list("1234")}, "answerKey": "3"}
@@ -169,6 +173,20 @@ def test_longbench_prompts_and_truncation(tokenizer, data):
     assert (trec.prefix, trec.classes) == ("\nType:", ("b", "c"))
     (fitted,) = tasks_of(tokenizer, "longbench/qasper", data=data, context=500).popitem()[1]
     assert 350 < len(prompt_of(fitted, tokenizer)) <= 500 - 128
+
+
+@pytest.mark.parametrize("first", ["Hello.", "Ċ", "<|end|>"])
+def test_samsum_stops_at_a_newline_but_not_at_once(data, first):
+    write_lines(data / "longbench/samsum.jsonl", [LONG])
+    (data / "longbench/prompts.json").write_text(json.dumps({"samsum": "{context}{input}\n1"}))
+    model, tokenizer = scripted([["1", "Hello."], ["Hello.", "Ċ", "More."]])  # Ċ is a newline.
+    cue, likeliest = tokenizer.convert_tokens_to_ids(["1", first])
+    model.lm_head.weight[likeliest] += 20 * model.get_input_embeddings().weight[cue]
+    (example,) = tasks_of(tokenizer, "longbench/samsum", data=data)["longbench/samsum"]
+    found = sweep_example(Loaded(model, Prompts(tokenizer)), Conditions(), example, [])["full"]
+    assert (found["output"], found["new_tokens"], found["cut_short"]) == ("Hello.", 2, False)
+    # A run of the release, which had no such stop, is thereby refused.
+    assert example.digest != dataclasses.replace(example, stops_at_newline=False).digest
 
 
 def test_longbench_from_the_hub(tokenizer, data, monkeypatch):

@@ -12,6 +12,7 @@ from playwright.sync_api import Error, sync_playwright
 import kvsift
 from kvsift.evaluate.folder import RunFolder
 from kvsift.report import tables
+from kvsift.report.csv_files import examples_csv, results_csv
 from kvsift.report.run_page import write_report
 from kvsift.report.run_plots import needle_grid, swept
 from kvsift.report.summary import Summary
@@ -47,7 +48,7 @@ def run(tmp_path_factory):
             "model": dict.fromkeys(("revision", "adapter", "quantize"))
             | {"name": HOSTILE, "dtype": "float32"},
             "conditions": {"question": "before", "num_beams": 1, "seed": 0},
-            "tasks": {task: [""] * count for task, count in sizes.items()},
+            "tasks": {task: list(map(str, range(count))) for task, count in sizes.items()},
             "settings": {k: {"policy": p[0], "budget": p[2] or None} for k, p in parts.items()},
             "versions": [],
         }
@@ -135,6 +136,32 @@ def test_csv_keeps_text_as_text_and_numbers_as_numbers(run):
     assert (results[1]["difference"], results[6]["task"]) == ("-50.0", f"'{HOSTILE}")
     assert {row["output"] for row in examples} == {"yes", f"'{HOSTILE}"}
     assert len(examples) == 400 * len(SETTINGS)
+
+
+@pytest.mark.parametrize("separator", ",;\t| :")
+def test_no_separator_makes_a_formula_of_an_answer(run, separator):
+    summary = Summary(run, "full", 2)
+    record = summary.records["needle"][0]
+    answers = [f"a{mark}{opening}=1+1;" for mark in ",;\t| :\n\r" for opening in ("", '"', " ")]
+    answers += ["a;+SUM(1)", "a\t-SUM(1)", "a\n@SUM(1)"]
+    record["outcomes"] = {str(n): {"output": answer} for n, answer in enumerate(answers)}
+    summary.records = {"needle": [record]}
+    text = io.StringIO(examples_csv(summary).decode("utf-8-sig"), newline="")
+    cells = [cell.strip() for row in csv.reader(text, delimiter=separator) for cell in row]
+    assert [cell for cell in cells if cell.startswith(("=1", "+S", "-S", "@S"))] == []
+
+
+def test_answers_cut_short_are_shown_and_support_no_advice(run):
+    summary = Summary(run, "full", 5)
+    for records in summary.records.values():
+        for record in records:
+            record["outcomes"]["knorm@16"]["cut_short"] = True
+    findings = " ".join(tables.findings(summary))
+    assert "full cache is knorm@32" in findings
+    assert "length: 400 of 2,400" in findings
+    header, rows = tables.score_tables(summary)[-1][1:]
+    assert [row[header.index("Cut short")] for row in rows] == ["", "", "400", "", "", ""]
+    assert results_csv(summary).splitlines()[3].endswith(b",200")
 
 
 def test_the_runs_page(run, visit):

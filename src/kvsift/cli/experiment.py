@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvsift.cli import gate
 from kvsift.cli import options as shared
@@ -21,11 +21,21 @@ from kvsift.io.disk import held, require_folder, write_whole
 
 if TYPE_CHECKING:
     from kvsift.evaluate.settings import Setting
+    from kvsift.evaluate.tasks.catalogue import Tasks
+    from kvsift.evaluate.tasks.distinct import DistinctPrompts
     from kvsift.evaluate.tasks.documents import Documents
     from kvsift.models.loading import Checkpoint
     from kvsift.workers.local import Workers
 
 _WRITTEN_QUESTIONS = 100
+
+
+class Filled(NamedTuple):
+    """What a command ran. Its folder may hold more, from earlier commands."""
+
+    settings: "list[Setting]"
+    tasks: "Tasks"
+    context: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +58,9 @@ class Experiment:
     question: str
     metric: str = "contains"
     max_new_tokens: int | None
+    shorten_to_fit: bool = False
+    """Whether `max_new_tokens` gives way where a prompt leaves less room."""
+    distinct: "DistinctPrompts | None" = None
     num_beams: int = 1
     time: int | None = None
     baseline: str = "full"
@@ -71,10 +84,15 @@ class Experiment:
             raise KvsiftError(f"--data {self.data} is not a folder.")
 
     def run(self) -> None:
-        self.fill()
+        from kvsift.evaluate.tasks.catalogue import PastContextError
+
+        try:
+            self.fill()
+        except PastContextError as error:
+            raise KvsiftError(f"{error} Shorten it, or add --renumber.") from error
         report(self.output, self.baseline, self.tolerance)
 
-    def fill(self, budgets_for: Callable[[int], list[str]] | None = None) -> "list[Setting]":
+    def fill(self, budgets_for: Callable[[int], list[str]] | None = None) -> Filled:
         """`budgets_for` chooses the budgets, given the longest prompt's tokens."""
         if self.model is None:
             raise KvsiftError("Name a model with --model.")
@@ -127,7 +145,15 @@ class Experiment:
                 return opened
 
             writing = functools.partial(self._questions, folder, workers)
-            tasks = catalogue.load(named, source, self.metric, self.max_new_tokens, writing)
+            tasks = catalogue.load(
+                named,
+                source,
+                self.metric,
+                self.max_new_tokens,
+                writing,
+                shorten_to_fit=self.shorten_to_fit,
+                distinct=self.distinct,
+            )
             if budgets_for is not None:
                 longest = max(source.tokens(own) for each in tasks.values() for own in each)
                 with shared.scorers_here():
@@ -144,13 +170,14 @@ class Experiment:
             if self.time:
                 say(f"Timing {len(settings)} settings, each alone")
                 runner.time(self.time)
-        return settings
+        return Filled(settings, tasks, source.context)
 
     def _questions(
         self, folder: RunFolder, workers: "Callable[[], Workers]", documents: "Documents"
     ) -> list[str]:
         """Written once, so that a run resumes with the same ones."""
-        from kvsift.evaluate.tasks.documents import questions_in, write_questions
+        from kvsift.evaluate.tasks.documents import questions_in
+        from kvsift.evaluate.tasks.written_questions import write_questions
 
         path, count = folder.questions_about(documents.text), self.samples or _WRITTEN_QUESTIONS
         known = questions_in(path) if path.exists() else []
@@ -158,7 +185,9 @@ class Experiment:
             own = workers()
             say(f"Writing {count - len(known)} questions about {documents.name} into {path}")
             if not (known := own.call(write_questions, documents.text, known, count, self.seed)):
-                raise KvsiftError("The model wrote no question. Give some with --questions.")
+                raise KvsiftError(
+                    "The model wrote no question that the text answers. Give some with --questions."
+                )
             write_whole(path, "\n".join([*known, ""]).encode())
         return known
 

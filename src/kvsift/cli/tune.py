@@ -1,25 +1,24 @@
 """`kvsift tune`"""
 
-import json
 import shlex
 from itertools import count, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.report import require_eval_extra
-from kvsift.cli.terminal import aligned, inert, say, write
+from kvsift.cli.terminal import inert, say, write
+from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS
 from kvsift.errors import KvsiftError, require_number
-from kvsift.io.units import size
-
-if TYPE_CHECKING:
-    from kvsift.report.advice import Advice, Rung
 
 _INPUTS_HELP = "Documents, a log of chat requests, or a table of contexts and questions."
+_LENGTH_HELP = (
+    f"The longest answer: by default {DEFAULT_MAX_NEW_TOKENS}, or what the context leaves. One "
+    "that is cut short counts as not the same."
+)
 _SMALLEST_BUDGET = 64
-_SHOWN_CHANGES = 5
 
 
 def tune(
@@ -37,7 +36,7 @@ def tune(
     hold: shared.Hold = False,
     cache_bits: shared.CacheBits = None,
     question: Annotated[str, Option(help="Cut with it 'in-view', or 'before' it.")] = "in-view",
-    max_new_tokens: Annotated[int, Option(help="How much of each answer is compared.")] = 32,
+    max_new_tokens: Annotated[int | None, Option(help=_LENGTH_HELP)] = None,
     seed: Annotated[int, Option(help="For the questions that the model writes.")] = 0,
     as_json: Annotated[bool, Option("--json", help="Print one object.")] = False,
     thinking: shared.Thinking = None,
@@ -54,10 +53,13 @@ def tune(
     require_eval_extra("tune")
     require_number("--rate", rate, 0, 0.9999, above=True)
     from kvsift.cli.experiment import Experiment
+    from kvsift.cli.tune_output import Findings
     from kvsift.evaluate.folder import PAGE, RunFolder
     from kvsift.evaluate.settings import listed
+    from kvsift.evaluate.tasks.catalogue import PastContextError
+    from kvsift.evaluate.tasks.distinct import DistinctPrompts
     from kvsift.eviction.policy import Policy
-    from kvsift.report.advice import Advice, Rung
+    from kvsift.report.advice import Rung
     from kvsift.report.run_page import write_report
     from kvsift.report.summary import Summary
 
@@ -65,7 +67,8 @@ def tune(
         if len(listed([policy])) > 1 or not (least := Policy.of(policy, 1.0).least):
             raise KvsiftError("tune takes one policy, which evicts. To compare several, use eval.")
     loading = {"revision": revision, "adapter": adapter, "quantize": quantize}
-    settings = Experiment(
+    distinct = DistinctPrompts()
+    experiment = Experiment(
         tasks=inputs,
         questions=questions,
         model=model,
@@ -78,24 +81,40 @@ def tune(
         samples=samples,
         seed=seed,
         question=question,
-        max_new_tokens=max_new_tokens,
+        max_new_tokens=DEFAULT_MAX_NEW_TOKENS if max_new_tokens is None else max_new_tokens,
+        shorten_to_fit=max_new_tokens is None,
+        distinct=distinct,
         loading=loading | {"device": device, "dtype": dtype},
         templating=shared.templating(thinking, template_args),
         ray=ray,
         workers=workers,
-    ).fill(None if budget else lambda tokens: ladder(least, tokens))
+    )
+    try:
+        filled = experiment.fill(None if budget else lambda tokens: ladder(least, tokens))
+    except PastContextError as error:
+        raise KvsiftError(
+            f"{error} tune compares with the full cache, which cannot hold so much. "
+            "Tune on a part that fits."
+        ) from error
     write_report(summary := Summary(RunFolder(output), "full", 0), RunFolder(output))
-    records = [record for own in summary.records.values() for record in own]
-    found = (Rung.of(records, own.label, own.budget) for own in settings if own.budget)
+    records = [
+        record
+        for task, examples in filled.tasks.items()
+        for record in summary.records[task][: len(examples)]
+    ]
+    found = (Rung.of(records, s.label, s.budget) for s in filled.settings if s.budget)
     if not (rungs := [rung for rung in found if rung]):
         raise KvsiftError(f"No budget both evicted and answered. See {output / PAGE}.")
-    advice = Advice.of(rungs, rate)
     given = {"policy": policy != "auto" and policy, "chunk": chunk, "cache-bits": cache_bits}
-    flags = [f"--{name} {shlex.quote(str(own))}" for name, own in given.items() if own]
-    flags += ["--hold"] * hold
-    use = " ".join([f"--budget {advice.safe.budget}", *flags]) if advice.safe else None
-    text = _as_json(rungs, advice, rate, use) if as_json else _as_text(rungs, advice, rate, use)
-    write(inert(text) + "\n")
+    flags = [f"--{name} {shlex.quote(str(value))}" for name, value in given.items() if value]
+    findings = Findings(
+        rungs=rungs,
+        rate=rate,
+        flags=flags + ["--hold"] * hold,
+        unused_examples=distinct.unused,
+        context_is_full=_fills_the_context(records, filled.context),
+    )
+    write(inert(findings.as_json() if as_json else findings.as_text()) + "\n")
     say(f"Every answer is in {output / PAGE} and beside it.")
 
 
@@ -107,58 +126,10 @@ def ladder(least: int, tokens: int) -> list[str]:
     return budgets
 
 
-def _as_text(rungs: "list[Rung]", advice: "Advice", rate: float, flags: str | None) -> str:
-    rows = [["Budget", "Same answer", "80% interval", "Cache", "Held at first"]]
-    rows += [
-        [own.budget, f"{own.rate:.0%}", _interval(own), size(own.cache_bytes), size(own.held_bytes)]
-        for own in rungs
-    ]
-    rows.append(["full", "", "", size(rungs[0].full_bytes), ""])
-    safe, unsure = advice
-    lines = [aligned(rows), ""]
-    if safe:
-        lines += [
-            f"A budget of {safe.budget} gave the full cache's answer {safe.rate:.0%} of "
-            f"{safe.examples} times ({_interval(safe)}), so at least {rate:.0%} is 90% sure.",
-            f"It saves {size(safe.full_bytes - safe.cache_bytes)} of each prompt's "
-            f"{size(safe.full_bytes)}.",
-            f"Use: {flags}",
-        ]
-    elif not unsure:
-        lines.append(f"No budget tried keeps {rate:.0%} of the answers. Use: --policy full")
-    if unsure:
-        lines.append(
-            f"This sample cannot tell whether {unsure.budget} keeps {rate:.0%}. About "
-            f"{_more(unsure, rate):,} more examples would, if it does as well on them. "
-            "Raise --samples, and the run goes on."
-        )
-    if (shown := safe or unsure or rungs[-1]).changed:
-        lines += ["", f"{len(shown.changed)} answers changed at {shown.budget}:"]
-    for change in shown.changed[:_SHOWN_CHANGES]:
-        question, full, found = (" ".join(own.split()) for own in change)
-        lines += [f"  {question[-200:]}", f"    full: {full}", f"    {shown.budget:>4}: {found}"]
-    return "\n".join(lines)
-
-
-def _as_json(rungs: "list[Rung]", advice: "Advice", rate: float, flags: str | None) -> str:
-    def described(own: "Rung") -> dict[str, Any]:
-        changed = [change._asdict() for change in own.changed]
-        return vars(own) | {"rate": own.rate, "interval": own.interval, "changed": changed}
-
-    safe, unsure = advice
-    return json.dumps(
-        {
-            "budget": safe and safe.budget,
-            "flags": flags,
-            "unsure": unsure and {"budget": unsure.budget, "more_examples": _more(unsure, rate)},
-            "budgets": list(map(described, rungs)),
-        }
+def _fills_the_context(records: list[dict[str, Any]], context: int | None) -> bool:
+    """Returns whether some answer was cut short at the last position that the model has."""
+    return context is not None and any(
+        outcome.get("cut_short") and outcome["prompt_tokens"] + outcome["new_tokens"] > context
+        for record in records
+        for outcome in record["outcomes"].values()
     )
-
-
-def _interval(rung: "Rung") -> str:
-    return " to ".join(f"{end:.0%}" for end in rung.interval)
-
-
-def _more(rung: "Rung", rate: float) -> int:
-    return max(1, (rung.examples_to_show(rate) or 0) - rung.examples)

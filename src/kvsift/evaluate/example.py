@@ -25,6 +25,8 @@ class Example:
     answers: tuple[str, ...] = ()
     metric: str = "contains"
     max_new_tokens: int = 64
+    stops_at_newline: bool = False
+    """If so, the newline's token ends the answer too, and neither end may be its first token."""
     choices: tuple[str, ...] = ()
     """If any, the answer is the likeliest of these, and nothing is generated."""
     classes: tuple[str, ...] = ()

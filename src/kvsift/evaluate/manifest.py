@@ -7,7 +7,9 @@ from importlib.metadata import version
 from typing import Any
 
 from kvsift.errors import KvsiftError
-from kvsift.evaluate.folder import RunFolder
+from kvsift.evaluate import format_1
+from kvsift.evaluate.folder import Record, RunFolder
+from kvsift.evaluate.scorer_source import source_checksum
 from kvsift.evaluate.settings import Setting
 from kvsift.evaluate.sweep import Conditions
 from kvsift.evaluate.tasks.catalogue import Tasks
@@ -22,6 +24,7 @@ class Manifest:
         self._folder = folder
         empty: dict[str, Any] = {"model": {}, "conditions": {}, "tasks": {}, "settings": {}}
         self._content = folder.manifest() or empty | {"versions": []}
+        self._completed: dict[tuple[str, int], Record] = {}
 
     def take_request(
         self, checkpoint: Checkpoint, conditions: Conditions, seed: int, tasks: Tasks
@@ -45,6 +48,7 @@ class Manifest:
         if known != arguments:
             raise self._refusal(f"the template arguments {known}, not {arguments}")
         self._take_tasks(tasks)
+        self._take_records_of_format_1(tasks)
 
     def _take_tasks(self, tasks: Tasks) -> None:
         known = self._content["tasks"]
@@ -56,9 +60,24 @@ class Manifest:
                 if was != now:
                     where = examples[number].origin or f"{task}, example {number + 1}"
                     raise self._refusal(
-                        f"other data: {where} differs in text, answers, metric or answer length"
+                        f"other data: {where} differs in text, answers, metric, or the length or "
+                        "stop of its answer"
                     )
             known[task] = max(earlier, digests, key=len)
+
+    def _take_records_of_format_1(self, tasks: Tasks) -> None:
+        for task, examples in tasks.items():
+            for number, example in enumerate(examples):
+                record = self._folder.record(task, number)
+                if record is None or record["format"] != 1:
+                    continue
+                if not format_1.scores_stand(record, example):
+                    where = example.origin or f"{task}, example {number + 1}"
+                    raise self._refusal(
+                        f"an earlier release, whose metric {example.metric} gave {where} a score "
+                        "that today's does not"
+                    )
+                self._completed[task, number] = format_1.completed(record, example)
 
     def take_model(self, described: Description) -> None:
         model = self._content["model"]
@@ -75,13 +94,19 @@ class Manifest:
 
     def take_settings(self, settings: Sequence[Setting], gates: Sequence[str | None]) -> None:
         """`gates` has the checksum of the gate that each setting uses."""
+        sources = {policy: source_checksum(policy) for policy in {s.policy for s in settings}}
         for setting, gate in zip(settings, gates, strict=True):
-            entry = dataclasses.asdict(setting) | {"gate": gate}
+            checksums = {"gate": gate, "scorer_source": sources[setting.policy]}
+            entry = dataclasses.asdict(setting) | checksums
             if isinstance(setting.plan.policy.scorer, Auto):
                 self._require_the_same_auto()
                 entry["auto"] = Auto.stands_for
-            if self._content["settings"].setdefault(setting.label, entry)["gate"] != gate:
+            known = self._content["settings"].setdefault(setting.label, entry)
+            if known["gate"] != gate:
                 raise self._refusal(f"{setting.label} with another gate")
+            if known.get("scorer_source") != entry["scorer_source"]:
+                how = "has since changed" if "scorer_source" in known else "was not recorded"
+                raise self._refusal(f"{setting.label} with a scorer whose code {how}")
 
     def _require_the_same_auto(self) -> None:
         for known in self._content["settings"].values():
@@ -91,6 +116,8 @@ class Manifest:
 
     def save(self) -> None:
         self._folder.save_manifest(self._content)
+        for (task, number), record in self._completed.items():
+            self._folder.save_record(task, number, record)
 
     def _same(self, known: dict[str, Any], asked: dict[str, Any]) -> None:
         for name, value in asked.items():

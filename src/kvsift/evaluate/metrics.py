@@ -9,12 +9,11 @@ from decimal import Decimal
 from difflib import SequenceMatcher
 
 from kvsift.evaluate.example import Example
-from kvsift.repeat.selection import WORD
+from kvsift.evaluate.words import MINUS_SIGNS, NUMBER, holds_words, same_words
 
 Metric = Callable[[str, Example], float]
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
 
 
 def _best(compare: Callable[[str, str], float]) -> Metric:
@@ -70,26 +69,15 @@ def _found(output: str, answer: str) -> float:
     return float(answer.lower() in output.lower())
 
 
-def _words(text: str) -> str:
-    """In lower case and without punctuation, each between spaces."""
-    plain = _NUMBER.sub(lambda number: number[0].replace(",", ""), text).casefold()
-    plain = re.sub(r"['\u2019-]", " ", plain)
-    return f" {' '.join(WORD.findall(plain) or text.split())} "
-
-
-def same_words(one: str, other: str) -> bool:
-    return _words(one) == _words(other)
-
-
 def _last_number(output: str, answer: str) -> float:
-    said, wanted = (_NUMBER.findall(text) for text in (output, answer))
+    said, wanted = (NUMBER.findall(text.translate(MINUS_SIGNS)) for text in (output, answer))
     if not (said and wanted):
         return 0.0
     return float(Decimal(said[-1].replace(",", "")) == Decimal(wanted[-1].replace(",", "")))
 
 
 FOR_OWN_DATA: dict[str, Metric] = {
-    "contains": _best(lambda output, answer: float(_words(answer) in _words(output))),
+    "contains": _best(lambda output, answer: float(holds_words(output, answer))),
     "exact": _best(lambda output, answer: float(same_words(answer, output))),
     "f1": _best(_f1),
     "rouge-l": _best(_rouge_l),

@@ -1,7 +1,8 @@
 """Filling a run's folder with whatever it still lacks."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import OUT_OF_MEMORY, Record, RunFolder
@@ -35,17 +36,17 @@ class Runner:
         manifest.save()
 
     def score(self, progress: Progress) -> None:
-        # The tasks take turns, so that a run cut short has some of each and the estimate is fair.
-        places = sorted(
-            ((number, task) for task, own in self.tasks.items() for number in range(len(own))),
-            key=lambda place: place[0],
-        )
-        waiting = [(task, n, lacks) for n, task in places if (lacks := self._lacking(task, n))]
+        places = _in_running_order(self.tasks)
+        waiting = [
+            (task, number, example, lacks)
+            for task, number, example in places
+            if (lacks := self._lacking(task, number))
+        ]
         done = len(places) - len(waiting)
         progress("Examples", done, len(places))
-        jobs = ((self.conditions, self.tasks[task][n], lacks) for task, n, lacks in waiting)
+        jobs = ((self.conditions, example, lacks) for *_, example, lacks in waiting)
         for at, outcomes in self.workers.map(sweep_example, jobs):
-            task, number, lacks = waiting[at]
+            task, number, _, lacks = waiting[at]
             record = self.folder.record(task, number) or _record(
                 task, number, self.tasks[task][number]
             )
@@ -71,6 +72,27 @@ class Runner:
         outcomes = (self.folder.record(task, number) or {}).get("outcomes", {})
         settled = {label for label, own in outcomes.items() if own.get("failure") != OUT_OF_MEMORY}
         return [setting for setting in self.settings if setting.label not in settled]
+
+
+def _in_running_order(tasks: Tasks) -> list[tuple[str, int, Example]]:
+    """Returns each example with its task and number, in the order in which they should run.
+
+    The tasks take turns, so that an interrupted run has some of each and its estimate is fair.
+    But examples on one document run together, and are marked so that it is prefilled once.
+    """
+    places = [(task, *numbered) for task in tasks for numbered in enumerate(tasks[task])]
+    groups: dict[object, list[tuple[str, int, Example]]] = defaultdict(list)
+    for task, number, example in sorted(places, key=lambda place: place[1]):
+        # A later turn goes on from an earlier turn's cut, and not from the uncut document.
+        is_first_turn = all(role != "assistant" for role, _ in example.history)
+        can_share = is_first_turn and example.context.strip()
+        key = (example.history, example.context, example.chat) if can_share else (task, number)
+        groups[key].append((task, number, example))
+    return [
+        (task, number, replace(example, shares_context=len(group) > 1))
+        for group in groups.values()
+        for task, number, example in group
+    ]
 
 
 def _record(task: str, number: int, example: Example) -> Record:

@@ -146,15 +146,18 @@ class Sweep:
         for row, trial in enumerate(trials):
             fidelity: dict[str, float] = {}
             if trial.setting == FULL:
-                self._reference, fidelity = answers.reference(row), {"kl": 0.0, "top1": 1.0}
+                self._reference = answers.reference(row)
+                fidelity = {"kl": 0.0, "top1": 1.0, "same_next_token": 1.0}
             elif reference := self._reference:
-                fidelity = reference.distance(answers.log_chances(row, reference.tokens))
+                predictions = answers.predictions(row, reference.tokens)
+                fidelity = reference.predictions.distance(predictions)
             self._outcomes[trial.setting.label] = {
                 "output": answers.texts[row],
                 "score": metrics.score(answers.texts[row], example),
                 **fidelity,
                 **({"reasoning": own} if (own := answers.reasoning[row]) else {}),
                 "new_tokens": len(answers.tokens[row]),
+                "cut_short": answers.cut_short[row],
                 "prompt_tokens": len(trial.layout.plain),
                 "repeated_tokens": trial.rewritten.repeated_tokens,
                 "kept_tokens": held[row].kept_tokens,

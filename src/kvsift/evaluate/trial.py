@@ -199,6 +199,8 @@ class Together:
             return
         layout = trials[0].layout
         ids = trials[0].example.opening(layout.turn, layout.plain)
+        if not ids:
+            return
         if was != (key := (ids, [trial.setting for trial in trials])):
             (prefill := self._prefill).start(ids, CaptureSpec())
         kept["document"], self._prefill = (key, prefill), prefill.fork()

@@ -4,6 +4,7 @@ Budgets are tested from the largest down, and the first that falls short ends th
 chance of advising one whose true rate is too low is at most `RISK`, however many were tried.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from scipy import special
 
 from kvsift.evaluate.folder import Record
-from kvsift.evaluate.metrics import same_words
+from kvsift.evaluate.words import same_words
 from kvsift.report.summary import answered
 
 RISK = 0.1
@@ -28,49 +29,70 @@ class Changed(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Rung:
+    """How one budget did on the examples that the full cache answered.
+
+    Each example is the same, changed, cut short or failed. Only the first supports the budget.
+    Leaving the last two out would flatter it, because long answers are the likeliest to change.
+    """
+
     budget: str
     examples: int
     changed: list[Changed]
+    cut_short: int = 0
+    """The examples on which this budget's answer, or the full cache's, did not end."""
+    failed: int = 0
+    same_next_token: float | None = None
+    """The mean share of the full cache's answer at which both would write the same token."""
     cache_bytes: int
     held_bytes: int
     full_bytes: int
 
     @classmethod
     def of(cls, records: Sequence[Record], label: str, budget: str) -> "Rung | None":
-        """None where it has no answer, or evicted nothing."""
-        pairs = answered([record for record, _ in answered(records, "full")], label)
-        full = [record["outcomes"]["full"] for record, _ in pairs]
-        if all(
-            own["kept_tokens"] == f["kept_tokens"] for (_, own), f in zip(pairs, full, strict=True)
-        ):
+        """Returns None if the setting has no answer, or evicted nothing."""
+        tried = [record for record, _ in answered(records, "full") if label in record["outcomes"]]
+        pairs = [
+            (record["question"], record["outcomes"]["full"], outcome)
+            for record, outcome in answered(tried, label)
+        ]
+        if all(full["kept_tokens"] == outcome["kept_tokens"] for _, full, outcome in pairs):
             return None
+        whole = [
+            Changed(question, full["output"], outcome["output"])
+            for question, full, outcome in pairs
+            if not (full["cut_short"] or outcome["cut_short"])
+        ]
+        shares = [
+            outcome["same_next_token"] for *_, outcome in pairs if "same_next_token" in outcome
+        ]
         return cls(
             budget=budget,
-            examples=len(pairs),
-            changed=[
-                Changed(record["question"], _said(whole), _said(own))
-                for (record, own), whole in zip(pairs, full, strict=True)
-                if not same_words(_said(whole), _said(own))
-            ],
-            cache_bytes=round(fmean(own["cache_bytes"] for _, own in pairs)),
-            held_bytes=round(fmean(own["held_bytes"] for _, own in pairs)),
-            full_bytes=round(fmean(own["cache_bytes"] for own in full)),
+            examples=len(tried),
+            changed=[pair for pair in whole if not _agree(pair.full, pair.found)],
+            cut_short=len(pairs) - len(whole),
+            failed=len(tried) - len(pairs),
+            same_next_token=fmean(shares) if len(shares) == len(pairs) else None,
+            cache_bytes=round(fmean(outcome["cache_bytes"] for *_, outcome in pairs)),
+            held_bytes=round(fmean(outcome["held_bytes"] for *_, outcome in pairs)),
+            full_bytes=round(fmean(full["cache_bytes"] for _, full, _ in pairs)),
         )
 
     @property
+    def same(self) -> int:
+        return self.examples - len(self.changed) - self.cut_short - self.failed
+
+    @property
     def rate(self) -> float:
-        return 1 - len(self.changed) / self.examples
+        return self.same / self.examples
 
     @property
     def interval(self) -> tuple[float, float]:
         """Clopper and Pearson's. The true rate lies past each end with a chance of `RISK`."""
-        misses = len(self.changed)
-        return _at_least(self.examples - misses, self.examples), 1 - _at_least(
-            misses, self.examples
-        )
+        others = self.examples - self.same
+        return _at_least(self.same, self.examples), 1 - _at_least(others, self.examples)
 
     def examples_to_show(self, rate: float) -> int | None:
-        """How many in all would show `rate`, if its own held up."""
+        """Returns how many examples in all would show `rate`, if its own rate held up."""
         count = self.examples
         while self.rate > rate and count < _MOST_EXAMPLES:
             if _at_least(self.rate * count, count) >= rate:
@@ -86,16 +108,21 @@ class Advice(NamedTuple):
 
     @classmethod
     def of(cls, rungs: Sequence[Rung], rate: float) -> "Advice":
-        ladder = sorted(rungs, key=lambda own: -own.cache_bytes)
-        safe = list(takewhile(lambda own: own.interval[0] >= rate, ladder))
-        unsure = list(takewhile(lambda own: own.examples_to_show(rate), ladder[len(safe) :]))
+        ladder = sorted(rungs, key=lambda rung: -rung.cache_bytes)
+        safe = list(takewhile(lambda rung: rung.interval[0] >= rate, ladder))
+        unsure = list(takewhile(lambda rung: rung.examples_to_show(rate), ladder[len(safe) :]))
         return cls(safe[-1] if safe else None, unsure[-1] if unsure else None)
+
+
+def fewest_examples(rate: float) -> int:
+    """Returns how many examples it takes to show `rate` if every answer is the same."""
+    return math.ceil(math.log(RISK) / math.log(rate))
 
 
 def _at_least(hits: float, count: int) -> float:
     return float(special.betaincinv(hits, count - hits + 1, RISK)) if hits else 0.0
 
 
-def _said(outcome: dict[str, str]) -> str:
-    """A model that is still thinking has no answer, and two blanks are no agreement."""
-    return outcome["output"] or outcome.get("reasoning", "")
+def _agree(full: str, found: str) -> bool:
+    """Two blanks are no agreement, since neither is an answer."""
+    return bool(full.strip()) and same_words(full, found)

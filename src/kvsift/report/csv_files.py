@@ -10,8 +10,23 @@ from kvsift.report.intervals import Estimate
 from kvsift.report.summary import COSTS, Summary
 
 _ESTIMATES = {"score": 100, "difference": 100, "kl": 1, "top1": 100}
-_OUTCOME = ("output", "failure", "score", "kl", "top1", "new_tokens", *COSTS)
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_OUTCOME = (
+    "output",
+    "failure",
+    "score",
+    "kl",
+    "top1",
+    "new_tokens",
+    *COSTS,
+    "cut_short",
+    "same_next_token",
+)
+# A spreadsheet that splits on anything but commas ignores our quotes, so a cell may begin after
+# any separator or line break within a text. Spaces are too common to guard more than an "=".
+_BEFORE_A_FORMULA = re.compile(
+    r"""(?:\A|(?<=[;|\t\r\n]))(?=(?:[^\S\t\r\n]|")*[=+\-@\uff1d\uff0b\uff0d\uff20])"""
+    r"""|\A(?=[\t\r])|(?<=[ :])(?="*=[^\s=])"""
+)
 
 
 def _cell(value: object) -> object:
@@ -19,13 +34,13 @@ def _cell(value: object) -> object:
         return round(value, 6)
     if not isinstance(value, str):
         return value
-    # A spreadsheet would run it as a formula.
-    return ("'" + value if _FORMULA.match(value) else value).replace("\0", "\ufffd")
+    return _BEFORE_A_FORMULA.sub("'", value).replace("\0", "\ufffd")
 
 
 def _csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows([header, *(map(_cell, row) for row in rows)])
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows([header, *(map(_cell, row) for row in rows)])
     return text.getvalue().encode("utf-8-sig", "replace")  # Excel needs the mark to see UTF-8.
 
 
@@ -40,21 +55,21 @@ def results_csv(summary: Summary) -> bytes:
             *(c for name, scale in _ESTIMATES.items() for c in cells(getattr(line, name), scale)),
             *map(line.costs.get, COSTS),
             *shared,
+            None if summary.in_format_1 else line.cut_short,
         ]
         for lines in summary.tables.values()
         for line in lines
     )
     estimates = [name + end for name in _ESTIMATES for end in ("", "_low", "_high")]
-    return _csv(
-        ["task", "setting", "examples", "failures", *estimates, *COSTS, "baseline", "question"],
-        rows,
-    )
+    header = ["task", "setting", "examples", "failures", *estimates, *COSTS]
+    return _csv([*header, "baseline", "question", "cut_short"], rows)
 
 
 def examples_csv(summary: Summary) -> bytes:
     def cell(outcome: dict[str, Any], name: str) -> object:
         value = outcome.get(name)
-        return 100 * value if value is not None and name in ("score", "top1") else value
+        is_a_share = name in ("score", "top1", "same_next_token")
+        return 100 * value if value is not None and is_a_share else value
 
     rows = (
         [

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvsift.evaluate.explanation import Explanation, Kept
-from kvsift.evaluate.metrics import same_words
+from kvsift.evaluate.words import same_words
 from kvsift.report.html import Plot, drawing, page
 
 _MOST_COMPARED = 128  # Keys in a heatmap, as in the paper.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean, pvariance, stdev
 from typing import NamedTuple
 
 from scipy import special
@@ -16,32 +16,34 @@ class Estimate(NamedTuple):
     high: float
 
 
-def mean_of(values: Sequence[float], least: float = 0, most: float = 1) -> Estimate:
-    """Student's t. With one value, it is all that could be."""
+def mean_of(values: Sequence[float]) -> Estimate:
+    """Returns Student's t interval, for values that are at least 0 and have no upper bound."""
     mean, count = fmean(values), len(values)
     half = math.inf if count < 2 else special.stdtrit(count - 1, 0.975) * stdev(values) / count**0.5
-    return Estimate(mean, max(least, mean - half), min(most, mean + half))
+    return Estimate(mean, max(0, mean - half), mean + half)
 
 
 def score_of(scores: Sequence[float]) -> Estimate:
-    """Wilson's interval where each is right or wrong."""
-    if not set(scores) <= {0, 1}:
-        return mean_of(scores)
+    """Returns Wilson's interval, for scores from 0 to 1.
+
+    It is written with the scores' own variance, so that it serves partial scores too.
+    """
     mean, count = fmean(scores), len(scores)
     centre = (mean * count + _Z**2 / 2) / (count + _Z**2)
-    half = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4) / (count + _Z**2)
+    half = _Z * math.sqrt(count * pvariance(scores) + _Z**2 / 4) / (count + _Z**2)
     return Estimate(mean, max(0, min(mean, centre - half)), min(1, max(mean, centre + half)))
 
 
 def difference_of(pairs: Sequence[tuple[float, float]]) -> Estimate:
-    """First less second. Bonett and Price's interval where no difference is a fraction."""
+    """Returns Bonett and Price's interval, for the first score of each pair less the second.
+
+    It adds one whole win and one whole loss to the data, which a small sample cannot rule out
+    however alike its scores are. That serves partial scores too.
+    """
     gaps = [first - second for first, second in pairs]
-    if not set(gaps) <= {-1, 0, 1}:
-        return mean_of(gaps, least=-1)
-    count = len(gaps) + 2
-    wins, losses = ((gaps.count(sign) + 1) / count for sign in (1, -1))
-    half = _Z * math.sqrt((wins + losses - (wins - losses) ** 2) / count)
-    return Estimate(fmean(gaps), max(-1, wins - losses - half), min(1, wins - losses + half))
+    padded = [*gaps, 1.0, -1.0]
+    centre, half = fmean(padded), _Z * math.sqrt(pvariance(padded) / len(padded))
+    return Estimate(fmean(gaps), max(-1, centre - half), min(1, centre + half))
 
 
 def across_tasks(estimates: Sequence[Estimate]) -> Estimate:

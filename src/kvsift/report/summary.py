@@ -1,6 +1,5 @@
 """A run's records as figures: each setting on each task, and over all tasks."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,10 +20,13 @@ class Line:
     setting: str
     examples: int
     failures: int
+    cut_short: int
+    """The answers that reached the limit on their length. They are scored as they stand."""
     score: Estimate | None
     difference: Estimate | None
     """From the baseline, on the examples that both answered."""
     from_full: Estimate | None
+    """What advice rests on. A pair with an answer cut short counts only if the setting lost."""
     kl: Estimate | None
     top1: Estimate | None
     costs: dict[str, float]
@@ -50,6 +52,11 @@ class Summary:
             task: [record for n in range(len(digests)) if (record := folder.record(task, n))]
             for task, digests in manifest["tasks"].items()
         }
+
+    @cached_property
+    def in_format_1(self) -> int:
+        """How many records do not say whether their answers were cut short."""
+        return sum(record["format"] == 1 for task in self.records.values() for record in task)
 
     @cached_property
     def tables(self) -> dict[str, list[Line]]:
@@ -85,13 +92,16 @@ class Summary:
         def values(name: str) -> list[float]:
             return [outcome[name] for outcome in outcomes if outcome.get(name) is not None]
 
-        def against(other: str) -> Estimate | None:
-            pairs = [
-                (outcome["score"], theirs)
-                for record, outcome in answered(records, setting)
-                if (theirs := record["outcomes"].get(other, {}).get("score")) is not None
-            ]
-            return difference_of(pairs) if pairs and other != setting else None
+        def against(other: str, for_advice: bool = False) -> Estimate | None:
+            scores = []
+            for record, outcome in answered(records, setting):
+                theirs = record["outcomes"].get(other, {})
+                if other == setting or theirs.get("score") is None:
+                    continue
+                is_whole = not (outcome.get("cut_short") or theirs.get("cut_short"))
+                if is_whole or not for_advice or outcome["score"] < theirs["score"]:
+                    scores.append((outcome["score"], theirs["score"]))
+            return difference_of(scores) if scores else None
 
         measured = setting != "full" and values("kl")
         return Line(
@@ -99,10 +109,11 @@ class Summary:
             setting=setting,
             examples=len(outcomes),
             failures=sum("failure" in record["outcomes"].get(setting, {}) for record in records),
+            cut_short=sum(outcome.get("cut_short", False) for outcome in outcomes),
             score=score_of(values("score")) if values("score") else None,
             difference=against(self.baseline),
-            from_full=against("full"),
-            kl=mean_of(values("kl"), most=math.inf) if measured else None,
+            from_full=against("full", for_advice=True),
+            kl=mean_of(values("kl")) if measured else None,
             top1=score_of(values("top1")) if measured else None,
             costs={name: fmean(values(name)) for name in COSTS if outcomes},
         )
@@ -126,6 +137,7 @@ def _mean_line(lines: Sequence[Line]) -> Line:
         setting=lines[0].setting,
         examples=sum(line.examples for line in lines),
         failures=sum(line.failures for line in lines),
+        cut_short=sum(line.cut_short for line in lines),
         **{name: mean(name) for name in ("score", "difference", "from_full", "kl", "top1")},
         costs={name: fmean(line.costs[name] for line in lines) for name in COSTS if whole},
     )

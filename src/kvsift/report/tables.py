@@ -31,6 +31,7 @@ def _cells(line: Line, baseline: str) -> dict[str, str]:
     return {
         "Setting": line.setting,
         "n": f"{line.examples}" + (f", {line.failures} failed" if line.failures else ""),
+        "Cut short": f"{line.cut_short}" if line.cut_short else "",
         "Score": _points(line.score),
         f"Against {baseline}": _points(line.difference, "+"),
         "KL": f"{kl.value:.3f} ±{kl.high - kl.value:.3f}" if kl else "",
@@ -91,6 +92,7 @@ def findings(summary: Summary) -> list[str]:
     return [
         *_verdicts(summary),
         *_advice(summary),
+        *_weak_evidence(summary),
         *_uncut(summary),
         *unfinished,
         *_failures(summary),
@@ -107,6 +109,28 @@ def _verdicts(summary: Summary) -> list[str]:
         f"{verdict} {summary.baseline}: {', '.join(own)}."
         for verdict, own in sorted(groups.items())
     ]
+
+
+def _weak_evidence(summary: Summary) -> list[str]:
+    notes, lines = [], summary.overall
+    if cut_short := sum(line.cut_short for line in lines):
+        notes.append(
+            f"Answers cut short by the limit on their length: {cut_short:,} of "
+            f"{sum(line.examples for line in lines):,}. They are scored as they stand, and support "
+            "no advice. For whole answers, raise --max-new-tokens, with another --output."
+        )
+    if summary.in_format_1:
+        notes.append(
+            f"Examples recorded by an earlier release: {summary.in_format_1:,}. It did not count "
+            "answers cut short, and its contains and exact ignored signs and symbols."
+        )
+    digests = summary.manifest["tasks"].values()
+    if repeats := sum(len(task) - len(set(task)) for task in digests):
+        notes.append(
+            f"Examples that repeat an earlier one: {repeats:,}. The intervals take them for new "
+            "evidence, and so are too narrow."
+        )
+    return notes
 
 
 def _uncut(summary: Summary) -> list[str]:
@@ -151,7 +175,8 @@ def _advice(summary: Summary) -> list[str]:
     within = f"within {summary.tolerance:g} points of the full cache"
     likely, sure = (summary.smallest_within_tolerance(surely) for surely in (False, True))
     if likely is None:
-        return [f"No smaller setting is {within}."]
+        shown = "shown by whole answers to be " * any(line.cut_short for line in summary.overall)
+        return [f"No smaller setting is {shown}{within}."]
     share = likely.costs["cache_bytes"] / full.costs["cache_bytes"]
     advice = f"The smallest setting {within} is {likely.setting}, with {share:.1%} of its bytes"
     if sure == likely:

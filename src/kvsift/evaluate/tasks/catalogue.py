@@ -11,6 +11,7 @@ from kvsift.errors import KvsiftError, require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import listed
 from kvsift.evaluate.tasks import continuation, exams, longbench, names, needles, own, ruler, shapes
+from kvsift.evaluate.tasks.distinct import DistinctPrompts
 from kvsift.evaluate.tasks.documents import Documents, questions_in
 from kvsift.evaluate.tasks.source import Source
 from kvsift.io import rows
@@ -35,6 +36,10 @@ _TASKS: dict[str, tuple[Callable[..., list[Example]], dict[str, Any]]] = {
     "middle-match": (names.middle_match, {}),
 }
 _SUITES = ("ruler", "longbench", "shapes")
+
+
+class PastContextError(KvsiftError):
+    """A prompt does not fit the model's context. Each command adds the remedy that it has."""
 
 
 def named(texts: Sequence[str], questions: Path | None = None) -> dict[str, Given]:
@@ -83,21 +88,39 @@ def load(
     metric: str,
     max_new_tokens: int | None,
     write_questions: Callable[[Documents], list[str]] = lambda _: [],
+    *,
+    shorten_to_fit: bool = False,
+    distinct: DistinctPrompts | None = None,
 ) -> Tasks:
-    """Raises for the first example that the model has no room for."""
+    """Returns each task's examples, and raises for the first that the model has no room for.
+
+    With `shorten_to_fit`, an answer is limited to the room that its prompt leaves. With
+    `distinct`, a prompt that the user's files repeat is taken once.
+    """
+
+    def fitted(example: Example, where: str) -> Example:
+        if max_new_tokens is not None:
+            example = dataclasses.replace(example, max_new_tokens=max_new_tokens)
+        return _fitted(source, example, where, shorten_to_fit)
+
     loaded = {}
     for task, given in tasks.items():
         if isinstance(given, Documents):
-            _require_room(source, given.examples(["?"])[0], task)  # Before any is written.
+            fitted(given.examples(["?"])[0], task)  # This refuses before any question is written.
             asked = questions_in(given.questions) if given.questions else write_questions(given)
-            examples = given.examples(asked[: source.samples])
+            examples, is_generated = given.examples(asked), given.questions is None
         else:
-            examples = own.own_examples(source, given, metric) if given else _built(task, source)
-        if max_new_tokens is not None:
-            examples = [dataclasses.replace(e, max_new_tokens=max_new_tokens) for e in examples]
-        for number, example in enumerate(examples, start=1):
-            _require_room(source, example, example.origin or f"{task}, example {number}")
-        loaded[task] = examples
+            examples = own.own_examples(given, metric) if given else _built(task, source)
+            is_generated = given is None
+        if distinct:
+            examples = distinct.take(task, examples, source.samples)
+            if is_generated:
+                distinct.note_generated(len(examples), source.samples)
+        if examples:
+            loaded[task] = [
+                fitted(example, example.origin or f"{task}, example {number}")
+                for number, example in enumerate(examples[: source.samples], start=1)
+            ]
     return loaded
 
 
@@ -108,14 +131,26 @@ def _built(task: str, source: Source) -> list[Example]:
     return build(spelling["name"], function, spelling["options"], source=source, **fixed)
 
 
-def _require_room(source: Source, example: Example, where: str) -> None:
+def _fitted(source: Source, example: Example, where: str, shorten: bool) -> Example:
+    if (context := source.context) is None:
+        return example
+    past = f"past the model's context of {context:,}."
     try:
-        Context(source.context, None, None).require_not_far_past([example.context], source.prompts)
+        Context(context, None, None).require_not_far_past([example.context], source.prompts)
     except ContextError as error:
-        raise KvsiftError(f"{where}: {error}") from error
+        raise PastContextError(
+            f"{where}: The prompt has over {context:,} tokens, {past}"
+        ) from error
     tokens, answer = source.tokens(example), example.longest_answer(source.prompts)
-    if source.context is not None and tokens + answer - 1 > source.context:
+    excess = tokens + answer - 1 - context
+    if excess <= 0:
+        return example
+    room = 0 if example.choices else example.max_new_tokens - excess
+    if room < 1:
+        raise PastContextError(f"{where} has {tokens:,} tokens, which with an answer is {past}")
+    if not shorten:
         raise KvsiftError(
-            f"{where} has {tokens:,} tokens, and its answer up to {answer:,}: past the model's "
-            f"context of {source.context:,}."
+            f"{where} has {tokens:,} tokens, and its answer up to {answer:,}: {past} "
+            f"Give --max-new-tokens {room} or less."
         )
+    return dataclasses.replace(example, max_new_tokens=room)

@@ -45,7 +45,10 @@ _WITHOUT_CHAT = {"trec", "triviaqa", "samsum", "lcc", "repobench-p"}
 
 
 def longbench(source: Source, name: str, length: int | None = None) -> list[Example]:
-    """`length` is the most tokens of a prompt. A longer one loses its middle."""
+    """Returns a task's examples. A prompt of over `length` tokens loses its middle.
+
+    As in LongBench's own script, `length` is counted before the chat template is applied.
+    """
     metric, longest_answer = TASKS[name]
     chat = name not in _WITHOUT_CHAT
     if length is not None:
@@ -73,6 +76,7 @@ def longbench(source: Source, name: str, length: int | None = None) -> list[Exam
             answers=texts(row["answers"]),
             metric=metric,
             max_new_tokens=longest_answer,
+            stops_at_newline=name == "samsum",
             classes=texts(row["all_classes"]) if metric == "classes" else (),
             origin=where,
         )

@@ -5,8 +5,9 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from kvsift.errors import KvsiftError, require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.metrics import FOR_OWN_DATA
 from kvsift.evaluate.tasks.requests import request_example, request_in
-from kvsift.evaluate.tasks.source import Source, text
+from kvsift.evaluate.tasks.source import text
 from kvsift.evaluate.tasks.spreadsheet import in_spreadsheet
 from kvsift.io import office, rows
 from kvsift.io.documents import is_a_file_name, read_documents
@@ -43,9 +44,11 @@ def is_a_table(path: Path) -> bool:
     return suffix in SUFFIXES or in_spreadsheet(path, _is_header) is not None
 
 
-def own_examples(source: Source, path: Path, metric: str) -> list[Example]:
+def own_examples(path: Path, metric: str) -> list[Example]:
     require_choice("metric", metric, FOR_OWN_DATA)
-    found = [_example(row, where, metric, path.parent) for where, row in _rows(path)]
+    # Many rows may name one document, which is read once.
+    read = cache(lambda document: read_documents([str(document)]).strip())
+    found = [_example(row, where, metric, path.parent, read) for where, row in _rows(path)]
     examples = [own for own in found if own is not None]
     if len(examples) < len(found):
         left = f"Left out {len(found) - len(examples)} of the {len(found)} requests in {path}"
@@ -55,7 +58,7 @@ def own_examples(source: Source, path: Path, metric: str) -> list[Example]:
     unlabelled = [example for example in examples if not example.answers]
     if unlabelled and len(unlabelled) < len(examples):
         raise KvsiftError(f"{unlabelled[0].origin} has no answer, though other rows have.")
-    return examples[: source.samples]
+    return examples
 
 
 def _rows(path: Path) -> Iterable[tuple[str, Any]]:
@@ -80,7 +83,9 @@ def _is_header(cells: list[str]) -> bool:
     return all(any(_plain(cell) in names for cell in cells) for names in _NAMES.values())
 
 
-def _example(row: Any, where: str, metric: str, folder: Path) -> Example | None:
+def _example(
+    row: Any, where: str, metric: str, folder: Path, read: Callable[[Path], str]
+) -> Example | None:
     if not isinstance(row, dict):
         raise KvsiftError(f"{where} is not an object with {_EXPECTED}.")
     fields = {_plain(name): value for name, value in row.items()}
@@ -95,7 +100,7 @@ def _example(row: Any, where: str, metric: str, folder: Path) -> Example | None:
             raise KvsiftError(f"{where} has no {wanted}.")
         found[wanted] = re.sub(r"\r\n?", "\n", text(value)).strip()
     if is_a_file_name(found["context"]):
-        found["context"] = _document(folder, found["context"], where)
+        found["context"] = read(_document(folder, found["context"], where))
     cells = [value for name, value in fields.items() if _ANSWER_NAME.fullmatch(name)]
     return Example(
         context=f"{found['context']}\n\n",
@@ -106,12 +111,12 @@ def _example(row: Any, where: str, metric: str, folder: Path) -> Example | None:
     )
 
 
-def _document(folder: Path, name: str, where: str) -> str:
+def _document(folder: Path, name: str, where: str) -> Path:
     """Only from the table's own folder, since a table may be a stranger's."""
     path = folder / name.replace("\\", "/")
     if not (path.resolve().is_relative_to(folder.resolve()) and path.is_file()):
         raise KvsiftError(f"{where}: the context names {name}, which is no file within {folder}.")
-    return read_documents([str(path)]).strip()
+    return path
 
 
 def _answers(value: Any, where: str) -> list[str]:

@@ -1,0 +1,102 @@
+"""Having the model write questions about a text, and keeping those that the text answers."""
+
+import random
+import re
+from collections.abc import Sequence
+
+from kvsift.engine.decode import DEFAULT_DECODING
+from kvsift.evaluate.words import terms
+from kvsift.models.chat_template import thinking_switches
+from kvsift.reader.answering import Pipeline
+from kvsift.reader.marking import AskOptions
+from kvsift.reader.plan import Plan
+from kvsift.workers.local import Loaded
+
+_PASSAGE_CHARACTERS, _AT_ONCE, _MOST_TRIES = 400, 16, 6
+_ASK = "Write one short question about a fact that this text states. Write only the question."
+# A full stop does not begin a new question, since it may be that of "U.S." or "Mr.".
+_QUESTION = re.compile(
+    r"(?m)^(?:[^?\n]*?:\** )?[^\w\n¿]*(?:\d+[.)] [^\w\n¿]*)?(?P<question>[\w¿].*?[?\uff1f\u061f])"
+)
+_SENTENCE_END = re.compile(r"(?<=\w{3})[.!]\s|\u3002")
+_LIST_NUMBER = re.compile(r"(?m)^\d+[.)] ")
+_FEWEST_WORDS = 3
+_STEM_LETTERS = 4
+
+
+def write_questions(
+    loaded: Loaded, text: str, known: list[str], count: int, seed: int
+) -> list[str]:
+    """Returns `known` and more, from passages drawn at random, up to `count` if the model can."""
+    off = dict.fromkeys(thinking_switches(loaded.prompts.tokenizer), False)
+    prompts, draws = loaded.prompts.given(off), random.Random(repr((seed, len(known))))
+    pipeline = Pipeline(loaded.model, prompts, Plan.of("full", None, None), DEFAULT_DECODING)
+
+    def ask(pairs: Sequence[tuple[str, str]], options: AskOptions) -> list[str]:
+        if not pairs:
+            return []
+        answers = pipeline.answer(pipeline.questions(pairs, prompts), [], options).answers
+        return [answer.text for answer in answers]
+
+    found = {tuple(terms(question)): question for question in known}
+    for _ in range(_MOST_TRIES * (count - len(known)) // _AT_ONCE + 1):
+        if len(found) >= count:
+            break
+        passages = [_passage(text, draws) for _ in range(_AT_ONCE)]
+        sampling = AskOptions(max_new_tokens=32, temperature=0.7, seed=draws.getrandbits(32))
+        written = ask([(passage, _ASK) for passage in passages], sampling)
+        candidates = [
+            (passage, question)
+            for passage, question in zip(passages, map(question_in, written), strict=True)
+            if question and is_about(passage, question)
+        ]
+        answers = ask(candidates, AskOptions(max_new_tokens=48))
+        for (passage, question), answer in zip(candidates, answers, strict=True):
+            if is_taken_from(passage, question, answer):
+                found.setdefault(tuple(terms(question)), question)
+    return list(found.values())[:count]
+
+
+def question_in(written: str) -> str | None:
+    """Returns the first question in what the model wrote, without its label or number."""
+    found = _QUESTION.search(written)
+    return found["question"] if found and len(terms(found["question"])) >= _FEWEST_WORDS else None
+
+
+def is_about(passage: str, question: str) -> bool:
+    """Returns whether the passage has at least a third of the question's content words."""
+    asked = _content_words(question)
+    return 3 * len(asked & _content_words(passage)) >= max(1, len(asked))
+
+
+def is_taken_from(passage: str, question: str, answer: str) -> bool:
+    """Returns whether what the answer's first sentence adds to the question is in the passage.
+
+    If the text does not answer a question, a model restates it, declines, or draws on its own
+    knowledge. None of those depends on the cache, so each would flatter every budget.
+    """
+    sentence = _SENTENCE_END.split(_LIST_NUMBER.sub("", answer))[0]
+    added = _content_words(sentence) - _content_words(question)
+    invented = added - _content_words(passage)
+    return 2 * len(invented) < len(added) and not any(map(_is_a_number, invented))
+
+
+def _content_words(text: str) -> set[str]:
+    """Returns the numbers of `text`, and the stems of all but its short words."""
+    return {
+        term if _is_a_number(term) else term[:_STEM_LETTERS]
+        for term in terms(text)
+        if len(term) > 3 or _is_a_number(term) or (term.isalpha() and not term.isascii())
+    }
+
+
+def _is_a_number(term: str) -> bool:
+    return any(map(str.isdecimal, term))
+
+
+def _passage(text: str, draws: random.Random) -> str:
+    """Returns the text around a place drawn at random, so that its ends get their share."""
+    while True:
+        start = max(0, draws.randrange(len(text)) - _PASSAGE_CHARACTERS // 2)
+        if (passage := text[start : start + _PASSAGE_CHARACTERS]).strip():
+            return passage
