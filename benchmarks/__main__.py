@@ -40,7 +40,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="the records; an earlier run there is resumed")
     parser.add_argument("--report", action="store_true", help="print the tables, measure nothing")
     options = parser.parse_args()
-    if not (options.report or options.kvpress_python):
+    needs_kvpress = any(case.contender == "kvpress" for case in SUITES[options.suite].cases)
+    if needs_kvpress and not (options.report or options.kvpress_python):
         parser.error("give --kvpress-python, or --report")
     path = options.output or ROOT / "build" / f"{options.suite}.json"
     records = load(path)

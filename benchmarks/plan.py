@@ -9,6 +9,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 PEERS = ("stock", "kvpress")
 SETTINGS: dict[str, dict[str, Any]] = {
+    "uncut": {"budget": None},
     "auto": {},
     "auto-compiled": {"compile": True},
     "auto-chunked": {"chunk": 768},
@@ -42,6 +43,7 @@ def _side_by_side(tokens: int) -> list[Case]:
 SUITES = {
     "cpu": Suite(_side_by_side(8000), rounds=3),
     "quick": Suite(_side_by_side(1000), rounds=1),
+    "uncut": Suite([Case("stock", 8000), Case("uncut", 8000)], rounds=5),
     "long": Suite([Case("auto-renumbered", tokens) for tokens in (8000, 80_000)], rounds=1),
 }
 

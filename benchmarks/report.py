@@ -7,6 +7,7 @@ from benchmarks.tables import Series, spread, table
 TITLES = {
     "stock": "stock, full cache",
     "kvpress": "kvpress SnapKV",
+    "uncut": "no budget",
     "auto": "`auto`",
     "auto-compiled": "`auto`, compiled",
     "auto-chunked": "`auto`, `chunk=768`",
@@ -27,6 +28,7 @@ FIGURES = {
 }
 # The figure, whose it is, and whose it is divided by.
 RATIOS = [
+    *((figure, "uncut", "stock") for figure in (DECODE, FIRST, PEAK)),
     (DECODE, "auto", "stock"),
     (DECODE, "auto", "kvpress"),
     (DECODE, "trail", "kvpress"),

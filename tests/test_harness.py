@@ -8,6 +8,7 @@ import lm_eval
 import pytest
 import torch
 from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from kvsift import Reader
@@ -97,6 +98,18 @@ def asking(kind, *arguments):
 @pytest.fixture
 def words(folder, tokenizer):
     return type(tokenizer).from_pretrained(folder / "words")
+
+
+@pytest.mark.parametrize(
+    "saved", [{}, {"cache_implementation": "static"}, {"prompt_lookup_num_tokens": 3}], ids=str
+)
+def test_with_no_budget_it_writes_as_the_hf_type_however_the_model_was_saved(model, words, saved):
+    model.generation_config.update(**saved)
+    prompt = " ".join(row["text"] for row in ROWS * 3)
+    request = asking("generate_until", prompt, {"until": [], "max_gen_toks": 40})
+    expected = HFLM(model, tokenizer=words).generate_until(request)
+    assert HarnessModel(model, tokenizer=words).generate_until(request) == expected
+    assert HarnessModel(model, tokenizer=words, budget=512).generate_until(request) != expected
 
 
 def test_even_a_continuations_first_token_sees_only_what_was_kept(model, words):

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from kvsift.engine.create import create_engine
 from kvsift.engine.engine import PrefillJob
+from kvsift.engine.full_cache import check_full_cache
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.errors import KvsiftError
@@ -59,6 +60,10 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         prompts = Prompts(self.tokenizer)
         self._engine = create_engine(self.model, plan.policy, plan.evicts, prompts)
         self._repeater = Repeater(plan.method, self._engine.model, prompts, mode)
+
+    def _check_memory(self, contexts: list[list[int]]) -> None:
+        if not self._repeater.planner.method.evicts:
+            check_full_cache(self._engine, list(map(len, contexts)))
 
     def _prompt(self, ids: list[int], after: int, prefill_start: PrefillStart) -> Prompt:
         """Cut from the left, as lm-eval does, until `after` tokens fit behind its repetition."""
@@ -107,6 +112,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
 
         follow: Callable[[list[int]], Tensor] = alone
         if len(context) > 1:
+            self._check_memory([context])
             ((sequence, _),) = engine.prefill([PrefillJob(all_but_the_last)])
             follow = partial(engine.logits_after, sequence)
         # Choices of one token each all come from the same logits.
@@ -121,6 +127,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         real = options.pop("attention_mask", torch.ones_like(context)).bool()
         rows = [row[keep].tolist() for row, keep in zip(context, real, strict=True)]
         engine, new = self._engine, max_length - context.shape[1]
+        self._check_memory(rows)
         jobs = [PrefillJob(partial(self._prompt, ids, new - 1), answer_tokens=new) for ids in rows]
         sequences, outputs = zip(*engine.prefill(jobs), strict=True)
         prompts = [context.new_tensor(sequence.ids) for sequence in sequences]

@@ -64,3 +64,32 @@ def test_a_users_own_options_are_merged(monkeypatch):
     assert "--logits-processors m:P kvsift" in found
     with pytest.raises(KvsiftError, match="itself"):
         vllm_arguments("auto", "64", False, ["--scheduler-cls=mine"])
+
+
+@pytest.mark.parametrize(
+    ("server", "extra", "kept"),
+    [
+        ({}, {}, 4096),
+        ({}, {"kvsift_budget": 256}, 256),
+        ({}, {"kvsift_policy": "snapkv"}, 1024),
+        ({"budget": 256}, {}, 256),
+        ({"policy": "snapkv"}, {}, 1024),
+        ({"hold": True}, {}, 1024 - 124),
+        ({"policy": "full"}, {"kvsift_budget": 256}, 4096),
+    ],
+)
+def test_it_evicts_only_when_the_server_or_the_request_asks(
+    monkeypatch, capsys, server, extra, kept
+):
+    monkeypatch.setattr("kvsift.vllm.release.version", lambda _: "0.35.0")
+    settings = Settings(**kvsift.vllm.options(**server)["additional_config"]["kvsift"])
+    assert settings.overridden(extra).for_prompt(4096).tokens(4096, 1) == kept
+    assert ("kvsift tune" in capsys.readouterr().err) == (not server)
+
+
+def test_the_command_names_its_policy_and_budget(monkeypatch, capsys):
+    monkeypatch.setattr("kvsift.vllm.release.version", lambda _: "0.35.0")
+    vllm_arguments(None, "64", False, [])
+    assert "the policy auto, to a budget of 64" in capsys.readouterr().err
+    assert '"policy": null' in " ".join(vllm_arguments(None, None, False, []))
+    assert capsys.readouterr().err.count("evicts nothing") == 1

@@ -96,8 +96,8 @@ def test_a_repetition_evicts_only_if_asked(tokenizer, model):
         answer = Reader(model, tokenizer, **settings).ask(TEXT * 8, QUESTION, max_new_tokens=1)
         return answer.kept_tokens, answer.read_tokens
 
-    assert kept() == (512, 569)
-    assert kept(repeat="none") == (569, 569)
+    assert kept(policy="auto") == (512, 569)
+    assert kept() == kept(repeat="none") == kept(repeat="none", chunk=99) == (569, 569)
     assert kept(repeat="partrep(selector=random)", budget=100)[0] == 100
     with pytest.raises(KvsiftError, match="bloom"):
         Reader(tiny("bloom"), tokenizer, budget=100, repeat="full")

@@ -1,6 +1,5 @@
 """The block pools of one engine, and writing prefilled sequences into them."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +15,16 @@ from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.transfer import to_device
 
 
-class _StoredLayer(NamedTuple):
+class StoredLayer(NamedTuple):
     """One layer of one sequence, once it is in blocks."""
 
     kept: Ints  # [heads]
     prompt: Ints  # [blocks], head by head
     decode: Ints  # [heads, blocks]
+
+
+LayersByPool = dict[BlockPool, dict[int, StoredLayer]]
+"""One sequence's layers, by their pool and their index."""
 
 
 class KVCacheManager:
@@ -32,6 +35,9 @@ class KVCacheManager:
     def used_bytes(self) -> int:
         return sum(pool.used * pool.block_bytes for pool in list(self.pools.values()))
 
+    def pool_for(self, format: SlotFormat) -> BlockPool:
+        return self.pools.get(format) or self.pools.setdefault(format, BlockPool(format))
+
     def store(self, snapshots: list[Snapshot], room: list[int]) -> list[PagedKV]:
         """Copy these into blocks, each with `room` free slots in every head.
 
@@ -39,27 +45,26 @@ class KVCacheManager:
         """
         room_blocks = np.array([blocks_for(slots) for slots in room])
         allocations = []  # They hold the blocks until the tables do.
-        stored: dict[BlockPool, dict[int, list[_StoredLayer]]] = defaultdict(dict)
+        stored: list[LayersByPool] = [{} for _ in snapshots]
         for layer in range(len(snapshots[0].layers)):
             sources = [snapshot.layers.pop(0) for snapshot in snapshots]
-            format = sources[0].slots.format
-            pool = self.pools.get(format) or self.pools.setdefault(format, BlockPool(format))
-            allocation, stored[pool][layer] = _store_layer(pool, sources, room_blocks)
+            pool = self.pool_for(sources[0].slots.format)
+            allocation, rows = _store_layer(pool, sources, room_blocks)
             allocations.append(allocation)
+            for layers, row in zip(stored, rows, strict=True):
+                layers.setdefault(pool, {})[layer] = row
+        pairs = zip(stored, snapshots, strict=True)
+        return [paged_kv(layers, len(snapshot.ids)) for layers, snapshot in pairs]
 
-        def paged(row: int, length: int) -> PagedKV:
-            tables = (
-                _table(pool, {layer: rows[row] for layer, rows in layers.items()}, length)
-                for pool, layers in stored.items()
-            )
-            return PagedKV(tables, length)
 
-        return [paged(row, len(snapshot.ids)) for row, snapshot in enumerate(snapshots)]
+def paged_kv(stored: LayersByPool, length: int) -> PagedKV:
+    """Builds the cache of a sequence that has seen `length` tokens from its stored layers."""
+    return PagedKV((_table(pool, layers, length) for pool, layers in stored.items()), length)
 
 
 def _store_layer(
     pool: BlockPool, sources: list[PackedKV], room: Ints
-) -> tuple[Blocks, list[_StoredLayer]]:
+) -> tuple[Blocks, list[StoredLayer]]:
     """All rows in one allocation, in which each head's room follows its tokens."""
     kept = np.array([source.counts for source in sources])  # [rows, heads]
     filled = -(-kept // BLOCK_SIZE)
@@ -83,14 +88,14 @@ def _store_layer(
         slots = (to_device(origins[own], device)[:, None] + within).flatten().clamp(min=0)
         pool.write(prompt[own], as_blocks(source.slots.select(slots)))
 
-    def stored(row: int) -> _StoredLayer:
+    def stored(row: int) -> StoredLayer:
         decode = allocation.ids[(firsts[row] + filled[row])[:, None] + np.arange(room[row])]
-        return _StoredLayer(kept[row], prompt[bounds[row] : bounds[row + 1]], decode)
+        return StoredLayer(kept[row], prompt[bounds[row] : bounds[row + 1]], decode)
 
     return allocation, [stored(row) for row in range(len(sources))]
 
 
-def _table(pool: BlockPool, layers: dict[int, _StoredLayer], position: int) -> BlockTable:
+def _table(pool: BlockPool, layers: dict[int, StoredLayer], position: int) -> BlockTable:
     heads, start = {}, 0
     for layer, stored in layers.items():
         heads[layer], start = slice(start, start + len(stored.kept)), start + len(stored.kept)

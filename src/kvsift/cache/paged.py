@@ -24,7 +24,7 @@ class PagedKV:
         self.length = length
         """The tokens seen, evicted ones included."""
         self.prefilled = self.tables[0].position
-        """The length after the last prefill. Every head holds all the later tokens."""
+        """The length when its prompt blocks were written. Every head holds all later tokens."""
         self.layer_count = sum(len(table.layers) for table in self.tables)
         self.version = next(_versions)
         """Names these tables. No other sequence has it."""
@@ -78,6 +78,13 @@ class PagedKV:
             tables = [table.extended(growth) for table in tables]
         self._replace(tables)
         self._writable_until = self.prefilled + tables[0].decode_slots
+
+    def reserve(self, slots: int) -> None:
+        """Gives each head at least so many free slots that no fork shares."""
+        tables = [table.writable_at(self.decoded) for table in self.tables]
+        if (missing := self.decoded + slots - tables[0].decode_slots) > 0:
+            tables = [table.extended(missing) for table in tables]
+        self._replace(tables)
 
     def truncate(self, length: int) -> None:
         """Forget the tokens from `length` on, and give back the blocks that are left empty."""

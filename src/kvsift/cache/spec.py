@@ -40,6 +40,6 @@ def token_bytes(specs: list[LayerSpec], bits: int | None) -> int:
     return sum(spec.bytes_per_token for spec in specs)
 
 
-def full_bytes(specs: list[LayerSpec], tokens: int) -> int:
+def full_bytes(specs: list[LayerSpec], tokens: int, bits: int | None = None) -> int:
     """What a sequence takes with nothing evicted."""
-    return sum(spec.bytes_per_token * spec.reachable(tokens) for spec in specs)
+    return sum(token_bytes([spec], bits) * spec.reachable(tokens) for spec in specs)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 from typer import Option
 
 from kvsift.cli import options as shared
-from kvsift.cli.terminal import aside, say, write
+from kvsift.cli.terminal import aside, kept, say, write
 from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, SamplingParams
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.mode import Mode
@@ -134,10 +134,7 @@ def _report(answer: "Answer") -> None:
         say("The answer was cut short by --max-new-tokens or by the end of the model's context.")
     if answer.repeated_tokens:
         say(f"Repeated {answer.repeated_tokens:,} tokens of a prompt of {answer.prompt_tokens:,}.")
-    say(
-        f"Kept {answer.kept_tokens:,} of {answer.read_tokens:,} tokens: "
-        f"{size(answer.cache_bytes)} of cache, against {size(answer.full_cache_bytes)} in full."
-    )
+    say(kept(answer.kept_tokens, answer.read_tokens, answer.cache_bytes, answer.full_cache_bytes))
     if answer.held_bytes > answer.cache_bytes:
         say(f"For the answer's first tokens it held {size(answer.held_bytes)}.")
     mode = f"compiled (warm-up {answer.warmup_s:.1f} s)" if answer.compiled else "uncompiled"

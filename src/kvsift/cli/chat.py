@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from kvsift import Chat
 
 _FILES_HELP = "What to talk about, if anything: text, PDF or HTML, or one saved document."
-_HOLD_HELP = "Evict while decoding too. On wherever the policy and the budget allow it."
+_HOLD_HELP = "Evict while decoding too. On wherever a policy evicts and its budget allows it."
 
 
 def chat(
@@ -53,7 +53,7 @@ def chat(
     adapter: shared.Adapter = None,
     quantize: shared.Quantize = None,
 ) -> None:
-    """Hold a conversation within a budget, a line a turn. /reset starts again; /exit ends."""
+    """Hold a conversation, a line a turn. /reset starts again; /exit ends."""
     options = Options(
         max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )
@@ -84,7 +84,9 @@ def chat(
         saved = dataclasses.replace(saved, mode=plan.holding(hold).policy.mode)
         begin = Document(opening.load_document(saved, loading, policy, repeat, decoding)).chat
     else:
-        plan = opening.plan_of(policy or "auto", budget, repeat, mode).holding(hold)
+        # Only a --hold that the user typed asks for eviction.
+        mode = dataclasses.replace(mode, hold=bool(hold))
+        plan = opening.plan_of(policy, budget, repeat, mode).holding(hold)
         if text is None:
             checkpoint = loading.open(plan.evicts)
             loaded = opening.load(checkpoint, plan)

@@ -13,7 +13,9 @@ from kvsift.cli.fitting import chunked_if_need_be, document_cut_by
 from kvsift.cli.terminal import layer_progress, say
 from kvsift.engine.chunks import chunk_stops
 from kvsift.engine.decode import DEFAULT_DECODING, DecodeOptions
+from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.replay import REPLAY_TOKENS
+from kvsift.engine.uncut_prefill import pass_tokens_for
 from kvsift.eviction.mode import Mode
 from kvsift.models.identity import Identity
 from kvsift.models.loading import Checkpoint
@@ -105,8 +107,12 @@ def pipeline_for(
     calls = 1 + len(chunk_stops(0, tokens, asking, plan.policy))
     if "replayed" in policy.needs:
         calls += max(calls, math.ceil(tokens / REPLAY_TOKENS))
-    bar = layer_progress(f"Reading {tokens:,} tokens", decoder_layers(model), calls)
-    return pipeline_of(model, checkpoint, plan, options), bar
+    pipeline = pipeline_of(model, checkpoint, plan, options)
+    pipeline.check_memory([pipeline.turn(prompts.turn(messages)).layout])  # Before the bar shows.
+    if isinstance(engine := pipeline.engine, PagedEngine) and not plan.method.evicts:
+        length = pass_tokens_for(engine.setup, plan.policy, tokens)
+        calls = math.ceil(tokens / length) if length else calls
+    return pipeline, layer_progress(f"Reading {tokens:,} tokens", decoder_layers(model), calls)
 
 
 def prefill_document(

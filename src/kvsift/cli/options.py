@@ -50,12 +50,17 @@ WorkerCount = Annotated[
 _POLICY_HELP = (
     "auto, full, linger, trail, recital, hunch, snapkv, pyramidkv, h2o, knorm, cake, tova, "
     "keydiff, expected-attention, kvzip, streaming, random or module:scorer, alone or behind "
-    "graphkv:, ada:, global: or even:. Options go in brackets: 'snapkv(window=64)'. The default is "
-    "auto, or full with --repeat and no --budget."
+    "graphkv:, ada:, global: or even:. Options go in brackets: 'snapkv(window=64)'. With a budget, "
+    "the default is auto."
 )
 _BUDGET_HELP = "Tokens per KV head (512), a fraction of the prompt (0.25) or bytes (256MiB)."
+_NO_BUDGET_HELP = (
+    "Without one nothing is evicted, unless --policy, --chunk, --hold or --renumber is given. "
+    "Those default to 512."
+)
 Policy = Annotated[str | None, Option(help=_POLICY_HELP)]
-Budget = Annotated[str | None, Option(help=_BUDGET_HELP)]
+Budget = Annotated[str | None, Option(help=f"{_BUDGET_HELP} {_NO_BUDGET_HELP}")]
+ComparedBudget = Annotated[str | None, Option(help=f"{_BUDGET_HELP} The default is 512.")]
 Chunk = Annotated[int | None, Option(help="Evict after each so many tokens, to bound memory.")]
 Hold = Annotated[bool, Option("--hold", help="Evict while decoding too, to hold the budget.")]
 Renumber = Annotated[bool, Option("--renumber", help="Read past the model's context, in chunks.")]

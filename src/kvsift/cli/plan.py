@@ -22,7 +22,7 @@ def plan(
     ] = None,
     tokens: Annotated[int | None, Option(help="The prompt's length, in place of files.")] = None,
     policy: shared.Policy = None,
-    budget: shared.Budget = None,
+    budget: shared.ComparedBudget = None,
     chunk: shared.Chunk = None,
     hold: shared.Hold = False,
     renumber: shared.Renumber = False,
@@ -47,14 +47,13 @@ def plan(
 
     from kvsift.cli.checks import check_policy, check_prompt
     from kvsift.engine.memory_plan import Sizes, footprint, weight_bytes
-    from kvsift.eviction.policy import Policy
+    from kvsift.eviction.policy import DEFAULT_POLICY, Policy
     from kvsift.models.prompts import asking_about
     from kvsift.models.support import Context
-    from kvsift.reader.plan import Plan
     from kvsift.repeat.methods import NoRepetition
 
     with shared.scorers_here():
-        asked = Plan.of(policy, budget, None, mode).policy
+        asked = Policy.requested(DEFAULT_POLICY if policy is None else policy, budget, mode)
     checkpoint = shared.open_checkpoint(
         model, revision=revision, quantize=quantize, device=device, dtype=dtype
     )

@@ -2,9 +2,10 @@
 
 import dataclasses
 import ipaddress
+import os
 import socket
 import warnings
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -16,10 +17,14 @@ from kvsift.eviction.mode import Mode
 from kvsift.io.units import size
 from kvsift.repeat.methods import parse_method
 
+if TYPE_CHECKING:
+    from kvsift.engine.engine import Engine
+    from kvsift.reader.plan import Plan
+
 _CACHE_HELP = "All requests' keys and values together, as 2GiB. By default, half the free memory."
 _REUSE_HELP = "Cut a document apart from its question, and keep it for the next."
 _ORIGIN_HELP = "Let pages from this origin call the server. * is any. Repeat it for several."
-_KEY_HELP = "Required of every request, as a bearer token."
+_KEY_HELP = "Required of every request, as a bearer token. Or set KVSIFT_API_KEY."
 _CACHE_WHERE_UNKNOWN = 2**31
 _LARGEST_SHARE = 0.8  # Of free memory. The pool is allocated at once, and prefill needs the rest.
 
@@ -39,7 +44,7 @@ def serve(
     reuse_documents: Annotated[bool, Option("--reuse-documents", help=_REUSE_HELP)] = False,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
-    api_key: Annotated[str | None, Option(envvar="KVSIFT_API_KEY", help=_KEY_HELP)] = None,
+    api_key: Annotated[str | None, Option(help=_KEY_HELP)] = None,
     allow_origin: Annotated[list[str] | None, Option(help=_ORIGIN_HELP)] = None,
     name: Annotated[str | None, Option(help="What requests call the model.")] = None,
     max_cache: Annotated[str | None, Option(help=_CACHE_HELP)] = None,
@@ -60,8 +65,13 @@ def serve(
     require_extra("kvsift serve", "serve", "fastapi", "uvicorn", "prometheus_client", "llguidance")
     templating = shared.templating(thinking, template_args)
     mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
+    # Typer takes an empty variable for an unset one, which would leave the server open.
+    api_key = os.environ.get("KVSIFT_API_KEY") if api_key is None else api_key
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
-        raise KvsiftError("The API key must be ASCII with no spaces, and not empty.")
+        raise KvsiftError(
+            "The API key, from --api-key or KVSIFT_API_KEY, must be ASCII with no spaces, and not "
+            "empty."
+        )
 
     from kvsift.cli import opening
     from kvsift.engine.create import create_engine
@@ -81,7 +91,7 @@ def serve(
         reuse=reuse,
     )
     limits = Limits(
-        cache_bytes=_bytes("--max-cache", max_cache) if max_cache else _CACHE_WHERE_UNKNOWN,
+        cache_bytes=_CACHE_WHERE_UNKNOWN if max_cache is None else _bytes("--max-cache", max_cache),
         budget=None if max_budget is None else Budget.parse(max_budget),
         new_tokens=max_new_tokens,
         batch=max_batch,
@@ -107,8 +117,28 @@ def serve(
             say("Preparing the decode step for each size of batch")
         service = Service(name or model, engine, prompts, defaults, limits)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        say(_what_is_kept(defaults.plan, engine, policy, repeat))
         say(f"Serving {name or model} at {url} with {size(limits.cache_bytes)} for caches.")
         HttpServer(service, api_key, allow_origin or ()).run([listener])
+
+
+def _what_is_kept(
+    plan: "Plan", engine: "Engine[Any]", policy: str | None, repeat: str | None
+) -> str:
+    """Returns the line that names the server's policy and budget."""
+    from kvsift.engine.full_cache import what_a_budget_saves
+    from kvsift.engine.paged_engine import PagedEngine
+    from kvsift.eviction.policy import DEFAULT_POLICY
+
+    if plan.policy.scorer is not None:
+        return f"The policy is {policy or DEFAULT_POLICY}, with a budget of {plan.policy.budget}."
+    if plan.method.evicts:
+        return (
+            f"The policy is full, with no budget. The repetition {repeat} evicts by its own rule."
+        )
+    if plan.policy.is_unasked and isinstance(engine, PagedEngine):
+        return f"The policy is full. {what_a_budget_saves(engine)}"
+    return "The policy is full, with no budget, so nothing is evicted."
 
 
 def _bytes(option: str, text: str) -> int:

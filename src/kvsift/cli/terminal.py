@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from kvsift.io.units import size
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = 30
 
@@ -22,6 +24,16 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
     return "\n".join(map(str.rstrip, lines))
+
+
+def kept(tokens: float, seen: int, cache_bytes: int, full_cache_bytes: int) -> str:
+    """Returns the line that says how much of a prompt's cache was kept."""
+    if cache_bytes == full_cache_bytes:
+        return f"Kept all {seen:,} tokens: {size(cache_bytes)} of cache."
+    return (
+        f"Kept {tokens:,.0f} of {seen:,} tokens: {size(cache_bytes)} of cache, "
+        f"against {size(full_cache_bytes)} in full."
+    )
 
 
 @dataclass

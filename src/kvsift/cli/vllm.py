@@ -11,7 +11,14 @@ import typer
 from typer import Argument, Option
 
 from kvsift.cli import options as shared
+from kvsift.cli.terminal import say
 from kvsift.errors import KvsiftError
+
+_POLICY_HELP = "With a budget, the default is auto. A request may name another."
+_BUDGET_HELP = (
+    "Tokens per KV head, or a fraction. Without one nothing is evicted, unless --policy or --hold "
+    "is given. Those default to 1024."
+)
 
 app = typer.Typer(rich_markup_mode=None, help="Evict inside vLLM.", no_args_is_help=True)
 
@@ -20,8 +27,8 @@ app = typer.Typer(rich_markup_mode=None, help="Evict inside vLLM.", no_args_is_h
 def serve(
     context: typer.Context,
     model: Annotated[str, Argument(help="As for `vllm serve`.")],
-    policy: Annotated[str, Option(help="A request may name another.")] = "auto",
-    budget: Annotated[str, Option(help="Tokens per KV head, or a fraction.")] = "1024",
+    policy: Annotated[str | None, Option(help=_POLICY_HELP)] = None,
+    budget: Annotated[str | None, Option(help=_BUDGET_HELP)] = None,
     hold: shared.Hold = False,
 ) -> None:
     """Run vLLM's server with eviction. Every other option is vLLM's own."""
@@ -35,8 +42,11 @@ def serve(
         main()
 
 
-def vllm_arguments(policy: str, budget: str, hold: bool, given: list[str]) -> list[str]:
+def vllm_arguments(
+    policy: str | None, budget: str | None, hold: bool, given: list[str]
+) -> list[str]:
     from kvsift.vllm import options
+    from kvsift.vllm.settings import Settings
 
     own = options(policy, budget=budget, hold=hold)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -46,6 +56,9 @@ def vllm_arguments(policy: str, budget: str, hold: bool, given: list[str]) -> li
     theirs, rest = parser.parse_known_args(given)
     if theirs.worker_cls:
         raise KvsiftError("kvsift sets --worker-cls and --scheduler-cls itself.")
+    settings = Settings(**own["additional_config"]["kvsift"])
+    if settings.policy is not None:  # Otherwise `options` has said so.
+        say(settings.announcement())
     return [
         *rest,
         f"--worker-cls={own['worker_cls']}",

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from kvsift.attention.torch_prefill import weights_per_block
 from kvsift.cache.block_pool import BLOCK_SIZE
 from kvsift.engine.replay import REPLAY_TOKENS
+from kvsift.engine.uncut_prefill import uncut_pass_tokens
 from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorer import QUESTION_TOKENS
@@ -98,6 +100,8 @@ def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 2) -> Foo
     last = policy.tokens(tokens, per_token)
     kept = policy.first_stage(None).tokens(tokens, per_token) if answer > 1 or mode.chunk else last
     new = min(tokens, mode.chunk + QUESTION_TOKENS) if mode.chunk else tokens
+    if not (sizes.state_bytes or any(tokens >= (layer.window or inf) for layer in sizes.layers)):
+        new = min(new, uncut_pass_tokens(policy, sizes.device) or new)
     keys = min(tokens, kept + new)
 
     def held(count: int, bits: int | None = mode.cache_bits) -> int:
@@ -148,6 +152,15 @@ def _one_layer(sizes: Sizes, policy: Policy, new: int, keys: int, kept: int) -> 
     return always + max(rotating, attending, norming, mixing)
 
 
+def resident_bytes(sizes: Sizes, policy: Policy, prompt_tokens: list[int]) -> int:
+    """Predicts the memory that a batch takes: its caches, and the work on its longest prompt."""
+    held = sum(
+        footprint(sizes, policy, tokens).held + sizes.state_bytes for tokens in prompt_tokens
+    )
+    longest = footprint(sizes, policy, max(prompt_tokens))
+    return held + int((longest.peak - longest.held - longest.state) / _SAFE_SHARE)
+
+
 def chunked_to_fit(sizes: Sizes, policy: Policy, tokens: int, free: int) -> Mode:
     """The policy's own mode if the prompt fits `free` bytes, or if chunks would not help."""
 
@@ -159,6 +172,9 @@ def chunked_to_fit(sizes: Sizes, policy: Policy, tokens: int, free: int) -> Mode
     # Longer chunks lose less, and keep a GPU busier.
     modes = [dataclasses.replace(policy.mode, chunk=DEFAULT_CHUNK * n) for n in (8, 4, 2, 1)]
     mode = next((mode for mode in modes if peak(mode) <= _SAFE_SHARE * free), modes[-1])
+    chunked = dataclasses.replace(policy, mode=mode)
+    if policy.scorer is None and resident_bytes(sizes, chunked, [tokens]) > free:
+        return policy.mode  # Chunks do not shrink an uncut cache, so this prompt will be refused.
     return mode if peak(mode) < peak(policy.mode) else policy.mode
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from kvsift.attention.params import AttentionParams
 from kvsift.attention.select import backend_for
 from kvsift.cache.dense import DenseKV
+from kvsift.cache.manager import KVCacheManager
 from kvsift.cache.packed import PackedKV
 from kvsift.cache.ranges import ranges
 from kvsift.cache.transfer import to_device
@@ -18,7 +19,8 @@ from kvsift.engine.chunks import chunk_stops
 from kvsift.engine.engine import Pause, PrefillJob
 from kvsift.engine.prefill import Prefill, PrefillSetup, pausing
 from kvsift.engine.prompt import Prompt
-from kvsift.engine.sequence import longest_past
+from kvsift.engine.sequence import PagedSequence, longest_past
+from kvsift.engine.uncut_prefill import prefill_in_place, prefills_in_place
 from kvsift.eviction.evictor import Evictor, PrefilledLayer
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.query_stats import Observer
@@ -29,18 +31,21 @@ _Row = tuple[Evictor, Policy]
 
 
 def pack_tokens(setup: PrefillSetup) -> int:
-    # Some models choose one rotation for a whole forward pass.
-    context, runner = setup.context, setup.runner
-    one_rotation = context.rope_switch or context.rope_stretch
-    packs = runner.selects_logits and not (one_rotation or runner.wiring.why_not_plain)
-    return mlp_tokens(runner.device) if packs else 0
+    return mlp_tokens(setup.runner.device) if setup.is_plain else 0
 
 
 def prefill_all(
-    setup: PrefillSetup, jobs: list[PrefillJob], most_tokens: int, pause: Pause
-) -> tuple[list[Evictor], list[Output]]:
-    """For each job, the evictor that has seen all its layers, and the model's output."""
-    done: dict[int, tuple[Evictor, Output]] = {}
+    setup: PrefillSetup,
+    manager: KVCacheManager,
+    jobs: list[PrefillJob],
+    most_tokens: int,
+    pause: Pause,
+) -> tuple[list[Evictor | PagedSequence], list[Output]]:
+    """Returns the model's output for each job, and the evictor that has seen all its layers.
+
+    A job that was written straight into blocks has its sequence in place of an evictor.
+    """
+    done: dict[int, tuple[Evictor | PagedSequence, Output]] = {}
     short: dict[bool, dict[int, _Row]] = defaultdict(dict)  # By whether they evict.
     for at, job in enumerate(jobs):
         prefill = Prefill(setup, job.policy, partial(longest_past, job.parents), pause)
@@ -51,6 +56,8 @@ def prefill_all(
             setup.context.require_fits(len(prompt.ids))
             evictor = Evictor(prompt.ids, policy, setup.specs, context=setup.model_context.length)
             short[evictor.scores][at] = evictor, policy
+        elif not prefill.started and prefills_in_place(setup, job, prompt):
+            done[at] = prefill_in_place(setup, manager, job, prompt, pause)
         else:
             done[at] = prefill.finish(prompt, job.logits, job.hidden_states, job.call_tokens)
     for rows in short.values():

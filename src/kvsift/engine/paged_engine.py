@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,21 +18,19 @@ from kvsift.cache.transfer import Tokens
 from kvsift.engine.decode import DEFAULT_DECODING, DecodeOptions, Decoder
 from kvsift.engine.engine import Engine, Pause, PrefillJob
 from kvsift.engine.live_state import LiveState, unchanged_batch
+from kvsift.engine.memory_plan import Sizes
 from kvsift.engine.packed_prefill import pack_tokens, prefill_all
 from kvsift.engine.prefill import Prefill, PrefillSetup
 from kvsift.engine.prompt import Prompt
-from kvsift.engine.sequence import PagedSequence, Usage
+from kvsift.engine.sequence import FIRST_ROOM, MOST_GROWTH, PagedSequence, Usage
 from kvsift.engine.stats import Stats
-from kvsift.eviction.evictor import finish_all
+from kvsift.eviction.evictor import Evictor, finish_all
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorer import traits
 from kvsift.models.prompts import Prompts
 from kvsift.models.runner import Output
 from kvsift.models.running import running
 from kvsift.models.unwrap import unwrap
-
-FIRST_ROOM, MOST_GROWTH = 64, 256
-"""Free slots in each head: after a prefill, and added at once. Between the two, room doubles."""
 
 _KEEP_ALL = Policy.of("full", 1)
 
@@ -57,6 +56,12 @@ class PagedEngine(Engine[PagedSequence]):
     def compiled(self) -> bool:  # type: ignore[override]
         return self.decoder.compiled
 
+    @cached_property
+    def sizes(self) -> Sizes | None:
+        """The model's shapes, for predicting memory. None if its configuration does not tell."""
+        dtype = self.model.get_input_embeddings().weight.dtype
+        return Sizes.of(self.model.config, dtype, self.runner.device)
+
     def prefill(
         self, jobs: list[PrefillJob], pause: Pause = None
     ) -> list[tuple[PagedSequence, Output]]:
@@ -68,10 +73,16 @@ class PagedEngine(Engine[PagedSequence]):
                 else job
                 for job, own in zip(jobs, policies, strict=True)
             ]
-            evictors, outputs = prefill_all(self.setup, staged, self.pack_tokens, pause)
-            snapshots = finish_all(evictors)
-            sequences = self.adopt(snapshots, policies, [job.answer_tokens for job in jobs])
-        return list(zip(sequences, outputs, strict=True))
+            rows, outputs = prefill_all(self.setup, self.manager, staged, self.pack_tokens, pause)
+            sequences = {at: row for at, row in enumerate(rows) if isinstance(row, PagedSequence)}
+            if evictors := {at: row for at, row in enumerate(rows) if isinstance(row, Evictor)}:
+                adopted = self.adopt(
+                    finish_all(list(evictors.values())),
+                    [policies[at] for at in evictors],
+                    [jobs[at].answer_tokens for at in evictors],
+                )
+                sequences.update(zip(evictors, adopted, strict=True))
+        return [(sequences[at], output) for at, output in enumerate(outputs)]
 
     def adopt(
         self, snapshots: list[Snapshot], policies: list[Policy], answer_tokens: list[int]
@@ -86,7 +97,7 @@ class PagedEngine(Engine[PagedSequence]):
             caches = self.manager.store(snapshots, [max(0, slots) for slots in room])
         sequences = list(map(PagedSequence, snapshots, caches, policies))
         for sequence, count in zip(sequences, answer_tokens, strict=True):
-            sequence.longest = sequence.length + count if count else None
+            sequence.expect(count)
         return sequences
 
     def make_room(self, sequence: PagedSequence) -> None:

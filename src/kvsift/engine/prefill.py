@@ -49,6 +49,13 @@ class PrefillSetup:
         assert self._prompts is not None
         return self._prompts
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether tokens may be grouped into forward passes in any way, with the same result."""
+        # Some models choose one rotation for a whole forward pass.
+        one_rotation = self.context.rope_switch or self.context.rope_stretch
+        return self.runner.selects_logits and not (one_rotation or self.runner.wiring.why_not_plain)
+
     def first_stage(self, policy: Policy) -> Policy:
         return policy.first_stage(self.model_context.length)
 

@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections import abc
 from typing import NamedTuple, Self
 
 from kvsift.cache.paged import PagedKV
@@ -10,6 +11,9 @@ from kvsift.cache.transfer import Tokens
 from kvsift.engine.live_state import LiveState
 from kvsift.eviction.policy import Policy
 from kvsift.io.token_ids import common_length
+
+FIRST_ROOM, MOST_GROWTH = 64, 256
+"""Free slots in each head: after a prefill, and added at once. Between the two, room doubles."""
 
 
 class Usage(NamedTuple):
@@ -92,8 +96,17 @@ class PagedSequence(Sequence):
         return state_bytes(self.state) * (1 if self.live is None else 2)
 
     @property
+    def is_uncut(self) -> bool:
+        """Whether every head holds every token."""
+        return all((table.kept == table.position).all() for table in self.kv.tables)
+
+    @property
     def current_state(self) -> LiveState | None:
         return self.live if self.live and self.live.length == self.length else None
+
+    def expect(self, answer_tokens: int) -> None:
+        """Notes the most tokens that will be decoded. 0 means that this is unknown."""
+        self.longest = self.length + answer_tokens if answer_tokens else None
 
     def append(self, step: Tokens, row: int) -> None:
         """Count the token that a step wrote. Until then, the step can be run again."""
@@ -147,7 +160,17 @@ class PagedSequence(Sequence):
         return length if is_known else self.kv.prefilled
 
 
-def longest_past(parents: list[PagedSequence], ids: list[int]) -> Past | None:
-    """The last of `ids` is left out, since it must pass through the model for its logits."""
+def longest_parent(
+    parents: abc.Sequence[PagedSequence], ids: list[int]
+) -> tuple[PagedSequence | None, int]:
+    """Returns the parent that supplies the most of `ids`, if any does, and how many.
+
+    The last of `ids` is left out, since it must pass through the model for its logits.
+    """
     shared = [parent.shared_with(ids[:-1]) for parent in parents]
-    return parents[shared.index(max(shared))].past(max(shared)) if any(shared) else None
+    return (parents[shared.index(max(shared))], max(shared)) if any(shared) else (None, 0)
+
+
+def longest_past(parents: list[PagedSequence], ids: list[int]) -> Past | None:
+    parent, shared = longest_parent(parents, ids)
+    return None if parent is None else parent.past(shared)

@@ -32,6 +32,11 @@ class Mode:
             object.__setattr__(self, "chunk", DEFAULT_CHUNK)
 
     @property
+    def asks_to_evict(self) -> bool:
+        """Whether an option that works by evicting is set. `cache_bits` is not one."""
+        return self.chunk is not None or self.hold or self.renumber
+
+    @property
     def in_use(self) -> list[str]:
         """The options that are set."""
         return [name for name in ("renumber", "chunk", "hold", "cache_bits") if getattr(self, name)]

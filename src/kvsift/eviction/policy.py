@@ -9,7 +9,7 @@ from fractions import Fraction
 from torch import Tensor
 
 from kvsift.errors import KvsiftError, require_choice, require_count
-from kvsift.eviction.budget import Budget
+from kvsift.eviction.budget import DEFAULT_BUDGET, Budget
 from kvsift.eviction.mode import PLAIN, Mode
 from kvsift.eviction.names import parse_policy
 from kvsift.eviction.scorer import NEEDS, LateCut, Layer, Scorer, as_scorer, traits
@@ -32,6 +32,23 @@ class Policy:
     mode: Mode = PLAIN
     widest: int = 0
     """If not 0, this is a late cut's first stage, which keeps more: up to so many tokens."""
+    is_unasked: bool = dataclasses.field(default=False, compare=False)
+    """True if the whole cache is kept only because the user chose no policy or budget."""
+
+    @classmethod
+    def requested(
+        cls, policy: PolicyLike | None, budget: int | float | str | None, mode: Mode = PLAIN
+    ) -> "Policy":
+        """Builds the policy for a user's options. It evicts only if one of them asks for that."""
+        if policy is None and budget is None and not mode.asks_to_evict:
+            return cls.unasked(mode)
+        policy = DEFAULT_POLICY if policy is None else policy
+        return cls.of(policy, DEFAULT_BUDGET if budget is None else budget, mode)
+
+    @classmethod
+    def unasked(cls, mode: Mode = PLAIN) -> "Policy":
+        """Builds the policy of a user who asked for no eviction. Its budget is not applied."""
+        return cls(None, Budget.parse(DEFAULT_BUDGET), mode, is_unasked=True)
 
     @classmethod
     def of(cls, policy: PolicyLike, budget: int | float | str, mode: Mode = PLAIN) -> "Policy":

@@ -1,5 +1,7 @@
 """How much more a device can hold."""
 
+import ctypes
+import gc
 import re
 from pathlib import Path
 
@@ -21,6 +23,13 @@ def free_bytes(device: torch.device) -> int | None:
     limit = _number_in(_CGROUP / "memory.max", r"(\d+)")
     used = _number_in(_CGROUP / "memory.stat", r"anon (\d+)")
     return kibibytes * 1024 if limit is None else min(kibibytes * 1024, limit - (used or 0))
+
+
+def release_unused_memory() -> None:
+    """Gives the system what this process has freed, which glibc would otherwise keep."""
+    gc.collect()
+    if _MEMINFO.exists() and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _number_in(path: Path, pattern: str) -> int | None:

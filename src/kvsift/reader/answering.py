@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,11 +11,13 @@ import torch
 from kvsift.engine.create import create_engine
 from kvsift.engine.decode import DecodeOptions
 from kvsift.engine.engine import PrefillJob
+from kvsift.engine.full_cache import check_full_cache
 from kvsift.engine.output_stream import ChatStream, Delta, OutputStream
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
+from kvsift.engine.sequence import longest_parent
 from kvsift.engine.stop_text import stop_texts
 from kvsift.integrations.transformers.beams import write_answers
 from kvsift.integrations.transformers.generate_hooks import hooked
@@ -26,6 +28,7 @@ from kvsift.reader.answer import Answer
 from kvsift.reader.marking import AskOptions, Quotes
 from kvsift.reader.plan import Plan
 from kvsift.repeat.layout import Layout
+from kvsift.repeat.methods import Full
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.selectors import Scores
 
@@ -115,6 +118,7 @@ class Pipeline:
         lengths = [len(turn.layout.plain) for turn in turns]
         most = engine.context.room_after(max(lengths), params.max_new_tokens)
         engine.context.require_one_rotation(lengths, most - 1)  # Refuses before any work.
+        self.check_memory([turn.layout for turn in turns], parents)
         stops, fed = stop_tokens(engine.model, tokenizer), params.max_new_tokens - 1
         streams = [self._stream(turn.layout, ends, on_text, on_reasoning) for turn in turns]
         requests = [Request(None, params, stops, stream) for stream in streams]
@@ -153,6 +157,16 @@ class Pipeline:
             for turn, request, stream in zip(turns, requests, streams, strict=True)
         ]
         return Answered(answers, sequences, wide)
+
+    def check_memory(self, layouts: list[Layout], parents: Sequence[Any] = ()) -> None:
+        """Refuses prompts that nothing is evicted from, if their cache will not fit."""
+        method = self.repeater.planner.method
+        if method.evicts:
+            return
+        is_doubled = isinstance(method, Full)  # The other repetitions add little.
+        tokens = [len(layout.plain) + is_doubled * len(layout.span) for layout in layouts]
+        cached = sum(longest_parent(parents, layout.plain)[1] for layout in layouts)
+        check_full_cache(self.engine, tokens, cached)
 
     def _stream(
         self, layout: Layout, stops: list[str], on_text: OnText, on_reasoning: OnText

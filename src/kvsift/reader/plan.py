@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvsift.errors import KvsiftError
 from kvsift.eviction.budget import DEFAULT_BUDGET
 from kvsift.eviction.mode import PLAIN, Mode
-from kvsift.eviction.policy import DEFAULT_POLICY, Policy, PolicyLike
+from kvsift.eviction.policy import Policy, PolicyLike
 from kvsift.repeat.methods import Echo, FullH2O, Lingua, Method, PartRep, Summary, parse_method
 
 
@@ -23,14 +23,16 @@ class Plan:
         repeat: str | Method | None,
         mode: Mode = PLAIN,
     ) -> "Plan":
-        """A repetition evicts nothing unless it comes with a policy or a budget."""
-        if policy is None:
-            only_repeats = (
-                repeat is not None and budget is None and not (mode.hold or mode.renumber)
-            )
-            policy = "full" if only_repeats else DEFAULT_POLICY
-        parsed = Policy.of(policy, DEFAULT_BUDGET if budget is None else budget, mode)
+        """Builds the plan for a user's options. It evicts only if one of them asks for that."""
         method = parse_method("none" if repeat is None else repeat)
+        asks_for_a_policy = policy is not None or budget is not None or mode.hold or mode.renumber
+        if repeat is None or asks_for_a_policy:
+            parsed = Policy.requested(policy, budget, mode)
+        else:
+            # Chunks then serve the repetition, and bring no policy with them.
+            parsed = (
+                Policy.of("full", DEFAULT_BUDGET, mode) if method.evicts else Policy.unasked(mode)
+            )
         if parsed.scorer is not None and (method := method.without_its_cut()).evicts:
             raise KvsiftError(
                 "echo, full-h2o and full-trail cut the cache by their own rule, and take no policy "
@@ -48,6 +50,8 @@ class Plan:
     def holding(self, hold: bool | None) -> "Plan":
         """With `hold` as given, or for None, on if the policy allows it."""
         policy = self.policy
+        if policy.scorer is None and not hold:
+            return self
         mode = dataclasses.replace(policy.mode, hold=hold is not False)
         try:
             return Plan.of(policy.scorer or "full", str(policy.budget), self.method, mode)

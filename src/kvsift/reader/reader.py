@@ -20,9 +20,9 @@ from kvsift.repeat.methods import Method
 class Reader:
     """Answers questions about text, with part of it repeated, or from a cache cut to `budget`.
 
-    The policy and the budget default to "auto" and 512, but `repeat` with neither of them
-    evicts nothing. `thinking` switches a model's reasoning on or off, and `template_args` go to
-    its chat template. The other options are as for `sift`.
+    As under `sift`, nothing is evicted unless an option asks for it. `repeat` names a repetition.
+    `thinking` switches a model's reasoning on or off, and `template_args` go to its chat template.
+    The other options are as for `sift`.
 
     Every `ask` is greedy unless given `temperature`, `top_k`, `top_p` or `num_beams`, and takes
     `max_new_tokens`, `seed` and `stop` texts. `on_text` is called with each piece of the answer as

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvsift.cache.block_pool import BLOCK_SIZE
 from kvsift.engine.engine import Engine
+from kvsift.engine.full_cache import largest_budget
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.serving import bytes_to_answer
@@ -64,31 +65,54 @@ class Admission:
         self, policy: Policy, turn: ServedTurn, document: list[int], most: int
     ) -> tuple[list[int], int]:
         """The document, unless there is no room to keep it apart, and the bytes to reserve."""
-        engine, per_token, cap = self._engine, self._per_token, self._limits.cache_bytes
-        tokens = tokens_read(turn)
-        kept = policy.tokens(tokens, per_token)
-        is_looked_at = turn.repeater.selector is not None or turn.likeliest is not None
-
-        def in_prefill(own: Policy, count: int) -> int:
-            whole = own.replays(count, per_token) or is_looked_at
-            return per_token * min(count, kept + (own.mode.chunk or count) * whole)
-
-        new = engine.context.room_after(len(turn.layout.plain), most)
-        needed = max(in_prefill(policy, tokens), bytes_to_answer(policy, kept, new, per_token))
-        wide = self.within_the_cap(policy).tokens(tokens, per_token)
-        if (late := policy.late_cut) and wide > kept:
-            needed = max(needed, (wide + late.steps + 2 * BLOCK_SIZE) * per_token)
-        needed += engine.state_bytes
-        if needed > cap:
+        engine, cap = self._engine, self._limits.cache_bytes
+        if (needed := self._needed(policy, turn, most)) > cap:
             raise ApiError(
                 400,
-                f"This request needs {size(needed)} of cache, and this server has "
-                f"{size(cap)}. Lower the budget or max_tokens.",
+                f"This request needs {size(needed)} of cache, and this server has {size(cap)}. "
+                + self._what_would_fit(policy, turn, most),
                 "cache_limit_exceeded",
             )
         if not (document and isinstance(engine, PagedEngine)):
             return [], needed
         cut_by = engine.setup.policy_for(Prompt.document(document, policy))
-        beside = bytes_to_answer(cut_by, kept, 0, per_token) + engine.state_bytes
-        apart = max(in_prefill(cut_by, len(document)), needed + beside)
+        kept = policy.tokens(tokens_read(turn), self._per_token)
+        beside = bytes_to_answer(cut_by, kept, 0, self._per_token) + engine.state_bytes
+        apart = max(self._in_prefill(cut_by, turn, len(document), kept), needed + beside)
         return (document, apart) if apart <= cap else ([], needed)
+
+    def _needed(self, policy: Policy, turn: ServedTurn, most: int) -> int:
+        """Returns the most cache that a request holds, while it is prefilled or answered."""
+        per_token, tokens = self._per_token, tokens_read(turn)
+        kept = policy.tokens(tokens, per_token)
+        new = self._engine.context.room_after(len(turn.layout.plain), most)
+        needed = max(
+            self._in_prefill(policy, turn, tokens, kept),
+            bytes_to_answer(policy, kept, new, per_token),
+        )
+        wide = self.within_the_cap(policy).tokens(tokens, per_token)
+        if (late := policy.late_cut) and wide > kept:
+            needed = max(needed, (wide + late.steps + 2 * BLOCK_SIZE) * per_token)
+        return needed + self._engine.state_bytes
+
+    def _in_prefill(self, policy: Policy, turn: ServedTurn, tokens: int, kept: int) -> int:
+        is_looked_at = turn.repeater.selector is not None or turn.likeliest is not None
+        whole = policy.replays(tokens, self._per_token) or is_looked_at
+        return self._per_token * min(tokens, kept + (policy.mode.chunk or tokens) * whole)
+
+    def _what_would_fit(self, policy: Policy, turn: ServedTurn, most: int) -> str:
+        if policy.scorer is not None:
+            return "Lower the budget or max_tokens."
+        if not isinstance(self._engine, PagedEngine):
+            return "Shorten the prompt, or lower max_tokens."
+
+        def fits(evicting: Policy) -> bool:
+            needed = self._needed(self.with_room_for_tools(evicting, turn), turn, most)
+            return needed <= self._limits.cache_bytes
+
+        tokens = tokens_read(turn)
+        if allowed := self._limits.budget:
+            tokens = min(tokens, allowed.tokens(tokens, self._per_token) + 1)
+        if budget := largest_budget(fits, tokens, policy.mode):
+            return f"Nothing is evicted from it. The largest budget that would fit is {budget}."
+        return "No budget would fit either. Lower max_tokens."

@@ -1,28 +1,33 @@
 """Eviction inside vLLM: `LLM(model, **kvsift.vllm.options(budget=1024))`."""
 
+import logging
 from typing import Any
 
-from kvsift.eviction.policy import DEFAULT_POLICY
 from kvsift.eviction.scorer import Scorer
 from kvsift.vllm.release import require_vllm
 from kvsift.vllm.repetition import repeated
-from kvsift.vllm.settings import DEFAULT_BUDGET, Settings
+from kvsift.vllm.settings import Settings
 
 __all__ = ["options", "repeated"]
 
 
 def options(
-    policy: str | Scorer = DEFAULT_POLICY,
+    policy: str | Scorer | None = None,
     *,
-    budget: int | float | str = DEFAULT_BUDGET,
+    budget: int | float | str | None = None,
     hold: bool = False,
 ) -> dict[str, Any]:
     """Keyword arguments for vLLM's `LLM` or `EngineArgs`.
+
+    Nothing is evicted unless a budget, a policy or `hold` is given, here or in a request. The
+    policy then defaults to "auto", and the budget to 1024.
 
     A request may give `kvsift_policy` and `kvsift_budget` in its `extra_args`.
     """
     settings = Settings.checked(policy, budget, hold)
     require_vllm()
+    if settings.policy is None:
+        logging.getLogger("kvsift").warning(settings.announcement())
     return {
         "worker_cls": "kvsift.vllm.internals.worker.Worker",
         "scheduler_cls": "kvsift.vllm.internals.scheduler.scheduler",

@@ -8,7 +8,7 @@ from kvsift.errors import KvsiftError, require_choice
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.names import parse_policy, policy_text, requested_policy
-from kvsift.eviction.policy import Policy
+from kvsift.eviction.policy import DEFAULT_POLICY, Policy
 from kvsift.eviction.scorer import Scorer, Wrapper, traits
 from kvsift.eviction.scorers import Auto
 from kvsift.eviction.unequal import Even
@@ -21,12 +21,19 @@ _LONGEST_TEXT = 200
 class Settings(NamedTuple):
     """As text, since they cross to other processes."""
 
-    policy: str
+    policy: str | None
+    """None if nothing asked for eviction. A request that gives a budget then gets the default."""
     budget: str
     hold: bool
 
     @classmethod
-    def checked(cls, policy: str | Scorer, budget: int | float | str, hold: bool) -> "Settings":
+    def checked(
+        cls, policy: str | Scorer | None, budget: int | float | str | None, hold: bool
+    ) -> "Settings":
+        if policy is None and budget is None and not hold:
+            return cls(None, str(DEFAULT_BUDGET), hold)
+        policy = DEFAULT_POLICY if policy is None else policy
+        budget = DEFAULT_BUDGET if budget is None else budget
         text = policy if isinstance(policy, str) else policy_text(policy)
         if text is None:
             raise KvsiftError("vLLM's workers import a scorer of your own. Name it as module:name.")
@@ -39,12 +46,25 @@ class Settings(NamedTuple):
     def overridden(self, extra: Mapping[str, Any] | None) -> "Settings":
         """By what `check_request` has passed."""
         extra = extra or {}
+        policy = DEFAULT_POLICY if self.policy is None and BUDGET in extra else self.policy
         return self._replace(
-            policy=extra.get(POLICY, self.policy), budget=str(extra.get(BUDGET, self.budget))
+            policy=extra.get(POLICY, policy), budget=str(extra.get(BUDGET, self.budget))
         )
 
+    def announcement(self) -> str:
+        """Returns the line that names the policy and the budget at start-up."""
+        if self.policy is None:
+            return (
+                f"kvsift evicts nothing, since it has no budget. A budget of {DEFAULT_BUDGET} "
+                "would free all but that many of each prompt's tokens, and can change answers: "
+                "`kvsift tune --policy even:linger` finds the smallest that keeps yours."
+            )
+        if scorer_of(self.policy) is None:
+            return "kvsift evicts nothing, under the policy full."
+        return f"kvsift evicts by the policy {self.policy}, to a budget of {self.budget}."
+
     def for_prompt(self, tokens: int) -> Policy:
-        scorer, budget = scorer_of(self.policy), Budget.parse(self.budget)
+        scorer, budget = scorer_of(self.policy or "full"), Budget.parse(self.budget)
         if scorer is None:
             return Policy(None, budget)
         kept = max(Policy(scorer, budget).least + self.hold, budget.tokens(tokens, 1))

@@ -15,8 +15,9 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kvsift.cache.transfer import Tokens
 from kvsift.engine.engine import PrefillJob
+from kvsift.engine.full_cache import check_full_cache
 from kvsift.engine.prompt import Prompt
-from kvsift.engine.sequence import PagedSequence
+from kvsift.engine.sequence import PagedSequence, longest_parent
 from kvsift.errors import KvsiftError
 from kvsift.integrations.transformers.cache import Cache, CacheState, state_of
 from kvsift.models.attention_hook import CACHE_ARGUMENT, CACHE_ARGUMENTS
@@ -26,6 +27,8 @@ from kvsift.models.running import lock_of
 from kvsift.models.unwrap import unwrap
 
 _NOT_TRACEABLE = "kvsift's cache cannot be traced. Leave the model uncompiled; use compile=True."
+# A model may be saved with these. They change only its speed, so a kvsift cache overrides them.
+_NEED_THEIR_OWN_CACHE = ("cache_implementation", "prompt_lookup_num_tokens", "assistant_early_exit")
 
 
 class GenerateHooks:
@@ -49,10 +52,14 @@ class GenerateHooks:
 
         @wraps(own_generate)
         def generate(*args: Any, **kwargs: Any) -> Any:
+            given = map(kwargs.get, CACHE_ARGUMENTS)
+            if (cache := next((each for each in given if isinstance(each, Cache)), None)) is None:
+                return own_generate(*args, **kwargs)
+            for name in _NEED_THEIR_OWN_CACHE:
+                if getattr(model.generation_config, name, None) is not None:
+                    kwargs.setdefault(name, None)
             output = own_generate(*args, **kwargs)
-            for cache in map(kwargs.get, CACHE_ARGUMENTS):
-                if isinstance(cache, Cache):
-                    state_of(cache).settle()
+            state_of(cache).settle()
             return output
 
         # Only `_prefill` sees the whole history, and where a prompt ends.
@@ -138,10 +145,15 @@ class GenerateHooks:
         """Make the cache hold these prompts. Beams repeat theirs, which is prefilled once."""
         self.prefills += 1
         distinct: list[PrefillJob] = []
+        lengths, cached = [], 0
         for job in jobs:
             assert isinstance(job.prompt, Prompt)
             state.engine.context.require_fits(len(job.prompt.ids))
-            distinct += [] if job in distinct else [job]
+            if job not in distinct:
+                distinct.append(job)
+                lengths.append(len(job.prompt.ids))
+                cached += longest_parent(job.parents, job.prompt.ids)[1]
+        check_full_cache(state.engine, lengths, cached)
         results, rows = state.engine.prefill(distinct), list(map(distinct.index, jobs))
         state.sequences = [sequence for sequence, _ in results]
         state.select(rows)

@@ -8,10 +8,9 @@ from typing import Any
 from kvsift.engine.decode import DEFAULT_DECODING, DecodeOptions
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.errors import KvsiftError
-from kvsift.eviction.budget import DEFAULT_BUDGET
 from kvsift.eviction.marks import Marks
 from kvsift.eviction.mode import Mode
-from kvsift.eviction.policy import DEFAULT_POLICY, Policy, PolicyLike
+from kvsift.eviction.policy import Policy, PolicyLike
 from kvsift.integrations.transformers.cache import Cache, CacheState
 from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.attention_hook import CACHE_ARGUMENT
@@ -20,7 +19,7 @@ from kvsift.models.attention_hook import CACHE_ARGUMENT
 @contextmanager
 def sift(
     model: Any,
-    policy: PolicyLike | Cache = DEFAULT_POLICY,
+    policy: PolicyLike | Cache | None = None,
     *,
     budget: int | float | str | None = None,
     compile: bool = False,
@@ -37,9 +36,12 @@ def sift(
         with kvsift.sift(model, budget=512) as cache:
             output = model.generate(**inputs, cache=cache)
 
-    `budget` is tokens per KV head (512 by default), a fraction of the prompt, or a size such as
-    "256MiB", for each sequence. In place of a policy, give an earlier block's cache to go on with
-    it. Calls without the cache run as they always do, and the block leaves the model as it was.
+    `budget` is tokens per KV head, a fraction of the prompt, or a size such as "256MiB", for each
+    sequence. Nothing is evicted unless a budget, a policy, `chunk`, `hold` or `renumber` is given.
+    The policy then defaults to "auto", and the budget to 512.
+
+    In place of a policy, give an earlier block's cache to go on with it. Calls without the cache
+    run as they always do, and the block leaves the model as it was.
 
     `chunk` also cuts after each so many tokens of a prompt, and `hold` while decoding. `renumber`
     reads past the model's context. `cache_bits` stores what is kept in 8 or 4 bits.
@@ -58,7 +60,7 @@ def sift(
         with hooked(model):
             yield policy
         return
-    parsed = Policy.of(policy, DEFAULT_BUDGET if budget is None else budget, mode)
+    parsed = Policy.requested(policy, budget, mode)
     if "replayed" in parsed.needs:
         raise KvsiftError(
             "This policy asks the model to repeat the text, which takes a tokenizer. "

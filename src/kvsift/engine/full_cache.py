@@ -1,0 +1,98 @@
+"""What a user who evicts nothing is told: whether the cache fits, and what a budget would save."""
+
+import dataclasses
+import logging
+import weakref
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Any
+
+from kvsift.cache.spec import full_bytes
+from kvsift.engine.engine import Engine
+from kvsift.engine.memory_plan import resident_bytes
+from kvsift.engine.paged_engine import PagedEngine
+from kvsift.engine.uncut_prefill import pass_tokens_for
+from kvsift.errors import KvsiftError
+from kvsift.eviction.budget import DEFAULT_BUDGET
+from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
+from kvsift.eviction.policy import DEFAULT_POLICY, Policy
+from kvsift.io.units import size
+from kvsift.models.free_memory import free_bytes, release_unused_memory
+
+_LONG_PROMPT = 8_000  # The example for a user whose own prompt is too short to gain.
+_log = logging.getLogger("kvsift")
+_models_advised: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def check_full_cache(engine: Engine[Any], prompt_tokens: list[int], cached: int = 0) -> None:
+    """Refuses a batch whose uncut cache will not fit. Call it before the batch is prefilled.
+
+    `cached` counts the tokens, over all the prompts, that an earlier sequence can supply.
+    If the user chose no budget, it also logs what one would save, once for each model.
+    """
+    if not isinstance(engine, PagedEngine) or engine.policy.scorer is not None:
+        return
+    _require_memory(engine, prompt_tokens, cached)
+    if engine.policy.is_unasked and engine.model not in _models_advised:
+        _models_advised.add(engine.model)
+        _log.warning(what_a_budget_saves(engine, max(prompt_tokens)))
+
+
+def what_a_budget_saves(engine: PagedEngine, tokens: int = 0) -> str:
+    """Returns one line for a user who chose no budget, about a prompt of `tokens` if it is long."""
+    if tokens <= DEFAULT_BUDGET:
+        tokens = min(_LONG_PROMPT, engine.context.length or _LONG_PROMPT)
+    specs, bits = engine.setup.specs, engine.policy.mode.cache_bits
+    full, kept = (full_bytes(specs, count, bits) for count in (tokens, min(tokens, DEFAULT_BUDGET)))
+    return (
+        f"With no budget nothing is evicted, and {tokens:,} tokens take {size(full)} of cache. "
+        f"A budget of {DEFAULT_BUDGET} would keep {size(kept)}, and can change answers: "
+        "`kvsift tune` finds the smallest that keeps yours."
+    )
+
+
+def largest_budget(fits: Callable[[Policy], bool], tokens: int, mode: Mode) -> int | None:
+    """Returns the default policy's largest budget below `tokens` that `fits`, if there is one."""
+    budgets = range(Policy.of(DEFAULT_POLICY, DEFAULT_BUDGET).least + mode.hold, tokens)
+    too_large = bisect_left(
+        budgets, True, key=lambda n: not fits(Policy.of(DEFAULT_POLICY, n, mode))
+    )
+    return budgets[too_large - 1] if too_large else None
+
+
+def _require_memory(engine: PagedEngine, prompt_tokens: list[int], cached: int) -> None:
+    sizes, mode = engine.sizes, engine.policy.mode
+    devices = {spec.device for spec in engine.setup.specs}
+
+    def free_now() -> int | None:
+        amounts = [free_bytes(device) for device in devices]
+        return None if None in amounts else sum(filter(None, amounts))
+
+    if sizes is None or (free := free_now()) is None:
+        return
+    longest, needed = max(prompt_tokens), resident_bytes(sizes, engine.policy, prompt_tokens)
+    if pass_tokens_for(engine.setup, engine.policy, longest):  # Only then are blocks shared.
+        needed -= cached * engine.token_bytes
+    if needed <= free:
+        return
+    release_unused_memory()  # An earlier prompt's cache may be free, but not yet given back.
+    if needed <= (free := free_now() or free):
+        return
+
+    def fits(policy: Policy) -> bool:
+        return resident_bytes(sizes, policy, prompt_tokens) <= free
+
+    whole = largest_budget(fits, longest, dataclasses.replace(mode, chunk=None))
+    chunked = largest_budget(fits, longest, dataclasses.replace(mode, chunk=DEFAULT_CHUNK))
+    options = [f"{whole}"] if whole else []
+    if chunked and chunked > (whole or 0) and engine.context.can_resume(DEFAULT_CHUNK, longest):
+        options.append(f"{chunked} with a chunk of {DEFAULT_CHUNK}")
+    advice = (
+        f"The largest budget that would fit is {', or '.join(options)}."
+        if options
+        else "No budget would fit either."
+    )
+    raise KvsiftError(
+        f"With nothing evicted, {sum(prompt_tokens):,} tokens need about {size(needed)} of memory, "
+        f"and {size(free)} is free. {advice}"
+    )
