@@ -2,7 +2,6 @@ import base64
 import json
 
 import pytest
-from transformers import AutoConfig
 
 from kvsift import KvsiftError, Reader
 from kvsift.models.loading import Checkpoint
@@ -23,28 +22,6 @@ def test_a_tokenizer_that_is_only_tekken_json(tmp_path):
     assert prompt.endswith("[INST]Tide.\n\nWhen?[/INST]")
     reader = Reader(checkpoint.load(), checkpoint.tokenizer, budget=32)
     assert reader.ask("High tide. " * 9, "When?", max_new_tokens=2).prompt_tokens > 99
-
-
-@pytest.mark.parametrize(
-    ("raised", "offline", "advice"),
-    [
-        (
-            "You are trying to access a gated repo.\nMake sure",
-            False,
-            "co/a/b, then run `hf auth login`",
-        ),
-        ("We couldn't connect to the Hub", True, "offline mode"),
-        ("We couldn't connect to the Hub", False, "Check the name"),
-    ],
-)
-def test_a_model_that_the_hub_withholds_says_what_to_do(monkeypatch, raised, offline, advice):
-    def refuse(*_, **__):
-        raise OSError(raised)
-
-    monkeypatch.setattr(AutoConfig, "from_pretrained", refuse)
-    monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: offline)
-    with pytest.raises(KvsiftError, match=advice):
-        Checkpoint.open("a/b")
 
 
 def test_int16_is_within_a_hundredth_of_float32_and_is_only_for_it(quantisable_model):

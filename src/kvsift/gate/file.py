@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
 from torch import Tensor
 
-from kvsift.errors import KvsiftError, first_line
+from kvsift.errors import KvsiftError
 from kvsift.gate.network import GateNetwork
 from kvsift.gate.recipe import KINDS
+from kvsift.io import hub
 from kvsift.io.tensor_file import Kind
 from kvsift.models.identity import Identity
 
@@ -73,14 +75,7 @@ def located(source: str) -> Path:
     name = _HUB_NAME.fullmatch(source)
     if name is None or Path(source).exists() or name["repo"].endswith(".safetensors"):
         raise KvsiftError(f"Cannot load the gate {source}: there is no file {path}.")
-    from huggingface_hub import hf_hub_download
-
-    try:
+    with hub.failing_as(f"Cannot load the gate {source}, which is not a file"):
         return Path(
             hf_hub_download(name["repo"], name["file"] or FILE_NAME, revision=name["revision"])
         )
-    except Exception as error:
-        raise KvsiftError(
-            f"Cannot load the gate {source}: it is not a file, and the Hub did not give it "
-            f"({first_line(error)})."
-        ) from error

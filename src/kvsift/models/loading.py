@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub.utils.logging
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 
 from kvsift.errors import KvsiftError, first_line, installed, require_choice, require_extra
+from kvsift.io import hub
 from kvsift.models.classes import auto_class_of, model_class_of
 from kvsift.models.prompts import Prompts
 from kvsift.models.support import require_decoder_only, require_supported
@@ -73,8 +73,8 @@ class Checkpoint:
             tokenizer = with_markers(
                 AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
             )
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-            raise KvsiftError(f"The model {name!r} has no tokenizer files.")
+            if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+                raise KvsiftError("it has no tokenizer files.")
         if adapter is not None:
             require_extra("--adapter", "adapters", "peft")
             from peft import PeftConfig
@@ -164,28 +164,12 @@ def _placement(name: str) -> torch.device | None:
 def _loading(what: str, name: str, at: str = "") -> Iterator[None]:
     if name.startswith(("/", ".", os.sep)) and not Path(name).exists():
         raise KvsiftError(f"Cannot load the {what} {name!r}: there is no such folder.")
-    try:
+    with hub.failing_as(f"Cannot load the {what} {name!r}{at}", is_local=Path(name).exists()):
         yield
-    except Exception as error:  # The Hub, JSON, safetensors and torch each raise their own.
-        raise KvsiftError(f"Cannot load the {what} {name!r}{at}: {_reason(error, name)}") from error
-
-
-def _reason(error: Exception, name: str) -> str:
-    reason = first_line(error)
-    if "gated repo" in reason:
-        return (
-            f"it is gated. Ask for access at https://huggingface.co/{name}, then run "
-            "`hf auth login` or set HF_TOKEN."
-        )
-    if "couldn't connect" not in reason:
-        return reason
-    if huggingface_hub.is_offline_mode():
-        return "it is not a folder, is not cached, and HF_HUB_OFFLINE has set offline mode."
-    return "it is not a folder, is not cached, and the Hub did not give it. Check the name."
 
 
 def quieten(progress_bars: bool) -> None:
-    """Keep retries and bars off standard error. Warnings about the weights still show."""
-    huggingface_hub.utils.logging.set_verbosity_error()
+    """Keeps the Hub's chatter and bars off standard error. Its waits and weights' warnings show."""
+    hub.log_only_waits()
     if not progress_bars:
         transformers.logging.disable_progress_bar()
