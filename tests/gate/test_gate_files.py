@@ -108,17 +108,20 @@ def test_a_gate_loads_from_the_hub(gate, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     for name in ("someone/gates", "someone/gates@v1", "someone/gates/small/other.safetensors"):
         assert file.load(name).description == file.load(gate).description
-    with pytest.raises(KvsiftError, match="someone/gates@v2: it is not a file, and the Hub"):
+    with pytest.raises(KvsiftError, match=r"someone/gates@v2, which is not a file.*offline mode"):
         file.load("someone/gates@v2")
 
 
-def test_the_newest_own_gate_that_fits_is_found(model, tokenizer, own_gates):
+def test_of_gates_that_were_never_compared_the_newest_that_fits_is_found(
+    model, tokenizer, own_gates
+):
     for age, (name, owner) in enumerate([("b", tiny("qwen3")), ("c", model), ("a", model)]):
         path = random_gate(own_gates / f"{name}.safetensors", owner, tokenizer)
         os.utime(path, (1000 - age, 1000 - age))
     (own_gates / "broken.safetensors").write_bytes(b"?")
     with pytest.warns(UserWarning, match=r"broken\.safetensors is damaged.*skipped"):
-        assert registry.find(identity(model, tokenizer)).source.endswith("c.safetensors")
+        best = registry.candidates(identity(model, tokenizer), None).best()
+    assert best.source.endswith("c.safetensors")
 
 
 def test_a_full_disk_leaves_the_earlier_gate(gate, model, tokenizer, monkeypatch):

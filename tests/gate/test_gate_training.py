@@ -171,7 +171,7 @@ def test_a_trained_gate_is_reported_and_then_found_unasked(train, command, saved
     Path("prompt.txt").write_text("aaab dEf bbc aa")
     unasked = command("repeat", "prompt.txt", "--model", saved_model)
     assert unasked == command("repeat", "prompt.txt", "--model", saved_model, "--gate", gate)
-    assert "No gate" not in unasked[2]
+    assert f"Using the gate {gate}." in unasked[2]
 
 
 def test_a_sweep_keeps_the_best_by_validation_and_a_work_folder_is_reused(train, monkeypatch):

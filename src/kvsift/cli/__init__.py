@@ -1,9 +1,12 @@
 """The `kvsift` command. Nothing here imports torch until a command has work to do."""
 
 import io
+import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -56,13 +59,38 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     say(f"warning: {message}")
 
 
+class _SayOnce(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._said:
+            self._said.add(message)
+            say(message)
+
+
+@contextmanager
+def _naming_gates() -> Iterator[None]:
+    """Prints which gates are used. That is settled deep in the library, once the weights load."""
+    notices, handler = logging.getLogger("kvsift.gates"), _SayOnce()
+    notices.setLevel(logging.INFO)
+    notices.propagate = False
+    notices.addHandler(handler)
+    try:
+        yield
+    finally:
+        notices.removeHandler(handler)
+
+
 def main() -> None:
     # torch's default is the temporary folder, which a restart empties.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces each start and stop.
     warnings.showwarning = _show_warning
     try:
-        status = app(prog_name="kvsift", standalone_mode=False)
+        with _naming_gates():
+            status = app(prog_name="kvsift", standalone_mode=False)
     except KvsiftError as error:
         say(f"error: {error}")
         status = 1

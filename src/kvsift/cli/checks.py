@@ -15,7 +15,7 @@ from kvsift.models.support import Context
 from kvsift.repeat.layout import Planner
 from kvsift.repeat.lingua import open_compressor
 from kvsift.repeat.methods import Lingua, Method, PartRep
-from kvsift.repeat.selectors import gate_for
+from kvsift.repeat.selectors import require_gate
 
 
 def check_prompt(
@@ -29,7 +29,7 @@ def check_prompt(
 
 def check_method(checkpoint: Checkpoint, method: Method) -> None:
     if isinstance(method, PartRep) and (method.gate or method.selector == "gate"):
-        gate_for(method, Identity.of(checkpoint.config, checkpoint.tokenizer))
+        require_gate(method, Identity.of(checkpoint.config, checkpoint.tokenizer))
     if isinstance(method, Lingua):
         open_compressor(method.compressor, "cpu")
 

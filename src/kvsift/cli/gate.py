@@ -6,7 +6,7 @@ import json
 import re
 import shutil
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -17,10 +17,13 @@ from kvsift.gate.corpus import Corpus
 from kvsift.gate.recipe import HUNCH_RECIPE, KINDS, Recipe, checked_layers
 from kvsift.io.disk import cache_folder, held, require_folder
 
+if TYPE_CHECKING:
+    from kvsift.io.tensor_file import Kind
+
 app = Typer(help="Train and inspect the gates of partrep and hunch.", rich_markup_mode=None)
 
 _CORPUS_HELP = "Text, JSONL or Parquet files, folders of them, or a dataset on the Hub."
-_OUTPUT_HELP = "A .safetensors file, or a folder. By default, where it is found unasked."
+_OUTPUT_HELP = "A .safetensors file, or a folder. By default, your folder of gates."
 _LAYER_HELP = "From 1; the middle one by default. Several (12,15,18) are swept, and the best kept."
 _TOKENS_HELP = f"The most to train on: {Recipe.tokens:,}, or for hunch {HUNCH_RECIPE.tokens:,}."
 _EPOCHS_HELP = f"The most passes over them: {Recipe.epochs}, or for hunch {HUNCH_RECIPE.epochs}."
@@ -76,19 +79,28 @@ def train(
     from kvsift.gate.splits import split_corpus
     from kvsift.gate.training import Training
     from kvsift.models import eviction_gate
+    from kvsift.models.identity import Identity
     from kvsift.models.support import Context
     from kvsift.workers.local import open_workers
 
     loading = {"revision": revision, "adapter": adapter, "quantize": quantize}
     checkpoint = shared.open_checkpoint(model, device=device, dtype=dtype, evicts=evicts, **loading)
     layers = checked_layers([int(n) for n in layer.split(",")] if layer else [], checkpoint.config)
-    settings = hashlib.sha256(f"{model} {loading} {corpus} {recipe} {layers}".encode()).hexdigest()
+    # A relative path means other files in another folder, whose gate must not replace this one.
+    places = [str(Path(n).resolve()) for n in (model, adapter, *sources) if n and Path(n).exists()]
+    request = f"{model} {loading} {corpus} {recipe} {layers} {places}"
+    settings = hashlib.sha256(request.encode()).hexdigest()
+    store, kind_of_file = (
+        (eviction_gate, eviction_gate.EVICTION_GATE) if evicts else (registry, file.GATE)
+    )
     name = f"{registry.slug(model)}-{settings[:8]}"
-    target = output or (eviction_gate if evicts else registry).own_gates() / f"{name}.safetensors"
-    if target.suffix != ".safetensors" or target.is_dir():
+    target = output or store.own_gates() / f"{name}.safetensors"
+    if is_folder := target.suffix != ".safetensors" or target.is_dir():
         target /= file.FILE_NAME
     if target.exists():
-        (eviction_gate.EVICTION_GATE if evicts else file.GATE).require_replaceable(target)
+        kind_of_file.require_replaceable(target)
+        if is_folder:
+            _require_same_model(kind_of_file, target, checkpoint.name, adapter)
     folder = work or cache_folder() / "training" / name
     require_folder(target.parent)
     require_folder(folder)
@@ -106,7 +118,9 @@ def train(
         job = labellers, fit_on, splits, recipe, show
         network: Any
         network, description = (
-            train_eviction_gate(*job) if evicts else Training(*job).run(layers, curve)
+            train_eviction_gate(*job, target)
+            if evicts
+            else Training(*job).run(layers, curve, target)
         )
         description["data"] |= {"sources": corpus.names, "credit": credit}
         description["training"] |= loading
@@ -115,6 +129,28 @@ def train(
         shutil.rmtree(folder, ignore_errors=True)
     say(f"Saved {target}")
     show_gate(str(target), as_json)
+    if output is None:
+        trained_for = Identity(**description["model"]), description["comparison"]["adapter"]
+        best = store.candidates(*trained_for).best()
+        if best.source == str(target):
+            say(f"{purpose} will use this gate.")
+        else:
+            remedy = "remove that one" if evicts else "name it with --gate"
+            say(
+                f"This gate was not shown to be better, so {purpose} will use {best.source}. "
+                f"To use this one, {remedy}."
+            )
+
+
+def _require_same_model(kind: "Kind", gate: Path, model: str, adapter: str | None) -> None:
+    """Refuses to replace another model's gate, when only its folder was named."""
+    with kind.reading(gate, gate) as (description, _, _):
+        owner = description["model"]["name"], description["training"]["adapter"]
+    if owner != (model, adapter):
+        raise KvsiftError(
+            f"{gate} is a gate for {' with '.join(filter(None, owner))}. Choose another --output, "
+            "or name this file to replace it."
+        )
 
 
 @app.command("show")
@@ -133,6 +169,14 @@ def show_gate(
     write((json.dumps(description) if as_json else summary(description)) + "\n")
 
 
+def _comparisons(gate: dict[str, Any]) -> list[str]:
+    return [
+        f"Against {rival['name']} on the same tokens: {rival['recall']:.3f} to "
+        f"{rival['rival_recall']:.3f}, {'better' if rival['beaten'] else 'not shown to be better'}"
+        for rival in gate.get("comparison", {}).get("rivals", ())
+    ]
+
+
 def _hunch_summary(gate: dict[str, Any]) -> str:
     figures, data = gate["figures"], gate["data"]
     return "\n".join(
@@ -143,6 +187,7 @@ def _hunch_summary(gate: dict[str, Any]) -> str:
             f"  gate              {figures['recall']:.3f}",
             f"  each head's mean  {figures['heads_alone']:.3f}",
             f"  chance            {figures['chance']:.3f}",
+            *_comparisons(gate),
         ]
     )
 
@@ -161,6 +206,7 @@ def _summary(gate: dict[str, Any]) -> str:
             + (f" (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""),
             f"  frequency table  {figures['frequency_table']:.3f}",
             f"  chance           {figures['chance']:.3f}",
+            *_comparisons(gate),
             "Layer      Tokens  Best epoch  Validation recall",
             *(
                 f"{fit['layer']:5}  {fit['tokens']:10,}  {fit['best_epoch']:10}  "

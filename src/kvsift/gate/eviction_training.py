@@ -2,6 +2,7 @@
 
 import dataclasses
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from kvsift.gate.eviction_labels import collect, layer_count, layer_of
 from kvsift.gate.recipe import Recipe
 from kvsift.gate.shards import Labelled
 from kvsift.gate.splits import Split
-from kvsift.models.eviction_gate import LayerGate
+from kvsift.models.eviction_gate import LayerGate, candidates
+from kvsift.models.gate_search import adapter_of, compared
 from kvsift.models.identity import Identity
 from kvsift.workers.local import Loaded, Progress, Workers
 
@@ -31,8 +33,11 @@ def train_eviction_gate(
     splits: dict[str, Split],
     recipe: Recipe,
     progress: Progress,
+    target: Path,
 ) -> tuple[list[LayerGate], dict[str, Any]]:
-    model = workers.describe()
+    """`target` is where the gate will be saved, so a gate that is there is not its rival."""
+    model, (identity, adapter) = workers.describe(), workers.call(_identity_and_adapter)
+    rivals = candidates(identity, adapter).rivals(target)
     train, test = (
         [Labelled(shard, model.weights[:12]) for shard in splits[name].shards]
         for name in ("train", "test")
@@ -45,29 +50,33 @@ def train_eviction_gate(
         layers.append(_fit(inputs, (scores + _FLOOR).log(), recipe))
         by_head = (scores + _FLOOR).log().mean(dim=1, keepdim=True)
         inputs, scores = (own.to(device) for own in layer_of(test, index))
-        rows.append([scores, layers[-1](inputs), by_head.expand_as(scores)])
+        by_rivals = (rival.layers[index].to(device)(inputs) for rival in rivals)
+        rows.append([scores, layers[-1](inputs), by_head.expand_as(scores), *by_rivals])
     progress("Fitting layers", count, count)
     true, *guesses = (
         torch.cat([own.flatten() for own in kind]) for kind in zip(*rows, strict=True)
     )
+    found, found_by_heads, *found_by_rivals = (_found(true, guessed) for guessed in guesses)
+    records = [compared(found, *pair) for pair in zip(rivals, found_by_rivals, strict=True)]
     return layers, {
         "kvsift": version("kvsift"),
-        "model": dataclasses.asdict(workers.call(_identity)),
+        "model": dataclasses.asdict(identity),
         "training": {"epochs": recipe.epochs, "seed": recipe.seed, "dtype": model.dtype},
         "data": {
             "tokens": {name: splits[name].tokens for name in ("train", "test")},
             "documents": {name: splits[name].documents for name in ("train", "test")},
         },
         "figures": {
-            "recall": _recall(true, guesses[0]),
-            "heads_alone": _recall(true, guesses[1]),
+            "recall": found.float().mean().item(),
+            "heads_alone": found_by_heads.float().mean().item(),
             "chance": SHARE,
         },
+        "comparison": {"adapter": adapter, "rivals": records},
     }
 
 
-def _identity(loaded: Loaded) -> Identity:
-    return Identity.of_weights(loaded.model)
+def _identity_and_adapter(loaded: Loaded) -> tuple[Identity, str | None]:
+    return Identity.of_weights(loaded.model), adapter_of(loaded.model)
 
 
 def _fit(inputs: Tensor, targets: Tensor, recipe: Recipe) -> LayerGate:
@@ -101,6 +110,7 @@ def _fit(inputs: Tensor, targets: Tensor, recipe: Recipe) -> LayerGate:
     return LayerGate(mean, first, first_bias, _SPREAD * second, _SPREAD * second_bias)
 
 
-def _recall(true: Tensor, guessed: Tensor) -> float:
+def _found(true: Tensor, guessed: Tensor) -> Tensor:
+    """Returns which of the true top scores are among the guessed top ones."""
     count = max(1, int(SHARE * len(true)))
-    return torch.isin(true.topk(count).indices, guessed.topk(count).indices).float().mean().item()
+    return torch.isin(true.topk(count).indices, guessed.topk(count).indices)

@@ -43,14 +43,18 @@ class Recall:
     def __init__(self, shards: Sequence[Labelled], scores: Scores, tau: float) -> None:
         found: Counter[int] = Counter()
         positives: Counter[int] = Counter()
+        outcomes = []
         for shard in shards:
             lengths, labels = shard.lengths(), shard.labels(tau)
             hits = labels & top_of_each(scores(shard).split(lengths), tau)
+            outcomes.append(hits[labels])
             for document, own in zip(shard.shard.documents(), hits.split(lengths), strict=True):
                 found[document] += int(own.sum())
                 positives[document] += share_of(len(own), tau)
         self._documents = torch.tensor([[found[d], positives[d]] for d in positives])
         self.value = found.total() / positives.total()
+        self.found = torch.cat(outcomes)
+        """[positives], bool: which of the true top tokens were picked."""
 
     def interval(self) -> list[float] | None:
         """95%, by resampling documents."""

@@ -2,18 +2,22 @@
 
 import dataclasses
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from kvsift.gate import registry
 from kvsift.gate.collect import collect
 from kvsift.gate.fit import Fit
 from kvsift.gate.network import GateNetwork
 from kvsift.gate.recall import Recall, by_gate, by_rarity, chance
 from kvsift.gate.recipe import Recipe
 from kvsift.gate.shards import Labelled
+from kvsift.gate.share import DEFAULT_TAU
 from kvsift.gate.splits import Split
-from kvsift.workers.local import Progress, Workers
+from kvsift.models.gate_search import adapter_of, compared
+from kvsift.workers.local import Loaded, Progress, Workers
 
 _CURVE_DIVISORS = (8, 4, 2)
 
@@ -36,8 +40,13 @@ class Training:
             for name, split in splits.items()
         }
 
-    def run(self, layers: list[int], curve: bool) -> tuple[GateNetwork, dict[str, Any]]:
-        """Train on each of `layers`, and keep the best by validation recall."""
+    def run(
+        self, layers: list[int], curve: bool, target: Path
+    ) -> tuple[GateNetwork, dict[str, Any]]:
+        """Train on each of `layers`, and keep the best by validation recall.
+
+        `target` is where the gate will be saved, so a gate that is there is not its rival.
+        """
         everything = [shard for shards in self._shards.values() for shard in shards]
         collect(self._workers, everything, layers, self._model.identity.width, self._progress)
 
@@ -70,7 +79,24 @@ class Training:
                 "frequency_table": Recall(test, by_rarity(train), tau).value,
                 "fits": [*smaller, *(figures for _, figures in sweep)],
             },
+            "comparison": self._compare(network, best["layer"], target),
         }
+
+    def _compare(self, network: GateNetwork, layer: int, target: Path) -> dict[str, Any]:
+        """Scores the gates that this one could displace on its own test tokens."""
+        model, test = self._model.identity, self._shards["test"]
+        adapter = self._workers.call(_adapter)
+        rivals = registry.candidates(model, adapter).rivals(target)
+        if unlabelled := sorted({rival.layer for rival in rivals} - {layer}):
+            collect(self._workers, test, unlabelled, model.width, self._progress)
+
+        def found_by(network: GateNetwork, layer: int) -> torch.Tensor:
+            # The gate that is found unasked serves the default tau, whatever it was trained for.
+            return Recall(test, by_gate(network, layer), DEFAULT_TAU).found
+
+        found = found_by(network, layer)
+        records = [compared(found, gate, found_by(gate.network, gate.layer)) for gate in rivals]
+        return {"adapter": adapter, "rivals": records}
 
     def _fit(self, train: list[Labelled], layer: int) -> tuple[GateNetwork, dict[str, Any]]:
         validation, tokens = self._shards["validation"], sum(s.shard.tokens for s in train)
@@ -84,3 +110,7 @@ class Training:
                 validation, by_gate(network, layer), self._recipe.tau
             ).value,
         }
+
+
+def _adapter(loaded: Loaded) -> str | None:
+    return adapter_of(loaded.model)

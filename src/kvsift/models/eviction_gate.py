@@ -11,7 +11,7 @@ from torch import Tensor
 from kvsift.errors import KvsiftError
 from kvsift.io.disk import data_folder
 from kvsift.io.tensor_file import Kind
-from kvsift.models.gate_search import first_that_fits, newest_first
+from kvsift.models.gate_search import Candidates, adapter_of, gates_in
 from kvsift.models.identity import Identity
 from kvsift.models.runner import ModelRunner
 from kvsift.models.running import running
@@ -31,9 +31,13 @@ class LayerGate(NamedTuple):
         hidden = F.silu(torch.baddbmm(self.first_bias, inputs - self.mean, self.first))
         return torch.baddbmm(self.second_bias, hidden, self.second)[..., 0]
 
+    def to(self, device: torch.device) -> "LayerGate":
+        return LayerGate(*(weight.to(device) for weight in self))
+
 
 @dataclass(frozen=True)
 class EvictionGate:
+    source: str
     description: dict[str, Any]
     model: Identity
     layers: list[LayerGate]
@@ -59,27 +63,34 @@ def load(path: Path) -> EvictionGate:
             LayerGate(*(tensors[f"{name}.{index}"].float() for name in LayerGate._fields))
             for index in range(description["layers"])
         ]
-        return EvictionGate(description, Identity(**description["model"]), layers, checksum)
+        model = Identity(**description["model"])
+        return EvictionGate(str(path), description, model, layers, checksum)
+
+
+def candidates(model: Identity, adapter: str | None) -> Candidates[EvictionGate]:
+    return Candidates.of(model, adapter, [], gates_in(own_gates(), load))
 
 
 def gate_for(runner: ModelRunner) -> EvictionGate:
-    """The user's newest that fits."""
+    """Returns the best of the user's gates that fit."""
     with running(runner.model):
         derived = runner.refresh().derived
         if "eviction gate" not in derived:
-            derived["eviction gate"] = _find(Identity.of_weights(runner.model))
+            derived["eviction gate"] = _find(
+                Identity.of_weights(runner.model), adapter_of(runner.model)
+            )
     return derived["eviction gate"]
 
 
 def layer_gate(runner: ModelRunner, layer: int, device: torch.device) -> LayerGate:
     layers = gate_for(runner).layers
     if layers[layer].first.device != device:
-        layers[layer] = LayerGate(*(own.to(device) for own in layers[layer]))
+        layers[layer] = layers[layer].to(device)
     return layers[layer]
 
 
-def _find(model: Identity) -> EvictionGate:
-    if gate := first_that_fits(newest_first(own_gates()), load, model):
+def _find(model: Identity, adapter: str | None) -> EvictionGate:
+    if gate := candidates(model, adapter).choose():
         return gate
     raise KvsiftError(
         f"hunch has no gate for {model.name}. Use recital, or train one: "

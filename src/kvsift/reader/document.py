@@ -31,7 +31,7 @@ from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
 from kvsift.reader.saved import Saved
 from kvsift.repeat.methods import Method
-from kvsift.repeat.selectors import Scores
+from kvsift.repeat.selectors import Scores, with_gate_of
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,8 @@ def saved_plan(saved: Saved, policy: PolicyLike | None, repeat: str | Method | N
         policy = built_in_policy(saved.policy) or "full"
     elif policy is None:
         raise KvsiftError(f"{saved.path} was cut by a scorer of your own. Give it as the policy.")
-    return Plan.of(policy, saved.budget, repeat, saved.mode)
+    plan = Plan.of(policy, saved.budget, repeat, saved.mode)
+    return dataclasses.replace(plan, method=with_gate_of(plan.method, saved.selector))
 
 
 def restored(saved: Saved, pipeline: Pipeline) -> PrefilledText:

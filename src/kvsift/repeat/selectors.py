@@ -1,5 +1,6 @@
 """How much each token deserves repeating."""
 
+import dataclasses
 import shlex
 import warnings
 import zlib
@@ -14,8 +15,9 @@ from kvsift.errors import KvsiftError
 from kvsift.gate import registry
 from kvsift.gate.file import Gate, load
 from kvsift.models.capture import Activations, CaptureSpec
+from kvsift.models.gate_search import adapter_of, announce
 from kvsift.models.identity import Identity
-from kvsift.repeat.methods import PartRep
+from kvsift.repeat.methods import Method, PartRep
 
 
 @dataclass(frozen=True)
@@ -26,16 +28,42 @@ class Scores:
     """[vocabulary]: the loss of whatever token comes next."""
 
 
-def gate_for(method: PartRep, model: Identity) -> Gate | None:
-    """None where the method needs none, or can do without."""
+def require_gate(method: PartRep, model: Identity) -> None:
+    """Refuses a named gate that does not fit, or the lack of one that the method insists on."""
+    if method.gate is not None:
+        load(str(method.gate)).require_fits(model)
+    elif method.selector == "gate" and registry.candidates(model, None).best() is None:
+        raise _no_gate(model)
+
+
+def with_gate_of(method: Method, label: str | None) -> Method:
+    """Where the method names no gate, names the one that gave the scores with this label.
+
+    A saved document thus keeps its gate after a better one has been trained.
+    """
+    if label is None or not isinstance(method, PartRep):
+        return method
+    if method.gate is not None or method.selector not in (None, "gate"):
+        return method
+    gate = registry.with_checksum(label)
+    return method if gate is None else dataclasses.replace(method, gate=gate.source)
+
+
+def _gate_for(method: PartRep, model: Identity, adapter: str | None) -> Gate | None:
+    """Returns None where no gate fits and the method can do without."""
     if method.gate is not None:
         named = load(str(method.gate))
         named.require_fits(model)
+        announce(named)
         return named
-    gate = registry.find(model) if method.selector in (None, "gate") else None
+    gate = registry.candidates(model, adapter).choose()
     if gate is None and method.selector == "gate":
-        raise KvsiftError(f"No gate fits {model.name}. {_how_to_train(model)}")
+        raise _no_gate(model)
     return gate
+
+
+def _no_gate(model: Identity) -> KvsiftError:
+    return KvsiftError(f"No gate fits {model.name}. {_how_to_train(model)}")
 
 
 def _how_to_train(model: Identity) -> str:
@@ -47,7 +75,7 @@ class Selector:
         self._seed, self.gate = method.seed, None
         if method.selector in (None, "gate"):
             identity = Identity.of(model.config, tokenizer, model)
-            self.gate = gate_for(method, identity)
+            self.gate = _gate_for(method, identity, adapter_of(model))
             if self.gate is None:
                 warnings.warn(
                     f"No gate fits {identity.name}, so partrep selects by surprisal. "
