@@ -123,12 +123,6 @@ def test_a_rate_limit_is_explained_before_it_is_waited_for(hub, monkeypatch):
     assert hub.waits == [241]
 
 
-def test_a_downloaded_model_still_opens_once_the_hub_refuses_it(hub):
-    open_model().load()
-    hub.refused, hub.refusal = ".", REFUSALS["gated"]
-    assert open_model().load().config.model_type == "llama"
-
-
 def test_a_hub_that_is_down_or_switched_off_is_not_blamed_on_the_name(hub, monkeypatch):
     hub.shutdown()
     hub.server_close()

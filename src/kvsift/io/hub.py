@@ -41,10 +41,11 @@ def failing_as(failure: str, is_local: bool = False) -> Iterator[None]:
                 if response.status_code == 429:  # The client may now wait for minutes.
                     warnings.warn(_answer(refusal), stacklevel=1)
 
-    hooks = [watch]
+    hooks: list[Any] = [watch]
     try:
         if not (is_local or huggingface_hub.is_offline_mode()):
-            hooks = huggingface_hub.get_session().event_hooks["response"]
+            session: Any = huggingface_hub.get_session()
+            hooks = session.event_hooks["response"]
             hooks.append(watch)
         yield
     except Exception as error:  # The Hub, JSON, safetensors and torch each raise their own.
