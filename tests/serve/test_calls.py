@@ -58,9 +58,9 @@ def test_a_strict_tools_json_is_steered_to_its_schema(form, head, tail):
 
 
 def test_a_strict_tools_tagged_call_is_a_call_only_if_it_fits():
-    inner = {"properties": {"x": {"type": "string"}, "y": {"type": "number"}}}
+    inner = {"properties": {"x": {"type": "string"}, "y": {"type": "number", "maximum": 1}}}
     place = {"properties": {"at": {"$ref": "#/$defs/at"}}, "$defs": {"at": inner}}
-    at = {"y": 0.5, "x": "é\n<tool_call>"}
+    at = {"y": 1e-5, "x": "é\n<tool_call>"}
     script = [*XML[:2], f"<parameter=at>\n{json.dumps(at)}\n</parameter>\n", XML[2]]
     service = writing(script, template_with(CALLS["xml"]))
 
@@ -75,6 +75,15 @@ def test_a_strict_tools_tagged_call_is_a_call_only_if_it_fits():
         service.answer(tools=[tool("f", {"uniqueItems": True}, strict=True)])
 
 
+def test_a_model_with_channels_thinks_and_is_then_held_to_the_required_call():
+    script = ["<|channel|>analysis<|message|>", THOUGHT, "<|end|><|start|>assistant"]
+    script += ["<|channel|>commentary to=functions.files.read<|message|>", '{"count": 3}']
+    service, tools = writing(script, template_with(CALLS["harmony"])), [*READ, tool("wind")]
+    free, held = service.answer(tools=tools), service.answer(tools=tools, tool_choice=tool("wind"))
+    assert (free.reasoning, free.calls) == (THOUGHT, [CALL])
+    assert (held.reasoning, held.calls) == (THOUGHT, [("wind", "{}")])
+
+
 def test_only_allowed_tools_are_shown_and_called():
     service, tools = writing(XML, template_with(CALLS["xml"])), [*READ, tool("wind")]
 
@@ -85,7 +94,7 @@ def test_only_allowed_tools_are_shown_and_called():
 
     assert calls("auto", "files.read") == [CALL]
     assert calls("auto", "wind") == []
-    assert "files.read" not in service.intake._prompts.decode(service.jobs[-1].prompt_ids)
+    assert "files.read" not in service.prompts.decode(service.jobs[-1].prompt_ids)
     assert calls("required", "wind") == [("wind", "{}")]
     with pytest.raises(ApiError, match="rain, which is not among the tools"):
         calls("auto", "rain")
@@ -134,7 +143,7 @@ def test_a_final_message_is_continued(written, reasoning, text):
         messages=messages, continue_final_message=True, add_generation_prompt=False
     )
     assert (answer.reasoning, answer.text) == (reasoning, text)
-    prompt = service.intake._prompts.tokenizer.decode(service.jobs[0].prompt_ids)
+    prompt = service.prompts.tokenizer.decode(service.jobs[0].prompt_ids)
     assert prompt.endswith("<|start|>assistant\n" + written)
     with pytest.raises(ApiError, match="continue_final_message needs"):
         service.answer(continue_final_message=True)

@@ -1,20 +1,25 @@
 """Every field that a client can send is honoured, ignored where that is harmless, or refused."""
 
+import asyncio
 import collections
 import json
 import re
+import threading
 import types
 from typing import Literal, Required, Union, get_args, get_origin, get_type_hints
 
 import pytest
+from fastapi import Request
 from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chats
 from pydantic import ValidationError
 from typing_extensions import is_typeddict
 
+from kvsift.serve.app import Service
 from kvsift.serve.conversation import messages_of
 from kvsift.serve.errors import ApiError
 from kvsift.serve.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from support import service
 
 SCALARS = {str: ["a"], int: [2], float: [0.5], bool: [True, False], type(None): []}
 USER = {"role": "user", "content": "Hi"}
@@ -215,3 +220,30 @@ def test_a_thousand_wrong_items_are_not_each_described(kind, change):
     with pytest.raises((ApiError, ValidationError)) as refusal:
         kind.model_validate_json(json.dumps(LEAST[kind] | change))
     assert refusal.type is ApiError or refusal.value.error_count() <= 2
+
+
+def test_health_answers_while_a_body_is_being_parsed(model, tokenizer, monkeypatch):
+    parts, began, may_end = service.Service(model, tokenizer), threading.Event(), threading.Event()
+    served = Service("tiny", parts.engine, parts.prompts, parts.defaults, parts.limits)
+
+    def slow_parse(body):
+        began.set()
+        raise ApiError(400 if may_end.wait(10) else 500, "It was parsed.")
+
+    async def receive():
+        return {"type": "http.request", "body": b"{}"}
+
+    async def statuses():
+        posted = asyncio.create_task(served.chat(Request({"type": "http", "headers": []}, receive)))
+        await asyncio.to_thread(began.wait, 10)
+        health = await served.health()
+        may_end.set()
+        (refusal,) = await asyncio.gather(posted, return_exceptions=True)
+        return health.status_code, refusal.status
+
+    monkeypatch.setattr(ChatRequest, "parse", slow_parse)
+    served.scheduler.start()
+    try:
+        assert asyncio.run(statuses()) == (200, 400)
+    finally:
+        served.scheduler.stop()

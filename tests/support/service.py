@@ -33,9 +33,10 @@ class Service:
             new_tokens=99,
             batch=8,
             queue=99,
-            body_bytes=1,
+            body_bytes=2**10,
         )
         prompts = Prompts(tokenizer)
+        self.prompts, self.defaults, self.limits = prompts, defaults, limits
         self.engine = create_engine(model, plan.policy, plan.evicts, prompts)
         self.engine.pack_tokens *= packs
         self.scheduler = ServingScheduler(self.engine, limits.cache_bytes, limits.batch)

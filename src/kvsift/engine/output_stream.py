@@ -102,7 +102,7 @@ class ChatStream(OutputStream):
         )
         tools = [tool for tool in prompts.arguments.get("tools") or () if isinstance(tool, dict)]
         functions = [tool.get("function", tool) for tool in tools]
-        self._schemas = {f.get("name"): ToolSchema(f.get("parameters")) for f in functions}
+        self._schemas = {str(f.get("name")): ToolSchema(f.get("parameters")) for f in functions}
         self._answer, self._thought = _Trimmed(), _Trimmed()
         self._bare_call: str | None = None
         self.parser: ResponseParser | None = None

@@ -120,8 +120,10 @@ class Grammar:
         """Whether the model has yet to reach its answer, or has called a tool in its place."""
         if not (parser := self._stream and self._stream.parser):
             return False
+        if parser.has_called:
+            return self._may_call
         is_opening = bool(parser.held.strip())
-        return parser.state is not State.ANSWER or is_opening or parser.has_called
+        return parser.state is not State.ANSWER or is_opening
 
     def _openers(self) -> list[int]:
         if not (self._stream and self._stream.parser and self._stream.format):

@@ -1,6 +1,7 @@
 """Running the app under uvicorn, and stopping it in good order."""
 
 import asyncio
+import gc
 import socket
 from collections.abc import Sequence
 
@@ -19,6 +20,13 @@ class HttpServer(uvicorn.Server):
             uvicorn.Config(app, ws="none", log_level="warning", timeout_graceful_shutdown=patience)
         )
         self._service = service
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # A body of many small lists sets off full collections, which stop every thread. They are
+        # short if they can skip all that torch and transformers have loaded.
+        gc.collect()
+        gc.freeze()
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Answers that are not done in time end with an error, before uvicorn would drop them."""

@@ -1,6 +1,8 @@
 """Holding the calls of tools with `strict: true` to their schemas, when no call is required."""
 
 import json
+import re
+from decimal import Decimal
 
 import numpy as np
 from llguidance import LLMatcher
@@ -13,6 +15,8 @@ from kvsift.models.response_parser import ResponseParser, State
 from kvsift.models.tool_schemas import ToolSchema
 from kvsift.serve.grammar import Grammar, Grammars, allowed_by
 from kvsift.serve.messages import Tool
+
+_STRING_OR_EXPONENT = re.compile(r'"(?:[^"\\]|\\.)*"|(?P<number>[0-9.]+e[+-][0-9]+)')
 
 
 class StrictTools:
@@ -30,7 +34,11 @@ class StrictTools:
             return True
         schema = ToolSchema(self._tools[call.name].function.parameters)
         arguments = schema.in_declared_order(json.loads(call.arguments))
-        spelling = ToolCall.of(call.name, arguments).arguments
+        # llguidance takes no exponent in a number that has bounds.
+        spelling = _STRING_OR_EXPONENT.sub(
+            lambda found: f"{Decimal(found[0]):f}" if found["number"] else found[0],
+            ToolCall.of(call.name, arguments).arguments,
+        )
         checker = self._checkers[call.name].deep_copy()
         return checker.consume_tokens(list(spelling.encode())) and checker.is_accepting()
 
