@@ -105,6 +105,7 @@ def test_answers_that_begin_alike_are_compared_to_their_ends(command, monkeypatc
     found = json.loads(command(*easy, "--json")[1])
     assert found["budget"] is None
     assert [change["found"][-3:] for change in found["budgets"][0]["changed"]] == ["No."] * 2
+    assert "full: ... w27 w28 w29 w30 w31 w32 w33 w34 Yes.\n" in command(*easy)[1]
     out = command(*easy, "--max-new-tokens=32", "--output=short")[1]
     assert "cut short on 2 of 2 examples" in out
     assert "Raise --max-new-tokens" in out

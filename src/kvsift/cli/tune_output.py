@@ -3,13 +3,14 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from kvsift.cli.terminal import aligned
 from kvsift.io.units import size
-from kvsift.report.advice import Advice, Rung, fewest_examples
+from kvsift.report.advice import Advice, Changed, Rung, fewest_examples
 
-_SHOWN_CHANGES = 5
+_SHOWN_CHANGES, _WORDS_BEFORE, _WORDS_AFTER = 5, 8, 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,9 +132,22 @@ def _changes(rung: Rung) -> str:
         return ""
     lines = [f"{_counted(len(rung.changed), 'answer')} changed at {rung.budget}:"]
     for change in rung.changed[:_SHOWN_CHANGES]:
-        question, full, found = (" ".join(text.split()) or "(blank)" for text in change)
+        question, (full, found) = " ".join(change.question.split()), _where_they_part(change)
         lines += [f"  {question[-200:]}", f"    full: {full}", f"    {rung.budget:>4}: {found}"]
     return "\n".join(lines)
+
+
+def _where_they_part(change: Changed) -> list[str]:
+    """Returns both answers from just before their first difference, since they may be long."""
+    full, found = change.full.split(), change.found.split()
+    alike = takewhile(lambda pair: pair[0] == pair[1], zip(full, found, strict=False))
+    start = max(0, len(list(alike)) - _WORDS_BEFORE)
+    stop = start + _WORDS_BEFORE + _WORDS_AFTER
+    return [
+        " ".join(["..."] * (start > 0) + words[start:stop] + ["..."] * (stop < len(words)))
+        or "(blank)"
+        for words in (full, found)
+    ]
 
 
 def _interval(rung: Rung) -> str:
