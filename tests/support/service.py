@@ -14,7 +14,7 @@ from kvsift.serve.choice import Piece
 from kvsift.serve.errors import ApiError
 from kvsift.serve.intake import Intake
 from kvsift.serve.metrics import Metrics
-from kvsift.serve.protocol import ChatRequest
+from kvsift.serve.protocol import ChatRequest, CompletionRequest
 from kvsift.serve.settings import Defaults, Limits
 from support.serving import wait_until
 
@@ -23,9 +23,10 @@ PER_TOKEN = 384
 
 class Service:
     def __init__(self, model, tokenizer, policy="auto", slots=10_000, packs=True, **mode):
-        plan = Plan.of(policy, 48, None, Mode(**mode))
+        """With None for a policy, it has no budget either."""
+        plan = Plan.of(policy, policy and 48, None, Mode(**mode))
         defaults = Defaults(
-            plan=plan, repeat=NoRepetition(), names_a_policy=True, reuse_documents=False
+            plan=plan, repeat=NoRepetition(), names_a_policy=bool(policy), reuse_documents=False
         )
         limits = Limits(
             cache_bytes=slots * PER_TOKEN,
@@ -45,14 +46,17 @@ class Service:
         self.events, self.jobs, self.on_event = queue.Queue(), [], lambda number: None
 
     def submit(self, text, **options):
-        body = {"messages": [{"role": "user", "content": text}], "temperature": 0} | options
+        """Sends a completion request if there is a `prompt`, and otherwise a chat request."""
+        kind = CompletionRequest if "prompt" in options else ChatRequest
+        body = {"messages": [{"role": "user", "content": text}]} if kind is ChatRequest else {}
+        body |= {"temperature": 0} | options
         number = len(self.jobs)
 
         def tell(event):
             self.on_event(number)
             self.events.put((number, event))
 
-        self.jobs += self.intake.choices(ChatRequest.parse(json.dumps(body)), tell)
+        self.jobs += self.intake.choices(kind.parse(json.dumps(body)), tell)
         self.intake.submit(self.jobs[-1:])
 
     def answer(self, **options):

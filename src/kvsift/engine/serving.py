@@ -15,10 +15,11 @@ from typing import Any
 from kvsift.cache.block_pool import BLOCK_SIZE
 from kvsift.engine.engine import Engine, Pause, PrefillJob
 from kvsift.engine.paged_engine import PagedEngine
-from kvsift.engine.prefix_cache import PrefixCache
+from kvsift.engine.prefix_cache import Exchange, Lookup, PrefixCache
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
+from kvsift.engine.sequence import Sequence
 from kvsift.eviction.policy import Policy
 
 SHORTEST_DOCUMENT = 256
@@ -40,18 +41,24 @@ class ServedRequest(Request):
     policy: Policy
     settings: object
     """It reuses only what was cached under equal settings."""
+    marks: object = None
+    """What it marks in its prompt. A cache that was cut under other marks cannot serve it."""
     document: list[int]
     """The start of the prompt, if that is to be evicted from apart and kept for other questions."""
     reserved_bytes: int
     """The most cache that it will hold from now on."""
     reused_tokens = 0
     reuse = "wide"
-    left_wide = False
-    """Whether the prefix cache has its prompt from before a late cut."""
+    exchange: Exchange | None = None
+    """Set once the prefix cache has its prompt. Its answer is added when it finishes."""
 
     @property
     def cache_key(self) -> object:
-        return self.settings, self.reuse
+        return self.settings, self.marks, self.reuse
+
+    def decode(self, ids: list[int]) -> str:
+        """Returns the text of some of its prompt's tokens."""
+        return ""
 
     @property
     def reads_the_cache(self) -> bool:
@@ -181,11 +188,21 @@ class ServingScheduler(Scheduler):
     def released(self, request: Request) -> None:
         assert isinstance(request, ServedRequest)
         super().released(request)
-        wanted = request.reusable and request.reuse != "none" and not request.left_wide
-        if request.finish_reason is not None and wanted:
-            request.sequence.is_narrowed = False
-            self.prefix_cache.put(request.cache_key, request.sequence)
+        if request.finish_reason is not None and request.reusable and request.reuse != "none":
+            if request.exchange is None:
+                request.sequence.is_narrowed = False
+                request.exchange = self._keep(request, request.sequence)
+            # A client never sees the token that stopped an answer.
+            seen = len(request.tokens) - (request.finish_reason == "stop")
+            request.exchange.answer_ids = request.tokens[:seen]
+            request.exchange.answer_text = request.stream.text if request.stream else ""
         request.sequence = None
+
+    def _keep(self, request: ServedRequest, sequence: Sequence) -> Exchange:
+        is_lossless = request.policy.scorer is None and not request.policy.mode.cache_bits
+        exchange = Exchange(len(request.prompt_ids), is_lossless)
+        self.prefix_cache.put(request.cache_key, sequence, exchange)
+        return exchange
 
     def _most_bytes(self, request: ServedRequest) -> int:
         sequence, engine = request.sequence, self.engine
@@ -216,9 +233,8 @@ class ServingScheduler(Scheduler):
         else:
             for own in requests:
                 own.reserved_bytes = self._most_bytes(own)
-                own.left_wide = own.sequence.is_wide and own.reusable and own.reuse == "wide"
-                if own.left_wide:
-                    self.prefix_cache.put(own.cache_key, own.sequence.fork())
+                if own.sequence.is_wide and own.reusable and own.reuse == "wide":
+                    own.exchange = self._keep(own, own.sequence.fork())
             return
         for request in requests:  # Alone, only the one at fault fails.
             if request.sequence is None:
@@ -228,17 +244,28 @@ class ServingScheduler(Scheduler):
         assert request.job is not None
         if not (request.reads_the_cache or request.document):
             return
-        ids, document, cache = request.prompt_ids[:-1], request.document, self.prefix_cache
-        find = partial(cache.find, request.cache_key, ids, documents=bool(document))
-        find()  # What it could use is then the last to go.
+        document, cache = request.document, self.prefix_cache
+        self._longest_cached(request)  # What it could use is then the last to go.
         cache.shrink_to(self.cache_bytes - self.reserved_bytes)
-        parents, request.reused_tokens = find()
+        parent = self._longest_cached(request)
+        parents, request.reused_tokens = ([parent], parent.length) if parent else ([], 0)
         if len(document) - request.reused_tokens >= SHORTEST_DOCUMENT:
             job = PrefillJob(Prompt.document(document), parents, request.job.policy)
-            parents = [self.engine.prefill([job], pause)[0][0]]
-            cache.put(request.cache_key, parents[0], is_document=True)
-            request.reserved_bytes -= parents[0].nbytes
+            sequence = self.engine.prefill([job], pause)[0][0]
+            # One that continues a chat holds that chat's cuts, so it serves no other request.
+            if parent is None or request.policy.scorer is None:
+                cache.put(request.settings, sequence)
+                request.reserved_bytes -= sequence.nbytes
+            parents = [sequence]
         request.job = dataclasses.replace(request.job, parents=parents)
+
+    def _longest_cached(self, request: ServedRequest) -> Sequence | None:
+        cache = self.prefix_cache
+        found = (
+            cache.find_exchange(Lookup(request.cache_key, request.prompt_ids, request.decode)),
+            cache.find_document(request.settings, request.document),
+        )
+        return max(filter(None, found), key=lambda sequence: sequence.length, default=None)
 
     def _pause(self, requests: list[ServedRequest]) -> None:
         """After each layer of a prefill. Decoding gets up to half the time."""

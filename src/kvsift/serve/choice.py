@@ -76,6 +76,7 @@ class Choice(ServedRequest):
         job = PrefillJob(self.turn, policy=self.policy, answer_tokens=params.max_new_tokens - 1)
         super().__init__(job, params, stops, stream)
         self.index, self.prompt_ids = index, self.turn.layout.plain
+        self.marks = self.turn.quotes
         self.sampler.constraint = self._grammar = grammar
         self._metrics, self._tell = metrics, tell
         self._arrived, self._sent = time.perf_counter(), (0, 0, 0)
@@ -89,6 +90,9 @@ class Choice(ServedRequest):
     def reusable(self) -> bool:
         """A client's history does not hold the repetition."""
         return self.writes and not self.turn.repeated_tokens
+
+    def decode(self, ids: list[int]) -> str:
+        return self.turn.repeater.planner.prompts.decode(ids)
 
     def put(self, token: int) -> None:
         if is_first := not self.tokens:

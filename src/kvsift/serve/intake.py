@@ -90,7 +90,7 @@ class Intake:
     def _choices(
         self, asked: ChatRequest | CompletionRequest, tell: Callable[[Event], None]
     ) -> list[Choice]:
-        self.require_tokens("logit_bias", map(int, asked.logit_bias))
+        self.require_tokens("logit_bias", (int(token) for token, _ in asked.logit_bias))
         self.require_tokens("stop_token_ids", asked.stop_token_ids)
         plan, most, context = self._plan(asked), self._most_tokens(asked), self._engine.context
         chat = asked if isinstance(asked, ChatRequest) else None
@@ -189,7 +189,7 @@ class Intake:
         return Placed(
             turn,
             admission.within_the_cap(policy),
-            (plan, turn.tools, turn.quotes, asked.cache_salt),
+            (plan, turn.tools, asked.cache_salt),
             reuse,
             *admission.reservation(policy, turn, document, most),
         )
@@ -220,6 +220,6 @@ def _sampling_params(asked: Generation, nth: int, most: int, has_grammar: bool) 
         presence_penalty=asked.presence_penalty,
         frequency_penalty=asked.frequency_penalty,
         repetition_penalty=asked.repetition_penalty,
-        logit_bias={int(token): bias for token, bias in asked.logit_bias.items()},
+        logit_bias={int(token): bias for token, bias in asked.logit_bias},
         logprobs=asked.likeliest,
     )

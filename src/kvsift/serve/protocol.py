@@ -1,8 +1,8 @@
 """OpenAI's requests, with vLLM's further fields and kvsift's own."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from kvsift.engine.reuse import Reuse
 from kvsift.serve.bodies import UNSUPPORTED, Body, Items, Json, Name, Strict
@@ -16,6 +16,13 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Token = Annotated[int, Field(ge=0)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+def _as_pairs(given: Any) -> list[tuple[Any, Any]]:
+    """Turns a map into a list, since only a list stops at its first error in every pydantic."""
+    if not isinstance(given, dict):
+        raise ValueError("it should be an object")
+    return list(given.items())
 
 
 class StreamOptions(Strict):
@@ -41,7 +48,7 @@ class Generation(Body):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float = Field(1, ge=0.01, le=100)
-    logit_bias: Annotated[dict[TokenKey, Bias], Field(fail_fast=True)] = Field({})
+    logit_bias: Annotated[Items[tuple[TokenKey, Bias]], BeforeValidator(_as_pairs)] = Field([])
     seed: int | None = None
     stop: Items[Stop] = Field([], max_length=16)
     stop_token_ids: Items[Token] = Field([], max_length=64)
