@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from kvsift.cli import options as shared
-from kvsift.cli.terminal import say
+from kvsift.cli.terminal import kept, say
 from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import Mode
 from kvsift.io.documents import SAVED_SUFFIX, read_documents
@@ -37,7 +37,7 @@ def compress(
     adapter: shared.Adapter = None,
     quantize: shared.Quantize = None,
 ) -> None:
-    """Read files once, and save their cut cache for ask and chat."""
+    """Read files once, and save their cache for ask and chat."""
     templating = shared.templating(thinking, template_args)
     mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
     text = read_documents(files)
@@ -52,15 +52,12 @@ def compress(
         output = _default_output(files[0])
         _require_free_or_from(output, sources, text)
     require_writable(output)
-    plan = plan_of(policy or "auto", budget, repeat, mode)
+    plan = plan_of(policy, budget, repeat, mode)
     loading = Loading(model, revision, adapter, quantize, device, dtype, **templating)
     document, checkpoint = prefill_document(text, plan, loading)
     document.as_saved(output, Loading.to_save(checkpoint), sources).write()
     stats = document.pipeline.engine.stats([document.sequence])
-    say(
-        f"Kept {stats.kept_tokens[0]:,.0f} of {stats.seen_tokens[0]:,} tokens: "
-        f"{size(stats.cache_bytes)} of cache, against {size(stats.full_cache_bytes)} in full."
-    )
+    say(kept(stats.kept_tokens[0], stats.seen_tokens[0], stats.cache_bytes, stats.full_cache_bytes))
     say(f"Wrote {output} ({size(output.stat().st_size)})")
 
 

@@ -27,7 +27,7 @@ def explain(
     model: shared.ModelIfNeeded = None,
     output: Annotated[Path, Option("--output", "-o", help="The page.")] = Path("kept.html"),
     policy: Annotated[str | None, Option(help="As for ask, but auto by default.")] = None,
-    budget: Annotated[str | None, Option(help="As for ask, but 512 by default.")] = None,
+    budget: shared.ComparedBudget = None,
     system: shared.System = None,
     chunk: shared.Chunk = None,
     hold: shared.Hold = False,

@@ -1,4 +1,4 @@
-"""A text that has been read and cut, in memory or from a file."""
+"""A text that has been prefilled, in memory or from a file."""
 
 import dataclasses
 import os
@@ -10,6 +10,7 @@ from typing import Any, Unpack
 
 from kvsift.engine.decode import DecodeOptions
 from kvsift.engine.engine import PrefillJob
+from kvsift.engine.full_cache import check_full_cache
 from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.engine.reuse import Reuse
@@ -72,7 +73,7 @@ class PrefilledText:
 
 
 class Document:
-    """A text that has been read and cut. Questions leave it as it is."""
+    """A text that has been prefilled, and cut if there is a budget. Questions leave it as it is."""
 
     def __init__(self, prefilled: PrefilledText) -> None:
         self._prefilled = prefilled
@@ -149,6 +150,7 @@ def read_document(pipeline: Pipeline, text: str) -> PrefilledText:
     engine.context.require_not_far_past([require_text("document", text)], prompts)
     ids = prompts.before_question(text)
     engine.context.require_fits(len(ids))
+    check_full_cache(engine, [len(ids)])
     scores: list[Scores | None] = []
 
     def build(prefill_start: PrefillStart) -> Prompt:

@@ -30,7 +30,11 @@ def write_answers(
         return sequences
     scheduler.attach(requests, sequences)
     stops = list(requests[0].stops)
-    options = {"num_beams": beams, "max_new_tokens": min(own.most_tokens for own in requests)}
+    options = {
+        "num_beams": beams,
+        "min_new_tokens": requests[0].params.min_tokens,
+        "max_new_tokens": min(request.most_tokens for request in requests),
+    }
     if isinstance(engine, PagedEngine):
         state = CacheState(engine, sequences, logits)
         rows, sequences = _search(state, stops, options), state.sequences
