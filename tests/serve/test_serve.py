@@ -2,9 +2,11 @@
 
 import http.client
 import json
+import re
 import socket
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -274,9 +276,56 @@ def test_the_command_refuses_before_the_weights_load(command, saved_model, no_we
             ("--max-queue=0", "--max-queue must be"),
             ("--api-key=", "not empty"),
             ("--repeat=summary", "would stall"),
+            ("--chat-template=missing.jinja", "Cannot read missing.jinja"),
         ]:
             status, _, error = command("serve", "--model", saved_model, "--port=0", option)
             assert (status, cause in error) == (1, True), error
+
+
+def test_an_empty_key_in_the_environment_is_refused(command, saved_model, no_weights, monkeypatch):
+    monkeypatch.setenv("KVSIFT_API_KEY", "")
+    status, _, error = command("serve", "--model", saved_model, "--port=0")
+    assert (status, "not empty" in error) == (1, True), error
+
+
+@pytest.fixture
+def started(command, saved_model, monkeypatch):
+    """Starts a server in this process, and gives its service and its messages before it runs."""
+    services = []
+
+    def instead_of_http(service, *_):
+        services.append(service)
+        return SimpleNamespace(run=lambda _: None)
+
+    def start(*options):
+        status, _, said = command(
+            "serve", "--model", saved_model, "--port=0", "--max-cache=1MiB", *options
+        )
+        assert status == 0, said
+        return services[-1], said
+
+    monkeypatch.setattr("kvsift.serve.http_server.HttpServer", instead_of_http)
+    return start
+
+
+@pytest.mark.parametrize(
+    ("options", "line"),
+    [
+        ([], "The policy is full. With no budget nothing is evicted.*`kvsift tune`"),
+        (["--policy=full"], "The policy is full, with no budget, so nothing is evicted"),
+        (["--policy=snapkv"], "The policy is snapkv, with a budget of 512"),
+        (["--budget=25%"], "The policy is auto, with a budget of 0.25"),
+    ],
+)
+def test_the_server_names_its_policy_and_budget(started, options, line):
+    assert re.search(line, started(*options)[1])
+
+
+def test_a_template_from_a_file_replaces_the_models(started, tmp_path):
+    template = tmp_path / "notepad.jinja"
+    template.write_bytes("Zoë asks:\r\n{{ messages[0].content }}".encode("utf-8-sig"))
+    service, _ = started(f"--chat-template={template}")
+    assert service._prompts.render([user("Why?")]) == "Zoë asks:\nWhy?"
 
 
 def complete(server, prompt=TEXT, **extra):

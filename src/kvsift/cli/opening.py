@@ -38,6 +38,8 @@ class Loading:
     dtype: str
     thinking: bool | None
     template_args: dict[str, Any]
+    chat_template: str | None = None
+    """A template's text, to use in place of the model's."""
 
     def open(self, evicts: bool) -> Checkpoint:
         options = dataclasses.asdict(self)

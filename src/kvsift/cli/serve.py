@@ -14,6 +14,7 @@ from kvsift.cli.terminal import say
 from kvsift.errors import KvsiftError, require_extra
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.mode import Mode
+from kvsift.io.text_files import read_text
 from kvsift.io.units import size
 from kvsift.repeat.methods import parse_method
 
@@ -25,6 +26,7 @@ _CACHE_HELP = "All requests' keys and values together, as 2GiB. By default, half
 _REUSE_HELP = "Cut a document apart from its question, and keep it for the next."
 _ORIGIN_HELP = "Let pages from this origin call the server. * is any. Repeat it for several."
 _KEY_HELP = "Required of every request, as a bearer token. Or set KVSIFT_API_KEY."
+_TEMPLATE_HELP = "A Jinja chat template to use in place of the model's."
 _CACHE_WHERE_UNKNOWN = 2**31
 _LARGEST_SHARE = 0.8  # Of free memory. The pool is allocated at once, and prefill needs the rest.
 
@@ -55,6 +57,7 @@ def serve(
     max_body: Annotated[str, Option(help="The largest request.")] = "2MiB",
     thinking: shared.Thinking = None,
     template_args: shared.TemplateArgs = None,
+    chat_template: Annotated[str | None, Option(metavar="FILE", help=_TEMPLATE_HELP)] = None,
     device: shared.Device = "auto",
     dtype: shared.Dtype = "auto",
     revision: shared.Revision = None,
@@ -64,6 +67,8 @@ def serve(
     """Serve a model over OpenAI's API."""
     require_extra("kvsift serve", "serve", "fastapi", "uvicorn", "prometheus_client", "llguidance")
     templating = shared.templating(thinking, template_args)
+    if chat_template is not None:
+        templating["chat_template"] = read_text(chat_template)
     mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
     # Typer takes an empty variable for an unset one, which would leave the server open.
     api_key = os.environ.get("KVSIFT_API_KEY") if api_key is None else api_key

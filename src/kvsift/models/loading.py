@@ -54,6 +54,7 @@ class Checkpoint:
         evicts: bool = True,
         thinking: bool | None = None,
         template_args: dict[str, Any] | None = None,
+        chat_template: str | None = None,
     ) -> "Checkpoint":
         require_choice("dtype", dtype, ["auto", *DTYPES])
         if quantize is not None:
@@ -75,6 +76,8 @@ class Checkpoint:
             )
             if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
                 raise KvsiftError("it has no tokenizer files.")
+        if chat_template is not None:
+            tokenizer.chat_template = chat_template
         if adapter is not None:
             require_extra("--adapter", "adapters", "peft")
             from peft import PeftConfig

@@ -60,6 +60,7 @@ class ToolSchema:
         Where the schema allows both readings, `3` is the number and `null` is null.
         """
         spelling = text.strip()
+        value: Any
         try:
             if re.fullmatch(r"[+-]?[0-9]+", spelling):
                 value = int(spelling)
