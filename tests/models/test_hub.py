@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 from kvsift import KvsiftError
 from kvsift.gate import file
+from kvsift.io import rows
 from kvsift.models.loading import Checkpoint, quieten
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Hub answered 429")
@@ -67,6 +68,9 @@ def hub(saved_model, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
     monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # It remembers its endpoint.
+    monkeypatch.setattr("datasets.config.HF_ENDPOINT", server.url)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     clock = SimpleNamespace(sleep=server.waits.append)
     monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
     yield server
@@ -84,6 +88,7 @@ LOADS = {
     "weights": (r"\.safetensors|\.bin", lambda: open_model().load()),
     "adapter": ("someone/adapter", lambda: open_model(adapter="someone/adapter")),
     "gate": (".", lambda: file.load("someone/gate")),
+    "dataset": (".", lambda: list(rows.on_hub("someone/rows", None, "test", "No dataset came"))),
 }
 
 

@@ -65,10 +65,10 @@ def on_hub(name: str, subset: str | None, split: str, failure: str) -> Rows:
     require_extra(f"{failure}: that", "data", "datasets")
     import datasets
 
-    try:
+    from kvsift.io import hub
+
+    with hub.failing_as(failure):
         yield from _numbered(datasets.load_dataset(name, subset, split=split, streaming=True), name)
-    except Exception as error:  # The Hub and each file format raise their own.
-        raise KvsiftError(f"{failure}: {first_line(error)}") from error
 
 
 def _numbered(rows: Iterable[Any], name: str) -> Rows:

@@ -10,7 +10,7 @@ from typing import Any
 from kvsift.errors import KvsiftError, first_line, require_count
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.tasks.source import DataSet, Source, converted, text, texts
-from kvsift.io import rows
+from kvsift.io import hub, rows
 from kvsift.io.disk import cache_folder, require_folder, write_whole
 from kvsift.io.text_files import read_text
 
@@ -96,14 +96,9 @@ def _rows(source: Source, name: str) -> list[tuple[str, Any]]:
         return source.rows_of(DataSet((name,), ("context", "input", "answers"), REPOSITORY))
     from huggingface_hub import hf_hub_download
 
-    try:
+    with hub.failing_as(f"Cannot read {REPOSITORY} from the Hub (--data DIR reads a folder)"):
         archive = zipfile.ZipFile(hf_hub_download(REPOSITORY, "data.zip", repo_type="dataset"))
         member = archive.open(f"data/{name}.jsonl")
-    except Exception as error:
-        raise KvsiftError(
-            f"Cannot read {REPOSITORY} from the Hub (--data DIR reads a folder): "
-            + first_line(error)
-        ) from error
     with archive, io.TextIOWrapper(member, "utf-8") as lines:
         return list(rows.parsed_lines(lines, f"{REPOSITORY}, {name}"))
 
