@@ -12,6 +12,8 @@ from docx.enum.style import WD_STYLE_TYPE
 from docx.opc.constants import RELATIONSHIP_TYPE
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.cell.text import InlineFont
 from pypdf.generic import DictionaryObject, NameObject, StreamObject
 
 from kvsift.io import office
@@ -108,6 +110,21 @@ def test_words_clauses_count_on_past_other_paragraphs():
         document.add_paragraph("Text.")
     clauses = read_saved(document, "a.docx").split("\n\n")[::2]
     assert clauses == ["1. Rent", "2. Term", "3. Notice"]
+
+
+def test_the_user_is_told_of_text_that_is_left_out():
+    document = docx.Document()
+    document.add_paragraph("Rent.")
+    document.sections[0].footer.paragraphs[0].text = "Draft"
+    with pytest.warns(UserWarning, match=r"a\.docx .* footers and comments are left out"):
+        assert read_saved(document, "a.docx") == "Rent."
+
+
+def test_the_user_is_told_of_an_exponent_in_a_cell():
+    book = openpyxl.Workbook()
+    book.active["A1"] = CellRichText("10", TextBlock(InlineFont(vertAlign="superscript"), "6"))
+    with pytest.warns(UserWarning, match=r"a\.xlsx .* exponent runs into the text"):
+        read_saved(book, "a.xlsx")
 
 
 def test_a_word_cell_that_spans_rows_shifts_nothing():

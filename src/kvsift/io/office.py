@@ -1,6 +1,7 @@
 """Word documents and Excel workbooks."""
 
 import io
+import re
 import warnings
 from bisect import bisect
 from collections.abc import Iterator
@@ -15,6 +16,11 @@ WORD, WORKBOOKS = (".docx",), (".xlsx", ".xlsm")
 # Each has a stand-in that no text holds and anydoc does not escape, and then its Markdown.
 _SCRIPTS = {"superscript": ("\ufdd0", "^"), "subscript": ("\ufdd1", "~")}
 _STYLES = "word/styles.xml"
+# Each has the parts of a file to look in, the XML to look for, and what the user is then told.
+_UNREAD = (
+    (r"word/(header|footer|comments).*", b"</w:t>", "Headers, footers and comments are left out"),
+    (r"xl/(sharedStrings|worksheets).*", b"<vertAlign", "An exponent runs into the text before it"),
+)
 
 Sheets = dict[str, dict[int, list[str]]]
 
@@ -128,6 +134,10 @@ def _reading(name: str, data: bytes, kind: str) -> Iterator[ZipFile]:
     try:
         with ZipFile(io.BytesIO(data)) as archive:
             require_size(f"Unpacked, {name}", sum(part.file_size for part in archive.infolist()))
+            for parts, sign, loss in _UNREAD:
+                searched = filter(re.compile(parts).fullmatch, archive.namelist())
+                if any(sign in archive.read(part) for part in searched):
+                    warnings.warn(f"{name} is not read quite as shown. {loss}.", stacklevel=2)
             yield archive
     except KvsiftError:
         raise
