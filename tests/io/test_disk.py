@@ -4,9 +4,11 @@ import os
 import stat
 
 import pytest
+import torch
 
 from kvsift import KvsiftError
 from kvsift.io.disk import held, require_folder, write_whole
+from kvsift.io.tensor_file import Kind
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes")
 
@@ -72,3 +74,16 @@ def test_the_longest_name_can_be_written(tmp_path):
     path = tmp_path / ("n" * os.pathconf(tmp_path, "PC_NAME_MAX"))
     write_whole(path, b"new")
     assert path.read_bytes() == b"new"
+
+
+def test_tensors_that_do_not_fit_on_the_disk_leave_the_old_file(tmp_path):
+    resource = pytest.importorskip("resource")
+    (path := tmp_path / "doc").write_text("old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
+    try:
+        with pytest.raises(KvsiftError, match=r"Cannot write .*doc: .*too large"):
+            Kind("document", "kvsift", 1).write(path, {}, {"keys": torch.ones(1000)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])

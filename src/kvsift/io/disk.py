@@ -1,9 +1,9 @@
 """Where kvsift keeps files, and writing them in private, whole or not at all."""
 
 import os
-import shutil
 import tempfile
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import filelock
@@ -50,23 +50,25 @@ def held(folder: Path, work: str) -> AbstractContextManager[object]:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """Writes a file atomically. A new one is private, and one that exists keeps its mode.
+    with drafted(path) as draft:
+        draft.write_bytes(data)
 
-    Each call has a draft of its own, so of several writers to one path the last wins, whole.
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """Yields a file to fill, which then replaces `path` atomically.
+
+    A new file is private, and one that exists keeps its mode. Each call has its own draft, so of
+    several writers to one path the last wins, whole.
     """
     try:
         if path.exists() and not path.is_file():
             raise KvsiftError(f"Cannot write {path}: it is not a regular file.")
-        descriptor, draft = tempfile.mkstemp(".partial", ".kvsift-", path.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(descriptor)
-            with suppress(FileNotFoundError):
-                shutil.copymode(path, draft)
+        with tempfile.TemporaryDirectory(".partial", ".kvsift-", path.parent) as folder:
+            yield (draft := Path(folder) / "draft")
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.chmod(path.stat().st_mode if path.exists() else 0o600)
             os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
     except OSError as error:
         raise KvsiftError(f"Cannot write {path}: {error.strerror}.") from error

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kvsift.errors import KvsiftError, first_line
-from kvsift.io.disk import write_whole
+from kvsift.io.disk import drafted
 
 
 class Content(NamedTuple):
@@ -33,7 +33,11 @@ class Kind:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         text = json.dumps({"format": self.format} | description)
         header = {self.key: text, "sha256": _checksum(text, tensors)}
-        write_whole(path, safetensors.torch.save(tensors, header))
+        with drafted(path) as draft:
+            try:  # Building the file in memory would take twice an uncut cache's size.
+                safetensors.torch.save_file(tensors, draft, header)
+            except safetensors.SafetensorError as error:
+                raise KvsiftError(f"Cannot write {path}: {first_line(error)}.") from error
 
     def holds(self, path: Path) -> bool:
         if not path.is_file():  # Opening a pipe would wait for a writer.
