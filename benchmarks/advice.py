@@ -9,78 +9,109 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
+from benchmarks import verdicts
 from benchmarks.tables import table
-from kvsift.evaluate.folder import Record, RunFolder
+from benchmarks.verdicts import Verdict
 from kvsift.io import rows
 from kvsift.io.disk import require_folder, write_whole
-from kvsift.report.advice import Advice, Rung
-from kvsift.report.summary import Summary
+from kvsift.report.advice import Advice, Changed, Rung
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # These are the three shortest articles with at least 44 questions in the sample of SQuAD that was
 # used. With fewer, half of the questions could never show a rate of 0.9.
 ARTICLES = ("Computational_complexity_theory", "French_and_Indian_War", "Islamism")
-BUDGETS = "10%,40%,70%,95%"
+BUDGETS = ("10%", "40%", "70%", "95%")
 RATES = (0.9, 0.7, 0.5, 0.3)
 SPLITS = 200
+RESULTS = Path(__file__).parent / "results" / "advice.csv"
+
+Question = Sequence[Verdict]  # One for each budget.
 
 
-def tune_on(article: str, squad: Path, folder: Path) -> None:
-    """Runs `kvsift tune` on an article's paragraphs and questions, or resumes that run."""
+def tune_on(article: str, squad: Path, runs: Path, measured: set[str]) -> None:
+    """Runs `kvsift tune` on an article, with those of its questions that are not yet measured."""
     found = [row for _, row in rows.in_json_lines(squad) if row["title"] == article]
     if not found:
         sys.exit(f"{squad} has no questions about {article}.")
-    require_folder(folder)
+    left = [row["question"] for row in found if verdicts.key_of(row["question"]) not in measured]
+    if not left:
+        return
+    require_folder(folder := runs / article / verdicts.key_of(left[0]))
     text, questions = folder / "article.txt", folder / "questions.txt"
     write_whole(text, "\n\n".join(dict.fromkeys(row["context"] for row in found)).encode())
-    write_whole(questions, "\n".join(row["question"] for row in found).encode())
+    write_whole(questions, "\n".join(left).encode())
     command = [sys.executable, "-m", "kvsift", "tune", str(text), f"--questions={questions}"]
-    command += [f"--model={MODEL}", "--quantize=int16", f"--budget={BUDGETS}"]
-    command += [f"--samples={len(found)}", "--max-new-tokens=256", f"--output={folder}"]
+    command += [f"--model={MODEL}", "--quantize=int16", f"--budget={','.join(BUDGETS)}"]
+    command += [f"--samples={len(left)}", "--max-new-tokens=256", f"--output={folder}"]
     subprocess.run(command, stdout=sys.stderr, check=True)
 
 
-def rungs_of(records: list[Record], budgets: dict[str, str]) -> list[Rung]:
-    """Returns how each budget did. `budgets` maps a setting's label to its budget."""
-    return [rung for label, budget in budgets.items() if (rung := Rung.of(records, label, budget))]
+def gather(runs: Path, results: Path) -> list[Verdict]:
+    """Adds what the runs have measured, finished or not, to the results, and returns them all."""
+    found = verdicts.read(results)
+    for manifest in sorted(runs.glob("*/*/run.json")):
+        found += verdicts.of_run(manifest.parent, article=manifest.parent.parent.name)
+    latest = {(verdict.article, verdict.question, verdict.budget): verdict for verdict in found}
+    verdicts.write(results, found := sorted(latest.values()))
+    return found
 
 
-def held_out(records: list[Record], budgets: dict[str, str]) -> dict[float, Counter[str]]:
+def rungs_of(questions: Sequence[Question]) -> list[Rung]:
+    """Returns how each budget did on these questions, in the form that `tune` advises from."""
+    rungs = []
+    for at_budget in zip(*questions, strict=True):
+        counts = Counter(verdict.answer for verdict in at_budget)
+        rungs.append(
+            Rung(
+                budget=at_budget[0].budget,
+                examples=len(at_budget),
+                changed=[Changed("", "", "")] * counts["changed"],
+                cut_short=counts["cut short"],
+                same_next_token=fmean(verdict.same_next_token for verdict in at_budget),
+                cache_bytes=round(fmean(verdict.cache_bytes for verdict in at_budget)),
+                held_bytes=0,
+                full_bytes=0,
+            )
+        )
+    return rungs
+
+
+def held_out(questions: Sequence[Question]) -> dict[float, Counter[str]]:
     """Counts, for each rate, the splits in which one half advised and the other bore that out."""
     draws, counts = random.Random(0), {rate: Counter[str]() for rate in RATES}
     for _ in range(SPLITS):
-        shuffled, half = draws.sample(records, len(records)), len(records) // 2
-        tuned = rungs_of(shuffled[:half], budgets)
-        checked = {rung.budget: rung.rate for rung in rungs_of(shuffled[half:], budgets)}
+        shuffled, half = draws.sample(questions, len(questions)), len(questions) // 2
+        tuned = rungs_of(shuffled[:half])
+        checked = {rung.budget: rung.rate for rung in rungs_of(shuffled[half:])}
         for rate in RATES:
             if advised := Advice.of(tuned, rate).safe:
                 counts[rate].update(advised=1, held=int(checked[advised.budget] >= rate))
     return counts
 
 
-def report(runs: dict[str, Path]) -> str:
-    """Returns two tables: how each budget did on each document, and how the advice held."""
+def report(found: Sequence[Verdict]) -> str:
+    """Returns two tables: how each budget did on each article, and how the advice held."""
+    articles: dict[str, dict[str, list[Verdict]]] = {}
+    for verdict in found:
+        articles.setdefault(verdict.article, {}).setdefault(verdict.question, []).append(verdict)
     by_budget, by_rate = [], []
-    for name, path in runs.items():
-        summary = Summary(RunFolder(path), "full", 0)
-        records = [record for task in summary.records.values() for record in task]
-        if len(records) < sum(map(len, summary.manifest["tasks"].values())):
-            sys.exit(f"The run in {path} is not finished. Give --squad to resume it.")
-        settings = summary.manifest["settings"].items()
-        budgets = {label: setting["budget"] for label, setting in settings if setting["budget"]}
-        rungs, tokens = rungs_of(records, budgets), summary.overall[0].costs["prompt_tokens"]
-        document = f"{name}: {tokens:,.0f} tokens, {len(records)} questions"
+    for article, by_key in articles.items():
+        name, questions = article.replace("_", " "), list(by_key.values())
+        tokens = fmean(question[0].prompt_tokens for question in questions)
+        rungs, document = rungs_of(questions), f"{name}: {tokens:,.0f} tokens"
         for rung in rungs:
-            counts = map(str, (rung.same, len(rung.changed), rung.cut_short + rung.failed))
+            counts = map(str, (rung.same, len(rung.changed), rung.cut_short))
             by_budget.append([document, rung.budget, *counts, f"{rung.same_next_token:.1%}"])
             document = ""
-        for rate, splits in held_out(records, budgets).items():
+        for rate, splits in held_out(questions).items():
             advised = Advice.of(rungs, rate).safe
             by_rate.append(
                 [
-                    name if rate == RATES[0] else "",
+                    f"{name}: {len(questions)} questions" if rate == RATES[0] else "",
                     str(rate),
                     advised.budget if advised else "none",
                     str(splits["advised"]),
@@ -94,14 +125,20 @@ def report(runs: dict[str, Path]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.advice", description=__doc__)
-    parser.add_argument("runs", type=Path, help="holds a run for each article, which is resumed")
+    parser.add_argument("runs", type=Path, help="the folder for tune's runs")
     parser.add_argument(
-        "--squad", type=Path, help="SQuAD's rows as JSONL. Without it, only the tables are printed"
+        "--squad", type=Path, help="SQuAD's rows as JSONL. Without it, nothing more is measured"
+    )
+    parser.add_argument(
+        "--results", type=Path, default=RESULTS, help="resumed, so name a new one to measure again"
     )
     options = parser.parse_args()
+    found = gather(options.runs, options.results)
     for article in ARTICLES if options.squad else ():
-        tune_on(article, options.squad, options.runs / article)
-    print(report({article.replace("_", " "): options.runs / article for article in ARTICLES}))
+        measured = {verdict.question for verdict in found if verdict.article == article}
+        tune_on(article, options.squad, options.runs, measured)
+        found = gather(options.runs, options.results)
+    print(report(found))
 
 
 if __name__ == "__main__":
