@@ -24,7 +24,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # These are the three shortest articles with at least 44 questions in the sample of SQuAD that was
 # used. With fewer, half of the questions could never show a rate of 0.9.
 ARTICLES = ("Computational_complexity_theory", "French_and_Indian_War", "Islamism")
-BUDGETS = ("10%", "40%", "70%", "95%")
+BUDGETS = "10%,40%,70%,95%"
 RATES = (0.9, 0.7, 0.5, 0.3)
 SPLITS = 200
 RESULTS = Path(__file__).parent / "results" / "advice.csv"
@@ -45,7 +45,7 @@ def tune_on(article: str, squad: Path, runs: Path, measured: set[str]) -> None:
     write_whole(text, "\n\n".join(dict.fromkeys(row["context"] for row in found)).encode())
     write_whole(questions, "\n".join(left).encode())
     command = [sys.executable, "-m", "kvsift", "tune", str(text), f"--questions={questions}"]
-    command += [f"--model={MODEL}", "--quantize=int16", f"--budget={','.join(BUDGETS)}"]
+    command += [f"--model={MODEL}", "--quantize=int16", f"--budget={BUDGETS}"]
     command += [f"--samples={len(left)}", "--max-new-tokens=256", f"--output={folder}"]
     subprocess.run(command, stdout=sys.stderr, check=True)
 
@@ -130,7 +130,10 @@ def main() -> None:
         "--squad", type=Path, help="SQuAD's rows as JSONL. Without it, nothing more is measured"
     )
     parser.add_argument(
-        "--results", type=Path, default=RESULTS, help="resumed, so name a new one to measure again"
+        "--results",
+        type=Path,
+        default=RESULTS,
+        help="to measure again, name a new file and a new folder for the runs",
     )
     options = parser.parse_args()
     found = gather(options.runs, options.results)

@@ -36,7 +36,7 @@ def test_it_goes_on_from_its_results_when_the_runs_are_gone(command, monkeypatch
         part.save_pretrained("model")
     monkeypatch.setattr("kvsift.report.run_page.run_plots", lambda _: [])
     monkeypatch.setattr(advice, "MODEL", "model")
-    monkeypatch.setattr(advice, "BUDGETS", ("40%", "70%"))
+    monkeypatch.setattr(advice, "BUDGETS", "40%,70%")
     monkeypatch.setattr(advice, "subprocess", type("Here", (), {"run": tune_here}))
     squad, results, found = Path("squad.jsonl"), Path("advice.csv"), []
     article = {"title": "Keys", "context": "The spare key is under the blue pot. " * 60}
