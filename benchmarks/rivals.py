@@ -19,9 +19,9 @@ from kvsift.evaluate.tasks import catalogue
 from kvsift.evaluate.tasks.source import Source
 from kvsift.eviction.budget import Budget
 from kvsift.io.disk import held
-from kvsift.io.token_ids import common_length
-from kvsift.models.prompts import Prompts
+from kvsift.io.texts import common_length
 from kvsift.models.support import Context
+from kvsift.text.prompts import Prompts
 
 PRESSES = ("snapkv", "ada-expected-attention", "kvzip")
 

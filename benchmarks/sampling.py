@@ -7,15 +7,15 @@ from benchmarks.in_process import main, prose
 from benchmarks.plan import BUDGET
 from benchmarks.records import Records
 from benchmarks.tables import spread, table
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.serving import ServingScheduler
-from kvsift.models.prompts import Prompts
+from kvsift.paged.engine import PagedEngine
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import NoRepetition
 from kvsift.serve.intake import Intake
 from kvsift.serve.metrics import Metrics
 from kvsift.serve.protocol import ChatRequest
 from kvsift.serve.settings import Defaults, Limits
+from kvsift.text.prompts import Prompts
 
 ROWS, TOKENS, ROUNDS = 8, 48, 5
 _TERM = {"name": {"type": "string", "maxLength": 30}, "count": {"enum": [1, 2, 3]}}

@@ -20,9 +20,9 @@ from benchmarks.in_process import prose
 from benchmarks.plan import BUDGET, SMALL
 from benchmarks.records import ROOT, Records, load, save
 from benchmarks.tables import spread, table
-from kvsift.engine.memory_plan import Sizes
 from kvsift.engine.serving import bytes_to_answer
 from kvsift.eviction.policy import Policy
+from kvsift.paged.memory_plan import Sizes
 
 PROMPT, ANSWER = 7900, 256
 SOAK_REQUESTS, SOAK_BATCH, SOAK_PROMPT, SOAK_ANSWER = 200, 20, 400, 8

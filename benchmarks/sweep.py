@@ -11,7 +11,7 @@ from benchmarks.tables import Series, spread, table
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import sweep
 from kvsift.evaluate.sweep import Conditions, sweep_example
-from kvsift.models.prompts import Prompts
+from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded
 
 TOKENS = 4000

@@ -31,7 +31,7 @@ def measure(options: argparse.Namespace, contender: str, memory: str) -> dict[st
     from vllm import LLM, SamplingParams
 
     import kvsift.vllm
-    from kvsift.engine.memory_plan import Sizes
+    from kvsift.paged.memory_plan import Sizes
 
     sizes = Sizes.of(AutoConfig.from_pretrained(options.model), torch.bfloat16, torch.device("cpu"))
     assert sizes is not None

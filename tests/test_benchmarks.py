@@ -13,7 +13,7 @@ from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu.bench import Bench
 from benchmarks.report import report
 from kvsift.evaluate.example import Example
-from kvsift.models.prompts import Prompts
+from kvsift.text.prompts import Prompts
 from support.models import COMMON, byte_tokenizer, tiny
 from support.repeating import random_gate
 

@@ -13,8 +13,8 @@ from lm_eval.tasks import TaskManager
 
 from kvsift import Reader
 from kvsift.harness import HarnessModel
-from kvsift.models.prompts import Prompts
 from kvsift.repeat.formatted import turn_within
+from kvsift.text.prompts import Prompts
 from support.oracle import every_cut, masked_logits
 
 ROWS = [

@@ -12,10 +12,10 @@ import torch
 import kvsift
 from kvsift import KvsiftError, Reader
 from kvsift.engine import full_cache
-from kvsift.engine.memory_plan import resident_bytes
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import Policy
-from kvsift.models.prompts import Prompts
+from kvsift.paged.memory_plan import resident_bytes
+from kvsift.text.prompts import Prompts
 from support.models import generate, tiny, tokens
 
 TEXT = "Sphinx of black quartz, judge my vow.\n" * 20  # Well past the default budget.

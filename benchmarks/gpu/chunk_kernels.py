@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.bench import Bench
+from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
-from kvsift.attention.select import backend_for
 from kvsift.cache.dense import DenseKV
 from kvsift.cache.transfer import to_device
 

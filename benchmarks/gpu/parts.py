@@ -11,7 +11,6 @@ from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.chunk_kernels import triton_against_varlen_flash
 from benchmarks.meters import PeakMemory, now
 from kvsift.engine.engine import PrefillJob
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
@@ -19,6 +18,7 @@ from kvsift.engine.scheduler import Scheduler
 from kvsift.engine.serving import ServedRequest, ServingScheduler, bytes_to_answer
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import Policy
+from kvsift.paged.engine import PagedEngine
 
 Figures = dict[str, float]
 

@@ -16,7 +16,6 @@ from tqdm import tqdm
 from kvsift.engine.create import create_engine
 from kvsift.engine.engine import PrefillJob
 from kvsift.engine.full_cache import check_full_cache
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import Mode
@@ -24,12 +23,13 @@ from kvsift.eviction.policy import PolicyLike
 from kvsift.integrations.transformers.cache import Cache, CacheState
 from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.attention_hook import CACHE_ARGUMENT
-from kvsift.models.prompts import Prompts
 from kvsift.models.support import ContextError
+from kvsift.paged.engine import PagedEngine
 from kvsift.reader.plan import Plan
 from kvsift.repeat.formatted import turn_within
 from kvsift.repeat.methods import Method, NoRepetition
 from kvsift.repeat.repeater import Repeater
+from kvsift.text.prompts import Prompts
 
 Scored = tuple[float, bool]
 """A continuation's log-likelihood, and whether it is the greedy one."""

@@ -13,8 +13,8 @@ from pathlib import Path
 import filelock
 import pytest
 
-from kvsift.engine.shared_prefill import SharedPass
 from kvsift.evaluate import runner
+from kvsift.paged.shared_prefill import SharedPass
 from support.evaluating import assert_same_records, records, write_lines, write_questions
 from support.models import tiny
 from support.repeating import random_gate
@@ -74,7 +74,7 @@ def test_a_run_takes_more_settings_and_samples_and_repeats_nothing(evaluate, job
 
 def test_running_out_of_memory_is_recorded_and_tried_again(evaluate, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("kvsift.engine.decode.Decoder.step", lambda *_, **__: bytearray(2**60))
+        patch.setattr("kvsift.paged.decode.Decoder.step", lambda *_, **__: bytearray(2**60))
         status, out, _ = evaluate("--samples=1")
     assert (status, records()[0]["outcomes"]["full"]) == (0, {"failure": "out of memory"})
     assert "full: 1 out of memory" in out

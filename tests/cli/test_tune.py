@@ -9,9 +9,9 @@ import torch
 
 from kvsift import Reader
 from kvsift.cli.tune import ladder
-from kvsift.engine.paged_engine import PagedEngine
-from kvsift.engine.shared_prefill import SharedPass
 from kvsift.evaluate.tasks import written_questions
+from kvsift.paged.engine import PagedEngine
+from kvsift.paged.shared_prefill import SharedPass
 from kvsift.report.advice import Advice, Changed, Rung
 from support.evaluating import records, write_lines
 from support.scripted import ANSWER, scripted

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvsift
-from kvsift.engine import compiled_layers
+from kvsift.paged import compiled_layers
 from support.models import FAMILIES, assert_equal, generate, padded, tiny, tokens
 from support.watch import fingerprint
 

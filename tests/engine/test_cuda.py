@@ -5,7 +5,7 @@ import torch
 
 import kvsift
 from kvsift.attention.backend import TORCH
-from kvsift.attention.select import backend_for
+from kvsift.attention.checked import backend_for
 from support.models import FAMILIES, assert_equal, generate, tiny, tokens
 from support.oracle import every_cut, masked_logits
 

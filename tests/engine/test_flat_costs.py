@@ -9,8 +9,6 @@ import torch
 from kvsift.cache.block_pool import BlockPool
 from kvsift.cache.slots import KVSlots
 from kvsift.engine.engine import PrefillJob
-from kvsift.engine.host_waits import host_waits
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
@@ -19,6 +17,8 @@ from kvsift.eviction import ranking
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import Policy
 from kvsift.models.runner import ModelRunner
+from kvsift.paged.engine import PagedEngine
+from kvsift.paged.host_waits import host_waits
 from support.models import assert_equal, tiny, tokens
 from support.watch import Operations
 

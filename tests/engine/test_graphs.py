@@ -7,9 +7,7 @@ import pytest
 import torch
 
 import kvsift
-from kvsift.engine import decode, graphs
 from kvsift.engine.engine import PrefillJob
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
@@ -17,6 +15,8 @@ from kvsift.engine.scheduler import Scheduler
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import Policy
 from kvsift.models.runner import ModelRunner
+from kvsift.paged import decode, graphs
+from kvsift.paged.engine import PagedEngine
 from support.models import FAMILIES, assert_equal, generate, padded, tiny, tokens
 
 pytestmark = [

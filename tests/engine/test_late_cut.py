@@ -8,10 +8,10 @@ import torch
 import kvsift
 from kvsift import Reader
 from kvsift.engine.engine import PrefillJob
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import Prompt
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorer import copying
+from kvsift.paged.engine import PagedEngine
 from support.models import assert_equal, generate, padded, tiny, tokens, using
 from support.oracle import every_cut, masked_logits, renumbered_logits
 

@@ -8,11 +8,11 @@ import torch
 
 import kvsift
 from kvsift.cli import fitting
-from kvsift.engine.memory_plan import Sizes, footprint
 from kvsift.evaluate.timing import peak_bytes
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import Policy
 from kvsift.models import free_memory
+from kvsift.paged.memory_plan import Sizes, footprint
 from support.models import tiny
 
 CPU = torch.device("cpu")

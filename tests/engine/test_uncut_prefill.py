@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvsift
-from kvsift.engine import packed_prefill
 from kvsift.integrations.transformers.cache import state_of
+from kvsift.paged import packed_prefill
 from support.models import assert_equal, generate, padded, tiny, tokens, using
 
 PASS = 40

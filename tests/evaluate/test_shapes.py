@@ -10,7 +10,7 @@ from kvsift.evaluate.sweep import Conditions, Sweep
 from kvsift.evaluate.tasks.shape_wordings import SPLITS
 from kvsift.evaluate.tasks.shapes import SHAPES, shape
 from kvsift.evaluate.tasks.source import Source
-from kvsift.models.prompts import Prompts
+from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded
 from support.oracle import every_cut
 

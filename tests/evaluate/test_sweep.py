@@ -7,15 +7,15 @@ import torch
 
 import kvsift
 from benchmarks import flops
-from kvsift.engine import shared_prefill
-from kvsift.engine.paged_engine import PagedEngine
-from kvsift.engine.prefill import PrefillSetup
 from kvsift.evaluate.flops import Flops
 from kvsift.evaluate.settings import Setting, listed, modes, sweep
 from kvsift.evaluate.sweep import Conditions, Sweep
 from kvsift.evaluate.timing import peak_bytes, time_settings
 from kvsift.eviction.mode import Mode
-from kvsift.models.prompts import Prompts
+from kvsift.paged import shared_prefill
+from kvsift.paged.engine import PagedEngine
+from kvsift.paged.prefill import PrefillSetup
+from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded
 from support.evaluating import EXAMPLE, assert_same_outcomes
 from support.models import FAMILIES, tiny, tokens

@@ -15,7 +15,7 @@ from kvsift.evaluate.settings import sweep
 from kvsift.evaluate.sweep import Conditions, sweep_example
 from kvsift.evaluate.tasks import catalogue, longbench, ruler
 from kvsift.evaluate.tasks.haystack import english
-from kvsift.models.prompts import Prompts
+from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded
 from support.evaluating import tasks_of, write_lines
 from support.models import byte_tokenizer

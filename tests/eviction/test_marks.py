@@ -6,8 +6,8 @@ import pytest
 
 import kvsift
 from kvsift import Reader
-from kvsift.models.prompts import Prompts
 from kvsift.reader.marking import Quotes
+from kvsift.text.prompts import Prompts
 from support.models import assert_equal, generate, tokens, using
 from support.oracle import every_cut, masked_logits
 

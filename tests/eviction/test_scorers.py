@@ -11,9 +11,9 @@ from transformers import DynamicCache
 from transformers.models.llama.modeling_llama import rotate_half
 
 import kvsift
-from kvsift.engine import replay
 from kvsift.eviction.shares import proportional_shares, round_keeping_total
-from kvsift.models.prompts import Prompts
+from kvsift.paged import replay
+from kvsift.text.prompts import Prompts
 from support import formulas
 from support.models import assert_equal, tiny, tokens, using
 from support.oracle import attention_modules, cache_of, every_cut, masked_run, snapshot

@@ -12,8 +12,8 @@ import torch
 
 from kvsift import Document, Reader
 from kvsift.gate import file, fit, registry
-from kvsift.models.gate_search import Candidates, compared
-from kvsift.models.identity import Identity
+from kvsift.identity.gate_search import Candidates, compared
+from kvsift.identity.model import Identity
 from support.evaluating import write_lines
 from support.repeating import TEXT, random_gate
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from kvsift import KvsiftError, PartRep, Reader
 from kvsift.gate import file, registry
-from kvsift.models.identity import Identity
+from kvsift.identity.model import Identity
 from support.models import byte_tokenizer, sentencepiece_tokenizer, tiny
 from support.repeating import random_gate
 

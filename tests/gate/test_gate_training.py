@@ -16,7 +16,7 @@ from kvsift.gate.corpus import Corpus
 from kvsift.gate.recall import Recall, by_gate, by_rarity, chance
 from kvsift.gate.recipe import KINDS, Recipe, checked_layers
 from kvsift.gate.shards import Labelled, write_tensors
-from kvsift.models.prompts import Prompts
+from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded, ThisProcess
 from support.models import config_of, tiny
 from support.repeating import tokens_through

@@ -72,7 +72,7 @@ def test_a_log_with_colours_is_text(tmp_path, word):
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvsift.io.limits.LARGEST_FILE", 1024)
+    monkeypatch.setattr("kvsift.io.sizes.LARGEST_FILE", 1024)
     with pytest.raises(KvsiftError, match=r"file\.txt is over the 1\.0 KiB"):
         read(tmp_path, b"x" * 1025)
 

@@ -10,8 +10,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import kvsift
 from kvsift import Document, KvsiftError, Reader
-from kvsift.engine.memory_plan import Sizes
-from kvsift.models.prompts import Prompts
+from kvsift.paged.memory_plan import Sizes
+from kvsift.text.prompts import Prompts
 from support import models
 from support.models import assert_equal, generate, padded, tokens, using
 from support.oracle import cache_of, every_cut, masked_logits, snapshot

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvsift
-from kvsift.models.prompts import Prompts
+from kvsift.text.prompts import Prompts
 from support.models import generate
 from support.oracle import masked_logits, snapshot
 

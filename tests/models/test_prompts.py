@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from kvsift import KvsiftError
-from kvsift.models.piecewise import PIECE, Piecewise
-from kvsift.models.prompts import Prompts
+from kvsift.text.prompts import Prompts
+from kvsift.text.tokenizer import PIECE, Piecewise
 from support.models import CHATML, byte_tokenizer, sentencepiece_tokenizer
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvsift.models.settings import changed_setting, settings_of
+from kvsift.identity.settings import changed_setting, settings_of
 from support.models import FAMILIES, UNUSUAL, config_of, multimodal
 
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}

@@ -7,11 +7,11 @@ from itertools import pairwise
 
 import pytest
 
-from kvsift.engine.output_stream import ChatStream
-from kvsift.models.call_forms import Ending, ToolCall
-from kvsift.models.prompts import Prompts
-from kvsift.models.response_parser import ResponseParser
-from kvsift.models.tool_schemas import ToolSchema
+from kvsift.text.call_forms import Ending, ToolCall
+from kvsift.text.output_stream import ChatStream
+from kvsift.text.prompts import Prompts
+from kvsift.text.response_parser import ResponseParser
+from kvsift.text.tool_schemas import ToolSchema
 from support.call_templates import CALLS, template_with, tokenizer_with, tool, written_by_template
 
 NAMES = ["files.read", "a-b", "_", "3d.v2-x_y", "météo", "functions.x", "name"]

@@ -5,10 +5,10 @@ import torch
 
 import kvsift
 from kvsift import KvsiftError, Reader
-from kvsift.engine.detokenizer import Detokenizer
 from kvsift.engine.sampler import SamplerState, sample
 from kvsift.engine.sampling_params import SamplingParams
-from kvsift.models.prompts import Prompts
+from kvsift.text.output_stream import Detokenizer
+from kvsift.text.prompts import Prompts
 from support.models import generate, tiny, using
 from support.watch import fingerprint
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from kvsift import Document, KvsiftError, Reader
-from kvsift.engine.output_stream import OutputStream
-from kvsift.models.prompts import Prompts
+from kvsift.text.output_stream import OutputStream
+from kvsift.text.prompts import Prompts
 from support.models import CHATML, byte_tokenizer, sentencepiece_tokenizer
 from support.scripted import ANSWER, THOUGHT, scripted
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import kvsift
 from kvsift import Reader
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.serving import ServingScheduler
-from kvsift.engine.stop_text import StopText
+from kvsift.paged.engine import PagedEngine
 from kvsift.serve.errors import ApiError
+from kvsift.text.output_stream import StopText
 from support.models import tiny
 from support.repeating import random_gate
 from support.service import PER_TOKEN, Service

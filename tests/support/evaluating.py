@@ -10,7 +10,7 @@ import pytest
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.tasks import catalogue
 from kvsift.evaluate.tasks.source import Source
-from kvsift.models.prompts import Prompts
+from kvsift.text.prompts import Prompts
 from support.repeating import QUESTION, TEXT
 
 EXAMPLE = Example(context=f"{TEXT}\n\n", question=QUESTION, answers=("x",), max_new_tokens=5)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvsift import cli
-from kvsift.attention.select import backend_for
+from kvsift.attention.checked import backend_for
 from kvsift.native.layers import layers
 from support import models
 from support.evaluating import write_questions

@@ -9,7 +9,7 @@ import torch
 from kvsift.engine import scheduler
 from kvsift.gate import file
 from kvsift.gate.network import GateNetwork
-from kvsift.models.identity import Identity
+from kvsift.identity.model import Identity
 
 TEXT = "Jackdaws love my big sphinx of quartz; 1984 waltzing nymphs vex Bud."
 QUESTION = "Who?"

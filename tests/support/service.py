@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from kvsift.engine.create import create_engine
 from kvsift.engine.serving import ServingScheduler
 from kvsift.eviction.mode import Mode
-from kvsift.models.prompts import Prompts
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import NoRepetition
 from kvsift.serve.choice import Piece
@@ -16,6 +15,7 @@ from kvsift.serve.intake import Intake
 from kvsift.serve.metrics import Metrics
 from kvsift.serve.protocol import ChatRequest, CompletionRequest
 from kvsift.serve.settings import Defaults, Limits
+from kvsift.text.prompts import Prompts
 from support.serving import wait_until
 
 PER_TOKEN = 384

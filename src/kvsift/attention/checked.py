@@ -1,12 +1,14 @@
 """Kernels that are trusted only once they have agreed with the torch backend on this machine."""
 
 import warnings
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvsift.attention.backend import TORCH, AttentionBackend
+from kvsift.attention.cpp_backend import CppBackend
 from kvsift.attention.metadata import AttentionMetadata
 from kvsift.attention.params import AttentionParams
 from kvsift.attention.torch_prefill import is_plain_causal
@@ -14,6 +16,23 @@ from kvsift.attention.trials import Trial
 from kvsift.cache.dense import DenseKV
 from kvsift.cache.slots import SlotFormat
 from kvsift.errors import first_line
+from kvsift.native.layers import layers
+
+_AMPERE = (8, 0)
+
+
+@cache
+def backend_for(device: torch.device) -> AttentionBackend:
+    if device.type == "cpu" and layers():
+        return CheckedBackend("C++", CppBackend())
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < _AMPERE:
+        return TORCH
+    try:
+        from kvsift.attention.triton_backend import TritonBackend
+    except ImportError as error:
+        warnings.warn(f"Attending with torch, which is slower: {error}", stacklevel=2)
+        return TORCH
+    return CheckedBackend("Triton", TritonBackend())
 
 
 class CheckedBackend(AttentionBackend):

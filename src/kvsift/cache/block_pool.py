@@ -18,7 +18,7 @@ from kvsift.cache.ranges import NO_INTS, FreeList, Ints
 from kvsift.cache.slots import KVSlots, SlotFormat
 from kvsift.cache.transfer import to_device
 from kvsift.errors import KvsiftError
-from kvsift.io.units import size
+from kvsift.io.sizes import size
 
 BLOCK_SIZE = 16
 ADDRESSES_PER_BLOCK = 4

@@ -14,7 +14,7 @@ from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, Sampl
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.mode import Mode
 from kvsift.io.documents import is_saved, read_documents
-from kvsift.io.units import size
+from kvsift.io.sizes import size
 
 if TYPE_CHECKING:
     from kvsift import Answer
@@ -85,7 +85,7 @@ def ask(
         text = read_documents(files)
 
     from kvsift.cli import opening
-    from kvsift.engine.decode import DecodeOptions
+    from kvsift.paged.decode import DecodeOptions
     from kvsift.reader.document import Document
     from kvsift.reader.marking import AskOptions
     from kvsift.reader.saved import Saved

@@ -17,7 +17,7 @@ from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, Sampl
 from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import Mode
 from kvsift.io.documents import is_saved, read_documents
-from kvsift.io.units import size
+from kvsift.io.sizes import size
 
 if TYPE_CHECKING:
     from kvsift import Chat
@@ -69,7 +69,7 @@ def chat(
     text = read_documents(files) if files and not from_saved else None
 
     from kvsift.cli import opening
-    from kvsift.engine.decode import DecodeOptions
+    from kvsift.paged.decode import DecodeOptions
     from kvsift.reader.chat import new_chat
     from kvsift.reader.document import Document
     from kvsift.reader.saved import Saved

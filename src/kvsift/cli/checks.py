@@ -4,18 +4,18 @@ from collections.abc import Callable
 
 import torch
 
-from kvsift.engine.memory_plan import Sizes
-from kvsift.engine.validate import require_room
 from kvsift.eviction.mode import PLAIN, Mode
 from kvsift.eviction.policy import Policy
-from kvsift.models.identity import Identity
+from kvsift.identity.model import Identity
 from kvsift.models.loading import Checkpoint
-from kvsift.models.prompts import Prompts, Turn
 from kvsift.models.support import Context
+from kvsift.paged.memory_plan import Sizes
+from kvsift.paged.validate import require_room
 from kvsift.repeat.layout import Planner
 from kvsift.repeat.lingua import open_compressor
 from kvsift.repeat.methods import Lingua, Method, PartRep
 from kvsift.repeat.selectors import require_gate
+from kvsift.text.prompts import Prompts, Turn
 
 
 def check_prompt(

@@ -12,7 +12,7 @@ from kvsift.cli.terminal import kept, say
 from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import Mode
 from kvsift.io.documents import SAVED_SUFFIX, read_documents
-from kvsift.io.units import size
+from kvsift.io.sizes import size
 
 _OUTPUT_HELP = f"By default, the first file's name with {SAVED_SUFFIX} for its suffix."
 _REPEAT_HELP = "The partrep that questions will use, so that its scores are saved too."

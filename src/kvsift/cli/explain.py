@@ -72,14 +72,14 @@ def explain(
 
     from kvsift.cli import opening
     from kvsift.cli.checks import check_method, check_prompt
-    from kvsift.engine.decode import DEFAULT_DECODING
     from kvsift.evaluate import explanation
     from kvsift.eviction.budget import DEFAULT_BUDGET
-    from kvsift.models.prompts import asking_about
+    from kvsift.paged.decode import DEFAULT_DECODING
     from kvsift.reader.document import saved_plan
     from kvsift.reader.marking import AskOptions
     from kvsift.reader.saved import Saved
     from kvsift.report.explain_page import explain_page
+    from kvsift.text.prompts import asking_about
 
     templating = shared.templating(thinking, template_args)
     loading = opening.Loading(model, revision, adapter, quantize, device, dtype, **templating)
@@ -142,8 +142,8 @@ def _plotted(checkpoint: "Checkpoint", layer: int | None, head: int) -> tuple[in
     """From 0, among the layers that keep keys."""
     import torch
 
-    from kvsift.engine.memory_plan import Sizes
     from kvsift.gate.recipe import checked_layers
+    from kvsift.paged.memory_plan import Sizes
 
     sizes = Sizes.of(checkpoint.config, checkpoint.dtype, torch.device("cpu"))
     (chosen,) = checked_layers([] if layer is None else [layer], checkpoint.config)

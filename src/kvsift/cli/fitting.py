@@ -6,15 +6,15 @@ import torch
 
 from kvsift.cli.terminal import say
 from kvsift.engine.create import create_engine
-from kvsift.engine.memory_plan import Sizes, chunked_to_fit, footprint
-from kvsift.engine.paged_engine import PagedEngine
-from kvsift.engine.validate import document_policy
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import Policy
-from kvsift.io.units import size
+from kvsift.io.sizes import size
 from kvsift.models.free_memory import free_bytes
 from kvsift.models.loading import Checkpoint
 from kvsift.models.running import input_device
+from kvsift.paged.engine import PagedEngine
+from kvsift.paged.memory_plan import Sizes, chunked_to_fit, footprint
+from kvsift.paged.validate import document_policy
 
 
 def chunked_if_need_be(checkpoint: Checkpoint, model: Any, policy: Policy, tokens: int) -> Mode:

@@ -78,9 +78,9 @@ def train(
     from kvsift.gate.eviction_training import train_eviction_gate
     from kvsift.gate.splits import split_corpus
     from kvsift.gate.training import Training
-    from kvsift.models import eviction_gate
-    from kvsift.models.identity import Identity
+    from kvsift.identity.model import Identity
     from kvsift.models.support import Context
+    from kvsift.probe import eviction_gate
     from kvsift.workers.local import open_workers
 
     loading = {"revision": revision, "adapter": adapter, "quantize": quantize}
@@ -160,7 +160,7 @@ def show_gate(
 ) -> None:
     """Print what a gate was trained on, and how well it does."""
     from kvsift.gate import file
-    from kvsift.models import eviction_gate
+    from kvsift.probe import eviction_gate
 
     if eviction_gate.EVICTION_GATE.holds(path := file.located(gate)):
         description, summary = eviction_gate.load(path).description, _hunch_summary

@@ -11,21 +11,21 @@ from kvsift.cli import options as shared
 from kvsift.cli.checks import check_method, check_policy, check_prompt
 from kvsift.cli.fitting import chunked_if_need_be, document_cut_by
 from kvsift.cli.terminal import layer_progress, say
-from kvsift.engine.chunks import chunk_stops
-from kvsift.engine.decode import DEFAULT_DECODING, DecodeOptions
-from kvsift.engine.paged_engine import PagedEngine
-from kvsift.engine.replay import REPLAY_TOKENS
-from kvsift.engine.uncut_prefill import pass_tokens_for
 from kvsift.eviction.mode import Mode
-from kvsift.models.identity import Identity
+from kvsift.identity.model import Identity
 from kvsift.models.loading import Checkpoint
-from kvsift.models.prompts import asking_about
 from kvsift.models.tuning import decoder_layers
+from kvsift.paged.chunks import chunk_stops
+from kvsift.paged.decode import DEFAULT_DECODING, DecodeOptions
+from kvsift.paged.engine import PagedEngine
+from kvsift.paged.replay import REPLAY_TOKENS
+from kvsift.paged.uncut_prefill import pass_tokens_for
 from kvsift.reader.answering import Pipeline
 from kvsift.reader.document import PrefilledText, read_document, restored, saved_plan
 from kvsift.reader.plan import Plan
 from kvsift.reader.saved import Saved
 from kvsift.repeat.methods import Method, NoRepetition
+from kvsift.text.prompts import asking_about
 
 
 @dataclass(frozen=True)

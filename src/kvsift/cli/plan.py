@@ -12,7 +12,7 @@ from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS
 from kvsift.errors import KvsiftError, require_count
 from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
 from kvsift.io.documents import read_documents
-from kvsift.io.units import size
+from kvsift.io.sizes import size
 
 
 def plan(
@@ -46,11 +46,11 @@ def plan(
     import torch
 
     from kvsift.cli.checks import check_policy, check_prompt
-    from kvsift.engine.memory_plan import Sizes, footprint, weight_bytes
     from kvsift.eviction.policy import DEFAULT_POLICY, Policy
-    from kvsift.models.prompts import asking_about
     from kvsift.models.support import Context
+    from kvsift.paged.memory_plan import Sizes, footprint, weight_bytes
     from kvsift.repeat.methods import NoRepetition
+    from kvsift.text.prompts import asking_about
 
     with shared.scorers_here():
         asked = Policy.requested(DEFAULT_POLICY if policy is None else policy, budget, mode)

@@ -54,10 +54,10 @@ def repeat(
     body = _parsed(text, name_of(file)) if messages else None
 
     from kvsift.cli.checks import check_method, check_prompt
-    from kvsift.models.prompts import user_message
-    from kvsift.models.unwrap import unwrap
+    from kvsift.models.running import unwrap
     from kvsift.repeat.repeater import Repeater
     from kvsift.repeat.rewrite import rewritten, text_method, turn_of, with_text
+    from kvsift.text.prompts import user_message
 
     method = text_method(method or "none")
     if question is not None:

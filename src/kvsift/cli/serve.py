@@ -14,8 +14,8 @@ from kvsift.cli.terminal import say
 from kvsift.errors import KvsiftError, require_extra
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.mode import Mode
+from kvsift.io.sizes import size
 from kvsift.io.text_files import read_text
-from kvsift.io.units import size
 from kvsift.repeat.methods import parse_method
 
 if TYPE_CHECKING:
@@ -80,10 +80,10 @@ def serve(
 
     from kvsift.cli import opening
     from kvsift.engine.create import create_engine
-    from kvsift.engine.decode import DecodeOptions
-    from kvsift.engine.paged_engine import PagedEngine
     from kvsift.models.free_memory import free_bytes
     from kvsift.models.running import input_device
+    from kvsift.paged.decode import DecodeOptions
+    from kvsift.paged.engine import PagedEngine
     from kvsift.serve.app import Service
     from kvsift.serve.http_server import HttpServer
     from kvsift.serve.settings import Defaults, Limits
@@ -132,8 +132,8 @@ def _what_is_kept(
 ) -> str:
     """Returns the line that names the server's policy and budget."""
     from kvsift.engine.full_cache import what_a_budget_saves
-    from kvsift.engine.paged_engine import PagedEngine
     from kvsift.eviction.policy import DEFAULT_POLICY
+    from kvsift.paged.engine import PagedEngine
 
     if plan.policy.scorer is not None:
         return f"The policy is {policy or DEFAULT_POLICY}, with a budget of {plan.policy.budget}."

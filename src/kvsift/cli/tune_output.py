@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from kvsift.cli.terminal import aligned
-from kvsift.io.units import size
+from kvsift.io.sizes import size
 from kvsift.report.advice import Advice, Changed, Rung, fewest_examples
 
 _SHOWN_CHANGES, _WORDS_BEFORE, _WORDS_AFTER = 5, 8, 20

@@ -3,14 +3,14 @@
 import warnings
 from typing import Any
 
-from kvsift.engine.decode import DEFAULT_DECODING, DecodeOptions
 from kvsift.engine.engine import Engine
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.stock import StockEngine
 from kvsift.eviction.policy import Policy
-from kvsift.models.prompts import Prompts
+from kvsift.models.running import unwrap
 from kvsift.models.support import CannotEvictError
-from kvsift.models.unwrap import unwrap
+from kvsift.paged.decode import DEFAULT_DECODING, DecodeOptions
+from kvsift.paged.engine import PagedEngine
+from kvsift.text.prompts import Prompts
 
 
 def create_engine(

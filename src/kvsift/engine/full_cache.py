@@ -9,15 +9,15 @@ from typing import Any
 
 from kvsift.cache.spec import full_bytes
 from kvsift.engine.engine import Engine
-from kvsift.engine.memory_plan import resident_bytes
-from kvsift.engine.paged_engine import PagedEngine
-from kvsift.engine.uncut_prefill import pass_tokens_for
 from kvsift.errors import KvsiftError
 from kvsift.eviction.budget import DEFAULT_BUDGET
 from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
 from kvsift.eviction.policy import DEFAULT_POLICY, Policy
-from kvsift.io.units import size
+from kvsift.io.sizes import size
 from kvsift.models.free_memory import free_bytes, release_unused_memory
+from kvsift.paged.engine import PagedEngine
+from kvsift.paged.memory_plan import resident_bytes
+from kvsift.paged.uncut_prefill import pass_tokens_for
 
 _LONG_PROMPT = 8_000  # The example for a user whose own prompt is too short to gain.
 _log = logging.getLogger("kvsift")

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from typing import Any
 
 from kvsift.engine.engine import PrefillJob
-from kvsift.engine.output_stream import OutputStream
 from kvsift.engine.sampler import SamplerState
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.sequence import Usage
+from kvsift.text.output_stream import OutputStream
 
 
 class Request:

@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 from kvsift.cache.paged import PagedKV
 from kvsift.cache.snapshot import Past, Snapshot, state_bytes
 from kvsift.cache.transfer import Tokens
-from kvsift.engine.live_state import LiveState
 from kvsift.eviction.policy import Policy
-from kvsift.io.token_ids import common_length
+from kvsift.io.texts import common_length
+from kvsift.paged.live_state import LiveState
 
 FIRST_ROOM, MOST_GROWTH = 64, 256
 """Free slots in each head: after a prefill, and added at once. Between the two, room doubles."""

@@ -14,13 +14,13 @@ from typing import Any
 
 from kvsift.cache.block_pool import BLOCK_SIZE
 from kvsift.engine.engine import Engine, Pause, PrefillJob
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prefix_cache import Exchange, Lookup, PrefixCache
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
 from kvsift.engine.sequence import Sequence
 from kvsift.eviction.policy import Policy
+from kvsift.paged.engine import PagedEngine
 
 SHORTEST_DOCUMENT = 256
 _SHORTEST_SPELL = 0.04  # Seconds of prefill between two decode steps.

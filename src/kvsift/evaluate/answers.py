@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from kvsift.engine.engine import Engine
-from kvsift.engine.output_stream import ChatStream, OutputStream
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.evaluate.example import Example
 from kvsift.integrations.transformers.beams import write_answers
 from kvsift.models.generating import stop_tokens
-from kvsift.models.prompts import Prompts
+from kvsift.text.output_stream import ChatStream, OutputStream
+from kvsift.text.prompts import Prompts
 
 FIDELITY_TOKENS = 64
 

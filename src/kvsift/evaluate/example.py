@@ -5,8 +5,8 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 
-from kvsift.io.token_ids import common_length
-from kvsift.models.prompts import Content, Message, Prompts, Turn
+from kvsift.io.texts import common_length
+from kvsift.text.prompts import Content, Message, Prompts, Turn
 
 
 @dataclass(frozen=True, kw_only=True)

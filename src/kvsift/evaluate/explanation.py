@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.engine.decode import DEFAULT_DECODING
-from kvsift.engine.paged_engine import PagedEngine
-from kvsift.engine.prefill import PrefillSetup
 from kvsift.engine.prompt import Prompt
-from kvsift.engine.shared_prefill import SharedPrefill, Sharing
 from kvsift.errors import KvsiftError
 from kvsift.eviction.graphkv import GraphKV
 from kvsift.eviction.mode import PLAIN
 from kvsift.eviction.policy import Policy
 from kvsift.models.capture import CaptureSpec
+from kvsift.paged.decode import DEFAULT_DECODING
+from kvsift.paged.engine import PagedEngine
+from kvsift.paged.prefill import PrefillSetup
+from kvsift.paged.shared_prefill import SharedPrefill, Sharing
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import Pipeline, TurnBuilder
 from kvsift.reader.marking import AskOptions

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from kvsift.models.cache_shapes import configured_windows
 from kvsift.models.capture import text_layers
+from kvsift.probe.cache_shapes import configured_windows
 
 
 class Flops:

@@ -14,7 +14,7 @@ from kvsift.evaluate.settings import Setting
 from kvsift.evaluate.sweep import Conditions
 from kvsift.evaluate.tasks.catalogue import Tasks
 from kvsift.eviction.scorers.auto import FIRST_AUTO, Auto
-from kvsift.models.identity import Identity
+from kvsift.identity.model import Identity
 from kvsift.models.loading import Checkpoint
 from kvsift.workers.local import Description
 

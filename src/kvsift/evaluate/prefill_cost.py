@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-from kvsift.engine.chunks import early_chunks
-from kvsift.engine.replay import replay_size
 from kvsift.evaluate.flops import Flops
 from kvsift.evaluate.repeaters import Borrowed, selector_of
 from kvsift.evaluate.trial import Trial
+from kvsift.paged.chunks import early_chunks
+from kvsift.paged.replay import replay_size
 from kvsift.repeat.methods import Lingua, LinguaOfFull, Summary
 from kvsift.workers.local import Loaded
 

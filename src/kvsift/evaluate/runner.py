@@ -13,8 +13,8 @@ from kvsift.evaluate.sweep import Conditions, sweep_example
 from kvsift.evaluate.tasks.catalogue import Tasks
 from kvsift.evaluate.timing import TIMED_TOKENS, time_settings
 from kvsift.eviction.scorer import traits
-from kvsift.models.eviction_gate import gate_for
 from kvsift.models.runner import ModelRunner
+from kvsift.probe.eviction_gate import gate_for
 from kvsift.workers.local import Loaded, Progress, Workers
 
 _SHOWN_CHARACTERS = 600

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from kvsift.cache.transfer import Tokens, to_device
 from kvsift.engine.engine import Engine
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.errors import KvsiftError
 from kvsift.evaluate import metrics
 from kvsift.evaluate.answers import Answers, Reference
@@ -23,6 +22,7 @@ from kvsift.evaluate.repeaters import repeater_of
 from kvsift.evaluate.settings import FULL, Setting
 from kvsift.evaluate.trial import Posed, RefusedError, Together, Trial
 from kvsift.models.running import running
+from kvsift.paged.engine import PagedEngine
 from kvsift.workers.local import Loaded
 
 Outcome = dict[str, Any]

@@ -13,11 +13,8 @@ from torch import Tensor
 from kvsift.cache.snapshot import Snapshot
 from kvsift.engine.create import create_engine
 from kvsift.engine.engine import Engine, PrefillJob
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
-from kvsift.engine.replay import replay_size
 from kvsift.engine.sequence import PagedSequence
-from kvsift.engine.shared_prefill import SharedPrefill, Sharing
 from kvsift.errors import KvsiftError
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import Setting
@@ -26,6 +23,9 @@ from kvsift.eviction.scorer import Scorer
 from kvsift.eviction.scorers import H2O, Trail
 from kvsift.models.capture import CaptureSpec
 from kvsift.models.support import Context
+from kvsift.paged.engine import PagedEngine
+from kvsift.paged.replay import replay_size
+from kvsift.paged.shared_prefill import SharedPrefill, Sharing
 from kvsift.reader.plan import Plan
 from kvsift.repeat.layout import Layout
 from kvsift.repeat.methods import FullH2O, FullTrail

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from kvsift.engine.engine import PrefillJob
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import Prompt
 from kvsift.errors import KvsiftError
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorer import Layer, gate_inputs
 from kvsift.eviction.scorers import Recital
 from kvsift.gate.shards import Labelled, intact, write_tensors
+from kvsift.paged.engine import PagedEngine
 from kvsift.workers.local import Loaded, Progress, Workers
 
 _RECITAL = Recital()

@@ -13,9 +13,9 @@ from kvsift.gate.eviction_labels import collect, layer_count, layer_of
 from kvsift.gate.recipe import Recipe
 from kvsift.gate.shards import Labelled
 from kvsift.gate.splits import Split
-from kvsift.models.eviction_gate import LayerGate, candidates
-from kvsift.models.gate_search import adapter_of, compared
-from kvsift.models.identity import Identity
+from kvsift.identity.gate_search import adapter_of, compared
+from kvsift.identity.model import Identity
+from kvsift.probe.eviction_gate import LayerGate, candidates
 from kvsift.workers.local import Loaded, Progress, Workers
 
 _HIDDEN = 64

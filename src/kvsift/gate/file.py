@@ -12,9 +12,9 @@ from torch import Tensor
 from kvsift.errors import KvsiftError
 from kvsift.gate.network import GateNetwork
 from kvsift.gate.recipe import KINDS
+from kvsift.identity.model import Identity
 from kvsift.io import hub
 from kvsift.io.tensor_file import Kind
-from kvsift.models.identity import Identity
 
 GATE = Kind("gate", "kvsift_gate", format=1)
 FILE_NAME = "gate.safetensors"

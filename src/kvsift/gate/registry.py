@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from kvsift.gate.file import Gate, load
+from kvsift.identity.gate_search import Candidates, gates_in
+from kvsift.identity.model import Identity
 from kvsift.io.disk import data_folder
-from kvsift.models.gate_search import Candidates, gates_in
-from kvsift.models.identity import Identity
 
 SHIPPED = Path(__file__).parent / "shipped"
 

@@ -15,7 +15,7 @@ from kvsift.errors import KvsiftError
 from kvsift.gate.corpus import SECTION, Corpus, sections
 from kvsift.gate.recipe import LONGEST_SEQUENCE, SHORTEST_SEQUENCE, Recipe
 from kvsift.gate.shards import Shard, intact, write_tensors
-from kvsift.models.prompts import Prompts
+from kvsift.text.prompts import Prompts
 
 SHARD_TOKENS = 8192
 _HELD_OUT_SHARE = 0.1

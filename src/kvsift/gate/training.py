@@ -16,7 +16,7 @@ from kvsift.gate.recipe import Recipe
 from kvsift.gate.shards import Labelled
 from kvsift.gate.share import DEFAULT_TAU
 from kvsift.gate.splits import Split
-from kvsift.models.gate_search import adapter_of, compared
+from kvsift.identity.gate_search import adapter_of, compared
 from kvsift.workers.local import Loaded, Progress, Workers
 
 _CURVE_DIVISORS = (8, 4, 2)

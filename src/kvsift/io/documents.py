@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kvsift.errors import KvsiftError, installed
 from kvsift.io import office, pages
-from kvsift.io.limits import LONGEST_TEXT, require_length
+from kvsift.io.sizes import LONGEST_TEXT, require_length
 from kvsift.io.text_files import decoded, name_of, read_bytes
 
 SAVED_SUFFIX = ".kvsift"

@@ -10,7 +10,7 @@ from typing import Any
 from zipfile import ZipFile
 
 from kvsift.errors import KvsiftError, first_line, installed, require_extra
-from kvsift.io.limits import LONGEST_TEXT, require_size
+from kvsift.io.sizes import LONGEST_TEXT, require_size
 
 WORD, WORKBOOKS = (".docx",), (".xlsx", ".xlsm")
 # Each has a stand-in that no text holds and anydoc does not escape, and then its Markdown.

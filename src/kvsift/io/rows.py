@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvsift.errors import KvsiftError, first_line, require_extra
-from kvsift.io.limits import LONGEST_TEXT, require_length
+from kvsift.io.sizes import LONGEST_TEXT, require_length
 from kvsift.io.text_files import streamed_text, undecoded_byte
 
 JSON_LINES = (".jsonl", ".ndjson")

@@ -14,7 +14,7 @@ from typing import TextIO
 from chardet import EncodingEra, detect
 
 from kvsift.errors import KvsiftError
-from kvsift.io.limits import LARGEST_FILE, require_size
+from kvsift.io.sizes import LARGEST_FILE, require_size
 
 # Some of these are text by their encoding.
 _OTHER_FORMATS = {

@@ -1,1 +1,1 @@
-"""Loading, probing and running transformers models."""
+"""Loads and runs transformers models."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kvsift.attention.backend import TORCH
-from kvsift.attention.select import backend_for
+from kvsift.attention.checked import backend_for
 from kvsift.models.patches import Patch
 
 _NAME = "apply_rotary_pos_emb"

@@ -14,11 +14,15 @@ from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 
 from kvsift.errors import KvsiftError, first_line, installed, require_choice, require_extra
 from kvsift.io import hub
-from kvsift.models.classes import auto_class_of, model_class_of
-from kvsift.models.prompts import Prompts
-from kvsift.models.support import require_decoder_only, require_supported
-from kvsift.models.tokenizers import with_markers
+from kvsift.models.support import (
+    auto_class_of,
+    model_class_of,
+    require_decoder_only,
+    require_supported,
+)
 from kvsift.native.int16 import Int16Linear, convertible, require_int16
+from kvsift.text.prompts import Prompts
+from kvsift.text.tokenizer import with_markers
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _BITSANDBYTES = ("8bit", "4bit")

@@ -9,21 +9,18 @@ from typing import Any, NamedTuple
 import torch
 
 from kvsift.engine.create import create_engine
-from kvsift.engine.decode import DecodeOptions
 from kvsift.engine.engine import PrefillJob
 from kvsift.engine.full_cache import check_full_cache
-from kvsift.engine.output_stream import ChatStream, Delta, OutputStream
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.sequence import longest_parent
-from kvsift.engine.stop_text import stop_texts
 from kvsift.integrations.transformers.beams import write_answers
 from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.io.texts import Markup
 from kvsift.models.generating import stop_tokens
-from kvsift.models.prompts import Prompts, Turn, asking_about
+from kvsift.paged.decode import DecodeOptions
+from kvsift.paged.engine import PagedEngine
 from kvsift.reader.answer import Answer
 from kvsift.reader.marking import AskOptions, Quotes
 from kvsift.reader.plan import Plan
@@ -31,6 +28,8 @@ from kvsift.repeat.layout import Layout
 from kvsift.repeat.methods import Full
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.selectors import Scores
+from kvsift.text.output_stream import ChatStream, Delta, OutputStream, stop_texts
+from kvsift.text.prompts import Prompts, Turn, asking_about
 
 OnText = Callable[[str], object] | None
 

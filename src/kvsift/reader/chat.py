@@ -6,13 +6,13 @@ from typing import Any, Unpack
 
 from kvsift.engine.reuse import Reuse, require_reuse
 from kvsift.engine.stats import Stats
+from kvsift.identity.stamp import Stamp
 from kvsift.io.texts import require_text
-from kvsift.models.prompts import Message, Prompts, system_messages, user_message
-from kvsift.models.stamp import Stamp
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
 from kvsift.reader.marking import AskOptions
 from kvsift.repeat.selectors import Scores
+from kvsift.text.prompts import Message, Prompts, system_messages, user_message
 
 
 class Chat:

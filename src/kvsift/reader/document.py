@@ -8,23 +8,22 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Unpack
 
-from kvsift.engine.decode import DecodeOptions
 from kvsift.engine.engine import PrefillJob
 from kvsift.engine.full_cache import check_full_cache
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import PrefillStart, Prompt
 from kvsift.engine.reuse import Reuse
 from kvsift.engine.stats import Stats
 from kvsift.errors import KvsiftError
 from kvsift.eviction.names import built_in_policy, policy_text
 from kvsift.eviction.policy import PolicyLike
+from kvsift.identity.fingerprint import Fingerprint
+from kvsift.identity.stamp import Stamp
 from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.io.texts import require_text
-from kvsift.models.fingerprint import Fingerprint
 from kvsift.models.pass_through import placed
-from kvsift.models.prompts import Prompts
 from kvsift.models.running import running
-from kvsift.models.stamp import Stamp
+from kvsift.paged.decode import DecodeOptions
+from kvsift.paged.engine import PagedEngine
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
 from kvsift.reader.chat import Chat
@@ -33,6 +32,7 @@ from kvsift.reader.plan import Plan
 from kvsift.reader.saved import Saved
 from kvsift.repeat.methods import Method
 from kvsift.repeat.selectors import Scores, with_gate_of
+from kvsift.text.prompts import Prompts
 
 
 @dataclass(frozen=True)

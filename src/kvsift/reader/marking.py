@@ -8,7 +8,7 @@ from kvsift.engine.sampling_params import Options
 from kvsift.errors import KvsiftError
 from kvsift.eviction.marks import MOST_MARKS, Marks
 from kvsift.io.texts import require_text
-from kvsift.models.prompts import Prompts
+from kvsift.text.prompts import Prompts
 
 
 class AskOptions(Options, total=False):

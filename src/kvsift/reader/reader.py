@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
-from kvsift.engine.decode import DecodeOptions
 from kvsift.engine.reuse import Reuse
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import PolicyLike
-from kvsift.models.prompts import Prompts
+from kvsift.paged.decode import DecodeOptions
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
 from kvsift.reader.chat import Chat, new_chat
@@ -15,6 +14,7 @@ from kvsift.reader.document import Document, read_document
 from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import Method
+from kvsift.text.prompts import Prompts
 
 
 class Reader:

@@ -15,11 +15,11 @@ from kvsift.cache.snapshot import Snapshot
 from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.scorers.auto import FIRST_AUTO, Auto
+from kvsift.identity.fingerprint import Fingerprint
 from kvsift.io.disk import require_folder
 from kvsift.io.tensor_file import Kind
-from kvsift.models.fingerprint import Fingerprint
-from kvsift.models.prompts import Prompts
 from kvsift.repeat.selectors import Scores
+from kvsift.text.prompts import Prompts
 
 DOCUMENT = Kind("saved document", "kvsift_document", format=3)
 

@@ -3,9 +3,8 @@
 import re
 import uuid
 
-from kvsift.io.texts import Markup
-from kvsift.io.token_ids import common_length
-from kvsift.models.prompts import Content, Prompts, Turn
+from kvsift.io.texts import Markup, common_length
+from kvsift.text.prompts import Content, Prompts, Turn
 
 
 def turn_within(prompts: Prompts, ids: list[int]) -> Turn | None:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from kvsift.gate.share import share_of
-from kvsift.io.token_ids import common_length
-from kvsift.models.prompts import Prompts, Turn
+from kvsift.io.texts import common_length
 from kvsift.models.support import Context, ContextError
 from kvsift.repeat.connectors import BLANK_LINE, Connector
 from kvsift.repeat.methods import (
@@ -19,6 +18,7 @@ from kvsift.repeat.methods import (
 )
 from kvsift.repeat.pieces import Splitter
 from kvsift.repeat.selection import Selection
+from kvsift.text.prompts import Prompts, Turn
 
 _ROOM_TO_ANSWER = 256
 

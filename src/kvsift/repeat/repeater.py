@@ -14,7 +14,6 @@ from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorers import H2O, Trail
 from kvsift.gate.share import share_of
 from kvsift.models.generating import continuation, stop_tokens
-from kvsift.models.prompts import Prompts
 from kvsift.models.running import input_device
 from kvsift.models.support import Context
 from kvsift.repeat.connectors import BLANK_LINE
@@ -34,6 +33,7 @@ from kvsift.repeat.methods import (
 )
 from kvsift.repeat.selection import Selection
 from kvsift.repeat.selectors import Scores, Selector
+from kvsift.text.prompts import Prompts
 
 _ASK_FOR_SUMMARY = "Do not answer yet. Summarise the key facts of the text above in a few words."
 

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, overload
 
-from kvsift.engine.prefill import Prefill, PrefillSetup
 from kvsift.engine.stock import StockEngine
 from kvsift.errors import KvsiftError
 from kvsift.eviction.policy import Policy
 from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.capture import Activations, CaptureSpec
-from kvsift.models.prompts import Message, Prompts, Turn, last_user_turn
+from kvsift.models.running import unwrap
 from kvsift.models.support import CannotEvictError
-from kvsift.models.unwrap import unwrap
+from kvsift.paged.prefill import Prefill, PrefillSetup
 from kvsift.repeat.methods import Method, PartRep, parse_method
 from kvsift.repeat.repeater import Repeater, Rewritten
+from kvsift.text.prompts import Message, Prompts, Turn, last_user_turn
 
 
 @overload

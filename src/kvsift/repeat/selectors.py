@@ -14,9 +14,9 @@ from kvsift.engine.prompt import PrefillStart
 from kvsift.errors import KvsiftError
 from kvsift.gate import registry
 from kvsift.gate.file import Gate, load
+from kvsift.identity.gate_search import adapter_of, announce
+from kvsift.identity.model import Identity
 from kvsift.models.capture import Activations, CaptureSpec
-from kvsift.models.gate_search import adapter_of, announce
-from kvsift.models.identity import Identity
 from kvsift.repeat.methods import Method, PartRep
 
 

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from kvsift.evaluate.folder import OUT_OF_MEMORY
-from kvsift.io.units import size
+from kvsift.io.sizes import size
 from kvsift.report.intervals import Estimate
 from kvsift.report.summary import Line, Summary, answered
 

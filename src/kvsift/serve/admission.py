@@ -7,11 +7,11 @@ from typing import Any
 from kvsift.cache.block_pool import BLOCK_SIZE
 from kvsift.engine.engine import Engine
 from kvsift.engine.full_cache import largest_budget
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.serving import bytes_to_answer
 from kvsift.eviction.policy import Policy
-from kvsift.io.units import size
+from kvsift.io.sizes import size
+from kvsift.paged.engine import PagedEngine
 from kvsift.serve.builders import ServedTurn
 from kvsift.serve.errors import ApiError
 from kvsift.serve.settings import Limits

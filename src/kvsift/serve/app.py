@@ -18,7 +18,6 @@ from kvsift.engine.engine import Engine
 from kvsift.engine.serving import ServingScheduler
 from kvsift.errors import KvsiftError
 from kvsift.io.texts import Markup
-from kvsift.models.prompts import Prompts
 from kvsift.serve.bodies import Body
 from kvsift.serve.choice import Choice, Event, Piece
 from kvsift.serve.conversation import messages_of, prompts_for
@@ -30,6 +29,7 @@ from kvsift.serve.protocol import ChatRequest, CompletionRequest, DetokenizeRequ
 from kvsift.serve.replies import Reply
 from kvsift.serve.settings import Defaults, Limits
 from kvsift.serve.token_scores import TokenScores
+from kvsift.text.prompts import Prompts
 
 _CLIENT_LEFT = 499  # As nginx logs it. Nobody receives it.
 _TOKENISED_AT_ONCE = 4  # A text takes a hundred times its size while it is tokenised.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from kvsift.engine.prompt import PrefillStart, Prompt
-from kvsift.io.token_ids import common_length
+from kvsift.io.texts import common_length
 from kvsift.models.capture import CaptureSpec
 from kvsift.models.logprobs import Logprobs, logprobs_of
 from kvsift.reader.answering import TurnBuilder

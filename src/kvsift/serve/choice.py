@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvsift.engine.engine import PrefillJob
-from kvsift.engine.output_stream import ChatStream, OutputStream
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.serving import ServedRequest
 from kvsift.errors import KvsiftError
 from kvsift.eviction.policy import Policy
-from kvsift.models.call_forms import Ending, ToolCall
 from kvsift.serve.builders import ServedTurn
 from kvsift.serve.errors import ApiError, as_api_error
 from kvsift.serve.grammar import Grammar
 from kvsift.serve.metrics import Metrics
 from kvsift.serve.token_scores import Scored, TextScores
+from kvsift.text.call_forms import Ending, ToolCall
+from kvsift.text.output_stream import ChatStream, OutputStream
 
 
 @dataclass

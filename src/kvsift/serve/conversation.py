@@ -4,11 +4,11 @@ import json
 from typing import Any
 
 from kvsift.errors import KvsiftError
-from kvsift.io.token_ids import common_length
-from kvsift.models.chat_template import Message, template_arguments, thinking_switches
-from kvsift.models.prompts import Prompts
+from kvsift.io.texts import common_length
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.serve.messages import AllowedChoice, ChatMessage, Conversation, NamedChoice, Tool
+from kvsift.text.chat_template import Message, template_arguments, thinking_switches
+from kvsift.text.prompts import Prompts
 
 _PLACEHOLDER = {"type": "function", "function": {"name": "_", "description": "", "parameters": {}}}
 _INSTRUCTION_TOKENS = 64  # What else a template may word differently when it is given tools.

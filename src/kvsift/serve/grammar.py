@@ -9,14 +9,14 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from kvsift.engine.output_stream import ChatStream, OutputStream
 from kvsift.errors import KvsiftError
-from kvsift.io.units import size
-from kvsift.models.response_parser import State
+from kvsift.io.sizes import size
 from kvsift.serve.bodies import Json
 from kvsift.serve.errors import ApiError
 from kvsift.serve.messages import Tool
 from kvsift.serve.protocol import Generation
+from kvsift.text.output_stream import ChatStream, OutputStream
+from kvsift.text.response_parser import State
 
 LARGEST_SCHEMA = 2**17  # Bytes.
 # Where whitespace is free, a small model can write it until its tokens run out.

@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvsift.io.units import size
+from kvsift.io.sizes import size
 from kvsift.serve.errors import ApiError
 from kvsift.serve.metrics import Metrics
 

@@ -4,16 +4,13 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import product
 
-from kvsift.engine.output_stream import ChatStream, OutputStream
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.serving import SHORTEST_DOCUMENT, ServingScheduler
-from kvsift.engine.stop_text import stop_texts
-from kvsift.engine.validate import validate_policy
 from kvsift.errors import KvsiftError
-from kvsift.io.token_ids import common_length
+from kvsift.io.texts import common_length
 from kvsift.models.generating import stop_tokens
-from kvsift.models.prompts import Prompts
+from kvsift.paged.engine import PagedEngine
+from kvsift.paged.validate import validate_policy
 from kvsift.reader.marking import Quotes
 from kvsift.reader.plan import Plan
 from kvsift.repeat.layout import Layout
@@ -38,6 +35,8 @@ from kvsift.serve.settings import Defaults, Limits
 from kvsift.serve.strict_tools import StrictTools
 from kvsift.serve.token_scores import TextScores
 from kvsift.serve.turns import Asked, chat_turn, completion_turns
+from kvsift.text.output_stream import ChatStream, OutputStream, stop_texts
+from kvsift.text.prompts import Prompts
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 _SMALLEST_TOP_P = 1e-9  # OpenAI's 0 means the likeliest token alone.

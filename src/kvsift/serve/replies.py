@@ -6,12 +6,12 @@ import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
 
-from kvsift.models.prompts import Prompts
 from kvsift.serve.bodies import Json
 from kvsift.serve.choice import Choice, Piece
 from kvsift.serve.errors import ApiError
 from kvsift.serve.protocol import ChatRequest, CompletionRequest
 from kvsift.serve.token_scores import Scored, TokenScores
+from kvsift.text.prompts import Prompts
 
 _CALL_ID_LETTERS = 9  # Mistral's templates take no other length.
 

@@ -8,13 +8,13 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from kvsift.engine.output_stream import ChatStream, OutputStream
 from kvsift.engine.sampler import Constraint
-from kvsift.models.call_forms import JsonForm, ToolCall
-from kvsift.models.response_parser import ResponseParser, State
-from kvsift.models.tool_schemas import ToolSchema
 from kvsift.serve.grammar import Grammar, Grammars, allowed_by
 from kvsift.serve.messages import Tool
+from kvsift.text.call_forms import JsonForm, ToolCall
+from kvsift.text.output_stream import ChatStream, OutputStream
+from kvsift.text.response_parser import ResponseParser, State
+from kvsift.text.tool_schemas import ToolSchema
 
 _STRING_OR_EXPONENT = re.compile(r'"(?:[^"\\]|\\.)*"|(?P<number>[0-9.]+e[+-][0-9]+)')
 

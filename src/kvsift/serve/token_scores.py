@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from kvsift.engine.output_stream import OutputStream
 from kvsift.models.logprobs import Logprobs
 from kvsift.serve.bodies import Json
+from kvsift.text.output_stream import OutputStream
 
 _LEAST = -9999.0  # As OpenAI reports a token with no chance. JSON has no infinity.
 _BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from kvsift.errors import KvsiftError
 from kvsift.io.texts import Markup
-from kvsift.models.prompts import Prompts, Turn, last_user_turn
 from kvsift.models.support import Context
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.repeat.formatted import turn_within
 from kvsift.serve.conversation import messages_of
 from kvsift.serve.protocol import MOST_CHOICES, ChatRequest, CompletionRequest
+from kvsift.text.prompts import Prompts, Turn, last_user_turn
 
 
 class Asked(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.eviction.scorers import Trail
 from kvsift.gate.share import share_of
-from kvsift.models.prompts import Message, Prompts, last_user_turn
 from kvsift.models.support import Context
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.repeat.layout import Planner
 from kvsift.repeat.methods import FullTrail, parse_method
+from kvsift.text.prompts import Message, Prompts, last_user_turn
 from kvsift.vllm.settings import BUDGET, POLICY, REPEAT
 
 Extra = dict[str, Any]

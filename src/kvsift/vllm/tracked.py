@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
-from kvsift.attention.select import backend_for
 from kvsift.cache.dense import DenseKV
 from kvsift.cache.spec import LayerSpec
 from kvsift.eviction.budget import Budget

@@ -8,11 +8,11 @@ from functools import cache
 from typing import Any, TypeVar
 
 from kvsift.errors import KvsiftError, require_count, require_extra
+from kvsift.identity.model import Identity, weights_digest
 from kvsift.integrations.transformers.generate_hooks import unwrap
-from kvsift.models.identity import Identity, weights_digest
 from kvsift.models.loading import Checkpoint
-from kvsift.models.prompts import Prompts
 from kvsift.models.running import input_device
+from kvsift.text.prompts import Prompts
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from kvsift.evaluate.tasks.source import text
 from kvsift.evaluate.tasks.spreadsheet import in_spreadsheet
 from kvsift.io import office, rows
 from kvsift.io.documents import is_a_file_name, read_documents
-from kvsift.io.limits import require_length
+from kvsift.io.sizes import require_length
 from kvsift.io.text_files import read_text
 
 SUFFIXES = (*rows.JSON_LINES, ".json", ".csv", ".tsv", ".parquet")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from kvsift.errors import KvsiftError, first_line
 from kvsift.evaluate.example import Example
 from kvsift.io import rows
-from kvsift.models.prompts import Prompts
+from kvsift.text.prompts import Prompts
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from kvsift.errors import KvsiftError
 from kvsift.io import office
-from kvsift.io.limits import LARGEST_FILE
 from kvsift.io.rows import Rows, suffix_of
+from kvsift.io.sizes import LARGEST_FILE
 from kvsift.io.text_files import decoded_or_blank, read_bytes
 
 _SEPARATORS = ",;\t|"

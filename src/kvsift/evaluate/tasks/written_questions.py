@@ -4,12 +4,12 @@ import random
 import re
 from collections.abc import Sequence
 
-from kvsift.engine.decode import DEFAULT_DECODING
 from kvsift.evaluate.words import terms
-from kvsift.models.chat_template import thinking_switches
+from kvsift.paged.decode import DEFAULT_DECODING
 from kvsift.reader.answering import Pipeline
 from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
+from kvsift.text.chat_template import thinking_switches
 from kvsift.workers.local import Loaded
 
 _PASSAGE_CHARACTERS, _AT_ONCE, _MOST_TRIES = 400, 16, 6

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from kvsift.engine.engine import Engine
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
 from kvsift.integrations.transformers.cache import Cache, CacheState
@@ -14,6 +13,7 @@ from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.attention_hook import CACHE_ARGUMENT
 from kvsift.models.generating import continuation, search
 from kvsift.models.running import input_device
+from kvsift.paged.engine import PagedEngine
 
 
 def write_answers(

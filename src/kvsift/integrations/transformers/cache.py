@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 import transformers
 from torch import Tensor
 
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.engine.sequence import PagedSequence
 from kvsift.engine.stats import Stats
 from kvsift.errors import KvsiftError
 from kvsift.eviction.marks import UNMARKED, Marks
+from kvsift.paged.engine import PagedEngine
 
 
 @dataclass

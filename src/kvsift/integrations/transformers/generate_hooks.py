@@ -23,8 +23,7 @@ from kvsift.integrations.transformers.cache import Cache, CacheState, state_of
 from kvsift.models.attention_hook import CACHE_ARGUMENT, CACHE_ARGUMENTS
 from kvsift.models.patches import Patches
 from kvsift.models.runner import ModelRunner, Output
-from kvsift.models.running import lock_of
-from kvsift.models.unwrap import unwrap
+from kvsift.models.running import lock_of, unwrap
 
 _NOT_TRACEABLE = "kvsift's cache cannot be traced. Leave the model uncompiled; use compile=True."
 # A model may be saved with these. They change only its speed, so a kvsift cache overrides them.

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from kvsift.engine.decode import DEFAULT_DECODING, DecodeOptions
-from kvsift.engine.paged_engine import PagedEngine
 from kvsift.errors import KvsiftError
 from kvsift.eviction.marks import Marks
 from kvsift.eviction.mode import Mode
@@ -14,6 +12,8 @@ from kvsift.eviction.policy import Policy, PolicyLike
 from kvsift.integrations.transformers.cache import Cache, CacheState
 from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.attention_hook import CACHE_ARGUMENT
+from kvsift.paged.decode import DEFAULT_DECODING, DecodeOptions
+from kvsift.paged.engine import PagedEngine
 
 
 @contextmanager

@@ -13,9 +13,9 @@ from kvsift.attention.params import AttentionParams
 from kvsift.cache.rope import Rope
 from kvsift.cache.spec import LayerSpec
 from kvsift.models.attention_hook import AttentionHandler
-from kvsift.models.copying import CopyingTest
 from kvsift.models.patches import Patches
-from kvsift.models.rope_search import FAR, rope_of, ropes_with
+from kvsift.probe.copying import CopyingTest
+from kvsift.probe.rope_search import FAR, rope_of, ropes_with
 from kvsift.vllm.internals.refusals import refusal, require_plain_attention
 from kvsift.vllm.tracked import PagedLayer
 

@@ -1,0 +1,135 @@
+"""Choosing a model's gate among files of one kind, by how they compared when they were trained.
+
+Recalls from different texts do not compare. So training scores a new gate and its rivals on the
+same held-out tokens, and keeps the outcome in the new gate's description.
+"""
+
+import hashlib
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from torch import Tensor
+
+from kvsift.errors import KvsiftError
+from kvsift.identity.model import Identity
+from kvsift.identity.weights import Weights
+
+_notices = logging.getLogger("kvsift.gates")
+_STANDARD_ERRORS = 1.96
+
+
+class Trained(Protocol):
+    @property
+    def source(self) -> str: ...
+    @property
+    def description(self) -> dict[str, Any]: ...
+    @property
+    def model(self) -> Identity: ...
+    @property
+    def checksum(self) -> str: ...
+
+
+_Gate = TypeVar("_Gate", bound=Trained)
+
+
+def adapter_of(model: Any) -> str | None:
+    """Returns a digest of the model's active adapters, or None if it has none."""
+    digests = Weights.of(model).adapter_digests()
+    return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16] if digests else None
+
+
+def gates_in(folder: Path, load: Callable[[Path], _Gate]) -> list[_Gate]:
+    """Returns a folder's gates, oldest first, and warns of any file that is not one."""
+    gates = []
+    for path in sorted(folder.glob("*.safetensors"), key=lambda path: path.lstat().st_mtime):
+        try:
+            gates.append(load(path))
+        except KvsiftError as error:
+            warnings.warn(f"{error} It is skipped.", stacklevel=3)
+    return gates
+
+
+@dataclass(frozen=True)
+class Candidates(Generic[_Gate]):
+    """The gates that fit one model."""
+
+    shipped: list[_Gate]
+    stored: list[_Gate]
+    """The user's gates. Of two that were never compared, the later one is preferred."""
+
+    @classmethod
+    def of(
+        cls, model: Identity, adapter: str | None, shipped: Iterable[_Gate], stored: Iterable[_Gate]
+    ) -> "Candidates[_Gate]":
+        shipped, stored = (
+            [gate for gate in gates if gate.model.difference(model) is None]
+            for gates in (shipped, stored)
+        )
+        # What a gate showed under another adapter says nothing here, so it is the last resort.
+        suitable = [gate for gate in stored if _comparison(gate).get("adapter") in (None, adapter)]
+        suitable.sort(key=lambda gate: _comparison(gate).get("adapter") is not None)
+        return cls(shipped, suitable if suitable or shipped else stored)
+
+    def rivals(self, replaced: Path) -> list[_Gate]:
+        """Returns those that a new gate must beat, if it is to be saved as `replaced`."""
+        gates = [*self.shipped, *self.stored]
+        return [gate for gate in gates if Path(gate.source).resolve() != replaced.resolve()]
+
+    def best(self) -> _Gate | None:
+        """Returns the gate to use. A user's gate displaces a shipped one only if it beat it."""
+        proven = [gate for gate in self.stored if all(_beat(gate, rival) for rival in self.shipped)]
+        best = None
+        for gate in proven or self.shipped:
+            if best is None or _displaces(gate, best):
+                best = gate
+        return best
+
+    def choose(self) -> _Gate | None:
+        """Returns `best`, and announces it."""
+        if (best := self.best()) is not None:
+            sources = [gate.source for gate in [*self.shipped, *self.stored]]
+            announce(best, passed_over=sources[sources.index(best.source) + 1 :])
+        return best
+
+
+def announce(gate: Trained, passed_over: Sequence[str] = ()) -> None:
+    """Logs which gate is in use. The commands print this, and the library stays quiet."""
+    others = f" Passed over, as not shown to be better: {', '.join(passed_over)}."
+    _notices.info(f"Using the gate {gate.source}.{others if passed_over else ''}")
+
+
+def compared(found: Tensor, rival: Trained, found_by_rival: Tensor) -> dict[str, Any]:
+    """Returns a new gate's record against a rival.
+
+    Both tensors are [positives], bool: which of the same true top tokens each gate found. The new
+    gate wins only by more than chance would give at 95% (McNemar's test).
+    """
+    gained, lost = int((found & ~found_by_rival).sum()), int((~found & found_by_rival).sum())
+    return {
+        "name": Path(rival.source).name,
+        "checksum": rival.checksum,
+        "recall": found.float().mean().item(),
+        "rival_recall": found_by_rival.float().mean().item(),
+        "beaten": gained - lost > _STANDARD_ERRORS * math.sqrt(gained + lost),
+    }
+
+
+def _comparison(gate: Trained) -> dict[str, Any]:
+    return gate.description.get("comparison", {})
+
+
+def _beat(gate: Trained, rival: Trained) -> bool | None:
+    """Returns None if `gate` was not measured against `rival`."""
+    records = _comparison(gate).get("rivals", ())
+    return next((each["beaten"] for each in records if each["checksum"] == rival.checksum), None)
+
+
+def _displaces(later: Trained, earlier: Trained) -> bool:
+    # Copying files changes their dates, so either of the two may hold the record.
+    won = _beat(later, earlier)
+    return not _beat(earlier, later) if won is None else won

@@ -1,0 +1,194 @@
+"""The most memory that one sequence's tensors will hold, from a model's configuration alone."""
+
+import dataclasses
+from dataclasses import dataclass
+from math import inf
+from typing import Any, NamedTuple
+
+import torch
+
+from kvsift.attention.torch_prefill import weights_per_block
+from kvsift.cache.block_pool import BLOCK_SIZE
+from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
+from kvsift.eviction.policy import Policy
+from kvsift.eviction.scorer import QUESTION_TOKENS
+from kvsift.models.support import without_weights
+from kvsift.models.tuning import mlp_tokens
+from kvsift.native.int16 import convertible
+from kvsift.paged.replay import REPLAY_TOKENS
+from kvsift.paged.uncut_prefill import uncut_pass_tokens
+from kvsift.probe.cache_shapes import CachedLayer, cache_shapes
+
+_FLOAT32 = 4
+_SAFE_SHARE = 0.6  # Of free memory. Allocators hold more than the tensors do.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    layers: list[CachedLayer]
+    state_bytes: int
+    width: int
+    query_heads: int
+    mlp: int
+    vocabulary: int
+    number: int
+    """The bytes of one."""
+    device: torch.device
+
+    @classmethod
+    def of(cls, config: Any, dtype: torch.dtype, device: torch.device) -> "Sizes | None":
+        """None where only the loaded model can tell."""
+        text = config.get_text_config()
+        try:
+            shapes, width = cache_shapes(config, dtype), text.hidden_size
+            mlp = vars(text).get("moe_intermediate_size") or vars(text).get("intermediate_size")
+            sizes = cls(
+                **shapes._asdict(),
+                width=width,
+                query_heads=text.num_attention_heads,
+                mlp=int(mlp or 4 * width),
+                vocabulary=text.vocab_size,
+                number=dtype.itemsize,
+                device=device,
+            )
+        except (AttributeError, RuntimeError, TypeError, ValueError):
+            return None
+        return sizes if sizes.layers else None
+
+    @property
+    def heads(self) -> int:
+        return max(layer.heads for layer in self.layers)
+
+    @property
+    def dim(self) -> int:
+        return max(layer.numbers for layer in self.layers) // 2
+
+    def token_bytes(self, bits: int | None) -> int:
+        """In all the layers."""
+        return sum(layer.heads * self._slot_bytes(layer, bits) for layer in self.layers)
+
+    def held(self, tokens: int, bits: int | None) -> int:
+        """With their positions."""
+        return sum(
+            min(tokens, own.window or tokens) * own.heads * (self._slot_bytes(own, bits) + _FLOAT32)
+            for own in self.layers
+        )
+
+    def _slot_bytes(self, layer: CachedLayer, bits: int | None) -> int:
+        return layer.numbers * bits // 8 + 2 if bits else layer.numbers * self.number
+
+
+class Footprint(NamedTuple):
+    """In bytes, above the weights."""
+
+    cache: int
+    """Once the prompt is cut."""
+    held: int
+    """Until a late cut, if there is one."""
+    reading: int
+    decoding: int
+    state: int
+    """Of recurrent layers. `reading` and `decoding` count it."""
+
+    @property
+    def peak(self) -> int:
+        return max(self.reading, self.decoding)
+
+
+def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 2) -> Footprint:
+    mode, per_token = policy.mode, sizes.token_bytes(policy.mode.cache_bits)
+    last = policy.tokens(tokens, per_token)
+    kept = policy.first_stage(None).tokens(tokens, per_token) if answer > 1 or mode.chunk else last
+    new = min(tokens, mode.chunk + QUESTION_TOKENS) if mode.chunk else tokens
+    if not (sizes.state_bytes or any(tokens >= (layer.window or inf) for layer in sizes.layers)):
+        new = min(new, uncut_pass_tokens(policy, sizes.device) or new)
+    keys = min(tokens, kept + new)
+
+    def held(count: int, bits: int | None = mode.cache_bits) -> int:
+        return sizes.held(count, bits)
+
+    survivors = held(kept, None if kept < tokens else mode.cache_bits)
+    if new < tokens and policy.shares_across_layers:
+        survivors += held(kept)  # The layers not yet reached hold what the last chunk kept.
+    reading = survivors + _one_layer(sizes, policy, new, keys, kept)
+    if policy.replays(tokens, per_token):
+        again = min(new, REPLAY_TOKENS)
+        replaying = _one_layer(sizes, policy, again, keys + again, kept)
+        first = _one_layer(sizes, policy, new, keys, kept)
+        reading = held(keys, None) + max(first, replaying)
+    room = answer + BLOCK_SIZE // 2
+    if mode.hold:
+        room = min(room, policy.stride(per_token) + BLOCK_SIZE // 2)
+    written = held(last) + (room + BLOCK_SIZE // 2) * per_token
+    # Eviction while decoding builds the new blocks beside the old.
+    copies = 2.5 if mode.hold and answer > room else 1 + 1 / len(sizes.layers)
+    decoding = int(copies * written) + 2 * _FLOAT32 * sizes.vocabulary
+    if last < kept:  # The wide cache, then the survivors and their copy.
+        decoding = max(decoding, held(kept) + int(1.5 * held(last, None)))
+    state = sizes.state_bytes  # Decoding keeps the prompt's beside its own.
+    return Footprint(held(last), held(kept), reading + state, decoding + 2 * state, state)
+
+
+def _one_layer(sizes: Sizes, policy: Policy, new: int, keys: int, kept: int) -> int:
+    """The busiest moment of a layer that takes `new` tokens to `keys` in all."""
+    states, queries = (new * sizes.number * n for n in (sizes.width, sizes.query_heads * sizes.dim))
+    one_key = sizes.number * sizes.heads * sizes.dim
+    # The embeddings and the layer's input stay alive throughout, as do the rotary tables.
+    always = 2 * states + 2 * new * sizes.number * sizes.dim
+    rotating = states + 4 * queries + 2 * new * one_key
+    scoring = 0
+    if policy.scorer is not None and kept < keys:
+        window = _FLOAT32 * sizes.query_heads * min(new, policy.scorer.window) * keys
+        scoring = window + 2 * _FLOAT32 * sizes.heads * sizes.dim * keys
+    if {"received", "replayed"} & set(policy.needs):
+        weights = sizes.query_heads // sizes.heads * new * keys
+        scoring = max(scoring, _FLOAT32 * min(weights, 2 * weights_per_block(sizes.device)))
+    attending = states + 2 * queries + 2 * (new + keys) * one_key + scoring
+    # In 16 bits a norm works on two float32 copies.
+    norming = states + 2 * _FLOAT32 * new * sizes.width + states * (sizes.number < _FLOAT32)
+    block = min(new, mlp_tokens(sizes.device))
+    hidden = 3 * block * sizes.number * sizes.mlp
+    mixing = 2 * states + max(hidden + states * (new - block) // new, 2 * states)
+    return always + max(rotating, attending, norming, mixing)
+
+
+def resident_bytes(sizes: Sizes, policy: Policy, prompt_tokens: list[int]) -> int:
+    """Predicts the memory that a batch takes: its caches, and the work on its longest prompt."""
+    held = sum(
+        footprint(sizes, policy, tokens).held + sizes.state_bytes for tokens in prompt_tokens
+    )
+    longest = footprint(sizes, policy, max(prompt_tokens))
+    return held + int((longest.peak - longest.held - longest.state) / _SAFE_SHARE)
+
+
+def chunked_to_fit(sizes: Sizes, policy: Policy, tokens: int, free: int) -> Mode:
+    """The policy's own mode if the prompt fits `free` bytes, or if chunks would not help."""
+
+    def peak(mode: Mode) -> int:
+        return footprint(sizes, dataclasses.replace(policy, mode=mode), tokens).peak
+
+    if peak(policy.mode) <= _SAFE_SHARE * free:
+        return policy.mode
+    # Longer chunks lose less, and keep a GPU busier.
+    modes = [dataclasses.replace(policy.mode, chunk=DEFAULT_CHUNK * n) for n in (8, 4, 2, 1)]
+    mode = next((mode for mode in modes if peak(mode) <= _SAFE_SHARE * free), modes[-1])
+    chunked = dataclasses.replace(policy, mode=mode)
+    if policy.scorer is None and resident_bytes(sizes, chunked, [tokens]) > free:
+        return policy.mode  # Chunks do not shrink an uncut cache, so this prompt will be refused.
+    return mode if peak(mode) < peak(policy.mode) else policy.mode
+
+
+def weight_bytes(config: Any, dtype: torch.dtype, quantize: str | None) -> int:
+    model = without_weights(config, dtype)
+    total = sum(parameter.nbytes for parameter in model.parameters())
+    if quantize is None:
+        return total
+    if quantize == "int16":
+        embeddings = model.get_input_embeddings().weight  # They stay, even if tied.
+        weights = [own.weight for own in convertible(model)]
+        return total + sum(own.nbytes // (2 if own is embeddings else -2) for own in weights)
+    # Embeddings and the output layer stay whole. In 4 bits, each 64 weights share a float32 scale.
+    head = model.get_output_embeddings()
+    linears = (m for m in model.modules() if isinstance(m, torch.nn.Linear) and m is not head)
+    saved = dtype.itemsize - {"8bit": 1, "4bit": 0.5 + _FLOAT32 / 64}[quantize]
+    return total - int(saved * sum(linear.weight.numel() for linear in linears))

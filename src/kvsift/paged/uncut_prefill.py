@@ -1,0 +1,100 @@
+"""Prefills a prompt that nothing is evicted from, in short passes that write to its blocks.
+
+This is for the CPU. One pass over a long prompt would allocate each layer's keys between large
+activations, and the C allocator would then hold about twice the cache. Short passes attend to
+the same tokens, so the result differs only by rounding. A later turn, or a question on a document,
+shares the blocks of what it continues.
+"""
+
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kvsift.attention.checked import backend_for
+from kvsift.attention.params import AttentionParams
+from kvsift.cache.block_writer import BlockWriter, ContinuationWriter, NewSequenceWriter
+from kvsift.cache.dense import DenseKV
+from kvsift.cache.manager import KVCacheManager
+from kvsift.cache.snapshot import Snapshot
+from kvsift.cache.transfer import to_device
+from kvsift.engine.engine import Pause, PrefillJob
+from kvsift.engine.prompt import Prompt
+from kvsift.engine.sequence import FIRST_ROOM, PagedSequence, longest_parent
+from kvsift.eviction.policy import Policy
+from kvsift.models.runner import Output
+from kvsift.models.tuning import mlp_tokens
+from kvsift.paged.prefill import PrefillSetup, pausing
+from kvsift.paged.prefill_pass import StopForwardError
+
+
+def uncut_pass_tokens(policy: Policy, device: torch.device) -> int | None:
+    """Returns the length of one pass, or None if this policy or device takes no short passes."""
+    if policy.scorer is not None or policy.mode.cache_bits or device.type != "cpu":
+        return None
+    return min(mlp_tokens(device), policy.mode.chunk or mlp_tokens(device))
+
+
+def pass_tokens_for(setup: PrefillSetup, policy: Policy, tokens: int) -> int | None:
+    """Returns the length of one pass over so many tokens, or None if they take another path."""
+    if setup.is_plain and all(spec.reachable(tokens) == tokens for spec in setup.specs):
+        return uncut_pass_tokens(policy, setup.runner.device)
+    return None
+
+
+def prefills_in_place(setup: PrefillSetup, job: PrefillJob, prompt: Prompt) -> bool:
+    """Whether `prefill_in_place` can run this job, and gains by it."""
+    length = pass_tokens_for(setup, job.policy or setup.policy, len(prompt.ids))
+    cuts_itself = prompt.policy is not None or bool(prompt.forget)
+    if length is None or cuts_itself or job.logits != 1 or job.hidden_states:
+        return False
+    parent, _ = longest_parent(job.parents, prompt.ids)
+    return len(prompt.ids) > length if parent is None else parent.is_uncut
+
+
+def prefill_in_place(
+    setup: PrefillSetup, manager: KVCacheManager, job: PrefillJob, prompt: Prompt, pause: Pause
+) -> tuple[PagedSequence, Output]:
+    """Returns the sequence and its last token's logits. It needs `ModelRunner.prefilling`."""
+    ids, runner, policy = prompt.ids, setup.runner, job.policy or setup.policy
+    setup.context.require_fits(len(ids))
+    length = pass_tokens_for(setup, policy, len(ids))
+    assert length is not None
+    length, room = min(length, job.call_tokens or length), min(FIRST_ROOM, job.answer_tokens)
+    parent, shared = longest_parent(job.parents, ids)
+    writer = (
+        NewSequenceWriter(manager, len(ids), room)
+        if parent is None
+        else ContinuationWriter(parent.kv, shared, len(ids), room)
+    )
+    for start in range(shared, len(ids), length):
+        stop = min(start + length, len(ids))
+        # Only the last pass's output is used, so the others end with their last layer's keys.
+        stop_at = len(setup.specs) - 1 if stop < len(ids) else None
+        handler = pausing(partial(_attend, writer, start, stop_at), pause)
+        tokens = to_device([ids[start:stop]], runner.device)
+        with suppress(StopForwardError):
+            output = runner.forward(handler, tokens, torch.arange(start, stop)[None])
+    snapshot = Snapshot(ids, len(ids), [], pinned=prompt.marks.pinned)
+    sequence = PagedSequence(snapshot, writer.finish(), policy)
+    sequence.expect(job.answer_tokens)
+    return sequence, output
+
+
+def _attend(
+    writer: BlockWriter,
+    start: int,
+    stop_at: int | None,
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    params: AttentionParams,
+) -> Tensor:
+    positions = torch.arange(start, start + key.shape[2], dtype=torch.int32)
+    kv = writer.append(layer, start, DenseKV.of_new_tokens(key, value, positions, query.dtype))
+    if layer == stop_at:
+        raise StopForwardError
+    queries = query[0].unflatten(0, (key.shape[1], -1))  # [heads, group, new, dim]
+    return backend_for(query.device).prefill(queries, kv, params).flatten(1, 2)[None]

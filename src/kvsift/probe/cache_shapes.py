@@ -1,0 +1,65 @@
+"""What a model's layers cache, from its configuration alone."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from transformers import DynamicCache
+
+from kvsift.cache.snapshot import state_bytes
+from kvsift.models.attention_hook import CACHE_ARGUMENT
+from kvsift.models.pass_through import PassThrough
+from kvsift.models.support import without_weights
+
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_UNUSUAL_SETTINGS = ("kv_lora_rank", "num_kv_shared_layers", "kv_sharing_modes")
+
+
+class CachedLayer(NamedTuple):
+    window: int | None
+    heads: int
+    numbers: int
+    """In one head's key and value."""
+
+
+class CacheShapes(NamedTuple):
+    layers: list[CachedLayer]
+    state_bytes: int = 0
+
+
+def cache_shapes(config: Any, dtype: torch.dtype) -> CacheShapes:
+    text = config.get_text_config()
+    kinds = set(getattr(text, "layer_types", None) or ())
+    is_plain = kinds <= _PLAIN_LAYERS and not any(vars(text).get(n) for n in _UNUSUAL_SETTINGS)
+    if not is_plain or getattr(text, "is_heterogeneous", False):
+        return _traced(config, dtype)
+    query_heads = text.num_attention_heads
+    heads = int(getattr(text, "num_key_value_heads", None) or query_heads)
+    dim = int(getattr(text, "head_dim", None) or text.hidden_size // query_heads)
+    return CacheShapes([CachedLayer(own, heads, 2 * dim) for own in configured_windows(text)])
+
+
+def configured_windows(text_config: Any) -> list[int | None]:
+    window, layers = getattr(text_config, "sliding_window", None), text_config.num_hidden_layers
+    kinds = getattr(text_config, "layer_types", None) or ["sliding_attention"] * layers
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def _traced(config: Any, dtype: torch.dtype) -> CacheShapes:
+    """One token through the model on the meta device, which works out shapes and nothing else."""
+    model = without_weights(copy.deepcopy(config), dtype, attn_implementation="eager")
+    model.set_experts_implementation("batched_mm")  # The others read which experts were chosen.
+    cache, state = DynamicCache(config=model.config), PassThrough()
+    with torch.no_grad():
+        model(torch.zeros(1, 1, dtype=torch.long, device="meta"), **{CACHE_ARGUMENT: cache})
+    state.layers = cache.layers
+    attending: list[Any] = [own for own in cache.layers if getattr(own, "keys", None) is not None]
+    layers = [
+        CachedLayer(
+            getattr(own, "sliding_window", None),
+            own.keys.shape[1],
+            own.keys.shape[-1] + own.values.shape[-1],
+        )
+        for own in attending
+    ]
+    return CacheShapes(layers, state_bytes(state.state_of(0)))

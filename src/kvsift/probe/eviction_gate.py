@@ -1,0 +1,98 @@
+"""The gate of `hunch`: a small network for each KV head, its file, and finding a model's own."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvsift.errors import KvsiftError
+from kvsift.identity.gate_search import Candidates, adapter_of, gates_in
+from kvsift.identity.model import Identity
+from kvsift.io.disk import data_folder
+from kvsift.io.tensor_file import Kind
+from kvsift.models.runner import ModelRunner
+from kvsift.models.running import running
+
+EVICTION_GATE = Kind("gate of hunch", "kvsift_eviction_gate", format=1)
+
+
+class LayerGate(NamedTuple):
+    mean: Tensor  # [heads, 1, key and value]
+    first: Tensor  # [heads, key and value, hidden]
+    first_bias: Tensor  # [heads, 1, hidden]
+    second: Tensor  # [heads, hidden, 1]
+    second_bias: Tensor  # [heads, 1, 1]
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """[heads, tokens, key and value] -> [heads, tokens]: the logarithm of each score."""
+        hidden = F.silu(torch.baddbmm(self.first_bias, inputs - self.mean, self.first))
+        return torch.baddbmm(self.second_bias, hidden, self.second)[..., 0]
+
+    def to(self, device: torch.device) -> "LayerGate":
+        return LayerGate(*(weight.to(device) for weight in self))
+
+
+@dataclass(frozen=True)
+class EvictionGate:
+    source: str
+    description: dict[str, Any]
+    model: Identity
+    layers: list[LayerGate]
+    checksum: str
+
+
+def own_gates() -> Path:
+    return data_folder() / "eviction-gates"
+
+
+def save(path: Path, layers: list[LayerGate], description: dict[str, Any]) -> None:
+    tensors = {
+        f"{name}.{index}": own.detach().bfloat16() if name == "first" else own.detach()
+        for index, layer in enumerate(layers)
+        for name, own in layer._asdict().items()
+    }
+    EVICTION_GATE.write(path, description | {"layers": len(layers)}, tensors)
+
+
+def load(path: Path) -> EvictionGate:
+    with EVICTION_GATE.reading(path, path) as (description, tensors, checksum):
+        layers = [
+            LayerGate(*(tensors[f"{name}.{index}"].float() for name in LayerGate._fields))
+            for index in range(description["layers"])
+        ]
+        model = Identity(**description["model"])
+        return EvictionGate(str(path), description, model, layers, checksum)
+
+
+def candidates(model: Identity, adapter: str | None) -> Candidates[EvictionGate]:
+    return Candidates.of(model, adapter, [], gates_in(own_gates(), load))
+
+
+def gate_for(runner: ModelRunner) -> EvictionGate:
+    """Returns the best of the user's gates that fit."""
+    with running(runner.model):
+        derived = runner.refresh().derived
+        if "eviction gate" not in derived:
+            derived["eviction gate"] = _find(
+                Identity.of_weights(runner.model), adapter_of(runner.model)
+            )
+    return derived["eviction gate"]
+
+
+def layer_gate(runner: ModelRunner, layer: int, device: torch.device) -> LayerGate:
+    layers = gate_for(runner).layers
+    if layers[layer].first.device != device:
+        layers[layer] = layers[layer].to(device)
+    return layers[layer]
+
+
+def _find(model: Identity, adapter: str | None) -> EvictionGate:
+    if gate := candidates(model, adapter).choose():
+        return gate
+    raise KvsiftError(
+        f"hunch has no gate for {model.name}. Use recital, or train one: "
+        "kvsift gate train CORPUS --model MODEL --for hunch"
+    )

@@ -1,0 +1,1 @@
+"""Converts between text and tokens: chat templates, prompts, and the parsing of answers."""
