@@ -16,12 +16,12 @@ from kvsift.cli import gate, vllm
 from kvsift.cli.ask import ask
 from kvsift.cli.chat import chat
 from kvsift.cli.compress import compress
-from kvsift.cli.evaluate import evaluate
+from kvsift.cli.evaluate import evaluate, report
 from kvsift.cli.explain import explain
+from kvsift.cli.groups import expand_groups
 from kvsift.cli.lm_eval import PASS_EVERYTHING_ON, lm_eval
 from kvsift.cli.plan import plan
 from kvsift.cli.repeat import repeat
-from kvsift.cli.report import report
 from kvsift.cli.serve import serve
 from kvsift.cli.terminal import say
 from kvsift.cli.tune import tune
@@ -29,18 +29,14 @@ from kvsift.errors import KvsiftError
 from kvsift.io.disk import cache_folder
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(ask)
-app.command()(compress)
-app.command()(chat)
-app.command()(serve)
-app.command()(tune)
-app.command()(plan)
-app.command()(repeat)
-app.command("eval")(evaluate)
-app.command()(report)
-app.command()(explain)
+for _command in (ask, compress, chat, serve, tune, plan, repeat, evaluate, report, explain):
+    app.command("eval" if _command is evaluate else None)(expand_groups(_command))
 app.command("lm-eval", context_settings=PASS_EVERYTHING_ON)(lm_eval)
-app.add_typer(gate.app, name="gate")
+_GATE_HELP = "Train and inspect the gates of partrep and hunch."
+_gates = typer.Typer(help=_GATE_HELP, rich_markup_mode=None)
+_gates.command()(expand_groups(gate.train))
+_gates.command("show")(gate.show_gate)
+app.add_typer(_gates, name="gate")
 app.add_typer(vllm.app, name="vllm")
 
 

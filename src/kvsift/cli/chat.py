@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Annotated, cast
 from typer import Argument, Option
 
 from kvsift.cli import options as shared
+from kvsift.cli.groups import Without
 from kvsift.cli.terminal import aside, say, write
 from kvsift.engine.reuse import Reuse, require_reuse
-from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, SamplingParams
+from kvsift.engine.sampling_params import Options
 from kvsift.errors import KvsiftError
-from kvsift.eviction.mode import Mode
-from kvsift.io.documents import is_saved, read_documents
 from kvsift.io.sizes import size
 
 if TYPE_CHECKING:
@@ -28,74 +27,51 @@ _HOLD_HELP = "Evict while decoding too. On wherever a policy evicts and its budg
 
 def chat(
     files: Annotated[list[str] | None, Argument(metavar="FILE", help=_FILES_HELP)] = None,
+    *,
     model: shared.ModelIfNeeded = None,
     system: shared.System = None,
-    policy: shared.Policy = None,
-    budget: shared.Budget = None,
-    chunk: shared.Chunk = None,
+    eviction: Annotated[shared.Eviction, Without("hold")],
     hold: Annotated[bool | None, Option("--hold/--no-hold", help=_HOLD_HELP)] = None,
-    renumber: shared.Renumber = False,
-    cache_bits: shared.CacheBits = None,
     repeat: shared.Repeat = None,
     reuse: shared.Reuse = "wide",
-    compile: shared.Compile = False,
-    cuda_graphs: shared.CudaGraphs = True,
-    max_new_tokens: shared.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
-    temperature: shared.Temperature = None,
-    top_k: shared.TopK = None,
-    top_p: shared.TopP = None,
-    seed: shared.Seed = None,
-    thinking: shared.Thinking = None,
-    template_args: shared.TemplateArgs = None,
-    device: shared.Device = "auto",
-    dtype: shared.Dtype = "auto",
-    revision: shared.Revision = None,
-    adapter: shared.Adapter = None,
-    quantize: shared.Quantize = None,
+    decoding: shared.Decoding,
+    sampling: Annotated[shared.Sampling, Without("num_beams")],
+    loading: shared.Loading,
 ) -> None:
     """Hold a conversation, a line a turn. /reset starts again; /exit ends."""
-    options = Options(
-        max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
-    )
-    SamplingParams.of(options)
-    templating = shared.templating(thinking, template_args)
     require_reuse(reuse)
-    files, mode = files or [], Mode(chunk=chunk, renumber=renumber, cache_bits=cache_bits)
+    files, policy, mode = files or [], eviction.policy, eviction.mode()
     if "-" in files:
         raise KvsiftError("Standard input carries the conversation, so it cannot be a FILE.")
     if files:
         shared.require_no_system(system)
-    from_saved = len(files) == 1 and is_saved(files[0])
-    text = read_documents(files) if files and not from_saved else None
+    text = shared.read_unless_saved(files, loading, eviction, system) if files else None
 
     from kvsift.cli import opening
-    from kvsift.paged.decode import DecodeOptions
     from kvsift.reader.chat import new_chat
     from kvsift.reader.document import Document
     from kvsift.reader.saved import Saved
 
-    loading = opening.Loading(model, revision, adapter, quantize, device, dtype, **templating)
-    decoding = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
-    if from_saved:
-        shared.require_saved_settings(files[0], budget, mode)
+    options = decoding.options()
+    if files and text is None:
         saved = Saved.read(Path(files[0]))
         with shared.scorers_here():
             plan = opening.saved_plan(saved, policy, repeat)
         saved = dataclasses.replace(saved, mode=plan.holding(hold).policy.mode)
-        begin = Document(opening.load_document(saved, loading, policy, repeat, decoding)).chat
+        begin = Document(opening.load_document(saved, loading, policy, repeat, options)).chat
     else:
         # Only a --hold that the user typed asks for eviction.
         mode = dataclasses.replace(mode, hold=bool(hold))
-        plan = opening.plan_of(policy, budget, repeat, mode).holding(hold)
+        plan = opening.plan_of(policy, eviction.budget, repeat, mode).holding(hold)
         if text is None:
             checkpoint = loading.open(plan.evicts)
             loaded = opening.load(checkpoint, plan)
             begin = partial(
-                new_chat, opening.pipeline_of(loaded, checkpoint, plan, decoding), system
+                new_chat, opening.pipeline_of(loaded, checkpoint, plan, options), system
             )
         else:
-            begin = Document(opening.prefill_document(text, plan, loading, decoding)[0]).chat
-    _converse(partial(begin, reuse=cast(Reuse, reuse)), options)
+            begin = Document(opening.prefill_document(text, plan, loading, options)[0]).chat
+    _converse(partial(begin, reuse=cast(Reuse, reuse)), sampling.options())
 
 
 def _converse(begin: "Callable[[], Chat]", options: Options) -> None:

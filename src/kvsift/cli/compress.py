@@ -5,12 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import kept, say
 from kvsift.errors import KvsiftError
-from kvsift.eviction.mode import Mode
 from kvsift.io.documents import SAVED_SUFFIX, read_documents
 from kvsift.io.sizes import size
 
@@ -19,46 +18,44 @@ _REPEAT_HELP = "The partrep that questions will use, so that its scores are save
 
 
 def compress(
-    files: shared.Files,
+    files: Annotated[list[str], Argument(metavar="FILE", help=shared.FILES_HELP)],
+    *,
     model: shared.Model,
     output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP)] = None,
-    policy: shared.Policy = None,
-    budget: shared.Budget = None,
-    chunk: shared.Chunk = None,
-    hold: shared.Hold = False,
-    renumber: shared.Renumber = False,
-    cache_bits: shared.CacheBits = None,
+    eviction: shared.Eviction,
     repeat: Annotated[str | None, Option(help=_REPEAT_HELP)] = None,
-    thinking: shared.Thinking = None,
-    template_args: shared.TemplateArgs = None,
-    device: shared.Device = "auto",
-    dtype: shared.Dtype = "auto",
-    revision: shared.Revision = None,
-    adapter: shared.Adapter = None,
-    quantize: shared.Quantize = None,
+    loading: shared.Loading,
 ) -> None:
     """Read files once, and save their cache for ask and chat."""
-    templating = shared.templating(thinking, template_args)
-    mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
+    mode = eviction.mode()
     text = read_documents(files)
     if output is None and files[0] == "-":
         raise KvsiftError("Standard input has no name to save under. Give --output.")
     sources = [Path(os.path.abspath(file)).name for file in files]
 
-    from kvsift.cli.opening import Loading, plan_of, prefill_document
+    from kvsift.cli.opening import plan_of, prefill_document
     from kvsift.reader.saved import require_writable
 
     if output is None:
         output = _default_output(files[0])
         _require_free_or_from(output, sources, text)
     require_writable(output)
-    plan = plan_of(policy, budget, repeat, mode)
-    loading = Loading(model, revision, adapter, quantize, device, dtype, **templating)
+    plan = plan_of(eviction.policy, eviction.budget, repeat, mode)
     document, checkpoint = prefill_document(text, plan, loading)
-    document.as_saved(output, Loading.to_save(checkpoint), sources).write()
+    origin = {
+        "model": _absolute_if_local(checkpoint.name),
+        "revision": checkpoint.commit or checkpoint.revision,
+        "adapter": _absolute_if_local(checkpoint.adapter),
+        "quantize": checkpoint.quantize,
+    }
+    document.as_saved(output, origin, sources).write()
     stats = document.pipeline.engine.stats([document.sequence])
     say(kept(stats.kept_tokens[0], stats.seen_tokens[0], stats.cache_bytes, stats.full_cache_bytes))
     say(f"Wrote {output} ({size(output.stat().st_size)})")
+
+
+def _absolute_if_local(name: str | None) -> str | None:
+    return str(Path(name).resolve()) if name and Path(name).exists() else name
 
 
 def _default_output(file: str) -> Path:

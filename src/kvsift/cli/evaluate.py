@@ -1,13 +1,32 @@
-"""`kvsift eval`"""
+"""`kvsift eval` and `kvsift report`"""
 
+import contextlib
+import dataclasses
+import functools
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
+from kvsift.cli import gate
 from kvsift.cli import options as shared
-from kvsift.cli.report import DEFAULT_TOLERANCE, Baseline, Tolerance, require_eval_extra
-from kvsift.evaluate.presets import PRESETS
+from kvsift.cli.terminal import aligned, inert, progress, say, write
+from kvsift.errors import KvsiftError, require_choice, require_count, require_number
+from kvsift.evaluate.folder import EXAMPLES, PAGE, RESULTS, RunFolder
+from kvsift.evaluate.presets import GATE_CORPUS, PRESETS
+from kvsift.io.disk import held, require_folder, write_whole
+
+if TYPE_CHECKING:
+    from kvsift.evaluate.settings import Setting
+    from kvsift.evaluate.tasks.catalogue import Tasks
+    from kvsift.evaluate.tasks.distinct import DistinctPrompts
+    from kvsift.evaluate.tasks.documents import Documents
+    from kvsift.models.loading import Checkpoint
+    from kvsift.workers.local import Workers
 
 _TASKS_HELP = (
     "Documents; a log of chat requests; a table of context, question and answers; or shapes, "
@@ -17,85 +36,252 @@ _TASKS_HELP = (
 )
 _POLICY_HELP = "With commas between. An option may take several values: 'snapkv(window=16|32)'."
 _PRESET_HELP = f"A paper's experiment, in place of tasks and settings: {', '.join(PRESETS)}."
+_METRIC_HELP = "For your own data: contains, exact, f1, rouge-l or number."
+_DEFAULT_OUTPUT = Path("kvsift-run")
+_DEFAULT_TOLERANCE = 2.0
+_WRITTEN_QUESTIONS = 100
 
 Several = list[str] | None
+Baseline = Annotated[str, Option(help="The setting that differences are from, as tables name it.")]
+Tolerance = Annotated[float, Option(help="The points of score that a smaller cache may lose.")]
+
+
+class Filled(NamedTuple):
+    """What a command ran. Its folder may hold more, from earlier commands."""
+
+    settings: "list[Setting]"
+    tasks: "Tasks"
+    context: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """A comparison of settings on one model. Its annotated fields are the flags of `eval`."""
+
+    tasks: Annotated[Several, Argument(metavar="TASK...", help=_TASKS_HELP)] = None
+    output: Annotated[Path, Option("--output", "-o", help="The run's folder.")] = _DEFAULT_OUTPUT
+    questions: shared.Questions = None
+    policy: Annotated[Several, Option(help=_POLICY_HELP)] = None
+    budget: Annotated[Several, Option(help="With commas between: 64,128,25%.")] = None
+    repeat: Annotated[Several, Option(help="Likewise: 'full,partrep(tau=0.15|0.3)'.")] = None
+    chunk: Annotated[Several, Option(help="Likewise: none,512.")] = None
+    cache_bits: Annotated[Several, Option(help="Likewise: none,8,4.")] = None
+    hold: shared.Hold = False
+    renumber: shared.Renumber = False
+    data: Annotated[Path | None, Option(help="Read named tasks here, not from the Hub.")] = None
+    samples: Annotated[int | None, Option(help="The most examples of each task.")] = None
+    seed: Annotated[int, Option(help="For drawing and generating examples.")] = 0
+    question: Annotated[str, Option(help="Cut with it 'in-view', or 'before' it.")] = "in-view"
+    metric: Annotated[str, Option(help=_METRIC_HELP)] = "contains"
+    max_new_tokens: Annotated[int | None, Option(help="In place of each task's own.")] = None
+    num_beams: shared.NumBeams = 1
+    time: Annotated[int | None, Option(metavar="ROUNDS", help="Time each setting alone.")] = None
+    baseline: Baseline = "full"
+    tolerance: Tolerance = _DEFAULT_TOLERANCE
+    loading: shared.Loading
+    cluster: shared.Cluster
+    shorten_to_fit: bool = False
+    """Whether `max_new_tokens` is lowered where a prompt leaves less room in the context."""
+    distinct: "DistinctPrompts | None" = None
+    gates: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The gates that a preset trains first: the options of each, by its name."""
+
+    def __post_init__(self) -> None:
+        require_choice("--question", self.question, ("in-view", "before"))
+        require_number("--tolerance", self.tolerance, 0, 100)
+        counts = {"samples": 1, "seed": 0, "max_new_tokens": 1, "num_beams": 1, "time": 0}
+        for name, least in counts.items():
+            if (value := getattr(self, name)) is not None:
+                require_count(f"--{name.replace('_', '-')}", value, least)
+        if self.data is not None and not self.data.is_dir():
+            raise KvsiftError(f"--data {self.data} is not a folder.")
+
+    def run(self) -> None:
+        from kvsift.evaluate.tasks.catalogue import PastContextError
+
+        try:
+            self.fill()
+        except PastContextError as error:
+            raise KvsiftError(f"{error} Shorten it, or add --renumber.") from error
+        report(self.output, self.baseline, self.tolerance)
+
+    def fill(self, budgets_for: Callable[[int], list[str]] | None = None) -> Filled:
+        """`budgets_for` chooses the budgets, given the longest prompt's tokens."""
+        if self.loading.model is None:
+            raise KvsiftError("Name a model with --model.")
+        from kvsift.evaluate.manifest import Manifest
+        from kvsift.evaluate.runner import Runner
+        from kvsift.evaluate.settings import modes, sweep
+        from kvsift.evaluate.sweep import Conditions
+        from kvsift.evaluate.tasks import catalogue
+        from kvsift.evaluate.tasks.source import Source
+        from kvsift.models.support import Context
+        from kvsift.workers.local import open_workers
+
+        named = catalogue.named(self.tasks or [], self.questions)
+        all_modes = modes(self.chunk or [], self.cache_bits or [], self.hold, self.renumber)
+
+        def settings_at(budgets: list[str]) -> "list[Setting]":
+            with shared.scorers_here():
+                return sweep(self.policy or [], budgets, self.repeat or [], all_modes)
+
+        settings = settings_at(self.budget or [])
+        folder = RunFolder(self.output)
+        folder.require_ours()
+        earlier = folder.manifest() or {"settings": {}}
+        labels = dict.fromkeys([*earlier["settings"], *(setting.label for setting in settings)])
+        require_choice("baseline", self.baseline, labels)
+        checkpoint = self.loading.open(any(setting.plan.evicts for setting in settings))
+        source = Source(
+            prompts=checkpoint.prompts,
+            context=Context.of(checkpoint.config).under(all_modes[0]).length,
+            data=self.data,
+            samples=self.samples,
+            seed=self.seed,
+        )
+        conditions = Conditions(
+            before_question=self.question == "before",
+            beams=self.num_beams,
+            gates=folder.gates.resolve(),
+        )
+        with contextlib.ExitStack() as stack:
+
+            @functools.cache
+            def hold() -> None:
+                require_folder(folder.path)
+                stack.enter_context(held(folder.path, "evaluation"))
+
+            @functools.cache
+            def workers() -> "Workers":
+                hold()
+                ray, count = self.cluster.ray, self.cluster.workers
+                opened = stack.enter_context(open_workers(checkpoint, ray, count))
+                say(f"Loading {checkpoint.name}. The run is kept in {folder.path}, and resumes.")
+                return opened
+
+            writing = functools.partial(self._questions, folder, workers)
+            tasks = catalogue.load(
+                named,
+                source,
+                self.metric,
+                self.max_new_tokens,
+                writing,
+                shorten_to_fit=self.shorten_to_fit,
+                distinct=self.distinct,
+            )
+            if budgets_for is not None:
+                longest = max(source.tokens(own) for each in tasks.values() for own in each)
+                settings = settings_at(budgets_for(longest))
+            hold()
+            manifest = Manifest(folder)
+            manifest.take_request(checkpoint, conditions, self.seed, tasks)
+            self._train_gates(checkpoint, folder)
+            _check_settings(checkpoint, settings, folder)
+            runner = Runner(folder, workers(), conditions, tasks, settings)
+            runner.begin(manifest)
+            with progress() as show:
+                runner.score(show)
+            if self.time:
+                say(f"Timing {len(settings)} settings, each alone")
+                runner.time(self.time)
+        return Filled(settings, tasks, source.context)
+
+    def _questions(
+        self, folder: RunFolder, workers: "Callable[[], Workers]", documents: "Documents"
+    ) -> list[str]:
+        """Written once, so that a run resumes with the same ones."""
+        from kvsift.evaluate.tasks.documents import questions_in
+        from kvsift.evaluate.tasks.written_questions import write_questions
+
+        path, count = folder.questions_about(documents.text), self.samples or _WRITTEN_QUESTIONS
+        known = questions_in(path) if path.exists() else []
+        if len(known) < count:
+            own = workers()
+            say(f"Writing {count - len(known)} questions about {documents.name} into {path}")
+            if not (known := own.call(write_questions, documents.text, known, count, self.seed)):
+                raise KvsiftError(
+                    "The model wrote no question that the text answers. Give some with --questions."
+                )
+            write_whole(path, "\n".join([*known, ""]).encode())
+        return known
+
+    def _train_gates(self, checkpoint: "Checkpoint", folder: RunFolder) -> None:
+        lacking = {
+            n: o for n, o in self.gates.items() if not (folder.gates / f"{n}.safetensors").exists()
+        }
+        own_corpus = self.data is not None and (self.data / "corpus").is_dir()
+        corpus = (
+            {"sources": [str(self.data / "corpus")]} if self.data and own_corpus else GATE_CORPUS
+        )
+        layers, work = checkpoint.config.get_text_config().num_hidden_layers, folder.gates / "work"
+        loading = dataclasses.replace(self.loading, thinking=None, template_args=None)
+        for name, options in lacking.items():
+            say(f"Training the gate {name!r}")
+            options = dict(options, **corpus, loading=loading, cluster=self.cluster)
+            if "depth" in options:
+                options["layer"] = str(max(1, round(options.pop("depth") * layers)))
+            target = folder.gates / f"{name}.safetensors"
+            with contextlib.redirect_stdout(sys.stderr):
+                gate.train(model=checkpoint.name, output=target, work=work, **options)
+        if lacking:
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _check_settings(checkpoint: "Checkpoint", settings: "list[Setting]", folder: RunFolder) -> None:
+    from kvsift.cli.checks import check_method, check_policy
+    from kvsift.evaluate.repeaters import method_of
+
+    for setting in settings:
+        check_policy(checkpoint, setting.plan.policy)
+    for setting in {setting.repeat: setting for setting in settings}.values():
+        picker = setting.picker and shared.Loading(model=setting.picker).open(evicts=False)
+        check_method(picker or checkpoint, method_of(setting, folder.gates))
 
 
 def evaluate(
-    tasks: Annotated[Several, Argument(metavar="TASK...", help=_TASKS_HELP)] = None,
+    *,
     model: Annotated[str | None, Option(help="A name on the Hub, or a folder.")] = None,
-    output: Annotated[Path, Option("--output", "-o", help="The run's folder.")] = Path(
-        "kvsift-run"
-    ),
-    questions: shared.Questions = None,
-    policy: Annotated[Several, Option(help=_POLICY_HELP)] = None,
-    budget: Annotated[Several, Option(help="With commas between: 64,128,25%.")] = None,
-    repeat: Annotated[Several, Option(help="Likewise: 'full,partrep(tau=0.15|0.3)'.")] = None,
-    chunk: Annotated[Several, Option(help="Likewise: none,512.")] = None,
-    cache_bits: Annotated[Several, Option(help="Likewise: none,8,4.")] = None,
-    hold: shared.Hold = False,
-    renumber: shared.Renumber = False,
     preset: Annotated[str | None, Option(metavar="NAME", help=_PRESET_HELP)] = None,
-    data: Annotated[Path | None, Option(help="Read named tasks here, not from the Hub.")] = None,
-    samples: Annotated[int | None, Option(help="The most examples of each task.")] = None,
-    seed: Annotated[int, Option(help="For drawing and generating examples.")] = 0,
-    question: Annotated[str, Option(help="Cut with it 'in-view', or 'before' it.")] = "in-view",
-    metric: Annotated[
-        str, Option(help="For your own data: contains, exact, f1, rouge-l or number.")
-    ] = "contains",
-    max_new_tokens: Annotated[int | None, Option(help="In place of each task's own.")] = None,
-    num_beams: Annotated[int, Option(help="Search with this many beams.")] = 1,
-    time: Annotated[int | None, Option(metavar="ROUNDS", help="Time each setting alone.")] = None,
-    baseline: Baseline = "full",
-    tolerance: Tolerance = DEFAULT_TOLERANCE,
-    thinking: shared.Thinking = None,
-    template_args: shared.TemplateArgs = None,
-    device: shared.Device = "auto",
-    dtype: shared.Dtype = "auto",
-    revision: shared.Revision = None,
-    adapter: shared.Adapter = None,
-    quantize: shared.Quantize = None,
-    ray: shared.Ray = None,
-    workers: shared.WorkerCount = None,
+    experiment: Experiment,
 ) -> None:
     """Compare settings on a model and tasks. The same command resumes, or adds to, its run."""
-    require_eval_extra("eval")
-    from kvsift.cli.experiment import Experiment, run_preset
-
-    experiment = Experiment(
-        tasks=tasks or [],
-        questions=questions,
-        model=model,
-        output=output,
-        policy=policy or [],
-        budget=budget or [],
-        repeat=repeat or [],
-        chunk=chunk or [],
-        cache_bits=cache_bits or [],
-        hold=hold,
-        renumber=renumber,
-        data=data,
-        samples=samples,
-        seed=seed,
-        question=question,
-        metric=metric,
-        max_new_tokens=max_new_tokens,
-        num_beams=num_beams,
-        time=time,
-        baseline=baseline,
-        tolerance=tolerance,
-        loading={
-            "device": device,
-            "dtype": dtype,
-            "revision": revision,
-            "adapter": adapter,
-            "quantize": quantize,
-        },
-        templating=shared.templating(thinking, template_args),
-        ray=ray,
-        workers=workers,
-    )
+    shared.require_eval_extra("eval")
     if preset is None:
-        experiment.run()
-    else:
-        run_preset(preset, experiment)
+        return experiment.run()
+    require_choice("preset", preset, PRESETS)
+    # The user's flags override the preset's, and each of a preset's models gets its own folder.
+    paper, loading = PRESETS[preset], experiment.loading
+    dtype = paper.dtype if loading.dtype == "auto" else loading.dtype
+    for name in [model] if model else paper.models:
+        dataclasses.replace(
+            experiment,
+            output=experiment.output if model else experiment.output / name.rpartition("/")[2],
+            tasks=experiment.tasks or [paper.tasks],
+            policy=experiment.policy or [paper.policy],
+            budget=experiment.budget or [paper.budget],
+            repeat=experiment.repeat or [paper.repeat],
+            time=paper.time if experiment.time is None else experiment.time,
+            loading=dataclasses.replace(loading, model=name, dtype=dtype),
+            gates=paper.gates,
+        ).run()
+
+
+def report(
+    run: Annotated[Path, Argument(metavar="RUN", help="A folder that kvsift eval wrote.")],
+    baseline: Baseline = "full",
+    tolerance: Tolerance = _DEFAULT_TOLERANCE,
+) -> None:
+    """Print a run's tables, and write its page and CSV again. It needs no model."""
+    shared.require_eval_extra("report")
+    from kvsift.report import tables
+    from kvsift.report.run_page import write_report
+    from kvsift.report.summary import Summary
+
+    folder = RunFolder(run)
+    summary = Summary(folder, baseline, tolerance)
+    shown = [*tables.score_tables(summary), *filter(None, [tables.timing_table(summary)])]
+    laid_out = (f"{table.title}\n{aligned([table.header, *table.rows])}" for table in shown)
+    parts = [tables.conditions(summary), *laid_out, "\n".join(tables.findings(summary))]
+    write(inert("\n\n".join(filter(None, parts))) + "\n")
+    write_report(summary, folder)
+    say(f"Wrote {run / PAGE}, {RESULTS} and {EXAMPLES}")

@@ -1,17 +1,15 @@
 """`kvsift explain`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Option
 
 from kvsift.cli import options as shared
-from kvsift.cli.report import require_eval_extra
+from kvsift.cli.groups import Without
 from kvsift.cli.terminal import say
 from kvsift.errors import KvsiftError
-from kvsift.eviction.mode import Mode
 from kvsift.io.disk import require_folder, write_whole
-from kvsift.io.documents import is_saved, read_documents
 from kvsift.repeat.methods import PartRep
 
 if TYPE_CHECKING:
@@ -24,49 +22,30 @@ _HEAD_BYTES = 1024
 
 def explain(
     arguments: shared.FilesAndQuestions,
+    *,
     model: shared.ModelIfNeeded = None,
     output: Annotated[Path, Option("--output", "-o", help="The page.")] = Path("kept.html"),
     policy: Annotated[str | None, Option(help="As for ask, but auto by default.")] = None,
     budget: shared.ComparedBudget = None,
     system: shared.System = None,
-    chunk: shared.Chunk = None,
-    hold: shared.Hold = False,
-    cache_bits: shared.CacheBits = None,
-    keep: shared.Keep = None,
-    focus: shared.Focus = None,
-    stop: shared.Stop = None,
+    eviction: Annotated[shared.Eviction, Without("renumber")],
+    quotes: shared.Quotes,
     max_new_tokens: shared.MaxNewTokens = 64,
     layer: Annotated[int | None, Option(help="To plot, from 1; by default the middle.")] = None,
     head: Annotated[int, Option(help="The KV head to plot, from 1.")] = 1,
     repeat: Annotated[str, Option(help="partrep, with any options in brackets.")] = "partrep",
-    tau: shared.Tau = None,
-    selector: shared.Selector = None,
-    gate: shared.GateName = None,
-    window: shared.Window = None,
-    cap: shared.Cap = None,
-    thinking: shared.Thinking = None,
-    template_args: shared.TemplateArgs = None,
-    device: shared.Device = "auto",
-    dtype: shared.Dtype = "auto",
-    revision: shared.Revision = None,
-    adapter: shared.Adapter = None,
-    quantize: shared.Quantize = None,
+    repetition: Annotated[shared.Repetition, Without("connector")],
+    loading: shared.Loading,
 ) -> None:
     """Write a page of what is kept of a prompt, what GraphKV swaps, and what PartRep repeats."""
-    require_eval_extra("explain")
-    method = shared.method_of(repeat, cap, tau=tau, selector=selector, gate=gate, window=window)
+    shared.require_eval_extra("explain")
+    method = repetition.method()
     if not isinstance(method, PartRep):
         raise KvsiftError("Only partrep picks tokens, so explain takes no other repetition.")
     files, (question, *others) = shared.files_and_questions(arguments)
     if others:
         raise KvsiftError("A page explains one question.")
-    mode = Mode(chunk=chunk, hold=hold, cache_bits=cache_bits)
-    if from_saved := len(files) == 1 and is_saved(files[0]):
-        shared.require_saved_settings(files[0], budget, mode)
-        shared.require_no_system(system)
-    else:
-        shared.required_model(model)
-        text = read_documents(files)
+    text = shared.read_unless_saved(files, loading, eviction, system)
     _require_replaceable(output, files)
     require_folder(output.parent)
 
@@ -81,22 +60,19 @@ def explain(
     from kvsift.report.explain_page import explain_page
     from kvsift.text.prompts import asking_about
 
-    templating = shared.templating(thinking, template_args)
-    loading = opening.Loading(model, revision, adapter, quantize, device, dtype, **templating)
-    if saved := Saved.read(Path(files[0])) if from_saved else None:
+    saved = None
+    if text is None:
+        saved = Saved.read(Path(files[0]))
+        text, loading = saved.text, loading.with_defaults_from(saved)
         with shared.scorers_here():
-            text, loading, plan = (
-                saved.text,
-                loading.or_else(saved),
-                saved_plan(saved, policy, None),
-            )
+            plan = saved_plan(saved, policy, None)
     else:
         # The page compares a cut cache with the full one, so it evicts even when not asked to.
         plan = opening.plan_of(
             "auto" if policy is None else policy,
             str(DEFAULT_BUDGET) if budget is None else budget,
             None,
-            mode,
+            eviction.mode(),
         )
     if plan.policy.scorer is None:
         raise KvsiftError("The policy full keeps everything, which leaves nothing to explain.")
@@ -112,9 +88,7 @@ def explain(
         pipeline = opening.pipeline_of(loaded, checkpoint, plan, DEFAULT_DECODING)
         prompts, parents = pipeline.prompts, []
     turn = pipeline.turn(prompts.turn(messages), question=question)
-    asking = AskOptions(
-        max_new_tokens=max_new_tokens, keep=keep or (), focus=focus, stop=stop or ()
-    )
+    asking = cast(AskOptions, quotes.options() | {"max_new_tokens": max_new_tokens})
     found = explanation.explain(pipeline, turn, parents, asking, method, at)
     name = policy or (saved and saved.policy) or "auto"
     heading = f"{checkpoint.name}, with {name} at a budget of {plan.policy.budget}."

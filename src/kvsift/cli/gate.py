@@ -8,9 +8,10 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option
 
 from kvsift.cli import options as shared
+from kvsift.cli.groups import Without
 from kvsift.cli.terminal import progress, say, write
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.gate.corpus import Corpus
@@ -20,8 +21,6 @@ from kvsift.io.disk import cache_folder, held, require_folder
 if TYPE_CHECKING:
     from kvsift.io.tensor_file import Kind
 
-app = Typer(help="Train and inspect the gates of partrep and hunch.", rich_markup_mode=None)
-
 _CORPUS_HELP = "Text, JSONL or Parquet files, folders of them, or a dataset on the Hub."
 _OUTPUT_HELP = "A .safetensors file, or a folder. By default, your folder of gates."
 _LAYER_HELP = "From 1; the middle one by default. Several (12,15,18) are swept, and the best kept."
@@ -30,9 +29,9 @@ _EPOCHS_HELP = f"The most passes over them: {Recipe.epochs}, or for hunch {HUNCH
 _WORK_HELP = "Keep the hidden states in this folder, for further gates."
 
 
-@app.command()
 def train(
     sources: Annotated[list[str], Argument(metavar="CORPUS...", help=_CORPUS_HELP)],
+    *,
     model: shared.Model,
     output: Annotated[Path | None, Option("--output", "-o", help=_OUTPUT_HELP)] = None,
     purpose: Annotated[str, Option("--for", help="partrep, or the policy hunch.")] = "partrep",
@@ -50,13 +49,8 @@ def train(
     split: Annotated[str, Option(help="A Hub dataset's split.")] = Corpus.split,
     credit: Annotated[str | None, Option(help="The corpus's authors, for the description.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the description as JSON.")] = False,
-    device: shared.Device = "auto",
-    dtype: shared.Dtype = "auto",
-    revision: shared.Revision = None,
-    adapter: shared.Adapter = None,
-    quantize: shared.Quantize = None,
-    ray: shared.Ray = None,
-    workers: shared.WorkerCount = None,
+    loading: Annotated[shared.Loading, Without("thinking", "template_args")],
+    cluster: shared.Cluster,
 ) -> None:
     """Train a gate for a model. After an interruption, the same command goes on from there."""
     require_choice("--for", purpose, ("partrep", "hunch"))
@@ -83,12 +77,12 @@ def train(
     from kvsift.probe import eviction_gate
     from kvsift.workers.local import open_workers
 
-    loading = {"revision": revision, "adapter": adapter, "quantize": quantize}
-    checkpoint = shared.open_checkpoint(model, device=device, dtype=dtype, evicts=evicts, **loading)
+    checkpoint, adapter = loading.open(evicts), loading.adapter
+    weights = {"revision": loading.revision, "adapter": adapter, "quantize": loading.quantize}
     layers = checked_layers([int(n) for n in layer.split(",")] if layer else [], checkpoint.config)
     # A relative path means other files in another folder, whose gate must not replace this one.
     places = [str(Path(n).resolve()) for n in (model, adapter, *sources) if n and Path(n).exists()]
-    request = f"{model} {loading} {corpus} {recipe} {layers} {places}"
+    request = f"{model} {weights} {corpus} {recipe} {layers} {places}"
     settings = hashlib.sha256(request.encode()).hexdigest()
     store, kind_of_file = (
         (eviction_gate, eviction_gate.EVICTION_GATE) if evicts else (registry, file.GATE)
@@ -107,7 +101,7 @@ def train(
 
     with (
         held(folder, "training"),
-        open_workers(checkpoint, ray, workers) as labellers,
+        open_workers(checkpoint, cluster.ray, cluster.workers) as labellers,
         progress() as show,
     ):
         say("Tokenising the corpus")
@@ -123,7 +117,7 @@ def train(
             else Training(*job).run(layers, curve, target)
         )
         description["data"] |= {"sources": corpus.names, "credit": credit}
-        description["training"] |= loading
+        description["training"] |= weights
         (eviction_gate if evicts else file).save(target, network, description)
     if work is None:
         shutil.rmtree(folder, ignore_errors=True)
@@ -153,7 +147,6 @@ def _require_same_model(kind: "Kind", gate: Path, model: str, adapter: str | Non
         )
 
 
-@app.command("show")
 def show_gate(
     gate: Annotated[str, Argument(metavar="GATE", help="A file, a folder or a name on the Hub.")],
     as_json: Annotated[bool, Option("--json", help="Print the description as JSON.")] = False,

@@ -3,8 +3,6 @@
 import dataclasses
 import math
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from kvsift.cli import options as shared
@@ -26,45 +24,6 @@ from kvsift.reader.plan import Plan
 from kvsift.reader.saved import Saved
 from kvsift.repeat.methods import Method, NoRepetition
 from kvsift.text.prompts import asking_about
-
-
-@dataclass(frozen=True)
-class Loading:
-    model: str | None
-    revision: str | None
-    adapter: str | None
-    quantize: str | None
-    device: str
-    dtype: str
-    thinking: bool | None
-    template_args: dict[str, Any]
-    chat_template: str | None = None
-    """A template's text, to use in place of the model's."""
-
-    def open(self, evicts: bool) -> Checkpoint:
-        options = dataclasses.asdict(self)
-        return shared.open_checkpoint(
-            shared.required_model(options.pop("model")), evicts=evicts, **options
-        )
-
-    def or_else(self, saved: Saved) -> "Loading":
-        """A model that the user names stands alone, but for the dtype, which must be the same."""
-        names = ("model", "revision", "adapter", "quantize") if self.model is None else ()
-        known: dict[str, Any] = {n: getattr(self, n) or saved.loading.get(n) for n in names}
-        dtype = saved.fingerprint.dtype if self.dtype == "auto" else self.dtype
-        return dataclasses.replace(self, dtype=dtype, **known)
-
-    @staticmethod
-    def to_save(checkpoint: Checkpoint) -> dict[str, str | None]:
-        def from_anywhere(name: str | None) -> str | None:
-            return str(Path(name).resolve()) if name and Path(name).exists() else name
-
-        return {
-            "model": from_anywhere(checkpoint.name),
-            "revision": checkpoint.commit or checkpoint.revision,
-            "adapter": from_anywhere(checkpoint.adapter),
-            "quantize": checkpoint.quantize,
-        }
 
 
 def plan_of(
@@ -118,7 +77,7 @@ def pipeline_for(
 
 
 def prefill_document(
-    text: str, plan: Plan, loading: Loading, options: DecodeOptions = DEFAULT_DECODING
+    text: str, plan: Plan, loading: shared.Loading, options: DecodeOptions = DEFAULT_DECODING
 ) -> tuple[PrefilledText, Checkpoint]:
     checkpoint = loading.open(evicts=True)
     pipeline, bar = pipeline_for(text, None, plan, checkpoint, options)
@@ -128,14 +87,14 @@ def prefill_document(
 
 def load_document(
     saved: Saved,
-    loading: Loading,
+    loading: shared.Loading,
     policy: str | None,
     repeat: str | Method | None,
     options: DecodeOptions,
 ) -> PrefilledText:
     with shared.scorers_here():
         plan = saved_plan(saved, policy, repeat)
-    checkpoint = loading.or_else(saved).open(evicts=True)
+    checkpoint = loading.with_defaults_from(saved).open(evicts=True)
     checkpoint = dataclasses.replace(checkpoint, prompts=saved.prompts(checkpoint.prompts))
     identity = Identity.of(checkpoint.config, checkpoint.tokenizer)
     saved.require_no(saved.fingerprint.identity.difference(identity), checkpoint.name)

@@ -1,4 +1,7 @@
-"""Options that several commands share."""
+"""The flags and arguments that several commands share, and their checks.
+
+Each dataclass here is a group of flags: see `kvsift.cli.groups`.
+"""
 
 import json
 import os
@@ -6,47 +9,27 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Argument, BadParameter, Option
 
-from kvsift.errors import KvsiftError
+from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, SamplingParams
+from kvsift.errors import KvsiftError, require_extra
 from kvsift.eviction.mode import Mode
-from kvsift.io.documents import is_a_file_name
+from kvsift.io.documents import is_a_file_name, is_saved, read_documents
 from kvsift.io.texts import require_text
 from kvsift.repeat.connectors import NAMED
 from kvsift.repeat.methods import METHODS, SELECTORS, WINDOWS, Method, parse_method
 
 if TYPE_CHECKING:
     from kvsift.models.loading import Checkpoint
+    from kvsift.paged.decode import DecodeOptions
+    from kvsift.reader.saved import Saved
 
 FILES_HELP = "Text, PDF, HTML, Word, Excel or a folder; - is standard input."
-
-Model = Annotated[str, Option(help="A name on the Hugging Face Hub, or a folder.")]
-ModelIfNeeded = Annotated[
-    str | None, Option(help="A name on the Hub, or a folder. A saved document knows its own.")
-]
-Files = Annotated[list[str], Argument(metavar="FILE", help=FILES_HELP)]
-Questions = Annotated[
-    Path | None, Option(help="About the documents, a line each. By default the model writes some.")
-]
-FilesAndQuestions = Annotated[
-    list[str],
-    Argument(metavar="FILE... QUESTION...", help=f"{FILES_HELP} Or one saved document."),
-]
-Keep = Annotated[list[str] | None, Option(help="Quote a part of the prompt that must stay.")]
-Focus = Annotated[str | None, Option(help="Quote the question, if it is in the text.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1 and so on.")]
-Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
-Revision = Annotated[str | None, Option(help="The model's branch, tag or commit.")]
-Adapter = Annotated[str | None, Option(help="A PEFT adapter's name or folder.")]
-Quantize = Annotated[str | None, Option(help="8bit or 4bit, or on a CPU int16.")]
-Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Spread the work over a Ray cluster.")]
-WorkerCount = Annotated[
-    int | None, Option(help="With --ray. By default, one for each GPU or node.")
-]
-
+REPEAT_HELP = f"{', '.join(METHODS)}. Options go in brackets, or in the flags below."
 _POLICY_HELP = (
     "auto, full, linger, trail, recital, hunch, snapkv, pyramidkv, h2o, knorm, cake, tova, "
     "keydiff, expected-attention, kvzip, streaming, random or module:scorer, alone or behind "
@@ -58,101 +41,215 @@ _NO_BUDGET_HELP = (
     "Without one nothing is evicted, unless --policy, --chunk, --hold or --renumber is given. "
     "Those default to 512."
 )
-Policy = Annotated[str | None, Option(help=_POLICY_HELP)]
-Budget = Annotated[str | None, Option(help=f"{_BUDGET_HELP} {_NO_BUDGET_HELP}")]
-ComparedBudget = Annotated[str | None, Option(help=f"{_BUDGET_HELP} The default is 512.")]
-Chunk = Annotated[int | None, Option(help="Evict after each so many tokens, to bound memory.")]
-Hold = Annotated[bool, Option("--hold", help="Evict while decoding too, to hold the budget.")]
-Renumber = Annotated[bool, Option("--renumber", help="Read past the model's context, in chunks.")]
-CacheBits = Annotated[int | None, Option(help="Store what is kept in 8 or 4 bits.")]
+_CHUNK_HELP = "Evict after each so many tokens, to bound memory."
 _REUSE_HELP = (
     "What a later turn continues: the wide cache from before the answer, the cut one, or none."
 )
+_THINKING_HELP = "For a model that reasons. By default, as it comes."
+_GRAPHS_HELP = "On a GPU, replay decode steps as CUDA graphs."
+_SELECTOR_HELP = f"What picks the tokens: {', '.join(SELECTORS)}."
+_WINDOW_HELP = f"What a token brings along: {', '.join(WINDOWS)}."
+_CAP_HELP = "The most to repeat: tokens (300) or a fraction (0.4)."
+_CONNECTOR_HELP = f"{', '.join(NAMED)}, or your own text with {{}}."
+_RAY_HELP = "Spread the work over a Ray cluster."
+_WORKERS_HELP = "With --ray. By default, one for each GPU or node."
+
+Model = Annotated[str, Option(help="A name on the Hugging Face Hub, or a folder.")]
+ModelIfNeeded = Annotated[
+    str | None, Option(help="A name on the Hub, or a folder. A saved document knows its own.")
+]
+Questions = Annotated[
+    Path | None, Option(help="About the documents, a line each. By default the model writes some.")
+]
+FilesAndQuestions = Annotated[
+    list[str],
+    Argument(metavar="FILE... QUESTION...", help=f"{FILES_HELP} Or one saved document."),
+]
+ComparedBudget = Annotated[str | None, Option(help=f"{_BUDGET_HELP} The default is 512.")]
+Hold = Annotated[bool, Option("--hold", help="Evict while decoding too, to hold the budget.")]
+Renumber = Annotated[bool, Option("--renumber", help="Read past the model's context, in chunks.")]
 Reuse = Annotated[str, Option(help=_REUSE_HELP)]
-
-Thinking = Annotated[
-    bool | None,
-    Option("--thinking/--no-thinking", help="For a model that reasons. By default, as it comes."),
-]
-TemplateArgs = Annotated[
-    list[str] | None,
-    Option("--template-arg", metavar="NAME=VALUE", help="For the chat template, as JSON or text."),
-]
 System = Annotated[str | None, Option(help="A system message.")]
-Stop = Annotated[list[str] | None, Option(help="End the answer before this text.")]
-
-Compile = Annotated[bool, Option("--compile", help="Compile the decode step.")]
-CudaGraphs = Annotated[bool, Option(help="On a GPU, replay decode steps as CUDA graphs.")]
 MaxNewTokens = Annotated[int, Option(help="The longest answer.")]
-Temperature = Annotated[float | None, Option(help="Sample, at this temperature.")]
-TopK = Annotated[int | None, Option(help="Sample among this many tokens.")]
-TopP = Annotated[float | None, Option(help="Sample within this much probability.")]
-Seed = Annotated[int | None, Option(help="Make sampling repeatable.")]
-
+NumBeams = Annotated[int, Option(help="Search with this many beams.")]
 Repeat = Annotated[str | None, Option(help=f"{', '.join(METHODS)}. Options go in brackets.")]
-REPEAT_HELP = f"{', '.join(METHODS)}. Options go in brackets, or in the flags below."
-Tau = Annotated[float | None, Option(help="The share of the prompt to repeat (0.15).")]
-Selector = Annotated[str | None, Option(help=f"What picks the tokens: {', '.join(SELECTORS)}.")]
-GateName = Annotated[str | None, Option(help="A gate's file, folder or name on the Hub.")]
-Window = Annotated[str | None, Option(help=f"What a token brings along: {', '.join(WINDOWS)}.")]
-Cap = Annotated[str | None, Option(help="The most to repeat: tokens (300) or a fraction (0.4).")]
-Connector = Annotated[str | None, Option(help=f"{', '.join(NAMED)}, or your own text with {{}}.")]
 
 
-def method_of(repeat: str | None, cap: str | None, **flags: Any) -> Method | None:
-    if cap is not None:
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    """The model to load, and how. Each field but `model` is an argument of `Checkpoint.open`."""
+
+    model: ModelIfNeeded = None
+    thinking: Annotated[bool | None, Option("--thinking/--no-thinking", help=_THINKING_HELP)] = None
+    template_args: Annotated[
+        list[str] | None,
+        Option(
+            "--template-arg", metavar="NAME=VALUE", help="For the chat template, as JSON or text."
+        ),
+    ] = None
+    device: Annotated[str, Option(help="auto, cpu, cuda, cuda:1 and so on.")] = "auto"
+    dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto"
+    revision: Annotated[str | None, Option(help="The model's branch, tag or commit.")] = None
+    adapter: Annotated[str | None, Option(help="A PEFT adapter's name or folder.")] = None
+    quantize: Annotated[str | None, Option(help="8bit or 4bit, or on a CPU int16.")] = None
+
+    def __post_init__(self) -> None:
+        _parse_template_args(self.template_args)  # A mistake is reported before torch is imported.
+
+    def require_model(self) -> str:
+        if self.model is None:
+            raise BadParameter("name a model on the Hub, or a folder.", param_hint="'--model'")
+        return self.model
+
+    def open(self, evicts: bool, chat_template: str | None = None) -> "Checkpoint":
+        from kvsift.models.loading import Checkpoint, quieten
+
+        quieten(progress_bars=sys.stderr.isatty())
+        options = asdict(self) | {"template_args": _parse_template_args(self.template_args)}
+        del options["model"]
+        return Checkpoint.open(
+            self.require_model(), evicts=evicts, chat_template=chat_template, **options
+        )
+
+    def with_defaults_from(self, saved: "Saved") -> "Loading":
+        """Fills unset flags from a saved document. With `--model`, only the dtype is filled."""
+        names = ("model", "revision", "adapter", "quantize") if self.model is None else ()
+        filled: dict[str, Any] = {n: getattr(self, n) or saved.loading.get(n) for n in names}
+        dtype = saved.fingerprint.dtype if self.dtype == "auto" else self.dtype
+        return replace(self, dtype=dtype, **filled)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eviction:
+    policy: Annotated[str | None, Option(help=_POLICY_HELP)] = None
+    budget: Annotated[str | None, Option(help=f"{_BUDGET_HELP} {_NO_BUDGET_HELP}")] = None
+    chunk: Annotated[int | None, Option(help=_CHUNK_HELP)] = None
+    hold: Hold = False
+    renumber: Renumber = False
+    cache_bits: Annotated[int | None, Option(help="Store what is kept in 8 or 4 bits.")] = None
+
+    def mode(self) -> Mode:
+        return Mode(
+            chunk=self.chunk, hold=self.hold, renumber=self.renumber, cache_bits=self.cache_bits
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    compile: Annotated[bool, Option("--compile", help="Compile the decode step.")] = False
+    cuda_graphs: Annotated[bool, Option(help=_GRAPHS_HELP)] = True
+
+    def options(self) -> "DecodeOptions":
+        from kvsift.paged.decode import DecodeOptions
+
+        return DecodeOptions(**asdict(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_new_tokens: MaxNewTokens = DEFAULT_MAX_NEW_TOKENS
+    temperature: Annotated[float | None, Option(help="Sample, at this temperature.")] = None
+    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None
+    top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None
+    seed: Annotated[int | None, Option(help="Make sampling repeatable.")] = None
+    num_beams: NumBeams = 1
+
+    def __post_init__(self) -> None:
+        SamplingParams.of(self.options())
+
+    def options(self) -> Options:
+        return cast(Options, asdict(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quotes:
+    """The texts that mark tokens of the prompt, or that end the answer."""
+
+    keep: Annotated[list[str] | None, Option(help="Quote a part of the prompt that must stay.")] = (
+        None
+    )
+    focus: Annotated[str | None, Option(help="Quote the question, if it is in the text.")] = None
+    stop: Annotated[list[str] | None, Option(help="End the answer before this text.")] = None
+
+    def options(self) -> dict[str, Any]:
+        return {"keep": self.keep or (), "focus": self.focus, "stop": self.stop or ()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repetition:
+    repeat: Annotated[str | None, Option(help=REPEAT_HELP)] = None
+    tau: Annotated[float | None, Option(help="The share of the prompt to repeat (0.15).")] = None
+    selector: Annotated[str | None, Option(help=_SELECTOR_HELP)] = None
+    gate: Annotated[str | None, Option(help="A gate's file, folder or name on the Hub.")] = None
+    window: Annotated[str | None, Option(help=_WINDOW_HELP)] = None
+    cap: Annotated[str | None, Option(help=_CAP_HELP)] = None
+    connector: Annotated[str | None, Option(help=_CONNECTOR_HELP)] = None
+
+    def method(self) -> Method | None:
+        flags = asdict(self)
+        repeat, cap = flags.pop("repeat"), flags.pop("cap")
         try:
-            flags["cap"] = int(cap) if cap.isdecimal() else float(cap)
+            if cap is not None:
+                flags["cap"] = int(cap) if cap.isdecimal() else float(cap)
         except ValueError:
             raise KvsiftError(f"The cap {cap!r} is not tokens (300) or a fraction (0.4).") from None
-    if repeat is not None:
-        return parse_method(repeat, **flags)
-    if given := [name for name, value in flags.items() if value is not None]:
-        raise KvsiftError(f"--{given[0]} is an option of a repetition. Add --repeat partrep.")
-    return None
+        if repeat is not None:
+            return parse_method(repeat, **flags)
+        if given := [name for name, value in flags.items() if value is not None]:
+            raise KvsiftError(f"--{given[0]} is an option of a repetition. Add --repeat partrep.")
+        return None
 
 
-def templating(thinking: bool | None, template_args: list[str] | None) -> dict[str, Any]:
-    """As `Checkpoint.open` takes them."""
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help=_RAY_HELP)] = None
+    workers: Annotated[int | None, Option(help=_WORKERS_HELP)] = None
+
+
+def _parse_template_args(items: list[str] | None) -> dict[str, Any]:
     arguments = {}
-    for name, is_, value in (item.partition("=") for item in template_args or ()):
-        if not (is_ and name.isidentifier()):
-            raise KvsiftError(f"--template-arg takes NAME=VALUE, not {name + is_ + value!r}.")
+    for item in items or ():
+        name, equals, value = item.partition("=")
+        if not (equals and name.isidentifier()):
+            raise KvsiftError(f"--template-arg takes NAME=VALUE, not {item!r}.")
         try:
             arguments[name] = json.loads({"True": "true", "False": "false"}.get(value, value))
         except (ValueError, RecursionError):
             arguments[name] = value
-    return {"thinking": thinking, "template_args": arguments}
+    return arguments
 
 
 def files_and_questions(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """The first is a file and the last a question. Between them, files come first."""
+    """Splits the arguments into files and then questions, with at least one of each."""
     if len(arguments) < 2:
         raise BadParameter("name a file, and then a question.", param_hint="'QUESTION'")
     count = 1
     while count < len(arguments) - 1 and _names_a_file(arguments[count]):
         count += 1
-    return arguments[:count], [require_text("question", own) for own in arguments[count:]]
+    return arguments[:count], [require_text("question", text) for text in arguments[count:]]
 
 
 def _names_a_file(text: str) -> bool:
-    """Or a misspelt name would be asked as a question."""
-    looks_so = is_a_file_name(text) or re.fullmatch(r"\S*(/\S*[^?]|\.\w+)", text)
-    return text == "-" or os.path.exists(text) or bool(looks_so)
+    """Returns whether `text` is or looks like a path, so that a misspelt one is not asked."""
+    looks_like_path = is_a_file_name(text) or re.fullmatch(r"\S*(/\S*[^?]|\.\w+)", text)
+    return text == "-" or os.path.exists(text) or bool(looks_like_path)
 
 
-def required_model(model: str | None) -> str:
-    if model is None:
-        raise BadParameter("name a model on the Hub, or a folder.", param_hint="'--model'")
-    return model
-
-
-def require_saved_settings(file: str, budget: str | None, mode: Mode) -> None:
-    if given := ["budget"] * (budget is not None) + mode.in_use:
+def read_unless_saved(
+    files: list[str], loading: Loading, eviction: Eviction, system: str | None
+) -> str | None:
+    """Returns the files' text, or None for a saved document. Refuses flags that do not apply."""
+    flags = ["budget"] * (eviction.budget is not None) + eviction.mode().in_use
+    if len(files) > 1 or not is_saved(files[0]):
+        loading.require_model()
+        return read_documents(files)
+    if flags:
         raise KvsiftError(
-            f"{file} keeps the settings that it was compressed with, so it takes no "
-            f"--{given[0].replace('_', '-')}."
+            f"{files[0]} keeps the settings that it was compressed with, so it takes no "
+            f"--{flags[0].replace('_', '-')}."
         )
+    require_no_system(system)
+    return None
 
 
 def require_no_system(system: str | None) -> None:
@@ -160,18 +257,18 @@ def require_no_system(system: str | None) -> None:
         raise KvsiftError("A document is read with no system message. Leave out --system.")
 
 
+def require_eval_extra(command: str) -> None:
+    require_extra(f"kvsift {command}", "eval", "matplotlib", "scipy", "rouge", "wonderwords")
+
+
 @contextmanager
 def scorers_here() -> Iterator[None]:
-    """Import from the current folder, but briefly, or a `datasets` in it passes for that."""
+    """Lets `module:scorer` import from the working folder, but only inside the block.
+
+    Otherwise a folder there named `datasets` would pass for that package.
+    """
     sys.path.append(here := os.getcwd())
     try:
         yield
     finally:
         sys.path.remove(here)
-
-
-def open_checkpoint(name: str, **options: Any) -> "Checkpoint":
-    from kvsift.models.loading import Checkpoint, quieten
-
-    quieten(progress_bars=sys.stderr.isatty())
-    return Checkpoint.open(name, **options)

@@ -7,32 +7,27 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from kvsift.cli import options as shared
+from kvsift.cli.groups import Without
 from kvsift.cli.terminal import aligned, inert, write
 from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS
 from kvsift.errors import KvsiftError, require_count
-from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
+from kvsift.eviction.mode import DEFAULT_CHUNK
 from kvsift.io.documents import read_documents
 from kvsift.io.sizes import size
 
 
 def plan(
+    *,
     model: shared.Model,
     files: Annotated[
         list[str] | None, Argument(metavar="[FILE]...", help=shared.FILES_HELP)
     ] = None,
     tokens: Annotated[int | None, Option(help="The prompt's length, in place of files.")] = None,
-    policy: shared.Policy = None,
     budget: shared.ComparedBudget = None,
-    chunk: shared.Chunk = None,
-    hold: shared.Hold = False,
-    renumber: shared.Renumber = False,
-    cache_bits: shared.CacheBits = None,
+    eviction: shared.Eviction,
     max_new_tokens: Annotated[int, Option(help="The answer's length.")] = DEFAULT_MAX_NEW_TOKENS,
     as_json: Annotated[bool, Option("--json", help="Print one object, in bytes.")] = False,
-    device: shared.Device = "auto",
-    dtype: shared.Dtype = "auto",
-    revision: shared.Revision = None,
-    quantize: shared.Quantize = None,
+    loading: Annotated[shared.Loading, Without("thinking", "template_args", "adapter")],
 ) -> None:
     """Predict the peak memory of one prompt and its answer. No weights are loaded."""
     if bool(files) == (tokens is not None):
@@ -41,7 +36,7 @@ def plan(
         require_count("--tokens", tokens, 1)
     text = read_documents(files) if files else ""
     require_count("--max-new-tokens", max_new_tokens, 1)
-    mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
+    policy, mode, quantize = eviction.policy, eviction.mode(), loading.quantize
 
     import torch
 
@@ -54,9 +49,7 @@ def plan(
 
     with shared.scorers_here():
         asked = Policy.requested(DEFAULT_POLICY if policy is None else policy, budget, mode)
-    checkpoint = shared.open_checkpoint(
-        model, revision=revision, quantize=quantize, device=device, dtype=dtype
-    )
+    checkpoint = loading.open(evicts=True)
     if tokens is None:
         messages = asking_about(text, "?")
         tokens = check_prompt(checkpoint, NoRepetition(), lambda own: own.turn(messages), mode)

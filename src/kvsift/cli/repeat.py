@@ -17,32 +17,20 @@ _FORM_HELP = "text: the user's turn. messages: JSON. template: the whole prompt,
 
 def repeat(
     file: Annotated[str, Argument(metavar="FILE", help=_FILE_HELP)],
+    *,
     model: shared.Model,
     question: Annotated[
         str | None, Argument(metavar="[QUESTION]", help="Follows the text.")
     ] = None,
     repeat: Annotated[str, Option(help=shared.REPEAT_HELP)] = "partrep",
-    tau: shared.Tau = None,
-    selector: shared.Selector = None,
-    gate: shared.GateName = None,
-    window: shared.Window = None,
-    cap: shared.Cap = None,
-    connector: shared.Connector = None,
+    repetition: shared.Repetition,
     messages: Annotated[bool, Option("--messages", help="FILE is JSON, by any name.")] = False,
     raw: Annotated[bool, Option("--raw", help="FILE is a prompt with no chat template.")] = False,
     form: Annotated[str | None, Option("--format", help=_FORM_HELP)] = None,
-    thinking: shared.Thinking = None,
-    template_args: shared.TemplateArgs = None,
-    device: shared.Device = "auto",
-    dtype: shared.Dtype = "auto",
-    revision: shared.Revision = None,
-    adapter: shared.Adapter = None,
-    quantize: shared.Quantize = None,
+    loading: shared.Loading,
 ) -> None:
     """Print a prompt with its repetition, for any engine."""
-    method = shared.method_of(
-        repeat, cap, tau=tau, selector=selector, gate=gate, window=window, connector=connector
-    )
+    method = repetition.method()
     messages = messages or file.lower().endswith(".json")
     form = form or ("messages" if messages else "text")
     require_choice("format", form, _FORMS)
@@ -65,16 +53,7 @@ def repeat(
     listed = body["messages"] if isinstance(body, dict) else body
     history: Any = [{"role": "user", "content": text}] if listed is None else listed
     prompt = text if raw else history
-    checkpoint = shared.open_checkpoint(
-        model,
-        revision=revision,
-        adapter=adapter,
-        quantize=quantize,
-        device=device,
-        dtype=dtype,
-        evicts=False,
-        **shared.templating(thinking, template_args),
-    )
+    checkpoint = loading.open(evicts=False)
     tokens = check_prompt(checkpoint, method, lambda prompts: turn_of(prompts, prompt, raw))
     check_method(checkpoint, method)
     say(f"Loading {model}")

@@ -13,7 +13,6 @@ from kvsift.cli import options as shared
 from kvsift.cli.terminal import say
 from kvsift.errors import KvsiftError, require_extra
 from kvsift.eviction.budget import Budget
-from kvsift.eviction.mode import Mode
 from kvsift.io.sizes import size
 from kvsift.io.text_files import read_text
 from kvsift.repeat.methods import parse_method
@@ -32,16 +31,11 @@ _LARGEST_SHARE = 0.8  # Of free memory. The pool is allocated at once, and prefi
 
 
 def serve(
+    *,
     model: shared.Model,
-    policy: shared.Policy = None,
-    budget: shared.Budget = None,
+    eviction: shared.Eviction,
     repeat: shared.Repeat = None,
-    chunk: shared.Chunk = None,
-    hold: shared.Hold = False,
-    renumber: shared.Renumber = False,
-    cache_bits: shared.CacheBits = None,
-    compile: shared.Compile = False,
-    cuda_graphs: shared.CudaGraphs = True,
+    decoding: shared.Decoding,
     reuse: shared.Reuse = "wide",
     reuse_documents: Annotated[bool, Option("--reuse-documents", help=_REUSE_HELP)] = False,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
@@ -55,21 +49,13 @@ def serve(
     max_batch: Annotated[int, Option(help="The most answers that are written at once.")] = 32,
     max_queue: Annotated[int, Option(help="The most that wait. Others get status 429.")] = 64,
     max_body: Annotated[str, Option(help="The largest request.")] = "2MiB",
-    thinking: shared.Thinking = None,
-    template_args: shared.TemplateArgs = None,
     chat_template: Annotated[str | None, Option(metavar="FILE", help=_TEMPLATE_HELP)] = None,
-    device: shared.Device = "auto",
-    dtype: shared.Dtype = "auto",
-    revision: shared.Revision = None,
-    adapter: shared.Adapter = None,
-    quantize: shared.Quantize = None,
+    loading: shared.Loading,
 ) -> None:
     """Serve a model over OpenAI's API."""
     require_extra("kvsift serve", "serve", "fastapi", "uvicorn", "prometheus_client", "llguidance")
-    templating = shared.templating(thinking, template_args)
-    if chat_template is not None:
-        templating["chat_template"] = read_text(chat_template)
-    mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
+    template = None if chat_template is None else read_text(chat_template)
+    policy, mode = eviction.policy, eviction.mode()
     # Typer takes an empty variable for an unset one, which would leave the server open.
     api_key = os.environ.get("KVSIFT_API_KEY") if api_key is None else api_key
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
@@ -82,14 +68,13 @@ def serve(
     from kvsift.engine.create import create_engine
     from kvsift.models.free_memory import free_bytes
     from kvsift.models.running import input_device
-    from kvsift.paged.decode import DecodeOptions
     from kvsift.paged.engine import PagedEngine
     from kvsift.serve.app import Service
     from kvsift.serve.http_server import HttpServer
     from kvsift.serve.settings import Defaults, Limits
 
     defaults = Defaults(
-        plan=opening.plan_of(policy, budget, repeat, mode),
+        plan=opening.plan_of(policy, eviction.budget, repeat, mode),
         repeat=parse_method(repeat or "none"),
         names_a_policy=policy is not None,
         reuse_documents=reuse_documents,
@@ -109,10 +94,7 @@ def serve(
             warnings.warn(
                 f"Anyone who reaches {address} can use the model. Set --api-key.", stacklevel=1
             )
-        checkpoint = opening.Loading(
-            model, revision, adapter, quantize, device, dtype, **templating
-        ).open(defaults.plan.evicts)
-        options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
+        checkpoint, options = loading.open(defaults.plan.evicts, template), decoding.options()
         loaded, prompts = opening.load(checkpoint, defaults.plan), checkpoint.prompts
         engine = create_engine(loaded, defaults.plan.policy, defaults.plan.evicts, prompts, options)
         if free := free_bytes(input_device(engine.model)):

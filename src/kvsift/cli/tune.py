@@ -8,7 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from kvsift.cli import options as shared
-from kvsift.cli.report import require_eval_extra
+from kvsift.cli.evaluate import Experiment
+from kvsift.cli.groups import Without
 from kvsift.cli.terminal import inert, say, write
 from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS
 from kvsift.errors import KvsiftError, require_number
@@ -23,6 +24,7 @@ _SMALLEST_BUDGET = 64
 
 def tune(
     inputs: Annotated[list[str], Argument(metavar="FILE...", help=_INPUTS_HELP)],
+    *,
     model: shared.Model,
     questions: shared.Questions = None,
     rate: Annotated[float, Option(help="The share of answers that must stay the same.")] = 0.9,
@@ -32,27 +34,17 @@ def tune(
     ),
     policy: Annotated[str, Option(help="As for ask.")] = "auto",
     budget: Annotated[str | None, Option(help="Those to try, with commas between.")] = None,
-    chunk: shared.Chunk = None,
-    hold: shared.Hold = False,
-    cache_bits: shared.CacheBits = None,
+    eviction: Annotated[shared.Eviction, Without("renumber")],
     question: Annotated[str, Option(help="Cut with it 'in-view', or 'before' it.")] = "in-view",
     max_new_tokens: Annotated[int | None, Option(help=_LENGTH_HELP)] = None,
     seed: Annotated[int, Option(help="For the questions that the model writes.")] = 0,
     as_json: Annotated[bool, Option("--json", help="Print one object.")] = False,
-    thinking: shared.Thinking = None,
-    template_args: shared.TemplateArgs = None,
-    device: shared.Device = "auto",
-    dtype: shared.Dtype = "auto",
-    revision: shared.Revision = None,
-    adapter: shared.Adapter = None,
-    quantize: shared.Quantize = None,
-    ray: shared.Ray = None,
-    workers: shared.WorkerCount = None,
+    loading: shared.Loading,
+    cluster: shared.Cluster,
 ) -> None:
     """Find the smallest budget that keeps the full cache's answers on your own files."""
-    require_eval_extra("tune")
+    shared.require_eval_extra("tune")
     require_number("--rate", rate, 0, 0.9999, above=True)
-    from kvsift.cli.experiment import Experiment
     from kvsift.cli.tune_output import Findings
     from kvsift.evaluate.folder import PAGE, RunFolder
     from kvsift.evaluate.settings import listed
@@ -66,12 +58,11 @@ def tune(
     with shared.scorers_here():
         if len(listed([policy])) > 1 or not (least := Policy.of(policy, 1.0).least):
             raise KvsiftError("tune takes one policy, which evicts. To compare several, use eval.")
-    loading = {"revision": revision, "adapter": adapter, "quantize": quantize}
+    chunk, hold, cache_bits = eviction.chunk, eviction.hold, eviction.cache_bits
     distinct = DistinctPrompts()
     experiment = Experiment(
         tasks=inputs,
         questions=questions,
-        model=model,
         output=output,
         policy=[policy],
         budget=[budget or str(max(least + 1, _SMALLEST_BUDGET))],
@@ -84,10 +75,8 @@ def tune(
         max_new_tokens=DEFAULT_MAX_NEW_TOKENS if max_new_tokens is None else max_new_tokens,
         shorten_to_fit=max_new_tokens is None,
         distinct=distinct,
-        loading=loading | {"device": device, "dtype": dtype},
-        templating=shared.templating(thinking, template_args),
-        ray=ray,
-        workers=workers,
+        loading=loading,
+        cluster=cluster,
     )
     try:
         filled = experiment.fill(None if budget else lambda tokens: ladder(least, tokens))
