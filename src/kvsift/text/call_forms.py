@@ -1,4 +1,4 @@
-"""The forms in which models write tool calls, and how to read each without guessing."""
+"""Parsers for the formats in which models write tool calls. None accepts an ambiguous call."""
 
 import json
 from abc import ABC, abstractmethod
@@ -18,27 +18,27 @@ Schemas = Mapping[str, ToolSchema]
 class ToolCall(NamedTuple):
     name: str
     arguments: str
-    """A JSON object."""
+    """The arguments, serialised as a JSON object."""
 
     @classmethod
     def of(cls, name: str, arguments: Json) -> "ToolCall":
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        text.encode()  # Half a surrogate pair could not be sent, and raises a ValueError here.
+        text.encode()  # This raises a ValueError for a lone surrogate, which cannot be sent.
         return cls(name, text)
 
 
 class Ending(Enum):
-    """What follows the text that has been written so far."""
+    """Says whether more text follows, and if not, why generation ended."""
 
     MORE = auto()
     END_OF_TURN = auto()
     CUT_SHORT = auto()
 
 
-class Reading(NamedTuple):
+class Parsed(NamedTuple):
     calls: list[ToolCall]
     length: int
-    """How many characters they took."""
+    """How many characters of the text the calls cover."""
 
 
 def pattern(source: str) -> regex.Pattern:
@@ -46,27 +46,29 @@ def pattern(source: str) -> regex.Pattern:
 
 
 class CallForm(ABC):
+    """One model family's format for tool calls."""
+
     def __init__(self, opening: str, *delimiters: str) -> None:
         self.opening = pattern(opening)
         self.spelling = " ".join([opening, *delimiters]).replace("\\", "")
-        """A text that holds every delimiter of the form."""
+        """All of the format's delimiters in one string, to search for added tokens."""
 
     @abstractmethod
-    def read(self, text: str, schemas: Schemas, ending: Ending) -> Reading | None:
+    def read(self, text: str, schemas: Schemas, ending: Ending) -> Parsed | None:
         """Reads the call that `text` begins with.
 
         Returns None while it is incomplete. Raises a ValueError if it is malformed or ambiguous,
         or names a tool that is not among `schemas`.
         """
 
-    def _opened(self, text: str) -> regex.Match:
+    def _match_opening(self, text: str) -> regex.Match:
         if not (opened := self.opening.match(text)):
             raise ValueError("The text does not begin with a call.")
         return opened
 
 
 class JsonForm(CallForm):
-    """The arguments are JSON. Its strings are escaped, so they can hold any delimiter."""
+    """A format whose arguments are JSON, where escaping lets a string hold any delimiter."""
 
     _NAME_FIRST = r'\{\s*"name"\s*:\s*"(?P<name>[^"]+)"\s*,\s*"arguments"\s*:'
 
@@ -74,11 +76,11 @@ class JsonForm(CallForm):
         super().__init__(opening, closing)
         self._closing = closing
         self.holds_name = "name" not in self.opening.groupindex
-        """Whether the name is inside the JSON, which is then an object around the arguments."""
+        """Whether the JSON is {"name", "arguments"}, as opposed to the arguments alone."""
         self.before_arguments = pattern(opening + self._NAME_FIRST * self.holds_name)
 
-    def read(self, text: str, schemas: Schemas, ending: Ending) -> Reading | None:
-        opened = self._opened(text)
+    def read(self, text: str, schemas: Schemas, ending: Ending) -> Parsed | None:
+        opened = self._match_opening(text)
         body = text[opened.end() :].lstrip()
         try:
             value, length = EXACT_JSON.raw_decode(body)
@@ -87,28 +89,28 @@ class JsonForm(CallForm):
         rest = body[length:].lstrip()
         if not (rest.startswith(self._closing) or self._closing.startswith(rest)):
             raise ValueError("Something other than the closing delimiter follows the call.")
-        # The closing delimiter may be the token that ends the turn, which is never read.
+        # The closing delimiter may be the EOS token, which is never decoded.
         if len(rest) < len(self._closing) and ending is not Ending.END_OF_TURN:
             return None
         function = value if self.holds_name else {"name": opened["name"], "arguments": value}
-        return Reading(
+        return Parsed(
             [call_from_json(function, schemas)], len(text) - len(rest[len(self._closing) :])
         )
 
 
 class UnescapedForm(CallForm):
-    """Strings are written as they are, so one may hold the delimiters that close its call.
+    """A format that does not escape strings, so a value may contain the closing delimiter.
 
-    A call therefore runs to the last closing before the next call or the end of the turn, and is
-    not complete until one of those comes.
+    A call therefore extends to the last closing delimiter before the next call or the end of the
+    turn, and is incomplete until one of those arrives.
     """
 
     def __init__(self, opening: str, closing: str, *delimiters: str) -> None:
         super().__init__(opening, closing, *delimiters)
         self._closing = pattern(closing)
 
-    def read(self, text: str, schemas: Schemas, ending: Ending) -> Reading | None:
-        opened = self._opened(text)
+    def read(self, text: str, schemas: Schemas, ending: Ending) -> Parsed | None:
+        opened = self._match_opening(text)
         if not (closed := self._closing.search(text, opened.end())):
             return None
         following = self.opening.search(text, closed.end())
@@ -118,15 +120,17 @@ class UnescapedForm(CallForm):
         for later in self._closing.finditer(text, closed.end()):
             if later.start() < limit:
                 closed = later
-        return Reading(self._calls(opened, closed, schemas), closed.end())
+        return Parsed(self._parse_calls(opened, closed, schemas), closed.end())
 
     @abstractmethod
-    def _calls(self, opened: regex.Match, closed: regex.Match, schemas: Schemas) -> list[ToolCall]:
-        """Reads what lies between two matches in one text."""
+    def _parse_calls(
+        self, opened: regex.Match, closed: regex.Match, schemas: Schemas
+    ) -> list[ToolCall]:
+        """Parses the text between an opening delimiter and a closing one."""
 
 
 class TaggedForm(UnescapedForm):
-    """Each argument stands between tags, and only the schema tells `3` from `"3"`."""
+    """A format with tags around each argument, where only the schema tells `3` from `"3"`."""
 
     def __init__(
         self, opening: str, key: str, value_tags: tuple[str, str], closing: str, padding: str = ""
@@ -135,7 +139,9 @@ class TaggedForm(UnescapedForm):
         super().__init__(opening, rf"(?:\G|{self._value_end})\s*{closing}", key)
         self._separator, self._padding = pattern(rf"{self._value_end}\s*{key}"), padding
 
-    def _calls(self, opened: regex.Match, closed: regex.Match, schemas: Schemas) -> list[ToolCall]:
+    def _parse_calls(
+        self, opened: regex.Match, closed: regex.Match, schemas: Schemas
+    ) -> list[ToolCall]:
         schema, arguments = _schema_of(opened["name"], schemas), dict[str, Any]()
         body = opened.string[opened.end() : closed.start()]
         stray, *parts = self._separator.split(self._value_end + body) if body else [""]
@@ -152,7 +158,7 @@ class TaggedForm(UnescapedForm):
 
 
 class GemmaForm(UnescapedForm):
-    """The arguments are like JSON, but keys are bare and a token stands for the quotation mark."""
+    """Gemma's format, which is JSON with bare keys and a special token for the quotation mark."""
 
     _QUOTE = r'<\|"\|>'
     _NOT_JSON = pattern(
@@ -166,11 +172,13 @@ class GemmaForm(UnescapedForm):
         opening = r"<\|tool_call>call:(?P<name>[^\s{<]+)(?=\{)"
         super().__init__(opening, r"(?<=\})\s*<tool_call\|>", self._QUOTE)
 
-    def _calls(self, opened: regex.Match, closed: regex.Match, schemas: Schemas) -> list[ToolCall]:
-        def as_json(found: regex.Match) -> str:
-            if found["text"] is not None:
-                return json.dumps(found["text"])
-            return "null" if found["null"] else found[0]
+    def _parse_calls(
+        self, opened: regex.Match, closed: regex.Match, schemas: Schemas
+    ) -> list[ToolCall]:
+        def as_json(match: regex.Match) -> str:
+            if match["text"] is not None:
+                return json.dumps(match["text"])
+            return "null" if match["null"] else match[0]
 
         schema = _schema_of(opened["name"], schemas)
         body = opened.string[opened.end() : closed.start()]
@@ -181,7 +189,7 @@ class GemmaForm(UnescapedForm):
 
 
 class DeclaredForm(UnescapedForm):
-    """A form that only the tokenizer's response template describes. transformers parses it."""
+    """A format that the tokenizer's response template describes, and transformers parses."""
 
     def __init__(self, opening: str, closing: str | None, field: Json) -> None:
         super().__init__(opening, closing or r"\Z", json.dumps(field, ensure_ascii=False))
@@ -189,16 +197,18 @@ class DeclaredForm(UnescapedForm):
         self._is_tagged = field.get("content") == "xml-inline"
         self._tag = field.get("content_args", {}).get("tag_pattern")
 
-    def read(self, text: str, schemas: Schemas, ending: Ending) -> Reading | None:
-        opened = self._opened(text)
+    def read(self, text: str, schemas: Schemas, ending: Ending) -> Parsed | None:
+        opened = self._match_opening(text)
         if self._is_tagged or self._closing.search(text, opened.end()):
             return super().read(text, schemas, ending)
         if ending is not Ending.END_OF_TURN:
             return None
-        # The closing delimiter was the token that ended the turn.
-        return Reading(self._calls(opened, regex.search(r"\Z", text), schemas), len(text))
+        # The closing delimiter was the EOS token.
+        return Parsed(self._parse_calls(opened, regex.search(r"\Z", text), schemas), len(text))
 
-    def _calls(self, opened: regex.Match, closed: regex.Match, schemas: Schemas) -> list[ToolCall]:
+    def _parse_calls(
+        self, opened: regex.Match, closed: regex.Match, schemas: Schemas
+    ) -> list[ToolCall]:
         body = opened.string[opened.end() : closed.start()]
         if self._closing.search(body) and closed[0]:
             raise ValueError("transformers would end the call at a delimiter inside it.")
@@ -208,21 +218,19 @@ class DeclaredForm(UnescapedForm):
             if any(end and body.count(end) > ends.count(end) for end in set(ends)):
                 raise ValueError("transformers would end an argument at a tag inside it.")
         try:
-            found = parse_response(opened.string[: closed.end()], self._template, prefix="")[
-                "calls"
-            ]
-            while isinstance(found, list) and found and isinstance(found[0], list):
-                found = found[0]
-            functions = [
-                call["function"] for call in (found if isinstance(found, list) else [found])
-            ]
+            text = opened.string[: closed.end()]
+            parsed = parse_response(text, self._template, prefix="")["calls"]
+            while isinstance(parsed, list) and parsed and isinstance(parsed[0], list):
+                parsed = parsed[0]
+            calls = parsed if isinstance(parsed, list) else [parsed]
+            functions = [call["function"] for call in calls]
         except (KeyError, TypeError) as error:
             raise ValueError("The response template finds no call here.") from error
         return [call_from_json(function, schemas) for function in functions]
 
 
 def call_from_json(function: Any, schemas: Schemas) -> ToolCall:
-    """Reads an object with a name and arguments."""
+    """Validates a JSON object that holds a tool's name and arguments, and returns it as a call."""
     if not isinstance(function, dict):
         raise ValueError("A call must be an object.")
     keys = function.keys() - {"name", "id", "type"}
@@ -278,4 +286,4 @@ KNOWN_FORMS: list[tuple[CallForm, tuple[str, ...]]] = [
         ("[TOOL_CALLS]", "[ARGS]"),
     ),
 ]
-"""Each form, with the marks by which a chat template that renders no call can still ask for it."""
+"""Each format, with the strings that identify it in a chat template that renders no calls."""

@@ -1,4 +1,8 @@
-"""Messages to token ids, with the template's markers in users' text left as text."""
+"""Turns messages into token ids.
+
+A marker is a special token, or an added token that the chat template uses. A marker in a user's
+text is encoded as ordinary text, unless that text is a `Markup`.
+"""
 
 import copy
 import re
@@ -18,25 +22,25 @@ from kvsift.text.responses import ResponseFormat
 from kvsift.text.tokenizer import Piecewise, with_markers
 
 _PIECE = 2**14  # Characters.
-_SEAM_TOKENS = 16  # More than parting a text can add.
+_SPLIT_TOKENS = 16  # This is more than splitting a text in two can add.
 
 Content = str | tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Turn:
-    """What the user last said, in its surroundings."""
+    """The user's last message, and a way to build the prompt around it."""
 
     text: str
     encode: Callable[[Content], list[int]]
-    """The whole prompt, with some content in place of the text."""
+    """Returns the whole prompt's ids, with the given content in place of `text`."""
 
 
 class TurnStart(NamedTuple):
-    """What a prompt already holds of the assistant's turn."""
+    """The part of the assistant's turn that is already in the prompt."""
 
     opening: str
-    """The template's text after the previous message, which may open or close a thought."""
+    """The template's text after the previous message, which may open or close the reasoning."""
     written: str = ""
     """The text of a message that the model is to continue."""
 
@@ -70,32 +74,34 @@ def _any_of(markers: set[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
 
 
-class _Shield:
-    """Takes markers out of users' text while a template is rendered."""
+class _MarkerEscaper:
+    """Replaces the markers in a user's text with placeholders while a template is rendered."""
 
     def __init__(self) -> None:
-        self.fence = uuid.uuid4().hex
-        self.hidden: list[str] = []
+        self.separator = uuid.uuid4().hex
+        self.removed: list[str] = []
 
     def __call__(self, content: Any, markers: re.Pattern[str]) -> Any:
         if isinstance(content, dict):
-            return {self(name, markers): self(own, markers) for name, own in content.items()}
+            return {self(key, markers): self(value, markers) for key, value in content.items()}
         if isinstance(content, list):
-            return [self(own, markers) for own in content]
+            return [self(item, markers) for item in content]
         if not isinstance(content, str | tuple):
             return content
         parts = content if isinstance(content, tuple) else (content,)
         return "".join(
-            "".join(run) if trusted else markers.sub(self._hide, "".join(run))
+            "".join(run) if trusted else markers.sub(self._remove, "".join(run))
             for trusted, run in groupby(parts, lambda part: isinstance(part, Markup))
         )
 
-    def _hide(self, marker: re.Match[str]) -> str:
-        self.hidden.append(marker[0])
-        return f"{self.fence}{len(self.hidden) - 1}{self.fence}"
+    def _remove(self, marker: re.Match[str]) -> str:
+        self.removed.append(marker[0])
+        return f"{self.separator}{len(self.removed) - 1}{self.separator}"
 
 
 class Prompts:
+    """Builds one model's prompts with its tokenizer and chat template."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -117,42 +123,43 @@ class Prompts:
             token.content for token in added if token.content.strip() and token.content in template
         }
         self._special, self._markers = _any_of(special), _any_of(markers)
-        self._spellings: dict[str, list[int]] = {}
+        self._marker_text_ids: dict[str, list[int]] = {}
         self.marker_ids = set(tokenizer.convert_tokens_to_ids(list(markers)))
 
     def on(self, now: datetime) -> "Prompts":
-        """With the clock stopped, so that a template which states the date still fits its cache."""
-        stopped = copy.copy(self)
-        stopped.now = now
-        return stopped
+        """Returns a copy with a fixed clock, so that a dated template still matches its cache."""
+        prompts = copy.copy(self)
+        prompts.now = now
+        return prompts
 
     def given(self, arguments: Arguments) -> "Prompts":
-        """With further arguments for the template."""
+        """Returns a copy that passes these further arguments to the template."""
         if not arguments:
             return self
-        own = copy.copy(self)
-        own.arguments = self.arguments | arguments
-        for known in ("opening", "closing"):
-            vars(own).pop(known, None)
-        return own
+        prompts = copy.copy(self)
+        prompts.arguments = self.arguments | arguments
+        for cached in ("opening", "closing"):
+            vars(prompts).pop(cached, None)
+        return prompts
 
     def continuing(self) -> "Prompts":
-        """Returns prompts that leave the last message open if it is the assistant's."""
+        """Returns a copy that leaves the last message open if it is the assistant's."""
         continuing = copy.copy(self)
         continuing.continues = True
         return continuing
 
     def turn_start(self, messages: Sequence[Message]) -> TurnStart:
         """Returns how the answer to these messages starts, which can depend on any of them."""
-        mark, *earlier, last = uuid.uuid4().hex, *messages
-        marked = [*earlier, last | {"content": mark}]
+        placeholder, *earlier, last = uuid.uuid4().hex, *messages
+        masked = [*earlier, last | {"content": placeholder}]
         if not self._continues(messages):
-            _, found, opening = self.render(marked).rpartition(mark)
-            return TurnStart(opening if found else self.tokenizer.decode(self.closing))
+            _, is_rendered, opening = self.render(masked).rpartition(placeholder)
+            return TurnStart(opening if is_rendered else self.tokenizer.decode(self.closing))
         if earlier:
-            marked[-2] = marked[-2] | {"content": mark}
+            masked[-2] = masked[-2] | {"content": placeholder}
         return TurnStart(
-            self.render(marked).removesuffix(mark).rpartition(mark)[2], last["content"]
+            self.render(masked).removesuffix(placeholder).rpartition(placeholder)[2],
+            last["content"],
         )
 
     def _continues(self, messages: Sequence[Message]) -> bool:
@@ -162,68 +169,68 @@ class Prompts:
         return self.conversation([user_message(document, question)])
 
     def before_question(self, document: str) -> list[int]:
-        """The tokens that every question about `document` begins with."""
-        # A token can span the boundary, so it is found by trying both a letter and a sign.
+        """Returns the prefix that all prompts with a question about `document` share."""
+        # A token can span the boundary, so try both a letter and a punctuation mark.
         one, other = self.question(document, "Q"), self.question(document, "(")
         return one[: common_length(one, other)]
 
     @cached_property
     def opening(self) -> list[int]:
-        """What stands before a user's first message."""
-        one, other = self._said("Q"), self._said("(")
+        """The template's tokens before the user's first message."""
+        one, other = self._single_message("Q"), self._single_message("(")
         return one[: common_length(one, other)]
 
     @cached_property
     def closing(self) -> list[int]:
-        """What stands between the user's message and the answer."""
-        one, other = self._said("Q"), self._said("7")
+        """The template's tokens between the user's message and the answer."""
+        one, other = self._single_message("Q"), self._single_message("7")
         return one[len(one) - common_length(one[::-1], other[::-1]) :]
 
     def question_tokens(self, question: str) -> int:
-        """From a question that ends the user's message to the end of the prompt."""
+        """Counts the tokens from the start of a final question to the end of the prompt."""
         return len(self.following(question.strip())) + len(self.closing)
 
-    def _said(self, text: str) -> list[int]:
+    def _single_message(self, text: str) -> list[int]:
         return self.conversation([{"role": "user", "content": text}])
 
     def conversation(self, messages: Sequence[Message]) -> list[int]:
-        """The whole history, up to where the model's answer begins."""
-        shield = _Shield()
+        """Returns the ids of the whole conversation, up to where the model's answer begins."""
+        escape = _MarkerEscaper()
 
-        def shielded(message: Message) -> Message:
+        def escaped(message: Message) -> Message:
             # The model's own reasoning tags must reach the template, which may strip them.
-            return shield(
+            return escape(
                 message, self._special if message["role"] == "assistant" else self._markers
             )
 
-        arguments = shield(self.arguments, self._markers)
+        arguments = escape(self.arguments, self._markers)
         rendered = chat_template.render(
             self.tokenizer,
-            list(map(shielded, messages)),
+            list(map(escaped, messages)),
             arguments,
             self.now,
             self._continues(messages),
         )
         encode = partial(self._encode, add_special_tokens=not self.templated)
-        return self._unshielded(rendered, shield, encode)
+        return self._encode_escaped(rendered, escape, encode)
 
     def following(self, text: str) -> list[int]:
-        """Text as it is tokenised in the middle of a prompt."""
-        shield = _Shield()
-        return self._unshielded(shield(text, self._markers), shield, self._continuation)
+        """Encodes `text` as it would be encoded in the middle of a prompt."""
+        escape = _MarkerEscaper()
+        return self._encode_escaped(escape(text, self._markers), escape, self._encode_mid_text)
 
     def plain(self, content: Content, add_special_tokens: bool = False) -> list[int]:
-        """Text with no template around it."""
-        shield = _Shield()
+        """Encodes `content` without the chat template."""
+        escape = _MarkerEscaper()
         encode = partial(self._encode, add_special_tokens=add_special_tokens)
-        return self._unshielded(shield(content, self._markers), shield, encode)
+        return self._encode_escaped(escape(content, self._markers), escape, encode)
 
     def fewest_tokens(self, texts: Iterable[str], enough: int) -> int:
-        """A lower bound, from as little of `texts` as it takes to pass `enough`."""
+        """Returns a lower bound on the tokens in `texts`, and stops counting past `enough`."""
         count = 0
         for text in texts:
             for start in range(0, len(text), _PIECE):
-                count += max(0, len(self._encode(text[start : start + _PIECE])) - _SEAM_TOKENS)
+                count += max(0, len(self._encode(text[start : start + _PIECE])) - _SPLIT_TOKENS)
                 if count > enough:
                     return count
         return count
@@ -234,17 +241,16 @@ class Prompts:
         )
 
     def turn(self, messages: Sequence[Message]) -> Turn:
-        at = last_user_turn(messages)
+        index = last_user_turn(messages)
 
         def encode(content: Content) -> list[int]:
-            turn = messages[at] | {"content": content}
-            return self.conversation([*messages[:at], turn, *messages[at + 1 :]])
+            turn = messages[index] | {"content": content}
+            return self.conversation([*messages[:index], turn, *messages[index + 1 :]])
 
-        return Turn(require_text("user's message", messages[at].get("content")), encode)
+        return Turn(require_text("user's message", messages[index].get("content")), encode)
 
     def raw_turn(self, prompt: str, ending: str = "") -> Turn:
-        """A prompt that its author has formatted, so its markers are markers."""
-
+        """Returns a turn for an already formatted prompt, whose markers are encoded as markers."""
         if ending and ending.strip():
             require_text("ending", ending)
 
@@ -255,16 +261,18 @@ class Prompts:
         return Turn(Markup(require_text("prompt", prompt)), encode)
 
     def words_of(self, text: str) -> str:
-        """A turn's text, less any markers that are meant as such."""
+        """Returns `text` without its markers if it is a `Markup`, and otherwise unchanged."""
         return self._markers.sub("", text) if isinstance(text, Markup) else text
 
-    def _unshielded(
-        self, text: str, shield: _Shield, encode: Callable[[str], list[int]]
+    def _encode_escaped(
+        self, text: str, escape: _MarkerEscaper, encode: Callable[[str], list[int]]
     ) -> list[int]:
-        first, *rest = text.split(shield.fence)
+        first, *rest = text.split(escape.separator)
         ids = encode(first)
         for index, following in zip(rest[::2], rest[1::2], strict=True):
-            ids += self._spelled_out(shield.hidden[int(index)]) + self._continuation(following)
+            ids += self._marker_as_text(escape.removed[int(index)]) + self._encode_mid_text(
+                following
+            )
         return ids
 
     def render(self, messages: list[Message]) -> str:
@@ -275,21 +283,19 @@ class Prompts:
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return self._piecewise.encode(text, add_special_tokens)
 
-    def _continuation(self, text: str) -> list[int]:
-        """Encode behind a throwaway character, since SentencePiece puts a space at the start."""
+    def _encode_mid_text(self, text: str) -> list[int]:
+        """Encodes after a throwaway character, since SentencePiece adds a space at the start."""
         for lead in "\n0a" if text else "":
             alone, together = self._encode(lead), self._encode(lead + text)
             if together[: len(alone)] == alone:
                 return together[len(alone) :]
         return self._encode(text)
 
-    def _spelled_out(self, marker: str) -> list[int]:
-        if marker not in self._spellings:
-            self._spellings[marker] = self._spelling(marker)
-        return self._spellings[marker]
-
-    def _spelling(self, marker: str) -> list[int]:
-        ids = self._continuation(marker)
-        if len(marker) == 1 or self.marker_ids.isdisjoint(ids):
-            return ids
-        return self._spelled_out(marker[:1]) + self._spelled_out(marker[1:])
+    def _marker_as_text(self, marker: str) -> list[int]:
+        """Encodes a marker as ordinary text, splitting it until no piece is a marker."""
+        if marker not in self._marker_text_ids:
+            ids = self._encode_mid_text(marker)
+            if len(marker) > 1 and not self.marker_ids.isdisjoint(ids):
+                ids = self._marker_as_text(marker[:1]) + self._marker_as_text(marker[1:])
+            self._marker_text_ids[marker] = ids
+        return self._marker_text_ids[marker]

@@ -1,4 +1,4 @@
-"""How a model marks its reasoning, its answer and its tool calls, found from its templates."""
+"""Detects from a model's templates how it delimits reasoning, answers and tool calls."""
 
 import contextlib
 from functools import cached_property
@@ -22,7 +22,7 @@ _KNOWN_FIELDS: dict[str, Json] = {
         },
     },
 }
-"""For a mark in a chat template, the fields of transformers' response template that it implies."""
+"""Maps a tag in a chat template to the fields of transformers' response template it implies."""
 
 _SAMPLE_QUESTION, _SAMPLE_NAME, _SAMPLE_ARGUMENTS = "Which berth?", "berth", {"ship": "Petrel"}
 _SAMPLE_SCHEMA = {
@@ -40,43 +40,47 @@ class Region(NamedTuple):
 
     @classmethod
     def of(cls, field: Json) -> "Region":
-        sources = _source(field, "open"), _source(field, "close")
+        sources = _delimiter_regex(field, "open"), _delimiter_regex(field, "close")
         return cls(*(pattern(source) if source else None for source in sources))
 
 
 class ResponseFormat:
+    """A model's delimiters. Its chat template takes precedence over its response template."""
+
     def __init__(self, tokenizer: Any) -> None:
-        """The chat template decides. A response template supplies what it does not show."""
         self._tokenizer, self._chat_template = tokenizer, str(tokenizer.chat_template)
         self._declared = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
-        mark = next((mark for mark in _KNOWN_FIELDS if mark in self._chat_template), None)
-        agrees = mark is None or mark in str(self._declared).replace("\\", "")
-        fields = self._declared if mark is None or agrees else _KNOWN_FIELDS[mark]
-        thought = next((fields[name] for name in _REASONING_FIELDS if name in fields), None)
-        self.reasoning = None if thought is None else Region.of(thought)
+        tag = next((tag for tag in _KNOWN_FIELDS if tag in self._chat_template), None)
+        agrees = tag is None or tag in str(self._declared).replace("\\", "")
+        fields = self._declared if tag is None or agrees else _KNOWN_FIELDS[tag]
+        reasoning = next((fields[name] for name in _REASONING_FIELDS if name in fields), None)
+        self.reasoning = None if reasoning is None else Region.of(reasoning)
         self.answer = Region.of(fields.get("content", {}))
 
     @classmethod
     def of(cls, tokenizer: Any) -> "ResponseFormat | None":
-        """Returns None where a model's whole output is its answer."""
-        found = cls(tokenizer)
-        return found if found.reasoning or any(found.answer) or found.calls else None
+        """Returns the model's format, or None if its whole output is the answer."""
+        format = cls(tokenizer)
+        return format if format.reasoning or any(format.answer) or format.calls else None
 
     @cached_property
     def calls(self) -> CallForm | None:
-        """The form that reads back a call which the chat template has rendered.
+        """The tool call format that parses a sample call as the chat template renders it.
 
-        Several forms share their outer tags, so marks count only if it renders none in them.
+        Several formats share their outer tags, so tags identify a format only if the template
+        renders no call inside them.
         """
         sample, field = self._rendered_sample(), self._declared.get("tool_calls", {})
-        opening = _source(field, "open")
-        declared = DeclaredForm(opening, _source(field, "close"), field) if opening else None
-        if form := next((form for form, _ in KNOWN_FORMS if _reads_back(form, sample)), None):
+        opening = _delimiter_regex(field, "open")
+        declared = (
+            DeclaredForm(opening, _delimiter_regex(field, "close"), field) if opening else None
+        )
+        if form := next((form for form, _ in KNOWN_FORMS if _round_trips(form, sample)), None):
             return form
         if declared and declared.opening.search(sample):
             return declared
-        for form, marks in KNOWN_FORMS:
-            if marks and marks[0] not in sample and all(m in self._chat_template for m in marks):
+        for form, tags in KNOWN_FORMS:
+            if tags and tags[0] not in sample and all(m in self._chat_template for m in tags):
                 return form
         return None if sample else declared
 
@@ -84,7 +88,9 @@ class ResponseFormat:
     def delimiters(self) -> dict[int, str]:
         """The added tokens that a parser looks for, and which decoding must therefore not skip."""
         patterns = [*(self.reasoning or ()), *self.answer]
-        spelling = " ".join([*map(_spelling, patterns), self.calls.spelling if self.calls else ""])
+        spelling = " ".join(
+            [*map(_literal_text, patterns), self.calls.spelling if self.calls else ""]
+        )
         added = self._tokenizer.added_tokens_decoder.items()
         return {id: token.content for id, token in added if token.content in spelling}
 
@@ -95,18 +101,18 @@ class ResponseFormat:
         return {id: token.content for id, token in added if token.special}
 
     def first_tokens(self, of_a_thought: bool, of_a_call: bool) -> list[int]:
-        """Returns the token that opens each, if it can come where the answer would begin."""
+        """Returns the tokens that can open reasoning or a tool call in place of the answer."""
         if self.answer.opening:
             return []
         openings = [
             self.reasoning.opening if of_a_thought and self.reasoning else None,
             self.calls.opening if of_a_call and self.calls else None,
         ]
-        found = (
+        matches = (
             [(spelling.index(text), id) for id, text in self.delimiters.items() if text in spelling]
-            for spelling in map(_spelling, openings)
+            for spelling in map(_literal_text, openings)
         )
-        return [min(places)[1] for places in found if places]
+        return [min(places)[1] for places in matches if places]
 
     def _rendered_sample(self) -> str:
         """Returns an assistant's turn with one call, or "" if the chat template renders none."""
@@ -123,28 +129,28 @@ class ResponseFormat:
             text = self._tokenizer.apply_chat_template(
                 messages, tools=[{"type": "function", "function": function}], tokenize=False
             )
-        except Exception:  # A template is a program, and raises what it likes.
+        except Exception:  # A template can raise any exception.
             return ""
         turn = text.rpartition(_SAMPLE_QUESTION)[2]
         return turn if _SAMPLE_ARGUMENTS["ship"] in turn else ""
 
 
-def _reads_back(form: CallForm, sample: str) -> bool:
+def _round_trips(form: CallForm, sample: str) -> bool:
     schemas = {_SAMPLE_NAME: ToolSchema(_SAMPLE_SCHEMA)}
     for opened in form.opening.finditer(sample):
         with contextlib.suppress(ValueError):
-            reading = form.read(sample[opened.start() :], schemas, Ending.END_OF_TURN)
-            if reading and reading.calls == [ToolCall.of(_SAMPLE_NAME, _SAMPLE_ARGUMENTS)]:
+            parsed = form.read(sample[opened.start() :], schemas, Ending.END_OF_TURN)
+            if parsed and parsed.calls == [ToolCall.of(_SAMPLE_NAME, _SAMPLE_ARGUMENTS)]:
                 return True
     return False
 
 
-def _source(field: Json, delimiter: str) -> str | None:
+def _delimiter_regex(field: Json, delimiter: str) -> str | None:
     """Returns a field's `open` or `close` as a regular expression."""
     literals = field.get(delimiter, [])
     longest_first = sorted([literals] if isinstance(literals, str) else literals, key=len)[::-1]
     return field.get(f"{delimiter}_pattern") or "|".join(map(regex.escape, longest_first)) or None
 
 
-def _spelling(delimiter: regex.Pattern | None) -> str:
+def _literal_text(delimiter: regex.Pattern | None) -> str:
     return delimiter.pattern.replace("\\", "") if delimiter else ""

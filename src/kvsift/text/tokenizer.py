@@ -1,8 +1,4 @@
-"""Tokenising a long text in pieces, to the ids that it would get whole.
-
-A tokenizer takes a hundred times a text's size. Pieces bound that, and are remembered, so a text
-that has only grown, as a chat's history does, costs no more than its new end.
-"""
+"""Tokenizer helpers: encodes long texts in pieces, and converts Mistral's tokenizer."""
 
 import re
 from functools import cache, cached_property, lru_cache
@@ -12,16 +8,22 @@ from typing import Any
 
 from kvsift.errors import KvsiftError
 
+PIECE = 2**13  # Characters.
+_CONTEXT = 256  # Characters on each side of a boundary, far more than can affect a token.
+_CACHED_PIECES = 1024
+_BOUNDARIES_TRIED = 8
+_WORD_END = re.compile(r"(?<=\w)\W")
+
 
 def with_markers(tokenizer: Any) -> Any:
-    """mistral-common's tokenizer has no chat template, and reads no marker from text."""
+    """Converts a mistral-common tokenizer, which has no chat template and parses no markers."""
     if type(tokenizer).__name__ != "MistralCommonBackend":
         return tokenizer
-    return _converted(tokenizer._tokenizer_path)
+    return _convert_tekken(tokenizer._tokenizer_path)
 
 
 @cache
-def _converted(path: Path) -> Any:
+def _convert_tekken(path: Path) -> Any:
     from transformers.integrations.mistral import convert_tekken_tokenizer
 
     if path.suffix != ".json":
@@ -29,54 +31,55 @@ def _converted(path: Path) -> Any:
     return convert_tekken_tokenizer(str(path))
 
 
-PIECE = 2**13  # Characters.
-_CONTEXT = 256  # Far more than decides a token.
-_REMEMBERED_PIECES = 1024
-_SEAMS_TRIED = 8
-_SEAM = re.compile(r"(?<=\w)\W")
-
-
 class Piecewise:
+    """Encodes a long text in pieces, to the same ids that encoding it whole would give.
+
+    A tokenizer needs memory of a hundred times the text's size, and pieces bound that. They are
+    also cached, so a text that has grown, such as a chat's history, costs only its new end.
+    """
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._piece = lru_cache(_REMEMBERED_PIECES)(self._first_piece)
+        self._cached_piece = lru_cache(_CACHED_PIECES)(self._encode_piece)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if len(text) <= 2 * PIECE:
-            return self._whole(text, add_special_tokens)
-        before, after = self._frame if add_special_tokens else ([], [])
+            return self._encode(text, add_special_tokens)
+        before, after = self._special_tokens if add_special_tokens else ([], [])
         ids, start, size = list(before), 0, PIECE
         while start < len(text):
-            lead = min(start, _CONTEXT)
-            if piece := self._piece(text[start - lead : start + size + 2 * _CONTEXT], lead, size):
+            overlap = min(start, _CONTEXT)
+            if piece := self._cached_piece(
+                text[start - overlap : start + size + 2 * _CONTEXT], overlap, size
+            ):
                 ids += piece[0]
                 start, size = start + piece[1], PIECE
             else:
                 size += size // 2
         return ids + after
 
-    def _whole(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens before a text, and after it."""
-        plain, framed = self._whole("a"), self._whole("a", True)
-        at = framed.index(plain[0])
-        return framed[:at], framed[at + len(plain) :]
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer adds before a text and after it."""
+        plain, wrapped = self._encode("a"), self._encode("a", True)
+        index = wrapped.index(plain[0])
+        return wrapped[:index], wrapped[index + len(plain) :]
 
-    def _first_piece(self, text: str, lead: int, size: int) -> tuple[list[int], int] | None:
-        """The ids after `lead` characters and up to a seam, and how many characters they cover."""
-        is_last = len(text) < lead + size + 2 * _CONTEXT
-        if (stop := len(text) if is_last else self._seam(text, lead + size)) is None:
+    def _encode_piece(self, text: str, overlap: int, size: int) -> tuple[list[int], int] | None:
+        """Encodes about `size` characters after `overlap`. Returns (ids, characters covered)."""
+        is_last = len(text) < overlap + size + 2 * _CONTEXT
+        if (stop := len(text) if is_last else self._boundary(text, overlap + size)) is None:
             return None
-        return self._whole(text[:stop])[len(self._whole(text[:lead])) :], stop - lead
+        return self._encode(text[:stop])[len(self._encode(text[:overlap])) :], stop - overlap
 
-    def _seam(self, text: str, first: int) -> int | None:
-        """The end of a word, which no token spans."""
-        for found in islice(_SEAM.finditer(text, first, first + _CONTEXT), _SEAMS_TRIED):
-            at = found.start()
-            before = self._whole(text[at - _CONTEXT : at])
-            if self._whole(text[at - _CONTEXT : at + _CONTEXT])[: len(before)] == before:
-                return at
+    def _boundary(self, text: str, first: int) -> int | None:
+        """Returns the first end of a word from `first` on that no token spans, if one is near."""
+        for match in islice(_WORD_END.finditer(text, first, first + _CONTEXT), _BOUNDARIES_TRIED):
+            index = match.start()
+            before = self._encode(text[index - _CONTEXT : index])
+            if self._encode(text[index - _CONTEXT : index + _CONTEXT])[: len(before)] == before:
+                return index
         return None

@@ -1,4 +1,4 @@
-"""What a tool's JSON schema says about its arguments: their names, types and order."""
+"""Reads the names, types and order of a tool's arguments from its JSON schema."""
 
 import json
 import math
@@ -19,7 +19,7 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
-# Templates that print a value with Jinja's `string` teach a model Python's spelling of these.
+# Some templates print values with Jinja's `string`, so their models write True, False and None.
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -29,18 +29,18 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> Json:
     return members
 
 
-def _finite(spelling: str) -> float:
-    return number if math.isfinite(number := float(spelling)) else _not_json(spelling)
+def _finite(literal: str) -> float:
+    return number if math.isfinite(number := float(literal)) else _not_json(literal)
 
 
-def _not_json(spelling: str) -> NoReturn:
-    raise ValueError(f"JSON has no {spelling}.")
+def _not_json(literal: str) -> NoReturn:
+    raise ValueError(f"JSON has no {literal}.")
 
 
 EXACT_JSON = json.JSONDecoder(
     object_pairs_hook=_without_duplicates, parse_float=_finite, parse_constant=_not_json
 )
-"""Refuses what could not be passed on as it was written, such as NaN or a repeated key."""
+"""A decoder that rejects what would not survive a round trip, such as NaN or a repeated key."""
 
 
 class ToolSchema:
@@ -48,45 +48,45 @@ class ToolSchema:
         self._root = parameters or {}
 
     def takes(self, name: str) -> bool:
-        """Returns whether the tool declares this argument, or leaves its arguments open."""
+        """Returns whether the tool declares this argument, or accepts undeclared ones."""
         branches = list(self._branches([self._root]))
         is_open = any(b.get("additionalProperties") or b.get("patternProperties") for b in branches)
         declared = {key for branch in branches for key in _properties(branch)}
         return name in declared or is_open or not declared
 
     def from_text(self, name: str, text: str) -> Any:
-        """Returns the value that an unquoted argument spells, if the schema asks for its type.
+        """Parses an unquoted argument as a type that the schema allows, or else keeps the string.
 
-        Where the schema allows both readings, `3` is the number and `null` is null.
+        Where the schema allows both, `3` is the number and `null` is null.
         """
-        spelling = text.strip()
+        literal = text.strip()
         value: Any
         try:
-            if re.fullmatch(r"[+-]?[0-9]+", spelling):
-                value = int(spelling)
-                if str(value) != spelling and self._asks_for(name, text):
+            if re.fullmatch(r"[+-]?[0-9]+", literal):
+                value = int(literal)
+                if str(value) != literal and self._allows(name, text):
                     return text  # A code such as 007 would lose its zeros.
-            elif spelling.lower() in _CONSTANTS:
-                value = _CONSTANTS[spelling.lower()]
-                if spelling not in (str(value), json.dumps(value)) and self._asks_for(name, text):
+            elif literal.lower() in _CONSTANTS:
+                value = _CONSTANTS[literal.lower()]
+                if literal not in (str(value), json.dumps(value)) and self._allows(name, text):
                     return text
             else:
-                value = EXACT_JSON.decode(spelling)
+                value = EXACT_JSON.decode(literal)
         except ValueError:
             return text
-        return value if not isinstance(value, str) and self._asks_for(name, value) else text
+        return value if not isinstance(value, str) and self._allows(name, value) else text
 
     def typed(self, arguments: Json) -> Json:
         """Converts the quoted arguments that the schema does not allow as strings."""
         return {
             name: self.from_text(name, value)
-            if isinstance(value, str) and not self._asks_for(name, value)
+            if isinstance(value, str) and not self._allows(name, value)
             else value
             for name, value in arguments.items()
         }
 
     def in_declared_order(self, arguments: Json) -> Json:
-        """Sorts the keys of every object as the schema lists them, which a grammar insists on."""
+        """Sorts every object's keys into the schema's order, as the grammar requires."""
         return self._ordered(arguments, [self._root])
 
     def _ordered(self, value: Any, schemas: list[Any]) -> Any:
@@ -102,22 +102,22 @@ class ToolSchema:
             for key in dict.fromkeys([*keys, *value])
         }
 
-    def _asks_for(self, name: str, value: Any) -> bool:
+    def _allows(self, name: str, value: Any) -> bool:
         schemas = _member_schemas(list(self._branches([self._root])), name)
-        return any(_names(branch, value) for branch in self._branches(schemas))
+        return any(_schema_allows(branch, value) for branch in self._branches(schemas))
 
     def _branches(self, schemas: list[Any]) -> Iterator[Json]:
         """Yields these schemas and all that they refer to or combine, each once."""
-        pending, seen = list(schemas), set[int]()
+        pending, visited = list(schemas), set[int]()
         for schema in pending:
-            if isinstance(schema, dict) and id(schema) not in seen:
-                seen.add(id(schema))
+            if isinstance(schema, dict) and id(schema) not in visited:
+                visited.add(id(schema))
                 yield schema
-                pending.append(self._referred_to(schema.get("$ref")))
+                pending.append(self._resolve(schema.get("$ref")))
                 for combinator in _COMBINATORS:
                     pending += _as_list(schema.get(combinator))
 
-    def _referred_to(self, reference: Any) -> Any:
+    def _resolve(self, reference: Any) -> Any:
         """Follows a reference within the schema. Nothing is fetched."""
         if not (isinstance(reference, str) and reference.startswith("#")):
             return None
@@ -131,7 +131,7 @@ class ToolSchema:
         return target
 
 
-def _names(schema: Json, value: Any) -> bool:
+def _schema_allows(schema: Json, value: Any) -> bool:
     """Returns whether the schema lists this value, or else its type."""
     if value is None and schema.get("nullable"):
         return True
