@@ -1,7 +1,6 @@
-"""All that cached keys and values depend on, so that they return only to their own model."""
+"""Records all that a KV cache depends on, so that a saved cache is loaded only by its model."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvsift.identity.model import Identity
@@ -21,9 +20,9 @@ class Fingerprint:
     adapter: list[str]
     """Digests of the active adapters' weights."""
     scales: list[float]
-    """The adapters' scale in each layer. Before format 3, each adapter's in its last layer."""
+    """The adapters' scale in each layer. Formats 1 and 2 hold only each adapter's last scale."""
     weights: list[str]
-    """A digest of each of the model's own. Their names are left out, since releases change them."""
+    """A digest of each base weight. Names are left out, since transformers changes them."""
     settings: dict[str, Any] | None = None
     """The configuration's other settings. Documents before format 3 have none."""
 
@@ -44,25 +43,25 @@ class Fingerprint:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Fingerprint":
         fields = fields | {"identity": Identity(**fields["identity"])}
-        if "scales" not in fields:  # Before format 3 they stood among the digests, as "scale 2".
+        if "scales" not in fields:  # Formats 1 and 2 list them among the digests, as "scale 2".
             entries = [entry.rpartition(" ") for entry in fields["adapter"]]
             fields["adapter"] = [value for label, _, value in entries if not label]
             fields["scales"] = [float(value) for label, _, value in entries if label]
         return cls(**fields)
 
     def difference(self, model: Any, tokenizer: Any) -> str | None:
-        """Names the first thing that this fingerprint has and the model has not."""
+        """Describes the first way in which this fingerprint differs from the model, if any."""
         other = Fingerprint.of(model, tokenizer)
-        if found := self.identity.difference(dataclasses.replace(other.identity, embeddings=None)):
-            return found
-        for what, title in (("quantisation",) * 2, ("dtype",) * 2, ("rotary", "rotary settings")):
-            if (ours := getattr(self, what)) != (theirs := getattr(other, what)):
+        if change := self.identity.difference(replace(other.identity, embeddings=None)):
+            return change
+        for field, title in (("quantisation",) * 2, ("dtype",) * 2, ("rotary", "rotary settings")):
+            if (ours := getattr(self, field)) != (theirs := getattr(other, field)):
                 return f"{title} {ours or 'none'}, not {theirs or 'none'}"
-        if self.settings is not None and (found := changed_setting(self.settings, model.config)):
-            return found
+        if self.settings is not None and (change := changed_setting(self.settings, model.config)):
+            return change
         if self.adapter != other.adapter:
-            both = "another adapter" if other.adapter else "an adapter"
-            return both if self.adapter else "no adapter"
+            description = "another adapter" if other.adapter else "an adapter"
+            return description if self.adapter else "no adapter"
         if not self._has_scales(other.scales):
             return "the adapter at another scale"
         fewer, more = sorted((set(self.weights), set(other.weights)), key=len)
@@ -75,7 +74,7 @@ class Fingerprint:
 
 
 def _quantisation(config: Any) -> dict[str, Any]:
-    given = getattr(config, "quantization_config", None) or {}
-    options = given if isinstance(given, dict) else given.to_dict()
+    quantization = getattr(config, "quantization_config", None) or {}
+    options = quantization if isinstance(quantization, dict) else quantization.to_dict()
     names = _QUANTISER_OPTIONS + _FOUR_BIT_OPTIONS * bool(options.get("load_in_4bit"))
     return {n: getattr(options[n], "value", options[n]) for n in names if options.get(n)}

@@ -1,7 +1,7 @@
-"""Choosing a model's gate among files of one kind, by how they compared when they were trained.
+"""Chooses the best of a model's gates, from the comparisons that were recorded in training.
 
-Recalls from different texts do not compare. So training scores a new gate and its rivals on the
-same held-out tokens, and keeps the outcome in the new gate's description.
+Recall on different texts is not comparable. Training therefore scores a new gate and the existing
+ones (its rivals) on the same held-out tokens, and stores the result in the new gate's description.
 """
 
 import hashlib
@@ -19,11 +19,11 @@ from kvsift.errors import KvsiftError
 from kvsift.identity.model import Identity
 from kvsift.identity.weights import Weights
 
-_notices = logging.getLogger("kvsift.gates")
-_STANDARD_ERRORS = 1.96
+_logger = logging.getLogger("kvsift.gates")
+_Z_95 = 1.96
 
 
-class Trained(Protocol):
+class TrainedGate(Protocol):
     @property
     def source(self) -> str: ...
     @property
@@ -34,7 +34,7 @@ class Trained(Protocol):
     def checksum(self) -> str: ...
 
 
-_Gate = TypeVar("_Gate", bound=Trained)
+_Gate = TypeVar("_Gate", bound=TrainedGate)
 
 
 def adapter_of(model: Any) -> str | None:
@@ -70,13 +70,13 @@ class Candidates(Generic[_Gate]):
             [gate for gate in gates if gate.model.difference(model) is None]
             for gates in (shipped, stored)
         )
-        # What a gate showed under another adapter says nothing here, so it is the last resort.
+        # Results under another adapter do not carry over, so such a gate is the last resort.
         suitable = [gate for gate in stored if _comparison(gate).get("adapter") in (None, adapter)]
         suitable.sort(key=lambda gate: _comparison(gate).get("adapter") is not None)
         return cls(shipped, suitable if suitable or shipped else stored)
 
     def rivals(self, replaced: Path) -> list[_Gate]:
-        """Returns those that a new gate must beat, if it is to be saved as `replaced`."""
+        """Returns the gates that a new one must beat, except the one at the path `replaced`."""
         gates = [*self.shipped, *self.stored]
         return [gate for gate in gates if Path(gate.source).resolve() != replaced.resolve()]
 
@@ -90,24 +90,24 @@ class Candidates(Generic[_Gate]):
         return best
 
     def choose(self) -> _Gate | None:
-        """Returns `best`, and announces it."""
+        """Returns the best gate, and logs the choice."""
         if (best := self.best()) is not None:
             sources = [gate.source for gate in [*self.shipped, *self.stored]]
             announce(best, passed_over=sources[sources.index(best.source) + 1 :])
         return best
 
 
-def announce(gate: Trained, passed_over: Sequence[str] = ()) -> None:
+def announce(gate: TrainedGate, passed_over: Sequence[str] = ()) -> None:
     """Logs which gate is in use. The commands print this, and the library stays quiet."""
     others = f" Passed over, as not shown to be better: {', '.join(passed_over)}."
-    _notices.info(f"Using the gate {gate.source}.{others if passed_over else ''}")
+    _logger.info(f"Using the gate {gate.source}.{others if passed_over else ''}")
 
 
-def compared(found: Tensor, rival: Trained, found_by_rival: Tensor) -> dict[str, Any]:
-    """Returns a new gate's record against a rival.
+def compared(found: Tensor, rival: TrainedGate, found_by_rival: Tensor) -> dict[str, Any]:
+    """Returns the record of a comparison between a new gate and a rival.
 
-    Both tensors are [positives], bool: which of the same true top tokens each gate found. The new
-    gate wins only by more than chance would give at 95% (McNemar's test).
+    Both tensors are [positives], bool, and say which of the same true top tokens each gate found.
+    The new gate wins only if McNemar's test is significant at 95%.
     """
     gained, lost = int((found & ~found_by_rival).sum()), int((~found & found_by_rival).sum())
     return {
@@ -115,21 +115,21 @@ def compared(found: Tensor, rival: Trained, found_by_rival: Tensor) -> dict[str,
         "checksum": rival.checksum,
         "recall": found.float().mean().item(),
         "rival_recall": found_by_rival.float().mean().item(),
-        "beaten": gained - lost > _STANDARD_ERRORS * math.sqrt(gained + lost),
+        "beaten": gained - lost > _Z_95 * math.sqrt(gained + lost),
     }
 
 
-def _comparison(gate: Trained) -> dict[str, Any]:
+def _comparison(gate: TrainedGate) -> dict[str, Any]:
     return gate.description.get("comparison", {})
 
 
-def _beat(gate: Trained, rival: Trained) -> bool | None:
-    """Returns None if `gate` was not measured against `rival`."""
+def _beat(gate: TrainedGate, rival: TrainedGate) -> bool | None:
+    """Returns whether `gate` beat `rival`, or None if it was not measured against it."""
     records = _comparison(gate).get("rivals", ())
-    return next((each["beaten"] for each in records if each["checksum"] == rival.checksum), None)
+    return next((row["beaten"] for row in records if row["checksum"] == rival.checksum), None)
 
 
-def _displaces(later: Trained, earlier: Trained) -> bool:
+def _displaces(later: TrainedGate, earlier: TrainedGate) -> bool:
     # Copying files changes their dates, so either of the two may hold the record.
     won = _beat(later, earlier)
     return not _beat(earlier, later) if won is None else won

@@ -1,4 +1,4 @@
-"""Telling one model from another, whatever its folder, precision or quantisation."""
+"""Identifies a model regardless of its folder, precision or quantisation."""
 
 import hashlib
 import json
@@ -11,8 +11,8 @@ import torch
 from kvsift.models.running import input_device, running
 
 _SAMPLED_TOKENS = 16
-_SAMPLED_NUMBERS = 8
-_ROUNDING = 0.005  # Between unit vectors. Rounding to bfloat16 moves one by about 0.002.
+_SAMPLED_DIMS = 8
+_MAX_DISTANCE = 0.005  # Rounding to bfloat16 moves a unit vector by about 0.002.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,57 +24,63 @@ class Identity:
     tokenizer: str
     """A digest of the vocabulary, without tokens added on top of it."""
     embeddings: list[float] | None
-    """A sample, at unit length. None before the weights load."""
+    """A sample of the input embeddings, normalised. It is None before the weights load."""
 
     @classmethod
     def of(cls, config: Any, tokenizer: Any, model: Any = None) -> "Identity":
         size = tokenizer.vocab_size
-        vocabulary = sorted((at, word) for word, at in tokenizer.get_vocab().items() if at < size)
+        vocabulary = sorted((id, word) for word, id in tokenizer.get_vocab().items() if id < size)
         return cls._of(
             config, hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(), size, model
         )
 
     @classmethod
     def of_weights(cls, model: Any) -> "Identity":
-        """Where there is no tokenizer."""
+        """Identifies a model whose tokenizer is not available."""
         return cls._of(model.config, "", model.config.get_text_config().vocab_size, model)
 
     @classmethod
-    def _of(cls, config: Any, tokenizer: str, size: int, model: Any) -> "Identity":
-        text = config.get_text_config()
+    def _of(cls, config: Any, tokenizer: str, vocab_size: int, model: Any) -> "Identity":
+        text_config = config.get_text_config()
         return cls(
             name=config.name_or_path or config.model_type,
-            architecture=text.model_type,
-            layers=text.num_hidden_layers,
-            width=text.hidden_size,
+            architecture=text_config.model_type,
+            layers=text_config.num_hidden_layers,
+            width=text_config.hidden_size,
             tokenizer=tokenizer,
-            embeddings=None if model is None else _sample(model, min(size, text.vocab_size)),
+            embeddings=None
+            if model is None
+            else _sample_embeddings(model, min(vocab_size, text_config.vocab_size)),
         )
 
     def difference(self, other: "Identity") -> str | None:
-        """What shows that `other` is another model, if anything does."""
-        for what in ("architecture", "layers", "width"):
-            if getattr(self, what) != getattr(other, what):
-                return f"{what} {getattr(self, what)}, not {getattr(other, what)}"
+        """Describes the first way in which `other` is a different model, if any."""
+        for field in ("architecture", "layers", "width"):
+            if getattr(self, field) != getattr(other, field):
+                return f"{field} {getattr(self, field)}, not {getattr(other, field)}"
         if self.tokenizer != other.tokenizer:
             return "another tokenizer"
         ours, theirs = self.embeddings, other.embeddings
-        if ours and theirs and (len(ours) != len(theirs) or math.dist(ours, theirs) > _ROUNDING):
+        if (
+            ours
+            and theirs
+            and (len(ours) != len(theirs) or math.dist(ours, theirs) > _MAX_DISTANCE)
+        ):
             return "other weights"
         return None
 
 
-def _sample(model: Any, vocabulary: int) -> list[float]:
+def _sample_embeddings(model: Any, vocab_size: int) -> list[float]:
     # Quantisers leave embeddings alone. The module is called, since its weight may be offloaded.
-    ids = [(2 * n + 1) * vocabulary // (2 * _SAMPLED_TOKENS) for n in range(_SAMPLED_TOKENS)]
+    ids = [(2 * n + 1) * vocab_size // (2 * _SAMPLED_TOKENS) for n in range(_SAMPLED_TOKENS)]
     with running(model):
         rows = model.get_input_embeddings()(torch.tensor([ids], device=input_device(model)))
-    sample = rows[0, :, :_SAMPLED_NUMBERS].float().flatten()
+    sample = rows[0, :, :_SAMPLED_DIMS].float().flatten()
     return [round(number, 6) for number in (sample / sample.norm()).tolist()]
 
 
 def weights_digest(model: Any) -> str:
-    """Changes with any fine-tuning, adapter, precision or quantisation."""
+    """Returns a digest that changes with any fine-tuning, adapter, precision or quantisation."""
     digest = hashlib.sha256()
     for name, weight in model.named_parameters():
         start = [] if weight.is_meta else weight.detach().flatten()[:64].float().tolist()

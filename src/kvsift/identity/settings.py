@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-# A setting counts unless it is known not to, so that a new architecture's settings are covered.
-_INERT = re.compile(
+# Every setting that is not listed here counts, so that new architectures are covered.
+_IRRELEVANT = re.compile(
     "|".join(
         [
             # These name things, or choose what a call returns.
@@ -16,7 +16,7 @@ _INERT = re.compile(
             r"output_attentions|output_router_logits",
             # These matter only in training.
             r".*(dropout|pdrop|layerdrop|jitter|initializer|init_std|loss_coef).*|pretraining_tp",
-            # These are for parts that a text's tokens never pass.
+            # These configure modules that text generation does not run.
             r"(summary|classifier|mtp|num_mtp|num_nextn|vision|audio)_.*",
             # These choose between kernels.
             r"use_mamba_kernels|use_mambapy|use_associative_scan|mamba_chunk_size",
@@ -40,7 +40,7 @@ _UNDECLARED = (
 
 
 def settings_of(config: Any) -> dict[str, Any]:
-    """Returns the text model's settings, as JSON would hold them."""
+    """Returns the text model's settings, converted to JSON types."""
     return json.loads(json.dumps(_settings(config.get_text_config()), default=str))
 
 
@@ -58,7 +58,7 @@ def _settings(config: Any) -> dict[str, Any]:
     for name, value in vars(config).items():
         if isinstance(value, PreTrainedConfig):
             values[name] = _settings(value)
-    return {name: values[name] for name in sorted(names) if not _INERT.fullmatch(name)}
+    return {name: values[name] for name in sorted(names) if not _IRRELEVANT.fullmatch(name)}
 
 
 def _scales_by_context(rotary: dict[str, Any]) -> bool:
@@ -70,7 +70,7 @@ def _scales_by_context(rotary: dict[str, Any]) -> bool:
 
 
 def changed_setting(saved: dict[str, Any], config: Any) -> str | None:
-    """Names the first setting that `config` has otherwise than `saved`, with both values.
+    """Describes the first setting that differs between `saved` and `config`, if any.
 
     The two may come from different releases of transformers. A setting that this release has
     dropped is ignored, and one that it has added must be at its default.
@@ -81,11 +81,11 @@ def changed_setting(saved: dict[str, Any], config: Any) -> str | None:
         return change
     if not added:
         return None
-    # A default may follow from other settings, so the configuration's own class works it out.
-    text = config.get_text_config()
-    known = {name: value for name, value in text.to_dict().items() if name not in added}
+    # A default may depend on other settings, so the configuration's class computes it.
+    text_config = config.get_text_config()
+    shared = {name: value for name, value in text_config.to_dict().items() if name not in added}
     dropped = {name: saved[name] for name in saved.keys() - current.keys()}
-    defaults = settings_of(type(text)(**known | dropped))
+    defaults = settings_of(type(text_config)(**shared | dropped))
     return _first_change({name: defaults.get(name) for name in added}, current)
 
 
@@ -97,12 +97,12 @@ def _first_change(before: dict[str, Any], now: dict[str, Any]) -> str | None:
 
 
 def rotary_settings(config: Any) -> dict[str, Any]:
-    def stated(settings: dict[str, Any]) -> dict[str, Any]:
+    def without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
         return {
-            name: stated(value) if isinstance(value, dict) else value
+            name: without_defaults(value) if isinstance(value, dict) else value
             for name, value in settings.items()
             if value is not None and name != "type"
             if (name, value) != ("partial_rotary_factor", 1)
         }
 
-    return stated(getattr(config.get_text_config(), "rope_parameters", None) or {})
+    return without_defaults(getattr(config.get_text_config(), "rope_parameters", None) or {})

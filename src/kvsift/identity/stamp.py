@@ -1,4 +1,4 @@
-"""Noticing that a model is no longer the one that filled a cache which is still in memory."""
+"""Detects that a model has changed since it filled a KV cache that is still in memory."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ from kvsift.identity.weights import AdapterUse, Weights
 from kvsift.models.running import running
 from kvsift.models.state import ModelState
 
-_SAMPLED_NUMBERS = 8
-# Finding a model's weights is the slow part, so they are kept until its modules change.
-_found: WeakKeyDictionary[nn.Module, tuple[ModelState, Weights]] = WeakKeyDictionary()
+_SAMPLED_VALUES = 8
+# Listing a model's weights is slow, so the list is cached until its modules change.
+_weights_cache: WeakKeyDictionary[nn.Module, tuple[ModelState, Weights]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Stamp:
-    """A model's adapters, settings and a sample of its weights, cheap enough for each question."""
+    """A model's adapters, settings and sampled weights, cheap enough to check on every question."""
 
     uses: list[AdapterUse]
     adapter: Tensor
@@ -31,13 +31,13 @@ class Stamp:
     @classmethod
     def of(cls, model: Any) -> "Stamp":
         with running(model):
-            if model not in _found or _found[model][0].changed():
-                _found[model] = ModelState(model), Weights.of(model)
-            weights, settings = _found[model][1], settings_of(model.config)
+            if model not in _weights_cache or _weights_cache[model][0].changed():
+                _weights_cache[model] = ModelState(model), Weights.of(model)
+            weights, settings = _weights_cache[model][1], settings_of(model.config)
             return cls(weights.uses, _sample(weights.adapter), _sample(weights.base), settings)
 
     def require_current(self, model: Any, holder: str) -> None:
-        """Refuses a model that has changed. `holder` is the word for what holds the cache."""
+        """Raises if the model has changed. `holder` names the cache's owner in the message."""
         if change := self._change(model):
             raise KvsiftError(
                 f"The model has changed since it read this {holder}: it had {change}. "
@@ -49,7 +49,7 @@ class Stamp:
         if self.uses != now.uses:
             return _adapter_change(self.uses, now.uses)
         if not _same(self.adapter, now.adapter):
-            return f"other weights in {_named(self.uses)}"
+            return f"other weights in {_describe_adapters(self.uses)}"
         if not _same(self.base, now.base):
             return "other weights, as before training or merging an adapter"
         if self.settings != now.settings:
@@ -58,26 +58,26 @@ class Stamp:
 
 
 def _adapter_change(before: list[AdapterUse], now: list[AdapterUse]) -> str:
-    if _named(before) != _named(now):
-        return f"{_named(before)}, not {_named(now)}"
+    if _describe_adapters(before) != _describe_adapters(now):
+        return f"{_describe_adapters(before)}, not {_describe_adapters(now)}"
     for earlier, later in zip(before, now, strict=False):
         if earlier.name == later.name and earlier.scale != later.scale:
             return f"the adapter {earlier.name!r} at scale {earlier.scale}, not {later.scale}"
-    return f"{_named(before)} in other layers"
+    return f"{_describe_adapters(before)} in other layers"
 
 
-def _named(uses: list[AdapterUse]) -> str:
+def _describe_adapters(uses: list[AdapterUse]) -> str:
     distinct = sorted({(use.name, use.is_merged) for use in uses})
     names = (f"the {'merged ' * is_merged}adapter {name!r}" for name, is_merged in distinct)
     return " and ".join(names) or "no adapter"
 
 
 def _sample(weights: list[Tensor]) -> Tensor:
-    """Returns each weight's first few numbers. Merging and training change nearly all of them."""
-    groups = defaultdict(list)  # A GPU is then waited for once, and not once for each weight.
+    """Returns each weight's first few values. Merging and training change nearly all of them."""
+    groups = defaultdict(list)  # Grouping synchronises a GPU once, and not once for each weight.
     for weight in weights:
         if weight.ndim and weight.numel():
-            start = weight[(0,) * (weight.ndim - 1) + (slice(_SAMPLED_NUMBERS),)]
+            start = weight[(0,) * (weight.ndim - 1) + (slice(_SAMPLED_VALUES),)]
             groups[weight.device, weight.dtype].append(start)
     copies = (torch.cat(starts).float().cpu() for starts in groups.values())
     return torch.cat([torch.zeros(0), *copies])

@@ -1,4 +1,4 @@
-"""The weights that a model computes with at this moment: its own, and its active adapters'."""
+"""Lists the weights that a model is using: the base weights and those of its active adapters."""
 
 import zlib
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-_SAMPLED_NUMBERS = 256
+_SAMPLED_VALUES = 256
 
 
 class AdapterUse(NamedTuple):
@@ -23,15 +23,15 @@ class Weights:
     base: list[Tensor]
     adapter: list[Tensor]
     uses: list[AdapterUse]
-    """These are in the order of the layers."""
+    """The active adapters of each layer, in layer order."""
 
     @classmethod
     def of(cls, model: Any) -> "Weights":
-        """Leaves out quantised weights, which each device packs anew, and offloaded ones."""
+        """Collects all weights but offloaded ones and quantised ones, whose packing varies."""
         modules = list(model.named_modules())
         uses = [use for _, module in modules for use in _adapter_uses(module)]
         adapters, active = set(getattr(model, "peft_config", ())), {use.name for use in uses}
-        base: dict[int, Tensor] = {}  # By id, so that a tied weight counts once.
+        base: dict[int, Tensor] = {}  # The key is the id, so that a tied weight counts once.
         adapter: dict[int, Tensor] = {}
         for path, module in modules:
             for name, weight in vars(module)["_parameters"].items():
@@ -61,5 +61,5 @@ def _adapter_uses(module: nn.Module) -> list[AdapterUse]:
 
 def digest(weight: Tensor) -> str:
     flat = weight.detach().flatten()
-    sample = flat[:: len(flat) // _SAMPLED_NUMBERS | 1].float().cpu().contiguous()
+    sample = flat[:: len(flat) // _SAMPLED_VALUES | 1].float().cpu().contiguous()
     return f"{zlib.crc32(sample.numpy().data):08x}"

@@ -1,4 +1,4 @@
-"""What a model's layers cache, from its configuration alone."""
+"""Computes the shape of each layer's KV cache from a model's configuration, without weights."""
 
 import copy
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ class CachedLayer(NamedTuple):
     window: int | None
     heads: int
     numbers: int
-    """In one head's key and value."""
+    """The key dimension plus the value dimension of one head."""
 
 
 class CacheShapes(NamedTuple):
@@ -28,38 +28,45 @@ class CacheShapes(NamedTuple):
 
 
 def cache_shapes(config: Any, dtype: torch.dtype) -> CacheShapes:
-    text = config.get_text_config()
-    kinds = set(getattr(text, "layer_types", None) or ())
-    is_plain = kinds <= _PLAIN_LAYERS and not any(vars(text).get(n) for n in _UNUSUAL_SETTINGS)
-    if not is_plain or getattr(text, "is_heterogeneous", False):
-        return _traced(config, dtype)
-    query_heads = text.num_attention_heads
-    heads = int(getattr(text, "num_key_value_heads", None) or query_heads)
-    dim = int(getattr(text, "head_dim", None) or text.hidden_size // query_heads)
-    return CacheShapes([CachedLayer(own, heads, 2 * dim) for own in configured_windows(text)])
+    text_config = config.get_text_config()
+    kinds = set(getattr(text_config, "layer_types", None) or ())
+    is_plain = kinds <= _PLAIN_LAYERS and not any(
+        vars(text_config).get(n) for n in _UNUSUAL_SETTINGS
+    )
+    if not is_plain or getattr(text_config, "is_heterogeneous", False):
+        return _trace_shapes(config, dtype)
+    query_heads = text_config.num_attention_heads
+    heads = int(getattr(text_config, "num_key_value_heads", None) or query_heads)
+    dim = int(getattr(text_config, "head_dim", None) or text_config.hidden_size // query_heads)
+    return CacheShapes(
+        [CachedLayer(window, heads, 2 * dim) for window in configured_windows(text_config)]
+    )
 
 
 def configured_windows(text_config: Any) -> list[int | None]:
+    """Returns each layer's sliding window, or None for a layer with full attention."""
     window, layers = getattr(text_config, "sliding_window", None), text_config.num_hidden_layers
     kinds = getattr(text_config, "layer_types", None) or ["sliding_attention"] * layers
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def _traced(config: Any, dtype: torch.dtype) -> CacheShapes:
-    """One token through the model on the meta device, which works out shapes and nothing else."""
+def _trace_shapes(config: Any, dtype: torch.dtype) -> CacheShapes:
+    """Finds the shapes by running one token through the model on the meta device."""
     model = without_weights(copy.deepcopy(config), dtype, attn_implementation="eager")
-    model.set_experts_implementation("batched_mm")  # The others read which experts were chosen.
+    model.set_experts_implementation("batched_mm")  # The others need real routing values.
     cache, state = DynamicCache(config=model.config), PassThrough()
     with torch.no_grad():
         model(torch.zeros(1, 1, dtype=torch.long, device="meta"), **{CACHE_ARGUMENT: cache})
     state.layers = cache.layers
-    attending: list[Any] = [own for own in cache.layers if getattr(own, "keys", None) is not None]
+    attending: list[Any] = [
+        layer for layer in cache.layers if getattr(layer, "keys", None) is not None
+    ]
     layers = [
         CachedLayer(
-            getattr(own, "sliding_window", None),
-            own.keys.shape[1],
-            own.keys.shape[-1] + own.values.shape[-1],
+            getattr(layer, "sliding_window", None),
+            layer.keys.shape[1],
+            layer.keys.shape[-1] + layer.values.shape[-1],
         )
-        for own in attending
+        for layer in attending
     ]
     return CacheShapes(layers, state_bytes(state.state_of(0)))

@@ -1,4 +1,4 @@
-"""The gate of `hunch`: a small network for each KV head, its file, and finding a model's own."""
+"""Defines, saves, loads and finds the gate of `hunch`, a small network for each KV head."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,14 +20,14 @@ EVICTION_GATE = Kind("gate of hunch", "kvsift_eviction_gate", format=1)
 
 
 class LayerGate(NamedTuple):
-    mean: Tensor  # [heads, 1, key and value]
-    first: Tensor  # [heads, key and value, hidden]
+    mean: Tensor  # [heads, 1, key dim + value dim]
+    first: Tensor  # [heads, key dim + value dim, hidden]
     first_bias: Tensor  # [heads, 1, hidden]
     second: Tensor  # [heads, hidden, 1]
     second_bias: Tensor  # [heads, 1, 1]
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        """[heads, tokens, key and value] -> [heads, tokens]: the logarithm of each score."""
+        """Maps [heads, tokens, key dim + value dim] to [heads, tokens] log scores."""
         hidden = F.silu(torch.baddbmm(self.first_bias, inputs - self.mean, self.first))
         return torch.baddbmm(self.second_bias, hidden, self.second)[..., 0]
 
@@ -50,9 +50,9 @@ def own_gates() -> Path:
 
 def save(path: Path, layers: list[LayerGate], description: dict[str, Any]) -> None:
     tensors = {
-        f"{name}.{index}": own.detach().bfloat16() if name == "first" else own.detach()
+        f"{name}.{index}": weight.detach().bfloat16() if name == "first" else weight.detach()
         for index, layer in enumerate(layers)
-        for name, own in layer._asdict().items()
+        for name, weight in layer._asdict().items()
     }
     EVICTION_GATE.write(path, description | {"layers": len(layers)}, tensors)
 
@@ -72,13 +72,17 @@ def candidates(model: Identity, adapter: str | None) -> Candidates[EvictionGate]
 
 
 def gate_for(runner: ModelRunner) -> EvictionGate:
-    """Returns the best of the user's gates that fit."""
+    """Returns the best of the user's gates for the runner's model, or raises if there is none."""
     with running(runner.model):
         derived = runner.refresh().derived
         if "eviction gate" not in derived:
-            derived["eviction gate"] = _find(
-                Identity.of_weights(runner.model), adapter_of(runner.model)
-            )
+            model = Identity.of_weights(runner.model)
+            if not (gate := candidates(model, adapter_of(runner.model)).choose()):
+                raise KvsiftError(
+                    f"hunch has no gate for {model.name}. Use recital, or train one: "
+                    "kvsift gate train CORPUS --model MODEL --for hunch"
+                )
+            derived["eviction gate"] = gate
     return derived["eviction gate"]
 
 
@@ -87,12 +91,3 @@ def layer_gate(runner: ModelRunner, layer: int, device: torch.device) -> LayerGa
     if layers[layer].first.device != device:
         layers[layer] = layers[layer].to(device)
     return layers[layer]
-
-
-def _find(model: Identity, adapter: str | None) -> EvictionGate:
-    if gate := candidates(model, adapter).choose():
-        return gate
-    raise KvsiftError(
-        f"hunch has no gate for {model.name}. Use recital, or train one: "
-        "kvsift gate train CORPUS --model MODEL --for hunch"
-    )

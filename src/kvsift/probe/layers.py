@@ -1,4 +1,4 @@
-"""Trial runs that show each layer's spec, and whether kvsift is exact for the model."""
+"""Finds each layer's spec with trial runs, and refuses a model that kvsift cannot run exactly."""
 
 from collections import Counter
 from functools import partial
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.attention.params import AttentionParams
 from kvsift.cache.rope import Rope
 from kvsift.cache.snapshot import state_bytes
 from kvsift.cache.spec import LayerSpec
@@ -21,40 +20,40 @@ from kvsift.probe.eviction_gate import layer_gate
 from kvsift.probe.rope_search import FAR, TOLERANCE, relative_error, rope_of, ropes_with
 from kvsift.probe.trial_run import Call, TrialRun
 
-_LONG = 2**20
+_LONG_CONTEXT = 2**20
 
 
 def layer_specs(runner: ModelRunner) -> list[LayerSpec]:
-    """Found once for each model and dtype, as is the runner's wiring."""
-    kind = "specs", runner.autocast
+    """Returns each caching layer's spec and sets `runner.wiring`, probing once for each dtype."""
+    cache_key = "specs", runner.autocast
     with running(runner.model):
         derived = runner.refresh().derived
-        if kind not in derived:
-            known, runner.wiring = runner.wiring, Wiring()
+        if cache_key not in derived:
+            wiring, runner.wiring = runner.wiring, Wiring()
             try:
-                derived[kind], known = _probe(runner)
+                derived[cache_key], wiring = _probe(runner)
             finally:
-                runner.wiring = known
-    return derived[kind]
+                runner.wiring = wiring
+    return derived[cache_key]
 
 
 def _probe(runner: ModelRunner) -> tuple[list[LayerSpec], Wiring]:
     config, ropes = runner.model.config, _possible_ropes(runner.model)
     distance = min(FAR, (Context.of(config).length or FAR) - 1) if ropes else 1
-    # One token in each of two rows, whose keys then differ only by position.
+    # Two rows hold the same token, so their keys differ only by position.
     positions = [[0], [distance]]
     trial = TrialRun(runner)
     calls = trial.run(positions)
     owners, cached = _owners(config, calls), [call for call in calls if call.cached]
     readers, expansions = Counter(owners), _expansions(runner, cached)
-    later = TrialRun(runner, length=_LONG).run(positions)
+    calls_in_long_context = TrialRun(runner, length=_LONG_CONTEXT).run(positions)
     wiring = Wiring(
         owners=tuple(owners) if len(cached) < len(calls) else (),
         expansions=expansions,
         state_bytes=state_bytes(trial.state_of(0)),
         reads_length=any(
             relative_error(one.query, other.query) > TOLERANCE
-            for one, other in zip(calls, later, strict=True)
+            for one, other in zip(calls, calls_in_long_context, strict=True)
         ),
         is_chunked=any(call.params.chunked for call in calls),
     )
@@ -78,15 +77,16 @@ def _probe(runner: ModelRunner) -> tuple[list[LayerSpec], Wiring]:
             gate=partial(layer_gate, runner, layer),
         )
 
-    return [spec(*each) for each in enumerate(cached)], wiring
+    return [spec(layer, call) for layer, call in enumerate(cached)], wiring
 
 
 def _owners(config: Any, calls: list[Call]) -> list[int]:
+    """Returns, for each attention call, the index of the caching layer whose KV it reads."""
     cached: list[Call] = []
     owners = []
     for call in calls:
         cached += [call] if call.cached else []
-        same = [at for at, own in enumerate(cached) if own is call or _shares(call, own)]
+        same = [i for i, owner in enumerate(cached) if owner is call or _shares(call, owner)]
         if not same:
             raise unsupported(config, "its attention does not see the keys that it caches")
         owners.append(same[-1])
@@ -94,49 +94,45 @@ def _owners(config: Any, calls: list[Call]) -> list[int]:
 
 
 def _shares(reader: Call, owner: Call) -> bool:
-    def alike(params: AttentionParams) -> object:
-        return params._replace(sinks=None)
-
     return (
         not owner.is_latent
         and reader.params.sinks is owner.params.sinks is None
-        and alike(reader.params) == alike(owner.params)
+        and reader.params == owner.params
         and torch.equal(reader.key.cpu(), owner.key.cpu())
         and torch.equal(reader.value.cpu(), owner.value.cpu())
     )
 
 
 def _expansions(runner: ModelRunner, cached: list[Call]) -> dict[int, Expansion]:
-    """Given a basis in place of its latents, a layer expands it to its own matrices."""
+    """Recovers the matrices that expand latents to keys and values (MLA), by feeding in a basis."""
     layers = [layer for layer, call in enumerate(cached) if call.is_latent]
     if not layers:
         return {}
     refusal = unsupported(runner.model.config, "its attention does not see the keys that it caches")
-    if any(call.cached and call.cached[0].shape[1] > 1 for call in cached) or len(layers) < len(
-        cached
-    ):
+    has_several_heads = any(call.cached and call.cached[0].shape[1] > 1 for call in cached)
+    if has_several_heads or len(layers) < len(cached):
         raise refusal
-    calls, found = TrialRun(runner, gives_a_basis=True).run([[0]]), {}
+    calls, expansions = TrialRun(runner, returns_basis=True).run([[0]]), {}
     for layer, call in zip(layers, cached, strict=True):
-        own = found[layer] = Expansion(calls[layer].key[0].clone(), calls[layer].value[0].clone())
+        expansions[layer] = Expansion(calls[layer].key[0].clone(), calls[layer].value[0].clone())
         assert call.cached is not None
         latent = latent_of(*call.cached).float()
-        for matrix, expanded in zip(own, (call.key, call.value), strict=True):
+        for matrix, expanded in zip(expansions[layer], (call.key, call.value), strict=True):
             fits = matrix.shape[1] == latent.shape[-1]
             if not fits or relative_error(latent @ matrix.float(), expanded) > TOLERANCE:
                 raise refusal
-    return found
+    return expansions
 
 
 def _require_state_is_carried(runner: ModelRunner, first: TrialRun) -> None:
-    """Some recurrent layers go on from their state only for a single token."""
+    """Refuses recurrent layers that ignore their cached state when given several tokens."""
     model, state = runner.model, first.state_of(0)
     if getattr(model, "_is_stateful", False) and not state:
         raise unsupported(model.config, "it keeps a recurrent state outside its cache")
 
     def logits(changed: str | None) -> Tensor:
         trial = TrialRun(runner)
-        trial.load([{name: own + (f".{changed}." in name) for name, own in state.items()}])
+        trial.load([{name: part + (f".{changed}." in name) for name, part in state.items()}])
         trial.run([[1, 2]])
         return trial.logits
 

@@ -1,4 +1,4 @@
-"""Finding a layer's rotary embedding from its keys."""
+"""Infers a layer's rotary embedding from its keys."""
 
 from collections.abc import Iterable
 
@@ -7,18 +7,18 @@ from torch import Tensor
 from kvsift.cache.rope import Rope
 
 FAR = 500
-TOLERANCE = 0.05  # Well over 16-bit rounding, and well under a wrong pairing or map.
+TOLERANCE = 0.05  # This is far above 16-bit rounding, and far below a wrong rotation's error.
 
 
 def ropes_with(frequencies: Iterable[Tensor]) -> list[Rope]:
-    """Each of a model's sets, paired either way. Some of its layers may have none."""
-    known = dict.fromkeys(tuple(own.tolist()) for own in frequencies)
-    turning = [Rope(each, interleaved) for each in known for interleaved in (False, True)]
-    return turning and [*turning, Rope((), False)]
+    """Returns the candidates: each set of frequencies, interleaved or not, and no rotation."""
+    distinct = dict.fromkeys(tuple(inv_freq.tolist()) for inv_freq in frequencies)
+    ropes = [Rope(values, interleaved) for values in distinct for interleaved in (False, True)]
+    return ropes and [*ropes, Rope((), False)]
 
 
 def rope_of(keys: Tensor, ropes: list[Rope], distance: int) -> Rope | None:
-    """keys is [2, heads, dim]: the same token's, at position 0 and at `distance`."""
+    """Returns the rope that explains `keys`, [2, heads, dim]: a token at 0 and at `distance`."""
     steps, (near, far) = keys.new_full((), distance), keys
     errors = [
         (relative_error(rope.rotate(near, steps), far), rope)
@@ -29,5 +29,5 @@ def rope_of(keys: Tensor, ropes: list[Rope], distance: int) -> Rope | None:
     return best if error < TOLERANCE else None
 
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
-    return float((found.float() - expected.float()).norm() / expected.float().norm())
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())

@@ -1,4 +1,4 @@
-"""A token or two through a model, noting what each call of attention is given."""
+"""Runs a token or two through a model, and records the inputs of each attention call."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from kvsift.models.runner import ModelRunner
 from kvsift.models.support import unsupported
 
 _UNDERSTOOD_TENSORS = {"s_aux", "position_ids", "cache_position"}
-_PLAIN_TOKEN = 1000  # Not one of the first, whose embeddings may be zero.
+_PLAIN_TOKEN = 1000  # The lowest ids may have zero embeddings.
 
 
 class Call(NamedTuple):
@@ -22,7 +22,7 @@ class Call(NamedTuple):
     value: Tensor
     params: AttentionParams
     cached: tuple[Tensor, Tensor] | None
-    """What the layer gave the cache just before, if anything."""
+    """The tensors that the layer passed to the cache's `update` just before, if it did."""
 
     @property
     def is_latent(self) -> bool:
@@ -33,21 +33,21 @@ class Call(NamedTuple):
 class TrialRun(PassThrough):
     logits: Tensor
 
-    def __init__(self, runner: ModelRunner, length: int = 0, gives_a_basis: bool = False) -> None:
-        """With `gives_a_basis`, each layer gets back the unit vectors of what it caches."""
+    def __init__(self, runner: ModelRunner, length: int = 0, returns_basis: bool = False) -> None:
+        """With `returns_basis`, `update` returns unit vectors in place of the cached latents."""
         super().__init__(runner.model.config, length)
         self._runner, self._config = runner, runner.model.config
-        self._gives_a_basis = gives_a_basis
+        self._returns_basis = returns_basis
         self._calls: list[Call] = []
-        self._unattended: list[tuple[Tensor, Tensor]] = []
+        self._pending_updates: list[tuple[Tensor, Tensor]] = []
 
     def run(self, positions: list[list[int]]) -> list[Call]:
-        at = torch.tensor(positions, device=self._runner.device)
-        vocabulary = self._config.get_text_config().vocab_size
-        ids = torch.full_like(at, min(_PLAIN_TOKEN, vocabulary - 1))
+        position_ids = torch.tensor(positions, device=self._runner.device)
+        vocab_size = self._config.get_text_config().vocab_size
+        ids = torch.full_like(position_ids, min(_PLAIN_TOKEN, vocab_size - 1))
         token = inspector.set(self._inspect)
         try:
-            self.logits = self._runner.forward(self._attend, ids, at, cache=self).logits
+            self.logits = self._runner.forward(self._attend, ids, position_ids, cache=self).logits
         except (KvsiftError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -60,26 +60,26 @@ class TrialRun(PassThrough):
             raise unsupported(self._config, f"a trial run failed ({first_line(error)})") from error
         finally:
             inspector.reset(token)
-        if self._unattended or not self._calls:
+        if self._pending_updates or not self._calls:
             raise unsupported(
                 self._config, "its attention bypasses transformers' attention interface"
             )
         return self._calls
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        self._unattended.append((key_states, value_states))
-        if not self._gives_a_basis:
+        self._pending_updates.append((key_states, value_states))
+        if not self._returns_basis:
             return key_states, value_states
         first, second = key_states.shape[-1], value_states.shape[-1]
         basis = torch.eye(first + second).to(key_states)[None, None]
-        # In the order of `latent_of`.
+        # The smaller part comes first, as in `latent_of`.
         parts = basis.split(sorted((first, second)), dim=-1)
-        return tuple(own.contiguous() for own in (parts if first < second else parts[::-1]))
+        return tuple(part.contiguous() for part in (parts if first < second else parts[::-1]))
 
     def _attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
-        cached = self._unattended.pop() if self._unattended else None
+        cached = self._pending_updates.pop() if self._pending_updates else None
         self._calls.append(Call(query, key, value, params, cached))
         return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[-1])
 
@@ -93,7 +93,7 @@ class TrialRun(PassThrough):
 
 def _is_causal(mask: MaskRequest, device: torch.device) -> bool:
     reach = mask.window or 2**20
-    at = torch.tensor([0, 1, reach - 1, reach, reach + 1, 2 * reach], device=device)
-    wanted = mask.pattern(at[:1], at[:1], at[:, None], at[None, :])
+    points = torch.tensor([0, 1, reach - 1, reach, reach + 1, 2 * reach], device=device)
+    allowed = mask.pattern(points[:1], points[:1], points[:, None], points[None, :])
     params = AttentionParams(1.0, mask.window, chunked=mask.chunked)
-    return bool((wanted == params.visible(at[:, None], at[None, :])).all())
+    return bool((allowed == params.visible(points[:, None], points[None, :])).all())
