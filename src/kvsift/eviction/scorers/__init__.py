@@ -1,4 +1,4 @@
-"""The base scorers, one to a file."""
+"""The built-in scorers, one to a file."""
 
 from kvsift.eviction.scorer import Scorer
 from kvsift.eviction.scorers.auto import Auto

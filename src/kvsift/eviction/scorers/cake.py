@@ -7,17 +7,17 @@ from torch import Tensor
 
 from kvsift.errors import require_count, require_number
 from kvsift.eviction.scorer import Layer, Scorer
-from kvsift.eviction.scorers.pooling import pool_before_window, require_kernel
+from kvsift.eviction.scorers.snapkv import pool_before_window, require_kernel
 
 
 @dataclass(frozen=True, kw_only=True)
 class CAKE(Scorer):
-    """Values steady and shifting attention alike, and gives more to the layers that spread it."""
+    """Scores keys by the mean and variance of attention, and favours layers that spread it."""
 
     window: int = 32
     kernel: int = 5
     gamma: float = 200
-    """The weight of the variance over the window's queries, beside their mean."""
+    """The weight of the variance over the window's queries, relative to their mean."""
     tau1: float = 1
     """A layer's preference is entropy ** (1 / tau1) * variance ** (1 / tau2)."""
     tau2: float = 1
@@ -42,6 +42,6 @@ class CAKE(Scorer):
 
 
 def _variance(attention: Tensor) -> Tensor:
-    """The sample variance over the queries; 0 where there is only one."""
+    """Returns the sample variance over the queries, or 0 if there is only one."""
     deviations = attention - attention.mean(dim=2, keepdim=True)
     return deviations.square_().sum(dim=2) / max(1, attention.shape[2] - 1)

@@ -23,9 +23,9 @@ class ExpectedAttention(Scorer):
     def score(self, layer: Layer) -> Tensor:
         mean, covariance = layer.forecast
         keys = layer.keys.float()
-        # A member of the group at a time, so that nothing larger than the keys is held.
-        spread = [((keys @ own) * keys).sum(dim=-1) for own in covariance.unbind(1)]
-        logits = mean @ keys.mT + torch.stack(spread, dim=1) / 2  # [heads, group, tokens]
-        hidden = torch.finfo(torch.float32).min
-        shares = logits.masked_fill(~layer.candidates[:, None], hidden).softmax(dim=-1)
-        return shares.mean(dim=1) * layer.values.float().norm(dim=-1)
+        # One query head of each group at a time keeps every temporary as small as the keys.
+        variances = [((keys @ matrix) * keys).sum(dim=-1) for matrix in covariance.unbind(1)]
+        logits = mean @ keys.mT + torch.stack(variances, dim=1) / 2  # [heads, group, tokens]
+        masked = torch.finfo(torch.float32).min
+        probabilities = logits.masked_fill(~layer.candidates[:, None], masked).softmax(dim=-1)
+        return probabilities.mean(dim=1) * layer.values.float().norm(dim=-1)

@@ -1,4 +1,4 @@
-"""kvsift's own scorer, for a text whose questions are not known yet, with no replay."""
+"""kvsift's scorer for a text whose questions are not known yet, without a replay."""
 
 from dataclasses import dataclass
 
@@ -8,12 +8,12 @@ from kvsift.eviction.scorer import Layer, Scorer, gate_inputs, gate_of, traits
 from kvsift.eviction.scorers.recital import Recital
 
 _RECITAL = Recital()
-_LARGEST_LOG = 20.0
+_MAX_LOG_SCORE = 20.0
 
 
 @dataclass(frozen=True)
 class Hunch(Scorer):
-    """A trained gate's prediction of `Recital`'s score, after KVzap (arXiv 2601.07891).
+    """Predicts `Recital`'s score with a trained gate, after KVzap (arXiv 2601.07891).
 
     The gate reads a token's key and value, so it can score whatever is cached, at any cut.
     """
@@ -22,4 +22,4 @@ class Hunch(Scorer):
     _traits = traits(_RECITAL)._replace(asks_gate=True)
 
     def score(self, layer: Layer) -> Tensor:
-        return gate_of(layer)(gate_inputs(layer)).clamp_(max=_LARGEST_LOG).exp_()
+        return gate_of(layer)(gate_inputs(layer)).clamp_(max=_MAX_LOG_SCORE).exp_()

@@ -16,5 +16,5 @@ class KeyDiff(Scorer):
 
     def score(self, layer: Layer) -> Tensor:
         unit = F.normalize(layer.keys.float(), dim=-1)
-        anchor = F.normalize(unit.sum(dim=1, keepdim=True), dim=-1)
-        return (1 - (unit * anchor).sum(dim=-1)).clamp(min=0)
+        mean_direction = F.normalize(unit.sum(dim=1, keepdim=True), dim=-1)
+        return (1 - (unit * mean_direction).sum(dim=-1)).clamp(min=0)

@@ -10,7 +10,7 @@ from kvsift.eviction.scorer import QUESTION_TOKENS, BudgetSharing, Layer, Scorer
 
 @dataclass(frozen=True, kw_only=True)
 class KVzip(Scorer):
-    """Keeps what the model needs to say the text again, with one threshold for all heads."""
+    """Keeps what the model needs to repeat the text, with one threshold for all heads."""
 
     sinks: int = 4
     needs = ("replayed",)

@@ -10,10 +10,10 @@ from kvsift.eviction.shares import round_keeping_total
 
 @dataclass(frozen=True, kw_only=True)
 class PyramidKV(SnapKV):
-    """SnapKV's scores, with budgets that fall in a line from the first layer to the last."""
+    """Uses SnapKV's scores, with budgets that fall linearly from the first layer to the last."""
 
     beta: float = 20
-    """The last layer gets 1 / beta of the mean, the window aside."""
+    """The last layer gets 1 / beta of the mean budget, not counting the window."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -25,5 +25,5 @@ class PyramidKV(SnapKV):
         mean = budget - self.window
         first = min(2 * mean - mean / Fraction(self.beta), Fraction(tokens - self.window))
         last = 2 * mean - first
-        line = [first + (last - first) * layer / (layers - 1) for layer in range(layers)]
-        return [self.window + count for count in round_keeping_total(line)]
+        budgets = [first + (last - first) * layer / (layers - 1) for layer in range(layers)]
+        return [self.window + count for count in round_keeping_total(budgets)]

@@ -1,4 +1,4 @@
-"""The control that any scorer should beat."""
+"""Random eviction, the baseline that any scorer should beat."""
 
 import random
 from dataclasses import dataclass
@@ -22,8 +22,8 @@ class Random(Scorer):
         require_count("window", self.window, 0)
 
     def score(self, layer: Layer) -> Tensor:
-        # Its own CPU generator: the same choice on any device, and sampling is undisturbed.
+        # A separate CPU generator chooses alike on any device, and does not disturb sampling.
         # The last position is in the seed so that a later turn does not repeat the draw.
-        stream = f"{self.seed}/{layer.index}/{int(layer.positions.max())}"
-        generator = torch.Generator().manual_seed(random.Random(stream).getrandbits(32))
+        seed_text = f"{self.seed}/{layer.index}/{int(layer.positions.max())}"
+        generator = torch.Generator().manual_seed(random.Random(seed_text).getrandbits(32))
         return torch.rand(layer.positions.shape, generator=generator, device="cpu")

@@ -1,4 +1,4 @@
-"""kvsift's own scorer, for a text whose questions are not known yet."""
+"""kvsift's scorer for a text whose questions are not known yet."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from kvsift.eviction.scorers.kvzip import KVzip
 
 @dataclass(frozen=True, kw_only=True)
 class Recital(KVzip):
-    """KVzip's replay, with attention squared and summed: a key that many tokens need gains."""
+    """Replays as KVzip does, but sums squared attention, to favour keys that many tokens need."""
 
     window: int = 4
 
