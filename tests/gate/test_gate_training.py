@@ -145,7 +145,7 @@ def test_an_epoch_sees_each_token_once_in_memory_that_does_not_grow(
         with_a_signal(train + validation)
         fitting = fit.Fit(train, validation, 1, Recipe(), CPU)
         with Operations() as operations:
-            batches = [states for states, *_ in fitting._tokens(train, torch.Generator())]
+            batches = [states for states, *_ in fitting._by_token(train, torch.Generator())]
         largest.append(operations.largest)
         everything = torch.cat([shard.states(1) for shard in train])
         assert torch.equal(torch.cat(batches).sort(dim=0)[0], everything.sort(dim=0)[0])

@@ -1,1 +1,1 @@
-"""PartRep's gate, and training it or `hunch`'s."""
+"""Loads PartRep's gate, and trains both it and the gate of `hunch`."""

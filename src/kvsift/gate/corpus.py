@@ -1,9 +1,9 @@
-"""Documents from text files, JSONL, Parquet or a Hub dataset, a few at a time."""
+"""Streams training documents from text files, JSONL, Parquet or a Hub dataset."""
 
 import re
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -13,10 +13,10 @@ from kvsift.errors import KvsiftError
 from kvsift.io import rows
 from kvsift.io.text_files import streamed_text, undecoded_byte
 
-_IN_FOLDERS = (*rows.JSON_LINES, ".parquet", ".txt", ".text", ".md", ".rst")
-_TABLES = (".json", ".csv", ".tsv")
+_CORPUS_SUFFIXES = (*rows.JSON_LINES, ".parquet", ".txt", ".text", ".md", ".rst")
+_UNSUPPORTED_SUFFIXES = (".json", ".csv", ".tsv")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
-_LONGEST_DOCUMENT = 2**22  # Characters. A longer text file is taken for a dump of many.
+_LONGEST_DOCUMENT = 2**22  # Characters. A longer text file is split into sections.
 SECTION = 2**14
 _OPEN_AT_ONCE = 8
 
@@ -31,11 +31,11 @@ class Corpus:
 
     @property
     def names(self) -> list[str]:
-        """For a gate's description, which may be shared, and so holds no paths."""
+        """The sources' names without their paths, since a gate's description may be shared."""
         return [Path(s).resolve().name if Path(s).exists() else s for s in self.sources]
 
     def documents(self) -> Iterator[str]:
-        """Files take turns, so that a limit on tokens does not leave the later ones unread."""
+        """Yields documents from the files in turn, so that a token limit reaches many files."""
         waiting = iter([reader for source in self.sources for reader in self._readers(source)])
         reading = deque(islice(waiting, _OPEN_AT_ONCE))
         while reading:
@@ -46,7 +46,7 @@ class Corpus:
                 continue
             reading.rotate(-1)
             if text.strip():
-                yield text.encode(errors="replace").decode()  # JSON can hold half a character.
+                yield text.encode(errors="replace").decode()  # JSON can hold a lone surrogate.
 
     def require_text(self) -> None:
         if next(self.documents(), None) is None:
@@ -55,50 +55,56 @@ class Corpus:
     def _readers(self, source: str) -> list[Iterator[str]]:
         path = Path(source)
         if path.is_dir():
-            found = [
+            files = [
                 file
                 for file in sorted(path.rglob("*"))
-                if rows.suffix_of(file) in _IN_FOLDERS and file.is_file()
+                if rows.suffix_of(file) in _CORPUS_SUFFIXES and file.is_file()
                 if not any(part.startswith(".") for part in file.relative_to(path).parts)
             ]
-            if not found:
-                raise KvsiftError(f"The folder {source} holds no {', '.join(_IN_FOLDERS)} files.")
-            return [self._file(file) for file in found]
+            if not files:
+                raise KvsiftError(
+                    f"The folder {source} holds no {', '.join(_CORPUS_SUFFIXES)} files."
+                )
+            return [self._read_file(file) for file in files]
         if path.exists():
-            return [self._file(path)]
-        if _HUB_NAME.fullmatch(source) and rows.suffix_of(path) not in (*_IN_FOLDERS, *_TABLES):
+            return [self._read_file(path)]
+        if _HUB_NAME.fullmatch(source) and rows.suffix_of(path) not in (
+            *_CORPUS_SUFFIXES,
+            *_UNSUPPORTED_SUFFIXES,
+        ):
             failure = f"{source} is not a file, and cannot be read from the Hub"
             return [self._texts(rows.on_hub(source, self.subset, self.split, failure))]
         raise KvsiftError(f"Cannot read {source}: there is no such file or folder.")
 
-    def _file(self, path: Path) -> Iterator[str]:
+    def _read_file(self, path: Path) -> Iterator[str]:
         suffix = rows.suffix_of(path)
-        if suffix in _TABLES:
+        if suffix in _UNSUPPORTED_SUFFIXES:
             raise KvsiftError(f"{path} is not text, JSONL or Parquet. Save it as one of those.")
         if suffix == ".parquet":
             return self._texts(rows.in_parquet(path, self.column))
-        return self._texts(rows.in_json_lines(path)) if suffix in rows.JSON_LINES else _text(path)
+        return (
+            self._texts(rows.in_json_lines(path))
+            if suffix in rows.JSON_LINES
+            else _read_text_file(path)
+        )
 
-    def _texts(self, found: rows.Rows) -> Iterator[str]:
-        return (self._text_of(row, where) for where, row in found)
+    def _texts(self, records: rows.Rows) -> Iterator[str]:
+        return (self._text_of(row, where) for where, row in records)
 
     def _text_of(self, row: Any, where: str) -> str:
         if isinstance(row, dict):
-            self._require_column(row, where)
+            if self.column not in row:
+                raise KvsiftError(
+                    f"{where} has no {self.column!r}. Name the text's column with --column, "
+                    f"from: {', '.join(row) or '(it has none)'}."
+                )
             row = row[self.column]
         if not isinstance(row, str | None):
             raise KvsiftError(f"{where} holds {type(row).__name__} where text should be.")
         return row or ""
 
-    def _require_column(self, columns: Iterable[str], where: str) -> None:
-        if self.column not in columns:
-            raise KvsiftError(
-                f"{where} has no {self.column!r}. Name the text's column with --column, "
-                f"from: {', '.join(columns) or '(it has none)'}."
-            )
 
-
-def _text(path: Path) -> Iterator[str]:
+def _read_text_file(path: Path) -> Iterator[str]:
     blocks = _blocks(path)
     if len(start := next(blocks, "")) < _LONGEST_DOCUMENT:
         yield start
@@ -108,7 +114,7 @@ def _text(path: Path) -> Iterator[str]:
 
 
 def _blocks(path: Path) -> Iterator[str]:
-    """Warns of the first byte that cannot be decoded, since a few should not end a training run."""
+    """Yields a file's text in blocks. Undecodable bytes cause one warning, and not an error."""
     line, bad_byte = 1, None
     with streamed_text(path) as file:
         while block := file.read(_LONGEST_DOCUMENT):
@@ -119,11 +125,11 @@ def _blocks(path: Path) -> Iterator[str]:
 
 
 def sections(text: str, size: int) -> Iterator[str]:
-    """Cut at line ends or spaces, into parts of at most `size` characters."""
+    """Splits `text` at newlines or spaces, into parts of at most `size` characters."""
     start = 0
     while len(text) - start > size:
         breaks = (text.rfind(gap, start + size // 2, start + size) for gap in "\n ")
-        stop = next((at for at in breaks if at > start), start + size)
+        stop = next((index for index in breaks if index > start), start + size)
         yield text[start:stop]
         start = stop
     yield text[start:]

@@ -1,4 +1,4 @@
-"""Fitting `hunch`'s gate, one layer at a time."""
+"""Trains the gate of `hunch`, one layer at a time."""
 
 import dataclasses
 from importlib.metadata import version
@@ -21,10 +21,10 @@ from kvsift.workers.local import Loaded, Progress, Workers
 _HIDDEN = 64
 _BATCH_TOKENS = 256
 _LEARNING_RATE = 5e-3
-_FLOOR = 1e-5  # No budget keeps a lower score, so the fit spends nothing on telling those apart.
-_SPREAD = 4  # Of the scores' logarithms. The network learns them at unit size.
-SHARE = 1 / 8
-"""Recall is of this top share of all heads' scores."""
+_FLOOR = 1e-5  # No budget keeps a lower score, so the gate need not tell those apart.
+_TARGET_SCALE = 4  # Log scores are divided by this, so that the targets have about unit scale.
+_TOP_SHARE = 1 / 8
+"""Recall is measured on this top share of all heads' scores."""
 
 
 def train_eviction_gate(
@@ -35,7 +35,7 @@ def train_eviction_gate(
     progress: Progress,
     target: Path,
 ) -> tuple[list[LayerGate], dict[str, Any]]:
-    """`target` is where the gate will be saved, so a gate that is there is not its rival."""
+    """Returns the trained gate and its description. It will replace any gate at `target`."""
     model, (identity, adapter) = workers.describe(), workers.call(_identity_and_adapter)
     rivals = candidates(identity, adapter).rivals(target)
     train, test = (
@@ -46,17 +46,17 @@ def train_eviction_gate(
     layers, rows = [], []
     for index in range(count := layer_count(train[0])):
         progress("Fitting layers", index, count)
-        inputs, scores = (own.to(device) for own in layer_of(train, index))
+        inputs, scores = (tensor.to(device) for tensor in layer_of(train, index))
         layers.append(_fit(inputs, (scores + _FLOOR).log(), recipe))
-        by_head = (scores + _FLOOR).log().mean(dim=1, keepdim=True)
-        inputs, scores = (own.to(device) for own in layer_of(test, index))
+        head_means = (scores + _FLOOR).log().mean(dim=1, keepdim=True)
+        inputs, scores = (tensor.to(device) for tensor in layer_of(test, index))
         by_rivals = (rival.layers[index].to(device)(inputs) for rival in rivals)
-        rows.append([scores, layers[-1](inputs), by_head.expand_as(scores), *by_rivals])
+        rows.append([scores, layers[-1](inputs), head_means.expand_as(scores), *by_rivals])
     progress("Fitting layers", count, count)
-    true, *guesses = (
-        torch.cat([own.flatten() for own in kind]) for kind in zip(*rows, strict=True)
+    true, *predictions = (
+        torch.cat([scores.flatten() for scores in column]) for column in zip(*rows, strict=True)
     )
-    found, found_by_heads, *found_by_rivals = (_found(true, guessed) for guessed in guesses)
+    found, found_by_heads, *found_by_rivals = (_hits(true, predicted) for predicted in predictions)
     records = [compared(found, *pair) for pair in zip(rivals, found_by_rivals, strict=True)]
     return layers, {
         "kvsift": version("kvsift"),
@@ -69,7 +69,7 @@ def train_eviction_gate(
         "figures": {
             "recall": found.float().mean().item(),
             "heads_alone": found_by_heads.float().mean().item(),
-            "chance": SHARE,
+            "chance": _TOP_SHARE,
         },
         "comparison": {"adapter": adapter, "rivals": records},
     }
@@ -80,37 +80,40 @@ def _identity_and_adapter(loaded: Loaded) -> tuple[Identity, str | None]:
 
 
 def _fit(inputs: Tensor, targets: Tensor, recipe: Recipe) -> LayerGate:
-    """inputs is [heads, tokens, key and value], and targets [heads, tokens]."""
-    (heads, tokens, width), draws = inputs.shape, torch.Generator().manual_seed(recipe.seed % 2**63)
-    spread, mean = torch.std_mean(inputs, dim=1, keepdim=True, correction=0)
-    spread = spread.clamp(min=spread.mean() / 100)
-    inputs, targets = (inputs - mean) / spread, targets / _SPREAD
-    start = [
-        torch.randn(heads, width, _HIDDEN, generator=draws) / (2 * width**0.5),
+    """Fits one layer's gate to inputs [heads, tokens, key + value dim], targets [heads, tokens]."""
+    (heads, tokens, width), generator = (
+        inputs.shape,
+        torch.Generator().manual_seed(recipe.seed % 2**63),
+    )
+    std, mean = torch.std_mean(inputs, dim=1, keepdim=True, correction=0)
+    std = std.clamp(min=std.mean() / 100)
+    inputs, targets = (inputs - mean) / std, targets / _TARGET_SCALE
+    initial = [
+        torch.randn(heads, width, _HIDDEN, generator=generator) / (2 * width**0.5),
         torch.zeros(heads, 1, _HIDDEN),
         torch.zeros(heads, _HIDDEN, 1),
         targets.mean(dim=1)[:, None, None],
     ]
-    weights = [own.to(inputs.device).requires_grad_() for own in start]
+    weights = [weight.to(inputs.device).requires_grad_() for weight in initial]
     gate = LayerGate(torch.zeros_like(mean), *weights)
     batches = [
         batch
         for _ in range(recipe.epochs)
-        for batch in torch.randperm(tokens, generator=draws).split(_BATCH_TOKENS)
+        for batch in torch.randperm(tokens, generator=generator).split(_BATCH_TOKENS)
     ]
     optimiser = torch.optim.AdamW(weights, weight_decay=0.05)
     for step, batch in enumerate(batches):
-        share = (step + 1) / len(batches)
-        optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(10 * share, 1.01 - share)
+        elapsed = (step + 1) / len(batches)
+        optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(10 * elapsed, 1.01 - elapsed)
         optimiser.zero_grad()
         F.mse_loss(gate(inputs[:, batch]), targets[:, batch]).backward()
         optimiser.step()
-    first, first_bias, second, second_bias = (own.detach() for own in weights)
-    first = (first / spread.mT).bfloat16().float()  # As its file holds it.
-    return LayerGate(mean, first, first_bias, _SPREAD * second, _SPREAD * second_bias)
+    first, first_bias, second, second_bias = (weight.detach() for weight in weights)
+    first = (first / std.mT).bfloat16().float()  # Round as the saved file will.
+    return LayerGate(mean, first, first_bias, _TARGET_SCALE * second, _TARGET_SCALE * second_bias)
 
 
-def _found(true: Tensor, guessed: Tensor) -> Tensor:
-    """Returns which of the true top scores are among the guessed top ones."""
-    count = max(1, int(SHARE * len(true)))
-    return torch.isin(true.topk(count).indices, guessed.topk(count).indices)
+def _hits(true: Tensor, predicted: Tensor) -> Tensor:
+    """Returns which of the true top scores are among the predicted top ones."""
+    count = max(1, int(_TOP_SHARE * len(true)))
+    return torch.isin(true.topk(count).indices, predicted.topk(count).indices)

@@ -1,4 +1,4 @@
-"""A trained gate as one safetensors file, with its description in the header."""
+"""Saves and loads PartRep's gate as one safetensors file, with its description in the header."""
 
 import re
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:/(?P<file>[^@]+))?(?:@(?P
 @dataclass(frozen=True)
 class Gate:
     source: str
-    """What errors call it."""
+    """The path or Hub name, for messages."""
     description: dict[str, Any]
     model: Identity
     layer: int
@@ -39,7 +39,7 @@ class Gate:
             )
 
     def logits(self, states: Tensor) -> Tensor:
-        """[tokens, width] -> [tokens]"""
+        """Maps [tokens, width] hidden states to [tokens] logits."""
         with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
             return self.network.to(states.device)(states.float()).cpu()
 
@@ -49,24 +49,19 @@ def save(path: Path, network: GateNetwork, description: dict[str, Any]) -> None:
 
 
 def load(source: str | Path) -> Gate:
-    """From a file, a folder that holds `gate.safetensors`, or `owner/repo[/file][@revision]`."""
-    with GATE.reading(located(str(source)), source) as content:
-        return _assembled(str(source), *content)
-
-
-def _assembled(
-    source: str, description: dict[str, Any], tensors: dict[str, Tensor], checksum: str
-) -> Gate:
-    model, layer = Identity(**description["model"]), description["layer"]
-    if layer not in range(1, model.layers + 1) or description["kind"] not in KINDS:
-        raise ValueError("its layer or its kind does not exist")
-    with torch.device("meta"):
-        network = GateNetwork(model.width, description["kind"], description["keys"])
-    network.load_state_dict(tensors, assign=True)
-    return Gate(source, description, model, layer, network.eval(), checksum)
+    """Loads a file, a folder that holds `gate.safetensors`, or `owner/repo[/file][@revision]`."""
+    with GATE.reading(located(str(source)), source) as (description, tensors, checksum):
+        model, layer = Identity(**description["model"]), description["layer"]
+        if layer not in range(1, model.layers + 1) or description["kind"] not in KINDS:
+            raise ValueError("its layer or its kind does not exist")
+        with torch.device("meta"):
+            network = GateNetwork(model.width, description["kind"], description["keys"])
+        network.load_state_dict(tensors, assign=True)
+        return Gate(str(source), description, model, layer, network.eval(), checksum)
 
 
 def located(source: str) -> Path:
+    """Returns the gate's local path, downloading it from the Hub if need be."""
     path = Path(source).expanduser()
     if path.is_dir():
         path /= FILE_NAME

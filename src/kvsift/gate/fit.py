@@ -1,4 +1,4 @@
-"""Fitting a gate to labelled shards, a few shards in memory at a time."""
+"""The training loop of PartRep's gate, which holds a few shards in memory at a time."""
 
 import hashlib
 import json
@@ -19,18 +19,18 @@ from kvsift.workers.local import Progress
 _SHUFFLED_SHARDS = 8
 
 Batches = Iterator[tuple[Tensor, Tensor, list[int] | None]]
-"""[tokens, width] states, [tokens] labels, and the sequences' lengths where they are whole."""
+"""Batches of [tokens, width] states, [tokens] labels, and sequence lengths unless shuffled."""
 
 
 @dataclass
-class _Standing:
+class _Status:
     epochs: int = 0
     best_epoch: int = 0
     best_loss: float = math.inf
 
 
 class Fit:
-    """One training run. It is saved after each epoch, and goes on from there to the same result."""
+    """One training run. It saves a checkpoint after each epoch, and resumes to the same result."""
 
     def __init__(
         self,
@@ -45,14 +45,14 @@ class Fit:
         data = [[(s.shard.name, s.model) for s in split] for split in (train, validation)]
         name = hashlib.sha256(f"{data} {layer} {recipe}".encode()).hexdigest()[:16]
         self._checkpoint = train[0].shard.folder / f"{name}.fit.safetensors"
-        self.standing = _Standing()
-        # A few numbers of a state are hundreds of times the rest, and Adam steps all alike. So
-        # training sees each at unit size, and the scale is then folded into the first matrix.
-        sizes = train[0].states(layer).float().square().mean(dim=0).sqrt()
-        self._scale = (1 / sizes.clamp_min(sizes[sizes > 0].median() / 100)).to(device)
+        self.status = _Status()
+        # A few hidden dimensions are hundreds of times the rest, but Adam steps all weights alike.
+        # Training therefore normalises each, and folds the scale into the first matrix afterwards.
+        rms = train[0].states(layer).float().square().mean(dim=0).sqrt()
+        self._scale = (1 / rms.clamp_min(rms[rms > 0].median() / 100)).to(device)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(recipe.seed % 2**63)
-            self._network = GateNetwork(len(sizes), recipe.kind, recipe.keys).to(device)
+            self._network = GateNetwork(len(rms), recipe.kind, recipe.keys).to(device)
         self._optimiser = torch.optim.Adam(self._network.parameters(), LEARNING_RATE)
         self._best: dict[str, Tensor] = {}
 
@@ -60,16 +60,16 @@ class Fit:
         """Returns the network of the epoch with the least validation loss."""
         if intact(self._checkpoint):
             self._restore()
-        standing, epochs = self.standing, self._recipe.epochs
-        while standing.epochs < min(epochs, standing.best_epoch + PATIENCE):
-            progress(label, standing.epochs, epochs)
-            self._epoch(standing.epochs)
-            standing.epochs += 1
-            if (loss := self._validation_loss()) < standing.best_loss:
-                standing.best_epoch, standing.best_loss = standing.epochs, loss
+        status, epochs = self.status, self._recipe.epochs
+        while status.epochs < min(epochs, status.best_epoch + PATIENCE):
+            progress(label, status.epochs, epochs)
+            self._epoch(status.epochs)
+            status.epochs += 1
+            if (loss := self._validation_loss()) < status.best_loss:
+                status.best_epoch, status.best_loss = status.epochs, loss
                 self._best = {k: v.clone() for k, v in self._network.state_dict().items()}
             self._save()
-        progress(label, standing.epochs, standing.epochs)
+        progress(label, status.epochs, status.epochs)
         self._network.load_state_dict(self._best)
         self._network.first.weight.data *= self._scale
         return self._network.eval()
@@ -78,9 +78,9 @@ class Fit:
         for group in self._optimiser.param_groups:
             group["lr"] = LEARNING_RATE * (1 + math.cos(math.pi * epoch / self._recipe.epochs)) / 2
         shuffle = torch.Generator().manual_seed((self._recipe.seed * 1000 + epoch) % 2**63)
-        shards = [self._train[at] for at in torch.randperm(len(self._train), generator=shuffle)]
-        whole = self._recipe.kind == "transformer"
-        for batch in self._sequences(shards) if whole else self._tokens(shards, shuffle):
+        shards = [self._train[i] for i in torch.randperm(len(self._train), generator=shuffle)]
+        in_order = self._recipe.kind == "transformer"
+        for batch in self._by_sequence(shards) if in_order else self._by_token(shards, shuffle):
             self._optimiser.zero_grad()
             self._loss(*batch).backward()
             self._optimiser.step()
@@ -92,10 +92,10 @@ class Fit:
 
     @torch.no_grad()
     def _validation_loss(self) -> float:
-        total = sum(self._loss(*b).item() * len(b[0]) for b in self._sequences(self._validation))
+        total = sum(self._loss(*b).item() * len(b[0]) for b in self._by_sequence(self._validation))
         return total / sum(shard.shard.tokens for shard in self._validation)
 
-    def _tokens(self, shards: Sequence[Labelled], shuffle: torch.Generator) -> Batches:
+    def _by_token(self, shards: Sequence[Labelled], shuffle: torch.Generator) -> Batches:
         left_over: list[tuple[Tensor, Tensor]] = []
         for start in range(0, len(shards), _SHUFFLED_SHARDS):
             group = shards[start : start + _SHUFFLED_SHARDS]
@@ -106,7 +106,7 @@ class Fit:
             left_over = [(states[rest], labels[rest])]
         yield *left_over[0], None
 
-    def _sequences(self, shards: Sequence[Labelled]) -> Batches:
+    def _by_sequence(self, shards: Sequence[Labelled]) -> Batches:
         for shard in shards:
             states, labels = shard.states(self._layer), shard.labels(self._recipe.tau)
             start, lengths = 0, []
@@ -119,18 +119,18 @@ class Fit:
 
     def _save(self) -> None:
         groups = {"now": self._network.state_dict(), "best": self._best}
-        groups |= {str(at): state for at, state in self._optimiser.state_dict()["state"].items()}
-        tensors = {f"{g}/{name}": t.cpu() for g, own in groups.items() for name, t in own.items()}
-        write_tensors(self._checkpoint, tensors, standing=json.dumps(vars(self.standing)))
+        groups |= {str(i): state for i, state in self._optimiser.state_dict()["state"].items()}
+        tensors = {f"{g}/{name}": t.cpu() for g in groups for name, t in groups[g].items()}
+        write_tensors(self._checkpoint, tensors, standing=json.dumps(vars(self.status)))
 
     def _restore(self) -> None:
         groups: dict[str, dict[str, Tensor]] = {}
         with safetensors.safe_open(self._checkpoint, "pt") as file:
-            self.standing = _Standing(**json.loads(file.metadata()["standing"]))
+            self.status = _Status(**json.loads(file.metadata()["standing"]))
             for key in file.keys():  # noqa: SIM118
                 group, name = key.split("/")
                 groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
         self._network.load_state_dict(groups.pop("now"))
         self._best = groups.pop("best", {})
-        moments = {int(at): state for at, state in groups.items()}
+        moments = {int(i): state for i, state in groups.items()}
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})

@@ -1,4 +1,4 @@
-"""The gate: from a token's hidden state to the odds that the token was hard to predict."""
+"""PartRep's gate, which predicts from a token's hidden state whether its loss is high."""
 
 import torch
 from torch import Tensor, nn
@@ -23,11 +23,11 @@ class GateNetwork(nn.Module):
             else None
         )
         self.keys = nn.Parameter(torch.randn(keys, _QUERY_WIDTH))
-        # They bound the logit, and Adam moves them little, so they start spread over its range.
+        # The values bound the logit and Adam moves them little, so they start widely spread.
         self.values = nn.Parameter(torch.linspace(-6, 6, keys))
 
     def forward(self, states: Tensor, lengths: list[int] | None = None) -> Tensor:
-        """[tokens, width] -> [tokens] logits. `lengths` divides the tokens into sequences."""
+        """Maps [tokens, width] to [tokens] logits. `lengths` splits the tokens into sequences."""
         queries = self.first(states)
         if self.second is not None:
             queries = self.second(nn.functional.silu(queries))

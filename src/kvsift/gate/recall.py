@@ -1,4 +1,4 @@
-"""How much of the true top tau a gate finds, beside chance and a table of token frequencies."""
+"""Measures how many of the highest-loss tokens a gate picks, and two baselines to compare with."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from kvsift.gate.network import GateNetwork
+from kvsift.gate.recipe import share_of
 from kvsift.gate.shards import Labelled, top_of_each
-from kvsift.gate.share import share_of
 
 Scores = Callable[[Labelled], Tensor]
-"""A shard -> [tokens]. Higher is picked first."""
+"""Maps a shard to [tokens] scores. The highest are picked."""
 
 _RESAMPLES = 1000
 
@@ -33,12 +33,13 @@ def by_rarity(train: Sequence[Labelled]) -> Scores:
 
 
 def chance(shards: Sequence[Labelled], tau: float) -> float:
+    """Returns the expected recall of picking tokens at random."""
     picks = [(share_of(length, tau), length) for shard in shards for length in shard.lengths()]
     return sum(k * k / length for k, length in picks) / sum(k for k, _ in picks)
 
 
 class Recall:
-    """Each sequence's top tau by `scores`, against its top tau by loss."""
+    """The share of each sequence's top `tau` by loss that is also in its top `tau` by `scores`."""
 
     def __init__(self, shards: Sequence[Labelled], scores: Scores, tau: float) -> None:
         found: Counter[int] = Counter()
@@ -48,20 +49,21 @@ class Recall:
             lengths, labels = shard.lengths(), shard.labels(tau)
             hits = labels & top_of_each(scores(shard).split(lengths), tau)
             outcomes.append(hits[labels])
-            for document, own in zip(shard.shard.documents(), hits.split(lengths), strict=True):
-                found[document] += int(own.sum())
-                positives[document] += share_of(len(own), tau)
+            by_sequence = zip(shard.shard.documents(), hits.split(lengths), strict=True)
+            for document, sequence_hits in by_sequence:
+                found[document] += int(sequence_hits.sum())
+                positives[document] += share_of(len(sequence_hits), tau)
         self._documents = torch.tensor([[found[d], positives[d]] for d in positives])
         self.value = found.total() / positives.total()
         self.found = torch.cat(outcomes)
         """[positives], bool: which of the true top tokens were picked."""
 
     def interval(self) -> list[float] | None:
-        """95%, by resampling documents."""
+        """Returns a 95% bootstrap interval over documents, or None if there is only one."""
         count, generator = len(self._documents), torch.Generator().manual_seed(0)
         if count < 2:
             return None
-        drawn = (torch.randint(count, (count,), generator=generator) for _ in range(_RESAMPLES))
-        found, positives = torch.stack([self._documents[rows].sum(dim=0) for rows in drawn]).T
+        resamples = (torch.randint(count, (count,), generator=generator) for _ in range(_RESAMPLES))
+        found, positives = torch.stack([self._documents[rows].sum(dim=0) for rows in resamples]).T
         recalls = found.double() / positives
         return [recalls.quantile(end).item() for end in (0.025, 0.975)]

@@ -1,11 +1,13 @@
-"""How a gate is trained. The defaults are the paper's."""
+"""The settings for training a gate, whose defaults are the PartRep paper's."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
-from kvsift.gate.share import DEFAULT_TAU
 
+DEFAULT_TAU = 0.15
+"""The share of a prompt that PartRep repeats, and that a gate learns to pick."""
 KINDS = ("mlp", "linear", "transformer")
 SHORTEST_SEQUENCE, LONGEST_SEQUENCE = 10, 1024
 BATCH_TOKENS = 4096
@@ -16,7 +18,7 @@ PATIENCE = 5
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     tokens: int = 3_000_000
-    """To train on. Held-out tokens come on top."""
+    """The number of training tokens. Held-out tokens are in addition to these."""
     tau: float = DEFAULT_TAU
     kind: str = "mlp"
     keys: int = 64
@@ -37,16 +39,21 @@ class Recipe:
 
 
 HUNCH_RECIPE = Recipe(tokens=50_000, epochs=6)
-"""Each token teaches every head, and its keys and values are stored, so far fewer are needed."""
+"""`hunch` needs far fewer tokens, since each one trains every head, and each costs more disk."""
+
+
+def share_of(tokens: int, tau: float) -> int:
+    """Returns `tau` of `tokens`, rounded down but at least 1."""
+    return max(1, int(Fraction(str(tau)) * tokens))
 
 
 def checked_layers(layers: list[int], config: Any) -> list[int]:
-    """With none given, the middle layer, or the nearest to it that sees the whole prompt."""
-    text = config.get_text_config()
-    count = text.num_hidden_layers
+    """Validates `layers`. The default is the full-attention layer nearest to the middle."""
+    text_config = config.get_text_config()
+    count = text_config.num_hidden_layers
     for layer in layers:
         if not 1 <= layer <= count:
             raise KvsiftError(f"The model has no layer {layer}: its layers are 1 to {count}.")
-    kinds = enumerate(getattr(text, "layer_types", None) or (), start=1)
+    kinds = enumerate(getattr(text_config, "layer_types", None) or (), start=1)
     usable = [layer for layer, kind in kinds if kind == "full_attention"] or range(1, count + 1)
     return sorted(set(layers)) or [min(usable, key=lambda layer: abs(layer - count / 2))]

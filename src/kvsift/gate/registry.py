@@ -1,4 +1,4 @@
-"""The gates that are found without being named: the user's own, and those in the package."""
+"""Finds the PartRep gates that need not be named: the user's, and those in the package."""
 
 import re
 from pathlib import Path

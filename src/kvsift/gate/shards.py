@@ -1,4 +1,4 @@
-"""Training data on disk: some sequences, each token's loss, and its state at each layer."""
+"""Training data on disk: token sequences, each token's loss, and its hidden states."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from kvsift.gate.share import share_of
+from kvsift.gate.recipe import share_of
 from kvsift.io.disk import write_whole
 
 _HEADER = {"kvsift_shard": "1"}
@@ -23,13 +23,13 @@ def intact(path: Path) -> bool:
         return False
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], **notes: str) -> None:
-    write_whole(path, safetensors.torch.save(tensors, _HEADER | notes))
+def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
+    write_whole(path, safetensors.torch.save(tensors, _HEADER | metadata))
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Its files are named by their content, so any run that needs the same tokens finds them.
+    """Token sequences in a file that is named by its content, so that runs can share it.
 
     A sequence's first token has no loss, and is left out of everything but `sequences`.
     """
@@ -46,13 +46,13 @@ class Shard:
         return list(stored["ids"].split(stored["lengths"].tolist()))
 
     def documents(self) -> list[int]:
-        """The number of the document that each sequence came from."""
+        """Returns the number of the document that each sequence came from."""
         return safetensors.torch.load_file(self.path("ids"))["documents"].tolist()
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """A shard, as one model read it."""
+    """A shard with one model's losses and hidden states. `model` is a digest of its weights."""
 
     shard: Shard
     model: str
@@ -64,16 +64,16 @@ class Labelled:
         return [len(sequence) - 1 for sequence in self.shard.sequences()]
 
     def states(self, layer: int) -> Tensor:
-        """[tokens, width], bfloat16"""
+        """Returns a layer's hidden states: [tokens, width], bfloat16."""
         return safetensors.torch.load_file(self.path(layer))["states"]
 
     def labels(self, tau: float) -> Tensor:
-        """[tokens], bool"""
+        """Returns [tokens], bool: whether each token's loss is in its sequence's top `tau`."""
         losses = safetensors.torch.load_file(self.path("losses"))["losses"]
         return top_of_each(losses.split(self.lengths()), tau)
 
 
 def top_of_each(sequences: Iterable[Tensor], tau: float) -> Tensor:
-    """Scores -> [tokens], bool: which are in the top tau of their own sequence."""
+    """Returns [tokens], bool: whether each score is in the top `tau` of its sequence."""
     ranks = [scores.argsort(descending=True, stable=True).argsort() for scores in sequences]
     return torch.cat([rank < share_of(len(rank), tau) for rank in ranks])

@@ -1,4 +1,4 @@
-"""A corpus into three splits of token sequences. No document is in two of them."""
+"""Splits a corpus into train, validation and test sequences, with no document in two splits."""
 
 import hashlib
 import random
@@ -19,7 +19,7 @@ from kvsift.text.prompts import Prompts
 
 SHARD_TOKENS = 8192
 _HELD_OUT_SHARE = 0.1
-_MOST_HELD_OUT = 100_000
+_MAX_HELD_OUT_TOKENS = 100_000
 
 
 @dataclass
@@ -31,24 +31,24 @@ class Split:
     tokens: int = 0
     documents: int = 0
     characters: int = 0
-    _waiting: list[tuple[int, list[int]]] = field(default_factory=list)
+    _pending: list[tuple[int, list[int]]] = field(default_factory=list)
 
     def add(self, sequences: list[list[int]]) -> None:
-        """One document's sequences, as far as the quota."""
+        """Adds one document's sequences, until the quota of tokens is reached."""
         self.documents += 1
         for ids in sequences:
             if self.tokens >= self.quota:
                 break
             self.tokens += len(ids) - 1
-            self._waiting.append((self.documents, ids))
-            if sum(len(ids) for _, ids in self._waiting) >= SHARD_TOKENS:
+            self._pending.append((self.documents, ids))
+            if sum(len(ids) for _, ids in self._pending) >= SHARD_TOKENS:
                 self.flush()
 
     def flush(self) -> None:
-        if not self._waiting:
+        if not self._pending:
             return
-        name = hashlib.sha256(str(self._waiting).encode()).hexdigest()[:16]
-        documents, sequences = zip(*self._waiting, strict=True)
+        name = hashlib.sha256(str(self._pending).encode()).hexdigest()[:16]
+        documents, sequences = zip(*self._pending, strict=True)
         parts = {
             "ids": list(chain.from_iterable(sequences)),
             "lengths": [len(ids) for ids in sequences],
@@ -58,27 +58,27 @@ class Split:
         if not intact(shard.path("ids")):
             write_tensors(shard.path("ids"), {k: torch.tensor(part) for k, part in parts.items()})
         self.shards.append(shard)
-        self._waiting = []
+        self._pending = []
 
 
 def split_corpus(
     corpus: Corpus, tokenizer: Any, context: int | None, recipe: Recipe, folder: Path
 ) -> dict[str, Split]:
-    """Validation stops the training and picks the layer. Test is only reported."""
-    held_out = min(int(recipe.tokens * _HELD_OUT_SHARE), _MOST_HELD_OUT)
+    """Returns the splits. Validation stops training and picks the layer; test is only reported."""
+    held_out = min(int(recipe.tokens * _HELD_OUT_SHARE), _MAX_HELD_OUT_TOKENS)
     splits = {"train": Split(folder, recipe.tokens, 1)}
     splits |= {name: Split(folder, held_out, _HELD_OUT_SHARE) for name in ("validation", "test")}
     prompts = Prompts(tokenizer)
-    opening = [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
-    longest = min(LONGEST_SEQUENCE, context or LONGEST_SEQUENCE) - len(opening)
+    bos = [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
+    longest = min(LONGEST_SEQUENCE, context or LONGEST_SEQUENCE) - len(bos)
     for digest, text in _distinct(_at_least_three(corpus.documents())):
-        hungry = [split for split in splits.values() if split.tokens < split.quota]
-        if not hungry:
+        unfilled = [split for split in splits.values() if split.tokens < split.quota]
+        if not unfilled:
             break
-        lengths = random.Random(f"{recipe.seed} {digest}")
-        if sequences := [opening + ids for ids in _cut(prompts.plain(text), longest, lengths)]:
-            # By characters, so that models with different tokenizers hold out the same documents.
-            split = min(hungry, key=lambda split: split.characters / split.share)
+        rng = random.Random(f"{recipe.seed} {digest}")
+        if sequences := [bos + ids for ids in _random_slices(prompts.plain(text), longest, rng)]:
+            # Counting characters makes different tokenizers hold out the same documents.
+            split = min(unfilled, key=lambda split: split.characters / split.share)
             split.characters += len(text)
             split.add(sequences)
     for split in splits.values():
@@ -105,7 +105,7 @@ def _at_least_three(documents: Iterator[str]) -> Iterator[str]:
 
 
 def _distinct(documents: Iterator[str]) -> Iterator[tuple[int, str]]:
-    """A document that came twice could be both trained on and held out."""
+    """Yields (digest, text) without duplicates, which could be both trained on and held out."""
     seen: set[int] = set()
     for text in documents:
         digest = int.from_bytes(hashlib.sha256(text.strip().encode()).digest()[:8])
@@ -114,9 +114,9 @@ def _distinct(documents: Iterator[str]) -> Iterator[tuple[int, str]]:
             yield digest, text
 
 
-def _cut(ids: list[int], longest: int, lengths: random.Random) -> Iterator[list[int]]:
+def _random_slices(ids: list[int], longest: int, rng: random.Random) -> Iterator[list[int]]:
     start = 0
     while len(ids) - start >= SHORTEST_SEQUENCE:
-        stop = start + lengths.randint(SHORTEST_SEQUENCE, longest)
+        stop = start + rng.randint(SHORTEST_SEQUENCE, longest)
         yield ids[start:stop]
         start = stop

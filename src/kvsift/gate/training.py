@@ -1,4 +1,4 @@
-"""From a split corpus to a trained gate and its description."""
+"""Trains PartRep's gate on a split corpus, and measures it."""
 
 import dataclasses
 from importlib.metadata import version
@@ -12,9 +12,8 @@ from kvsift.gate.collect import collect
 from kvsift.gate.fit import Fit
 from kvsift.gate.network import GateNetwork
 from kvsift.gate.recall import Recall, by_gate, by_rarity, chance
-from kvsift.gate.recipe import Recipe
+from kvsift.gate.recipe import DEFAULT_TAU, Recipe
 from kvsift.gate.shards import Labelled
-from kvsift.gate.share import DEFAULT_TAU
 from kvsift.gate.splits import Split
 from kvsift.identity.gate_search import adapter_of, compared
 from kvsift.workers.local import Loaded, Progress, Workers
@@ -43,12 +42,13 @@ class Training:
     def run(
         self, layers: list[int], curve: bool, target: Path
     ) -> tuple[GateNetwork, dict[str, Any]]:
-        """Train on each of `layers`, and keep the best by validation recall.
+        """Trains a gate on each of `layers`, and returns the best one with its description.
 
-        `target` is where the gate will be saved, so a gate that is there is not its rival.
+        The best has the highest validation recall. It will replace any gate at `target`. With
+        `curve`, smaller amounts of data are tried too, for a learning curve.
         """
-        everything = [shard for shards in self._shards.values() for shard in shards]
-        collect(self._workers, everything, layers, self._model.identity.width, self._progress)
+        all_shards = [shard for shards in self._shards.values() for shard in shards]
+        collect(self._workers, all_shards, layers, self._model.identity.width, self._progress)
 
         train, test, tau = self._shards["train"], self._shards["test"], self._recipe.tau
         sweep = [self._fit(train, layer) for layer in layers]
@@ -91,7 +91,7 @@ class Training:
             collect(self._workers, test, unlabelled, model.width, self._progress)
 
         def found_by(network: GateNetwork, layer: int) -> torch.Tensor:
-            # The gate that is found unasked serves the default tau, whatever it was trained for.
+            # The default gate is used at the default tau, whatever tau it was trained for.
             return Recall(test, by_gate(network, layer), DEFAULT_TAU).found
 
         found = found_by(network, layer)
@@ -102,13 +102,12 @@ class Training:
         validation, tokens = self._shards["validation"], sum(s.shard.tokens for s in train)
         fit = Fit(train, validation, layer, self._recipe, self._device)
         network = fit.run(f"Epochs on layer {layer}, {tokens:,} tokens", self._progress)
+        recall = Recall(validation, by_gate(network, layer), self._recipe.tau)
         return network, {
             "layer": layer,
             "tokens": tokens,
-            "best_epoch": fit.standing.best_epoch,
-            "validation_recall": Recall(
-                validation, by_gate(network, layer), self._recipe.tau
-            ).value,
+            "best_epoch": fit.status.best_epoch,
+            "validation_recall": recall.value,
         }
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvsift.gate.share import share_of
+from kvsift.gate.recipe import share_of
 from kvsift.io.texts import common_length
 from kvsift.models.support import Context, ContextError
 from kvsift.repeat.connectors import BLANK_LINE, Connector

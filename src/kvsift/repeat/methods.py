@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
-from kvsift.gate.share import DEFAULT_TAU
+from kvsift.gate.recipe import DEFAULT_TAU
 from kvsift.io.option_text import build
 from kvsift.repeat.connectors import Connector
 

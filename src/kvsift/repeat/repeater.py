@@ -12,7 +12,7 @@ from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import PLAIN, Mode
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorers import H2O, Trail
-from kvsift.gate.share import share_of
+from kvsift.gate.recipe import share_of
 from kvsift.models.generating import continuation, stop_tokens
 from kvsift.models.running import input_device
 from kvsift.models.support import Context

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import regex
 
-from kvsift.gate.share import share_of
+from kvsift.gate.recipe import share_of
 from kvsift.repeat.pieces import Piece
 
 # These scripts put no spaces between words, so each of their characters counts as one.

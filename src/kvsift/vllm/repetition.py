@@ -7,7 +7,7 @@ from typing import Any
 
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.eviction.scorers import Trail
-from kvsift.gate.share import share_of
+from kvsift.gate.recipe import share_of
 from kvsift.models.support import Context
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.repeat.layout import Planner
