@@ -22,8 +22,7 @@ from kvsift.io.disk import held, require_folder, write_whole
 
 if TYPE_CHECKING:
     from kvsift.evaluate.settings import Setting
-    from kvsift.evaluate.tasks.catalogue import Tasks
-    from kvsift.evaluate.tasks.distinct import DistinctPrompts
+    from kvsift.evaluate.tasks.catalogue import DistinctPrompts, Tasks
     from kvsift.evaluate.tasks.documents import Documents
     from kvsift.models.loading import Checkpoint
     from kvsift.workers.local import Workers

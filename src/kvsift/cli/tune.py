@@ -48,8 +48,7 @@ def tune(
     from kvsift.cli.tune_output import Findings
     from kvsift.evaluate.folder import PAGE, RunFolder
     from kvsift.evaluate.settings import listed
-    from kvsift.evaluate.tasks.catalogue import PastContextError
-    from kvsift.evaluate.tasks.distinct import DistinctPrompts
+    from kvsift.evaluate.tasks.catalogue import DistinctPrompts, PastContextError
     from kvsift.eviction.policy import Policy
     from kvsift.report.advice import Rung
     from kvsift.report.run_page import write_report

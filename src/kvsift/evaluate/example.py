@@ -1,4 +1,4 @@
-"""One prompt, with what counts as its answer."""
+"""One evaluation example: a prompt, its expected answers, and how to score them."""
 
 import dataclasses
 import hashlib
@@ -13,11 +13,11 @@ from kvsift.text.prompts import Content, Message, Prompts, Turn
 class Example:
     context: str
     question: str
-    """The user's turn is the two, joined as they are."""
+    """The user's message is `context + question`."""
     prefix: str = ""
-    """The start of the answer, which the model is given. It follows any repetition."""
+    """The start of the answer, given in the prompt. It follows any repetition."""
     lead: str = ""
-    """The start of the answer too, but fed a token at a time, as if the model were writing it."""
+    """More of the answer's start, forced a token at a time as if the model were decoding it."""
     history: tuple[tuple[str, str], ...] = ()
     """The roles and contents of earlier messages."""
     chat: bool = True
@@ -26,21 +26,21 @@ class Example:
     metric: str = "contains"
     max_new_tokens: int = 64
     stops_at_newline: bool = False
-    """If so, the newline's token ends the answer too, and neither end may be its first token."""
+    """Whether a newline token also ends the answer. Neither it nor EOS may then come first."""
     choices: tuple[str, ...] = ()
-    """If any, the answer is the likeliest of these, and nothing is generated."""
+    """If there are choices, the answer is the likeliest of them, and nothing is generated."""
     classes: tuple[str, ...] = ()
     """Every label of a classification task."""
     facets: dict[str, int] = field(default_factory=dict)
-    """Its place in a grid, such as a needle's length and depth."""
+    """The example's coordinates in a grid, such as a needle's length and depth."""
     shares_context: bool = False
     """Whether the next example is likely to ask about the same text."""
     origin: str = ""
-    """What an error calls it."""
+    """Where the example came from, for error messages."""
 
     @property
     def digest(self) -> str:
-        # Without the defaults, so that a new field leaves earlier runs' digests as they were.
+        # Defaults are left out, so that adding a field does not change stored digests.
         fields = {
             entry.name: value
             for entry in dataclasses.fields(self)
@@ -52,10 +52,8 @@ class Example:
     def turn(self, prompts: Prompts) -> Turn:
         text = self.context + self.question
         if self.chat and (prompts.templated or not self.prefix):
-            turn, prefix = (
-                prompts.turn([*self._messages, {"role": "user", "content": text}]),
-                self.prefix,
-            )
+            turn = prompts.turn([*self._messages, {"role": "user", "content": text}])
+            prefix = self.prefix
             return Turn(turn.text, lambda content: turn.encode(content) + prompts.following(prefix))
         ending = "\n" * self.chat + self.prefix
 
@@ -66,8 +64,8 @@ class Example:
         return Turn(text, encode)
 
     def earlier_turn(self, prompts: Prompts) -> list[int]:
-        """The prompt of the last answer in the history, if there is one."""
-        answers = [at for at, (role, _) in enumerate(self.history) if role == "assistant"]
+        """Returns the prompt that led to the history's last answer, or [] if there is none."""
+        answers = [i for i, (role, _) in enumerate(self.history) if role == "assistant"]
         return prompts.conversation(self._messages[: answers[-1]]) if answers else []
 
     @property
@@ -75,7 +73,7 @@ class Example:
         return [{"role": role, "content": content} for role, content in self.history]
 
     def opening(self, turn: Turn, ids: list[int]) -> list[int]:
-        """The tokens of `ids` that any other question on this context would begin with too."""
+        """Returns the prefix of `ids` that any other question on this context would share."""
         if not self.context.strip():
             return []
         shared = min(common_length(ids[:-2], turn.encode(self.context + other)) for other in "Q(")

@@ -1,4 +1,4 @@
-"""A run on disk: `run.json`, one record for each example, and the timings."""
+"""Reads and writes a run's folder: `run.json`, one record for each example, and the timings."""
 
 import hashlib
 import json
@@ -50,7 +50,7 @@ class RunFolder:
         return _read(self.path / "run.json", "model", "conditions", "tasks", "settings")
 
     def require_ours(self) -> None:
-        """A new run may share a folder, but not replace what is there."""
+        """Raises if a new run would overwrite files that no run wrote."""
         names = (PAGE, RESULTS, EXAMPLES, "timings.json", "records")
         taken = [name for name in names if (self.path / name).exists()]
         if taken and self.manifest() is None:
@@ -69,7 +69,7 @@ class RunFolder:
         _write(self._record_path(task, number), record)
 
     def questions_about(self, text: str) -> Path:
-        """Where those that the model wrote are kept."""
+        """Returns the path that stores the questions that the model wrote about `text`."""
         return self.path / f"questions-{hashlib.sha256(text.encode()).hexdigest()[:8]}.txt"
 
     def timings(self) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""What a run is of, and refusing to mix it with anything else."""
+"""Records a run's model, data and settings, and refuses to resume the run with different ones."""
 
 import dataclasses
 import platform
@@ -7,7 +7,9 @@ from importlib.metadata import version
 from typing import Any
 
 from kvsift.errors import KvsiftError
-from kvsift.evaluate import format_1
+from kvsift.evaluate import metrics
+from kvsift.evaluate.answers import FIDELITY_TOKENS
+from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import Record, RunFolder
 from kvsift.evaluate.scorer_source import source_checksum
 from kvsift.evaluate.settings import Setting
@@ -24,12 +26,12 @@ class Manifest:
         self._folder = folder
         empty: dict[str, Any] = {"model": {}, "conditions": {}, "tasks": {}, "settings": {}}
         self._content = folder.manifest() or empty | {"versions": []}
-        self._completed: dict[tuple[str, int], Record] = {}
+        self._upgraded_records: dict[tuple[str, int], Record] = {}
 
     def take_request(
         self, checkpoint: Checkpoint, conditions: Conditions, seed: int, tasks: Tasks
     ) -> None:
-        """All that can be compared before the weights load."""
+        """Records or checks all that can be compared before the weights load."""
         model = self._content["model"]
         identity = Identity.of(checkpoint.config, checkpoint.tokenizer)
         if model and (difference := Identity(**model["identity"]).difference(identity)):
@@ -37,33 +39,33 @@ class Manifest:
         model.setdefault("name", checkpoint.name)
         model.setdefault("revision", checkpoint.commit or checkpoint.revision)
         model.setdefault("adapter", checkpoint.adapter)
-        self._same(model, {"quantize": checkpoint.quantize})
+        self._require_same(model, {"quantize": checkpoint.quantize})
         question = "before" if conditions.before_question else "in-view"
-        asked = {"question": question, "num_beams": conditions.beams, "seed": seed}
-        self._same(self._content["conditions"], asked)
+        requested = {"question": question, "num_beams": conditions.beams, "seed": seed}
+        self._require_same(self._content["conditions"], requested)
         arguments = checkpoint.prompts.arguments
-        known = self._content["conditions"].setdefault(
+        stored = self._content["conditions"].setdefault(
             "template_args", {} if self._content["tasks"] else arguments
         )
-        if known != arguments:
-            raise self._refusal(f"the template arguments {known}, not {arguments}")
+        if stored != arguments:
+            raise self._refusal(f"the template arguments {stored}, not {arguments}")
         self._take_tasks(tasks)
         self._take_records_of_format_1(tasks)
 
     def _take_tasks(self, tasks: Tasks) -> None:
-        known = self._content["tasks"]
-        if known and known.keys() != tasks.keys():
-            raise self._refusal(f"other data ({', '.join(known)})")
+        stored = self._content["tasks"]
+        if stored and stored.keys() != tasks.keys():
+            raise self._refusal(f"other data ({', '.join(stored)})")
         for task, examples in tasks.items():
-            earlier, digests = known.get(task, []), [example.digest for example in examples]
-            for number, (was, now) in enumerate(zip(earlier, digests, strict=False)):
-                if was != now:
+            earlier, digests = stored.get(task, []), [example.digest for example in examples]
+            for number, (before, now) in enumerate(zip(earlier, digests, strict=False)):
+                if before != now:
                     where = examples[number].origin or f"{task}, example {number + 1}"
                     raise self._refusal(
                         f"other data: {where} differs in text, answers, metric, or the length or "
                         "stop of its answer"
                     )
-            known[task] = max(earlier, digests, key=len)
+            stored[task] = max(earlier, digests, key=len)
 
     def _take_records_of_format_1(self, tasks: Tasks) -> None:
         for task, examples in tasks.items():
@@ -71,29 +73,29 @@ class Manifest:
                 record = self._folder.record(task, number)
                 if record is None or record["format"] != 1:
                     continue
-                if not format_1.scores_stand(record, example):
+                if not _scores_unchanged(record, example):
                     where = example.origin or f"{task}, example {number + 1}"
                     raise self._refusal(
                         f"an earlier release, whose metric {example.metric} gave {where} a score "
                         "that today's does not"
                     )
-                self._completed[task, number] = format_1.completed(record, example)
+                self._upgraded_records[task, number] = _upgraded(record, example)
 
-    def take_model(self, described: Description) -> None:
+    def take_model(self, description: Description) -> None:
         model = self._content["model"]
-        self._same(model, {"dtype": described.dtype})
-        if model.setdefault("weights", described.weights) != described.weights:
+        self._require_same(model, {"dtype": description.dtype})
+        if model.setdefault("weights", description.weights) != description.weights:
             raise self._refusal(
                 f"another model: other weights or another adapter on {model['name']}"
             )
-        model.setdefault("identity", dataclasses.asdict(described.identity))
+        model.setdefault("identity", dataclasses.asdict(description.identity))
         packages = {name: version(name) for name in ("kvsift", "torch", "transformers")}
-        versions = packages | {"python": platform.python_version(), "device": described.device}
+        versions = packages | {"python": platform.python_version(), "device": description.device}
         if versions not in self._content["versions"]:
             self._content["versions"].append(versions)
 
     def take_settings(self, settings: Sequence[Setting], gates: Sequence[str | None]) -> None:
-        """`gates` has the checksum of the gate that each setting uses."""
+        """Records or checks the settings. `gates` has the checksum of each one's gate."""
         sources = {policy: source_checksum(policy) for policy in {s.policy for s in settings}}
         for setting, gate in zip(settings, gates, strict=True):
             checksums = {"gate": gate, "scorer_source": sources[setting.policy]}
@@ -101,28 +103,56 @@ class Manifest:
             if isinstance(setting.plan.policy.scorer, Auto):
                 self._require_the_same_auto()
                 entry["auto"] = Auto.stands_for
-            known = self._content["settings"].setdefault(setting.label, entry)
-            if known["gate"] != gate:
+            stored = self._content["settings"].setdefault(setting.label, entry)
+            if stored["gate"] != gate:
                 raise self._refusal(f"{setting.label} with another gate")
-            if known.get("scorer_source") != entry["scorer_source"]:
-                how = "has since changed" if "scorer_source" in known else "was not recorded"
+            if stored.get("scorer_source") != entry["scorer_source"]:
+                how = "has since changed" if "scorer_source" in stored else "was not recorded"
                 raise self._refusal(f"{setting.label} with a scorer whose code {how}")
 
     def _require_the_same_auto(self) -> None:
-        for known in self._content["settings"].values():
-            was = known.get("auto", FIRST_AUTO)
-            if known["policy"].lower().removesuffix("()") == "auto" and was != Auto.stands_for:
-                raise self._refusal(f"a release in which auto was {was}")
+        for stored in self._content["settings"].values():
+            before = stored.get("auto", FIRST_AUTO)
+            if stored["policy"].lower().removesuffix("()") == "auto" and before != Auto.stands_for:
+                raise self._refusal(f"a release in which auto was {before}")
 
     def save(self) -> None:
         self._folder.save_manifest(self._content)
-        for (task, number), record in self._completed.items():
+        for (task, number), record in self._upgraded_records.items():
             self._folder.save_record(task, number, record)
 
-    def _same(self, known: dict[str, Any], asked: dict[str, Any]) -> None:
-        for name, value in asked.items():
-            if known.setdefault(name, value) != value:
-                raise self._refusal(f"--{name.replace('_', '-')} {known[name]}, not {value}")
+    def _require_same(self, stored: dict[str, Any], requested: dict[str, Any]) -> None:
+        for name, value in requested.items():
+            if stored.setdefault(name, value) != value:
+                raise self._refusal(f"--{name.replace('_', '-')} {stored[name]}, not {value}")
 
     def _refusal(self, what: str) -> KvsiftError:
         return KvsiftError(f"{self._folder.path} holds a run of {what}. Choose another --output.")
+
+
+def _scores_unchanged(record: Record, example: Example) -> bool:
+    """Returns whether the metric still gives each answer in a format 1 record its stored score.
+
+    In format 1, `contains`, `exact` and `number` ignored some signs and symbols.
+    """
+    return all(
+        outcome["score"] == metrics.score(outcome["output"], example)
+        for outcome in record["outcomes"].values()
+        if "output" in outcome
+    )
+
+
+def _upgraded(record: Record, example: Example) -> Record:
+    """Adds to a format 1 record the fields of format 2 that can be derived from it."""
+    full_tokens = record["outcomes"].get("full", {}).get("new_tokens", 0)
+    outcomes = dict(record["outcomes"])
+    for label, outcome in outcomes.items():
+        if "new_tokens" not in outcome:
+            continue
+        # An answer that ended on its last allowed token cannot be told from one cut short.
+        at_limit = not example.choices and outcome["new_tokens"] >= example.max_new_tokens
+        added = {"cut_short": at_limit, "held_bytes": outcome["cache_bytes"]}
+        if "top1" in outcome and full_tokens <= FIDELITY_TOKENS:
+            added["same_next_token"] = outcome["top1"]
+        outcomes[label] = added | outcome
+    return record | {"outcomes": outcomes}

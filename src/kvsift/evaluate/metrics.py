@@ -1,4 +1,4 @@
-"""Scores from 0 to 1. LongBench's and RULER's give their official values, quirks included."""
+"""Scores answers from 0 to 1. LongBench's and RULER's metrics match the official ones exactly."""
 
 import re
 import string
@@ -25,17 +25,17 @@ def _first_line(metric: Metric) -> Metric:
 
 
 def _f1(output: str, answer: str) -> float:
-    said, wanted = (
+    actual, expected = (
         Counter(re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split())
         for text in (output, answer)
     )
-    return 2 * (said & wanted).total() / max(1, said.total() + wanted.total())
+    return 2 * (actual & expected).total() / max(1, actual.total() + expected.total())
 
 
 def _rouge_l(output: str, answer: str) -> float:
     from rouge import Rouge
 
-    # It raises on a text with no sentence, and on one too long for its recursion.
+    # Rouge raises on a text with no sentence, and on one too long for its recursion.
     with suppress(ValueError, RecursionError):
         return Rouge(metrics=["rouge-l"]).get_scores(output, answer)[0]["rouge-l"]["f"]
     return 0.0
@@ -43,13 +43,13 @@ def _rouge_l(output: str, answer: str) -> float:
 
 def _classes(output: str, example: Example) -> float:
     def against(output: str, answer: str) -> float:
-        named, spared = [], False
+        predicted, removed = [], False
         for label in (label for label in example.classes if label in output):
-            # A label that is part of the answer does not count, unless it follows one that did
-            # not: the official scorer removes from the list that it is walking.
-            spared = not spared and label in answer and label != answer
-            named += [] if spared else [label]
-        return (answer in named) / max(1, len(named))
+            # The official scorer removes labels that are substrings of the answer. It does so
+            # while iterating, so it never removes the label after a removed one.
+            removed = not removed and label in answer and label != answer
+            predicted += [] if removed else [label]
+        return (answer in predicted) / max(1, len(predicted))
 
     return _best(against)(output, example)
 
@@ -65,36 +65,36 @@ def _code(output: str, answer: str) -> float:
     return round(100 * SequenceMatcher(None, line, answer).ratio()) / 100
 
 
-def _found(output: str, answer: str) -> float:
+def _contains(output: str, answer: str) -> float:
     return float(answer.lower() in output.lower())
 
 
 def _last_number(output: str, answer: str) -> float:
-    said, wanted = (NUMBER.findall(text.translate(MINUS_SIGNS)) for text in (output, answer))
-    if not (said and wanted):
+    actual, expected = (NUMBER.findall(text.translate(MINUS_SIGNS)) for text in (output, answer))
+    if not (actual and expected):
         return 0.0
-    return float(Decimal(said[-1].replace(",", "")) == Decimal(wanted[-1].replace(",", "")))
+    return float(Decimal(actual[-1].replace(",", "")) == Decimal(expected[-1].replace(",", "")))
 
 
-FOR_OWN_DATA: dict[str, Metric] = {
+FOR_USER_DATA: dict[str, Metric] = {
     "contains": _best(lambda output, answer: float(holds_words(output, answer))),
     "exact": _best(lambda output, answer: float(same_words(answer, output))),
     "f1": _best(_f1),
     "rouge-l": _best(_rouge_l),
     "number": _best(_last_number),
 }
-METRICS: dict[str, Metric] = FOR_OWN_DATA | {
+METRICS: dict[str, Metric] = FOR_USER_DATA | {
     "f1-first-line": _first_line(_best(_f1)),
     "rouge-l-first-line": _first_line(_best(_rouge_l)),
     "classes": _first_line(_classes),
     "share-of-numbers": _best(_share_of_numbers),
     "code": _best(_code),
-    "any-found": _best(_found),
-    "share-found": lambda said, e: sum(_found(said, a) for a in e.answers) / len(e.answers),
+    "any-found": _best(_contains),
+    "share-found": lambda text, e: sum(_contains(text, a) for a in e.answers) / len(e.answers),
     "choice": lambda output, example: float(output in example.answers),
 }
 
 
 def score(output: str, example: Example) -> float | None:
-    """None for an example with no labels."""
+    """Scores `output` by the example's metric. Returns None if the example has no answers."""
     return METRICS[example.metric](output, example) if example.answers else None

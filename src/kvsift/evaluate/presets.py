@@ -1,4 +1,4 @@
-"""The experiments of both papers, by the number of the table or figure that reports each."""
+"""The experiments of the GraphKV and PartRep papers, named by their tables and figures."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,7 @@ _GEMMA = "google/gemma-4-E4B-it"
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
-    """Decoding is greedy in all of them."""
+    """The options of one experiment. Decoding is always greedy."""
 
     models: tuple[str, ...]
     tasks: str
@@ -25,38 +25,38 @@ class Preset:
     dtype: str = "auto"
     time: int = 0
     gates: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """To train first, by name: their options, with `depth` as a share of the model's layers."""
+    """The gates to train first, with their options. `depth` is a share of the model's layers."""
 
 
 def _longbench(names: str) -> str:
     return ",".join(f"longbench/{name}" for name in names.split())
 
 
-def _graphkv(tasks: str, policy: str, budget: str = "512", **more: Any) -> Preset:
-    usual: dict[str, Any] = {"models": (_LLAMA_3,)}
-    return Preset(**usual | more, tasks=tasks, policy=policy, budget=budget)
+def _graphkv(tasks: str, policy: str, budget: str = "512", **options: Any) -> Preset:
+    defaults: dict[str, Any] = {"models": (_LLAMA_3,)}
+    return Preset(**defaults | options, tasks=tasks, policy=policy, budget=budget)
 
 
-def _partrep(tasks: str, repeat: str, **more: Any) -> Preset:
-    usual: dict[str, Any] = {"models": (_QWEN,), "gates": {"paper": {}}, "dtype": "bfloat16"}
-    return Preset(**usual | more, tasks=tasks, repeat=repeat)
+def _partrep(tasks: str, repeat: str, **options: Any) -> Preset:
+    defaults: dict[str, Any] = {"models": (_QWEN,), "gates": {"paper": {}}, "dtype": "bfloat16"}
+    return Preset(**defaults | options, tasks=tasks, repeat=repeat)
 
 
-_MAIN = ",".join(
+_MAIN_POLICIES = ",".join(
     f"{base},graphkv:{base}" for base in ("knorm(skip_layers=2)", "snapkv", "pyramidkv")
 )
 _SIX_QA = _longbench("narrativeqa qasper multifieldqa_en hotpotqa 2wikimqa musique")
-_SEVEN = "arc-challenge,openbookqa,mmlu,medqa,sciq,mmlu-pro,gsm8k"
+_SEVEN_EXAMS = "arc-challenge,openbookqa,mmlu,medqa,sciq,mmlu-pro,gsm8k"
 _BASELINES = "full,summary,llmlingua,llmlingua-full,echo,full-h2o,partrep(gate=paper)"
-_LONG = "partrep(gate=paper,tau=0.3,window=neighbours)"
+_LONG_PARTREP = "partrep(gate=paper,tau=0.3,window=neighbours)"
 _TAUS = "tau=0.05|0.1|0.15|0.3|0.5|0.7|0.9"
 
 PRESETS = {
-    "graphkv-table-1": _graphkv("longbench", _MAIN, models=(_LLAMA_2, _LLAMA_3, _MISTRAL)),
+    "graphkv-table-1": _graphkv("longbench", _MAIN_POLICIES, models=(_LLAMA_2, _LLAMA_3, _MISTRAL)),
     "graphkv-table-2": _graphkv(
         "longbench", "graphkv(signal=none|decay|enhance|evict):pyramidkv", "128"
     ),
-    "graphkv-table-3": _graphkv("longbench/qmsum", _MAIN, time=3),
+    "graphkv-table-3": _graphkv("longbench/qmsum", _MAIN_POLICIES, time=3),
     "graphkv-table-5": _graphkv("needle(length=8000)", "graphkv:snapkv", "128,512,2048", time=1),
     "graphkv-table-6": _graphkv(
         _SIX_QA, "pyramidkv,graphkv(sources=0.1|0.3|0.5|0.7|1.0):pyramidkv"
@@ -78,12 +78,12 @@ PRESETS = {
         _longbench("hotpotqa 2wikimqa musique lcc repobench-p"),
         "pyramidkv,graphkv(similarity=qq|qk|kk|kv|vv):pyramidkv",
     ),
-    "partrep-table-1": _partrep(_SEVEN, _BASELINES),
+    "partrep-table-1": _partrep(_SEVEN_EXAMS, _BASELINES),
     "partrep-table-2": _partrep(
         "mmlu", "full,llmlingua,partrep(gate=paper)", models=(_QWEN, _LLAMA_3_2, _GEMMA)
     ),
     "partrep-table-3": _partrep(
-        "ruler(length=4096|8192|16000)", f"full,llmlingua(tau=0.3),{_LONG}"
+        "ruler(length=4096|8192|16000)", f"full,llmlingua(tau=0.3),{_LONG_PARTREP}"
     ),
     "partrep-table-4": _partrep(
         "arc-challenge",

@@ -1,4 +1,4 @@
-"""A checksum of the code behind a user's own scorer, so that a run notices when it is edited."""
+"""Checksums the code of a user's scorer, so that a run notices when it has been edited."""
 
 import ast
 import hashlib
@@ -22,18 +22,18 @@ def source_checksum(policy: str) -> str | None:
     installed = entry_points(group=ENTRY_POINT_GROUP)
     names = [name.strip() for name in re.sub(r"\(.*?\)", "", policy).split(":")]
     names = [installed[name].module if name in installed.names else name for name in names]
-    waiting = [module for name in names for module in _with_parents(name) if _file_of(module)]
-    if not waiting:
+    pending = [module for name in names for module in _with_parents(name) if _file_of(module)]
+    if not pending:
         return None
-    libraries = packages_distributions().keys() - {name.partition(".")[0] for name in waiting}
+    libraries = packages_distributions().keys() - {name.partition(".")[0] for name in pending}
     sources: dict[str, bytes] = {}
-    while waiting:
-        module = waiting.pop()
+    while pending:
+        module = pending.pop()
         is_new = module not in sources and module.partition(".")[0] not in libraries
         if is_new and (file := _file_of(module)):
             sources[module] = file.read_bytes()
             if file.suffix == ".py":
-                waiting += _imported_by(module, sources[module])
+                pending += _imported_by(module, sources[module])
     return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:16]
 
 

@@ -1,4 +1,4 @@
-"""Comparing two texts by what they say: their words, signs and symbols, but not punctuation."""
+"""Compares texts by their words, signs and symbols, ignoring case and punctuation."""
 
 import regex
 
@@ -29,10 +29,10 @@ _TERM = regex.compile(
 
 def terms(text: str) -> list[str]:
     """Returns the words, numbers and symbols of `text`, in lower case."""
-    plain = _BARE_FRACTION.sub("0.", text.translate(MINUS_SIGNS)).casefold()
-    plain = NUMBER.sub(lambda number: number[0].replace(",", ""), plain)
-    plain = regex.sub(r"['\u2019-]", " ", _SIGN.sub("\\g<currency>\u2212", plain))
-    return _TERM.findall(plain) or text.split()
+    normalised = _BARE_FRACTION.sub("0.", text.translate(MINUS_SIGNS)).casefold()
+    normalised = NUMBER.sub(lambda number: number[0].replace(",", ""), normalised)
+    normalised = regex.sub(r"['\u2019-]", " ", _SIGN.sub("\\g<currency>\u2212", normalised))
+    return _TERM.findall(normalised) or text.split()
 
 
 def same_words(one: str, other: str) -> bool:

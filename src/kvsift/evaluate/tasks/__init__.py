@@ -1,1 +1,1 @@
-"""Where examples come from: public data, generators, and the user's own files."""
+"""Builds evaluation examples from public datasets, generators and the user's files."""

@@ -1,29 +1,33 @@
-"""From the text that names tasks to their examples."""
+"""Resolves the task names and files on a command line, and loads their examples."""
 
 import dataclasses
+import math
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import listed
-from kvsift.evaluate.tasks import continuation, exams, longbench, names, needles, own, ruler, shapes
-from kvsift.evaluate.tasks.distinct import DistinctPrompts
+from kvsift.evaluate.tasks import continuation, exams, longbench, names, needles, ruler, shapes
 from kvsift.evaluate.tasks.documents import Documents, questions_in
 from kvsift.evaluate.tasks.source import Source
+from kvsift.evaluate.tasks.user_dataset import SUFFIXES, is_a_table, read_dataset
 from kvsift.io import rows
 from kvsift.io.documents import is_a_file_name
 from kvsift.io.option_text import build
 from kvsift.models.support import Context, ContextError
 
 Tasks = dict[str, list[Example]]
-Given = Path | Documents | None
+UserData = Path | Documents | None
+"""The user's dataset or documents, or None for a built-in task."""
 
-_SPELLING = re.compile(r"(?P<name>[\w/-]+)(?P<brackets>\((?P<options>.*)\))?", re.DOTALL)
-# Each task's function, and its name for the task where it serves several.
+_TASK_SYNTAX = re.compile(r"(?P<name>[\w/-]+)(?P<brackets>\((?P<options>.*)\))?", re.DOTALL)
+# Maps each task to the function that builds it, and that function's fixed arguments.
 _TASKS: dict[str, tuple[Callable[..., list[Example]], dict[str, Any]]] = {
     "needle": (needles.needle, {}),
     **{f"ruler/{name}": (ruler.ruler, {"name": name}) for name in ruler.TASKS},
@@ -42,48 +46,81 @@ class PastContextError(KvsiftError):
     """A prompt does not fit the model's context. Each command adds the remedy that it has."""
 
 
-def named(texts: Sequence[str], questions: Path | None = None) -> dict[str, Given]:
-    """Each single task's name, with the user's table or documents if it is their own."""
-    found: dict[str, Given] = {}
+class DistinctPrompts:
+    """Drops repeated prompts across files, and counts those that `--samples` left unused."""
+
+    def __init__(self) -> None:
+        self.unused: float = 0
+        """How many more examples a larger `--samples` would add. It is infinite if unknown."""
+        self._prompts: set[tuple[str, ...]] = set()
+
+    def take(self, task: str, examples: Sequence[Example], samples: int | None) -> list[Example]:
+        """Returns the first `samples` examples with new prompts, ignoring case and spacing."""
+        # The cache lets rows that share a long document share one normalised copy of it.
+        normalise = cache(lambda text: " ".join(text.casefold().split()))
+        new = []
+        for example in examples:
+            history = (part for message in example.history for part in message)
+            prompt = tuple(map(normalise, (*history, example.context, example.question)))
+            if prompt not in self._prompts:
+                self._prompts.add(prompt)
+                new.append(example)
+        if repeats := len(examples) - len(new):
+            left_out = f"Left out {repeats} of the {len(examples)} prompts of {task}"
+            warnings.warn(f"{left_out}, as repeats of earlier ones.", stacklevel=2)
+        self.unused += len(new) - len(new[:samples])
+        return new[:samples]
+
+    def note_generated(self, count: int, samples: int | None) -> None:
+        """Notes a task that makes its examples on demand, and so may have any number more."""
+        if count == samples:
+            self.unused = math.inf
+
+
+def named(texts: Sequence[str], questions: Path | None = None) -> dict[str, UserData]:
+    """Expands task names, suites and paths to single tasks, each with the user's data if any."""
+    tasks: dict[str, UserData] = {}
     documents = []
-    for given in texts:
-        for item in [given] if os.path.exists(given) else listed([given]):
+    for text in texts:
+        for item in [text] if os.path.exists(text) else listed([text]):
             path = Path(item)
-            is_own = os.path.exists(item) and not (item in _TASKS or item in _SUITES)
-            if not is_own and (rows.suffix_of(path) in own.SUFFIXES or is_a_file_name(item)):
+            is_user_file = os.path.exists(item) and not (item in _TASKS or item in _SUITES)
+            if not is_user_file and (rows.suffix_of(path) in SUFFIXES or is_a_file_name(item)):
                 raise KvsiftError(f"Cannot read {item}: there is no such file.")
-            if not is_own:
-                found |= dict.fromkeys(_members(item))
-            elif questions or not own.is_a_table(path):
+            if not is_user_file:
+                tasks |= dict.fromkeys(_expand_suite(item))
+            elif questions or not is_a_table(path):
                 documents.append(path)
-            elif found.setdefault(path.name, path) != path:
+            elif tasks.setdefault(path.name, path) != path:
                 raise KvsiftError(f"Two files are called {path.name}. Rename one.")
     if documents:
         joined = Documents(tuple(documents), questions)
-        found[joined.name] = joined
+        tasks[joined.name] = joined
     elif questions:
         raise KvsiftError("--questions are about documents. Name one.")
-    if not found:
+    if not tasks:
         raise KvsiftError("Name a task, a file of your own, or a --preset.")
-    return found
+    return tasks
 
 
-def _members(item: str) -> list[str]:
-    spelling = _SPELLING.fullmatch(item)
-    name = spelling["name"].lower() if spelling else item
-    brackets = (spelling and spelling["brackets"]) or ""
+def _expand_suite(item: str) -> list[str]:
+    match = _TASK_SYNTAX.fullmatch(item)
+    name = match["name"].lower() if match else item
+    brackets = (match and match["brackets"]) or ""
     if name in _SUITES:
         return [task + brackets for task in _TASKS if task.startswith(f"{name}/")]
     suite = name.partition("/")[0]
-    kin = [task for task in _TASKS if task.startswith(f"{suite}/") or task.endswith(f"/{name}")]
-    if len(kin) == 1 and "/" not in name:
-        raise KvsiftError(f"Unknown task {name!r}. Did you mean {kin[0]!r}?")
-    require_choice("task", name, kin or [*_SUITES, *(task for task in _TASKS if "/" not in task)])
+    related = [task for task in _TASKS if task.startswith(f"{suite}/") or task.endswith(f"/{name}")]
+    if len(related) == 1 and "/" not in name:
+        raise KvsiftError(f"Unknown task {name!r}. Did you mean {related[0]!r}?")
+    require_choice(
+        "task", name, related or [*_SUITES, *(task for task in _TASKS if "/" not in task)]
+    )
     return [name + brackets]
 
 
 def load(
-    tasks: Mapping[str, Given],
+    tasks: Mapping[str, UserData],
     source: Source,
     metric: str,
     max_new_tokens: int | None,
@@ -92,26 +129,32 @@ def load(
     shorten_to_fit: bool = False,
     distinct: DistinctPrompts | None = None,
 ) -> Tasks:
-    """Returns each task's examples, and raises for the first that the model has no room for.
+    """Returns each task's examples, and raises if one does not fit the model's context.
 
-    With `shorten_to_fit`, an answer is limited to the room that its prompt leaves. With
-    `distinct`, a prompt that the user's files repeat is taken once.
+    With `shorten_to_fit`, an answer is limited to the room that its prompt leaves. With `distinct`,
+    a prompt that the user's files repeat is taken once.
     """
 
     def fitted(example: Example, where: str) -> Example:
         if max_new_tokens is not None:
             example = dataclasses.replace(example, max_new_tokens=max_new_tokens)
-        return _fitted(source, example, where, shorten_to_fit)
+        return _fit_to_context(source, example, where, shorten_to_fit)
 
     loaded = {}
-    for task, given in tasks.items():
-        if isinstance(given, Documents):
-            fitted(given.examples(["?"])[0], task)  # This refuses before any question is written.
-            asked = questions_in(given.questions) if given.questions else write_questions(given)
-            examples, is_generated = given.examples(asked), given.questions is None
+    for task, user_data in tasks.items():
+        if isinstance(user_data, Documents):
+            fitted(
+                user_data.examples(["?"])[0], task
+            )  # This refuses before any question is written.
+            questions = (
+                questions_in(user_data.questions)
+                if user_data.questions
+                else write_questions(user_data)
+            )
+            examples, is_generated = user_data.examples(questions), user_data.questions is None
         else:
-            examples = own.own_examples(given, metric) if given else _built(task, source)
-            is_generated = given is None
+            examples = read_dataset(user_data, metric) if user_data else _build_task(task, source)
+            is_generated = user_data is None
         if distinct:
             examples = distinct.take(task, examples, source.samples)
             if is_generated:
@@ -124,14 +167,14 @@ def load(
     return loaded
 
 
-def _built(task: str, source: Source) -> list[Example]:
-    spelling = _SPELLING.fullmatch(task)
-    assert spelling is not None
-    function, fixed = _TASKS[spelling["name"]]
-    return build(spelling["name"], function, spelling["options"], source=source, **fixed)
+def _build_task(task: str, source: Source) -> list[Example]:
+    match = _TASK_SYNTAX.fullmatch(task)
+    assert match is not None
+    function, fixed = _TASKS[match["name"]]
+    return build(match["name"], function, match["options"], source=source, **fixed)
 
 
-def _fitted(source: Source, example: Example, where: str, shorten: bool) -> Example:
+def _fit_to_context(source: Source, example: Example, where: str, shorten: bool) -> Example:
     if (context := source.context) is None:
         return example
     past = f"past the model's context of {context:,}."

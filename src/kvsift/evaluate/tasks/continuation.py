@@ -1,4 +1,4 @@
-"""Plain prose to go on from, with no question and no chat template."""
+"""A task of continuing plain prose, with no question and no chat template."""
 
 from functools import partial
 
@@ -12,14 +12,14 @@ _LEAD_WORDS, _ANSWER_WORDS, _ANSWER_TOKENS = 8, 32, 48
 def continuation(
     source: Source, length: int | None = None, haystack: str | None = None
 ) -> list[Example]:
-    """The last few words stand as the question."""
+    """Returns examples whose `question` is the prompt's last few words."""
     length, prose = checked_length(source, length), Prose.of(source, haystack)
 
-    def build(offset: float, units: int) -> Example:
-        words = prose.around([], units + _LEAD_WORDS + _ANSWER_WORDS, offset).split()
+    def build(offset: float, context_words: int) -> Example:
+        words = prose.around([], context_words + _LEAD_WORDS + _ANSWER_WORDS, offset).split()
         return Example(
-            context=" ".join(words[:units]),
-            question=" " + " ".join(words[units:-_ANSWER_WORDS]),
+            context=" ".join(words[:context_words]),
+            question=" " + " ".join(words[context_words:-_ANSWER_WORDS]),
             chat=False,
             answers=(" ".join(words[-_ANSWER_WORDS:]),),
             metric="rouge-l",
@@ -27,5 +27,5 @@ def continuation(
         )
 
     count = source.samples or GENERATED_SAMPLES
-    offsets = (source.draws("continuation", number).random() for number in range(count))
-    return [sized(source, partial(build, at), length, "continuation") for at in offsets]
+    offsets = (source.rng("continuation", number).random() for number in range(count))
+    return [sized(source, partial(build, start), length, "continuation") for start in offsets]

@@ -1,4 +1,4 @@
-"""The user's documents, and a file of questions about them."""
+"""Builds examples from the user's documents and a file of questions about them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kvsift.errors import KvsiftError
 from kvsift.evaluate.example import Example
-from kvsift.evaluate.tasks.spreadsheet import in_spreadsheet
+from kvsift.evaluate.tasks.spreadsheet import column_name, in_spreadsheet
 from kvsift.io import office
 from kvsift.io.documents import read_documents
 from kvsift.io.rows import suffix_of
@@ -18,7 +18,7 @@ _TABLES = (".csv", ".tsv", *office.WORKBOOKS)
 
 @dataclass(frozen=True)
 class Documents:
-    """They are joined as `ask` joins them, and are one task."""
+    """The user's documents as one task. They are joined as `kvsift ask` joins them."""
 
     paths: tuple[Path, ...]
     questions: Path | None = None
@@ -35,15 +35,15 @@ class Documents:
     def examples(self, questions: Sequence[str]) -> list[Example]:
         context = f"{self.text}\n\n"
         return [
-            Example(context=context, question=own, shares_context=True, origin=self.name)
-            for own in questions
+            Example(context=context, question=question, shares_context=True, origin=self.name)
+            for question in questions
         ]
 
 
 def questions_in(path: Path) -> list[str]:
-    """A line each, or a table's column of that name."""
+    """Reads the distinct questions in a file: one on each line, or a table's `question` column."""
     is_a_table = suffix_of(path) in _TABLES
-    table = is_a_table and in_spreadsheet(path, lambda cells: "question" in map(_plain, cells))
+    table = is_a_table and in_spreadsheet(path, lambda row: "question" in map(column_name, row))
     if is_a_table and not table:
         raise KvsiftError(f"{path}, line 1: no header names a column question.")
     lines = (
@@ -52,7 +52,3 @@ def questions_in(path: Path) -> list[str]:
     if not (questions := list(dict.fromkeys(filter(None, map(str.strip, lines))))):
         raise KvsiftError(f"{path} holds no questions.")
     return questions
-
-
-def _plain(cell: str) -> str:
-    return cell.strip().lower()

@@ -1,4 +1,4 @@
-"""Short questions: multiple choice, and GSM8K's word problems."""
+"""Tasks with short prompts: multiple-choice exams, and GSM8K's word problems."""
 
 import random
 from collections.abc import Callable
@@ -10,12 +10,12 @@ from kvsift.evaluate.example import Example
 from kvsift.evaluate.tasks.source import DataSet, Source, converted, text, texts
 
 Question = tuple[str, tuple[str, ...], int]
-"""What is asked, the options, and which is right."""
+"""The question, its options, and the index of the correct one."""
 
 
-def _labelled(row: Any) -> Question:
-    right = row["choices"]["label"].index(row["answerKey"])
-    return row.get("question_stem") or row["question"], texts(row["choices"]["text"]), right
+def _arc_style(row: Any) -> Question:
+    correct = row["choices"]["label"].index(row["answerKey"])
+    return row.get("question_stem") or row["question"], texts(row["choices"]["text"]), correct
 
 
 def _sciq(row: Any) -> Question:
@@ -33,12 +33,12 @@ _ARC = ("question", "choices", "answerKey")
 MULTIPLE_CHOICE: dict[str, tuple[DataSet, Callable[[Any], Question]]] = {
     "arc-challenge": (
         DataSet(("arc_challenge",), _ARC, "allenai/ai2_arc", "ARC-Challenge"),
-        _labelled,
+        _arc_style,
     ),
-    "arc-easy": (DataSet(("arc_easy",), _ARC, "allenai/ai2_arc", "ARC-Easy"), _labelled),
+    "arc-easy": (DataSet(("arc_easy",), _ARC, "allenai/ai2_arc", "ARC-Easy"), _arc_style),
     "openbookqa": (
         DataSet(("openbookqa",), ("question_stem", "choices"), "allenai/openbookqa", "main"),
-        _labelled,
+        _arc_style,
     ),
     "sciq": (DataSet(("sciq",), ("question", "correct_answer"), "allenai/sciq"), _sciq),
     "mmlu": (
@@ -69,11 +69,11 @@ def multiple_choice(
     data_set, question_of = MULTIPLE_CHOICE[name]
 
     def convert(row: Any, where: str) -> Example:
-        asked, options, right = question_of(row)
-        if right not in range(len(options)):
-            raise ValueError(f"its answer, {right!r}, is not one of its {len(options)} options")
-        lines = (f"{ascii_uppercase[at]}. {option}" for at, option in enumerate(options))
-        parts = [f"Question: {text(asked).strip()}", "\n".join(["Options:", *lines])]
+        stem, options, correct = question_of(row)
+        if correct not in range(len(options)):
+            raise ValueError(f"its answer, {correct!r}, is not one of its {len(options)} options")
+        lines = (f"{ascii_uppercase[i]}. {option}" for i, option in enumerate(options))
+        parts = [f"Question: {text(stem).strip()}", "\n".join(["Options:", *lines])]
         context, question = parts[:: 1 if first == "question" else -1]
         choices = tuple(ascii_uppercase[: len(options)]) if by == "letter" else options
         return Example(
@@ -81,7 +81,7 @@ def multiple_choice(
             question=f"{question}\n\nReply with the {by} of the right option.",
             prefix="Answer:",
             choices=choices,
-            answers=(choices[right],),
+            answers=(choices[correct],),
             metric="choice",
             origin=where,
         )
@@ -91,8 +91,8 @@ def multiple_choice(
 
 def gsm8k(source: Source) -> list[Example]:
     def convert(row: Any, where: str) -> Example:
-        _, mark, result = text(row["answer"]).rpartition("####")
-        if not mark:
+        _, separator, result = text(row["answer"]).rpartition("####")
+        if not separator:
             raise ValueError("its answer has no #### before the result")
         return Example(
             context=f"{text(row['question'])}\n\n",

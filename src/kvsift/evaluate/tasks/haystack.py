@@ -1,4 +1,4 @@
-"""Filler for generated tasks, and sizing a prompt to a number of tokens."""
+"""Makes the filler text of generated tasks, and sizes a prompt to a number of tokens."""
 
 import json
 import random
@@ -18,13 +18,13 @@ DEFAULT_LENGTH = 4096
 NOISE = "The river is wide. The hill is steep. The road is long. On we walk. Out and home again."
 
 _ESSAYS = DataSet(("paul_graham_essays",), ("text",), "baber/paul_graham_essays", split="train")
-_LONGEST_SENTENCE = 60  # Words. A longer one is broken, so that a needle is near its depth.
+_LONGEST_SENTENCE = 60  # Words. A longer sentence is split, to keep a needle near its depth.
 _SENTENCE_END = re.compile(r"(?<!\bMr)(?<!\bMrs)(?<!\bDr)(?<!\bSt)[.!?][\"'\u201d\u2019]?$")
 
 
 @cache
 def english(kind: str) -> list[str]:
-    """The nouns, adjectives or verbs that RULER draws from."""
+    """Returns the nouns, adjectives or verbs that RULER draws from."""
     listing = files("wonderwords").joinpath(f"assets/{kind}list.txt").read_text("utf-8")
     return sorted({word for word in listing.splitlines() if word.isascii() and word.isalpha()})
 
@@ -36,26 +36,29 @@ class Prose:
 
     @classmethod
     def of(cls, source: Source, haystack: str | None) -> "Prose":
-        """`haystack` is "noise" or a file. By default, the data folder's or the Hub's essays."""
-        if (cls, haystack) not in source.kept:
+        """Loads a file, or "noise". The default is prose from the data folder, or else the Hub."""
+        if (cls, haystack) not in source.cache:
             prose = NOISE if haystack == "noise" else _prose(source, haystack)
-            source.kept[cls, haystack] = cls(prose)
-        return source.kept[cls, haystack]
+            source.cache[cls, haystack] = cls(prose)
+        return source.cache[cls, haystack]
 
     def around(self, needles: Sequence[tuple[float, str]], count: int, offset: float) -> str:
-        """`count` words from `offset` on, with each needle between sentences near its depth."""
+        """Returns `count` words, with each (depth, needle) inserted between sentences.
+
+        `depth` is a fraction of those words, and `offset`, where they start, one of the whole text.
+        """
         first = self._starts[int(offset * len(self._starts))]
         words = list(islice(cycle(self._words), first, first + count))
-        gaps = _sentence_starts(words)
+        boundaries = _sentence_starts(words)
         for depth, needle in sorted(needles, reverse=True):
-            at = int(depth * count)
-            gap = gaps[bisect_right(gaps, at) - 1]
-            words.insert(gap if at - gap < _LONGEST_SENTENCE else at, needle)
+            index = int(depth * count)
+            boundary = boundaries[bisect_right(boundaries, index) - 1]
+            words.insert(boundary if index - boundary < _LONGEST_SENTENCE else index, needle)
         return " ".join(words)
 
 
 def _sentence_starts(words: Sequence[str]) -> list[int]:
-    return [0, *(at for at, word in enumerate(words[:-1], 1) if _SENTENCE_END.search(word))]
+    return [0, *(index for index, word in enumerate(words[:-1], 1) if _SENTENCE_END.search(word))]
 
 
 def _prose(source: Source, file: str | None) -> str:
@@ -75,9 +78,9 @@ def _prose(source: Source, file: str | None) -> str:
         ) from error
 
 
-def among(lines: list[str], needles: Sequence[str], draws: random.Random) -> str:
-    """The needles keep their order."""
-    depths = sorted(draws.random() for _ in needles)
+def among(lines: list[str], needles: Sequence[str], rng: random.Random) -> str:
+    """Inserts the needles among the lines at random depths, keeping their order."""
+    depths = sorted(rng.random() for _ in needles)
     places = [int(depth * (len(lines) + 1)) for depth in depths]
     for place, needle in reversed(list(zip(places, needles, strict=True))):
         lines.insert(place, needle)
@@ -96,23 +99,25 @@ def checked_length(source: Source, length: int | None) -> int:
 
 
 def sized(source: Source, build: Callable[[int], Example], length: int, name: str) -> Example:
-    """`build(units of filler)`, with about as many as fit in `length` beside its answer."""
+    """Returns `build(units)` with about as many units of filler as `length` has room for.
+
+    `length` includes the answer's tokens.
+    """
     best = build(0)
     room = length - best.max_new_tokens
-    fits, fitting = 0, source.tokens(best)
-    if fitting > room:
-        needed = fitting + best.max_new_tokens
+    best_units, best_tokens = 0, source.tokens(best)
+    if best_tokens > room:
+        needed = best_tokens + best.max_new_tokens
         raise KvsiftError(f"{name} needs a length of at least {needed:,}, not {length:,}.")
-    too_many, units, bare = length, 16, fitting  # A unit is at least a token.
-    while room - fitting > length // 200 and fits + 1 < too_many:
+    too_many, units, base_tokens = length, 16, best_tokens  # A unit is at least a token.
+    while room - best_tokens > length // 200 and best_units + 1 < too_many:
         tokens = source.tokens(example := build(units))
         if tokens > room:
             too_many = units
         else:
-            best, fits, fitting = example, units, tokens
-        # Tokens grow about in step with units, and a long prompt is dear to tokenise.
-        guess = int(units * (room - bare) / max(1, tokens - bare))
-        units = (
-            guess if fits < guess < too_many else min(fits + 1 + fits // 8, (fits + too_many) // 2)
-        )
+            best, best_units, best_tokens = example, units, tokens
+        # Interpolate, since tokens are nearly linear in units and tokenising is slow.
+        guess = int(units * (room - base_tokens) / max(1, tokens - base_tokens))
+        fallback = min(best_units + 1 + best_units // 8, (best_units + too_many) // 2)
+        units = guess if best_units < guess < too_many else fallback
     return best

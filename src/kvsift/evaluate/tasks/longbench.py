@@ -20,9 +20,9 @@ PROMPTS_URL = (
     f"https://raw.githubusercontent.com/{REPOSITORY}/{_COMMIT}/LongBench/config/dataset2prompt.json"
 )
 _PROMPT_FILES = ("dataset2prompt.json", "prompts.json")
-_REJOINING = 8  # Tokens to spare, since the two halves are tokenised again as one text.
+_SPARE_TOKENS = 8  # A truncated prompt's two halves are tokenised again as one text.
 
-# Each task's metric and its longest answer.
+# Maps each task to its metric and the maximum length of its answer, in tokens.
 TASKS = {
     "narrativeqa": ("f1", 128),
     "qasper": ("f1", 128),
@@ -55,8 +55,8 @@ def longbench(source: Source, name: str, length: int | None = None) -> list[Exam
         require_count("length", length, 64)
     elif source.context is not None:
         template = source.tokens(Example(context="", question="a", chat=chat))
-        length = max(64, source.context - longest_answer - template - _REJOINING)
-    found = source.sample(_rows(source, name), name)
+        length = max(64, source.context - longest_answer - template - _SPARE_TOKENS)
+    records = source.sample(_rows(source, name), name)
     opening, _, closing = _prompt(source, name).partition("{context}")
 
     def convert(row: Any, where: str) -> Example:
@@ -81,7 +81,7 @@ def longbench(source: Source, name: str, length: int | None = None) -> list[Exam
             origin=where,
         )
 
-    return list(converted(found, convert))
+    return list(converted(records, convert))
 
 
 def _without_middle(source: Source, prompt: str, length: int | None) -> str:
@@ -104,7 +104,7 @@ def _rows(source: Source, name: str) -> list[tuple[str, Any]]:
 
 
 def _prompt(source: Source, name: str) -> str:
-    """The official prompts are the authors' text, and are not on the Hub with their data."""
+    """Returns the task's official prompt, fetched from GitHub since the Hub has only the data."""
     fetched = cache_folder() / f"longbench-prompts-{_COMMIT}.json"
     path = next(iter(source.files(lambda path: path.name in _PROMPT_FILES)), fetched)
     if not path.exists():

@@ -18,7 +18,7 @@ _FAMILY = (
 _NAMES = [f"{given} {family}" for given in _GIVEN.split() for family in _FAMILY.split()]
 
 
-def _asking(names: list[str], question: str, answer: str) -> Example:
+def _example(names: list[str], question: str, answer: str) -> Example:
     return Example(
         context=f"Here is a list of names:\n{', '.join(names)}\n\n",
         question=f"{question} Reply with that name alone.",
@@ -28,8 +28,8 @@ def _asking(names: list[str], question: str, answer: str) -> Example:
     )
 
 
-def _require_names(what: str, count: int, least: int) -> None:
-    require_count(what, count, least)
+def _require_names(what: str, count: int, minimum: int) -> None:
+    require_count(what, count, minimum)
     if count > len(_NAMES):
         raise KvsiftError(f"{what} must be at most {len(_NAMES)}, not {count}.")
 
@@ -38,28 +38,28 @@ def name_index(source: Source, names: int = 50, index: int = 25) -> list[Example
     require_count("index", index, 1)
     _require_names("names", names, index)
     samples = range(source.samples or GENERATED_SAMPLES)
-    lists = (source.draws("name-index", n).sample(_NAMES, names) for n in samples)
+    lists = (source.rng("name-index", n).sample(_NAMES, names) for n in samples)
     question = f"Which name is number {index} in the list?"
-    return [_asking(listed, question, listed[index - 1]) for listed in lists]
+    return [_example(listed, question, listed[index - 1]) for listed in lists]
 
 
 def middle_match(source: Source, names: int = 40, distinct: int = 10) -> list[Example]:
     require_count("names", names, 3)
     _require_names("distinct", distinct, 3)
 
-    def example(draws: random.Random) -> Example:
+    def example(rng: random.Random) -> Example:
         for _ in range(100):
-            listed = draws.choices(draws.sample(_NAMES, distinct), k=names)
+            listed = rng.choices(rng.sample(_NAMES, distinct), k=names)
             between = defaultdict(set)
             for before, name, after in zip(listed, listed[1:], listed[2:], strict=False):
                 between[frozenset((before, after))].add((before, name, after))
-            # One answer in either direction, and not a name that the question gives away.
-            sure = [one for (one, *others) in between.values() if not others and len(set(one)) == 3]
-            if sure:
-                before, name, after = draws.choice(sure)
+            # A pair needs one answer in either order, which differs from both of its names.
+            unique = [triple for triple, *others in between.values() if not others]
+            if unambiguous := [triple for triple in unique if len(set(triple)) == 3]:
+                before, name, after = rng.choice(unambiguous)
                 question = f"Which name stands directly between {before} and {after}?"
-                return _asking(listed, question, name)
+                return _example(listed, question, name)
         raise KvsiftError(f"Among {names} of {distinct} names, no pair has a single one between.")
 
     samples = range(source.samples or GENERATED_SAMPLES)
-    return [example(source.draws("middle-match", n)) for n in samples]
+    return [example(source.rng("middle-match", n)) for n in samples]

@@ -1,4 +1,4 @@
-"""Needles in haystacks: the classic grid of length and depth, and RULER's eight kinds."""
+"""Needle-in-a-haystack tasks: the classic grid of length and depth, and RULER's eight kinds."""
 
 import dataclasses
 import random
@@ -17,33 +17,35 @@ _GRID_ANSWER = 16  # Tokens: seven digits, each perhaps a token, and some slack.
 @dataclass(frozen=True)
 class Needles:
     filler: str = "prose"
-    """Or "noise", or "needles" with other keys."""
+    """The haystack: "prose", "noise", or "needles", which are distractors with other keys."""
     key: str = "word"
     value: str = "number"
     keys: int = 1
     values: int = 1
-    """For each key."""
-    asked: int = 1
+    """The number of values for each key."""
+    queries: int = 1
 
     def example(
         self, seed: str, prose: Prose | None, units: int, depth: float | None = None
     ) -> Example:
-        draws, keys = random.Random(seed), dict[str, list[str]]()
+        rng, keys = random.Random(seed), dict[str, list[str]]()
         while len(keys) < self.keys:
-            keys[_drawn(self.key, draws)] = [_drawn(self.value, draws) for _ in range(self.values)]
+            keys[_random_item(self.key, rng)] = [
+                _random_item(self.value, rng) for _ in range(self.values)
+            ]
         needles = [self._sentence(key, value) for key, values in keys.items() for value in values]
-        draws.shuffle(needles)
-        asked = draws.sample(list(keys), self.asked)
+        rng.shuffle(needles)
+        queried = rng.sample(list(keys), self.queries)
         if prose is not None:
-            placed = [(draws.random() if depth is None else depth, needle) for needle in needles]
-            hidden = prose.around(placed, units, draws.random())
+            placed = [(rng.random() if depth is None else depth, needle) for needle in needles]
+            text = prose.around(placed, units, rng.random())
         else:
-            hidden = among(self._lines(seed, units, set(keys)), needles, draws)
-        answers = tuple(value for key in asked for value in keys[key])
+            text = among(self._lines(seed, units, set(keys)), needles, rng)
+        answers = tuple(value for key in queried for value in keys[key])
         what, verb = (self.value, "is") if len(answers) == 1 else (f"{self.value}s", "are")
-        subject = f"the special magic {what} for {', '.join(asked)}"
+        subject = f"the special magic {what} for {', '.join(queried)}"
         return Example(
-            context=f"Read this text, and remember the special magic {what} in it.\n{hidden}\n",
+            context=f"Read this text, and remember the special magic {what} in it.\n{text}\n",
             question=f"According to the text, what {verb} {subject}?",
             prefix=f"T{subject[1:]} {verb}:",
             answers=answers,
@@ -57,17 +59,17 @@ class Needles:
     def _lines(self, seed: str, count: int, taken: set[str]) -> list[str]:
         if self.filler == "noise":
             return [NOISE] * count
-        draws = random.Random(f"{seed} filler")
-        pairs = ((_drawn(self.key, draws), _drawn(self.value, draws)) for _ in range(count))
+        rng = random.Random(f"{seed} filler")
+        pairs = ((_random_item(self.key, rng), _random_item(self.value, rng)) for _ in range(count))
         return [self._sentence(key, value) for key, value in pairs if key not in taken]
 
 
-def _drawn(kind: str, draws: random.Random) -> str:
+def _random_item(kind: str, rng: random.Random) -> str:
     if kind == "word":
-        return f"{draws.choice(english('adjective'))}-{draws.choice(english('noun'))}"
+        return f"{rng.choice(english('adjective'))}-{rng.choice(english('noun'))}"
     if kind == "number":
-        return str(draws.randrange(10**6, 10**7))
-    return str(uuid.UUID(int=draws.getrandbits(128), version=4))
+        return str(rng.randrange(10**6, 10**7))
+    return str(uuid.UUID(int=rng.getrandbits(128), version=4))
 
 
 RULER_KINDS = {
@@ -78,7 +80,7 @@ RULER_KINDS = {
     "niah_multikey_2": Needles("needles"),
     "niah_multikey_3": Needles("needles", key="uuid", value="uuid"),
     "niah_multivalue": Needles(values=4),
-    "niah_multiquery": Needles(keys=4, asked=4),
+    "niah_multiquery": Needles(keys=4, queries=4),
 }
 
 
@@ -89,14 +91,14 @@ def needle(
     depths: int = 5,
     haystack: str | None = None,
 ) -> list[Example]:
-    """`lengths` even steps up to `length`, by `depths` from the start to the end."""
+    """Returns a grid of `lengths` even steps up to `length`, by `depths` needle positions."""
     length = checked_length(source, length)
     require_count("lengths", lengths, 1)
     require_count("depths", depths, 1)
     prose, examples = Prose.of(source, haystack), []
     percents = [100 * n // (depths - 1) for n in range(depths)] if depths > 1 else [50]
     cells = [(length * n // lengths, depth) for n in range(1, lengths + 1) for depth in percents]
-    source.draws("needle").shuffle(cells)  # So that a few samples are not all short.
+    source.rng("needle").shuffle(cells)  # Otherwise a small sample would be all short prompts.
 
     def build(number: int, tokens: int, depth: int, units: int) -> Example:
         example = Needles().example(f"{source.seed} needle {number}", prose, units, depth / 100)

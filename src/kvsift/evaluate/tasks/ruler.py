@@ -1,4 +1,4 @@
-"""RULER's 13 tasks (Hsieh et al., 2024), with its parameters and metrics, in our own words."""
+"""RULER's 13 tasks (Hsieh et al., 2024), with its parameters and metrics, and new wording."""
 
 import dataclasses
 import math
@@ -35,7 +35,7 @@ _HOTPOT = DataSet(
 )
 
 Build = Callable[[int, int], Example]
-"""From an example's number and its units of filler."""
+"""Builds an example from its number and its units of filler."""
 
 
 def ruler(
@@ -54,30 +54,31 @@ def _generator(source: Source, name: str, length: int, haystack: str | None) -> 
         prose = Prose.of(source, haystack) if kind.filler == "prose" else None
         return lambda n, units: kind.example(f"{source.seed} {name} {n}", prose, units)
     make = {"vt": _variables, "cwe": _common_words, "fwe": _frequent_words}[name]
-    return lambda n, units: make(source.draws(name, n), units, length)
+    return lambda n, units: make(source.rng(name, n), units, length)
 
 
-def _codes(draws: random.Random, letters: str, size: int, number: int) -> list[str]:
+def _codes(rng: random.Random, letters: str, size: int, number: int) -> list[str]:
     codes: dict[str, None] = {}
     while len(codes) < number:
-        codes["".join(draws.choices(letters, k=size))] = None
+        codes["".join(rng.choices(letters, k=size))] = None
     return list(codes)
 
 
-def _after(worked: Example, answer: str, example: Example) -> Example:
-    shown = f"{worked.context}{worked.question} {worked.prefix} {answer}\n\n"
+def _with_demo(demo: Example, answer: str, example: Example) -> Example:
+    """Puts a solved example before `example`, as a one-shot demonstration."""
+    shown = f"{demo.context}{demo.question} {demo.prefix} {answer}\n\n"
     return dataclasses.replace(example, context=shown + example.context)
 
 
-def _variables(draws: random.Random, units: int, _: int) -> Example:
+def _variables(rng: random.Random, units: int, _: int) -> Example:
     def chain(size: int, lines: int) -> Example:
-        names = _codes(draws, string.ascii_uppercase, size, _HOPS + 1)
-        value = draws.randrange(10**4, 10**5)
+        names = _codes(rng, string.ascii_uppercase, size, _HOPS + 1)
+        value = rng.randrange(10**4, 10**5)
         sources = [str(value), *(f"VAR {name}" for name in names[:-1])]
-        steps = [f"VAR {name} = {given}" for name, given in zip(names, sources, strict=True)]
+        steps = [f"VAR {name} = {source}" for name, source in zip(names, sources, strict=True)]
         return Example(
             context="Follow the assignments to variables in this text.\n\n"
-            f"{among([NOISE] * lines, steps, draws)}\n",
+            f"{among([NOISE] * lines, steps, rng)}\n",
             question=f"Question: Which variables end up with the value {value}?",
             prefix=f"Answer: The {len(names)} variables with the value {value} are:",
             answers=tuple(names),
@@ -85,21 +86,21 @@ def _variables(draws: random.Random, units: int, _: int) -> Example:
             max_new_tokens=30,
         )
 
-    worked = chain(3, 3)
-    return _after(worked, " ".join(worked.answers), chain(5, units))
+    demo = chain(3, 3)
+    return _with_demo(demo, " ".join(demo.answers), chain(5, units))
 
 
-def _common_words(draws: random.Random, units: int, length: int) -> Example:
+def _common_words(rng: random.Random, units: int, length: int) -> Example:
     words = sorted({*english("noun"), *english("adjective"), *english("verb")})
-    draws.shuffle(words)
-    # A very long list needs more words than there are, and goes on with compounds.
+    rng.shuffle(words)
+    # A very long list needs more words than there are, so compound words follow.
     size = len(words)
     unused = (words[n % size] + (words[n // size] if n >= size else "") for n in count())
 
-    def listing(others: int, often: int, seldom: int) -> Example:
+    def listing(others: int, common_repeats: int, other_repeats: int) -> Example:
         common = list(islice(unused, _COMMON_WORDS))
-        entries = common * often + list(islice(unused, others)) * seldom
-        draws.shuffle(entries)
+        entries = common * common_repeats + list(islice(unused, others)) * other_repeats
+        rng.shuffle(entries)
         return Example(
             context="Some words of this numbered list recur more than the rest. Keep count.\n"
             f"{_numbered(entries)}\n",
@@ -110,21 +111,21 @@ def _common_words(draws: random.Random, units: int, length: int) -> Example:
             max_new_tokens=120,
         )
 
-    worked = listing(10, 3, 1) if length < 4096 else listing(30, 10, 3)
+    demo = listing(10, 3, 1) if length < 4096 else listing(30, 10, 3)
     example = listing(units, 6, 1) if length < 4096 else listing(units, 30, 3)
-    return _after(worked, _numbered(list(worked.answers)), example)
+    return _with_demo(demo, _numbered(list(demo.answers)), example)
 
 
 def _numbered(words: list[str]) -> str:
     return " ".join(f"{number}. {word}" for number, word in enumerate(words, start=1))
 
 
-def _frequent_words(draws: random.Random, units: int, length: int) -> Example:
+def _frequent_words(rng: random.Random, units: int, length: int) -> Example:
     # Zipf's law with an exponent of 2. The first rank is noise.
-    codes = ["...", *_codes(draws, string.ascii_lowercase, 6, max(8, length // 50))]
+    codes = ["...", *_codes(rng, string.ascii_lowercase, 6, max(8, length // 50))]
     times = (int((units + 64) / rank**2 / (math.pi**2 / 6)) for rank in count(1))
-    entries = [code for code, own in zip(codes, times, strict=False) for _ in range(own)]
-    draws.shuffle(entries)
+    entries = [code for code, repeats in zip(codes, times, strict=False) for _ in range(repeats)]
+    rng.shuffle(entries)
     return Example(
         context=f"Keep count of each code word in this text. {' '.join(entries)}\n",
         question="Question: The dots aside, which three code words occur most? Give only those.",
@@ -155,10 +156,10 @@ def _hotpot(row: Any, _: str) -> _Question:
 
 def _questions(source: Source, name: str, length: int, samples: int) -> tuple[Build, int]:
     data_set, convert = (_SQUAD, _squad) if name == "qa_1" else (_HOTPOT, _hotpot)
-    everything = list(converted(source.rows_of(data_set), convert))
-    topics = {passage: row.topic for row in everything for passage in row.passages}
-    questions = [row for row in everything if row.answers]
-    source.draws(name).shuffle(questions)
+    all_questions = list(converted(source.rows_of(data_set), convert))
+    topics = {passage: row.topic for row in all_questions for passage in row.passages}
+    questions = [row for row in all_questions if row.answers]
+    source.rng(name).shuffle(questions)
     if len(source.prompts.plain(" ".join(topics)[: 20 * length])) < length:
         raise KvsiftError(f"ruler/{name} has too few passages for a length of {length:,}.")
 
@@ -166,17 +167,17 @@ def _questions(source: Source, name: str, length: int, samples: int) -> tuple[Bu
         return source.tokens(with_others(question, 0, 0)) + 32 <= length
 
     def with_others(question: _Question, number: int, units: int) -> Example:
-        draws = source.draws(name, number)
+        rng = source.rng(name, number)
         others = [passage for passage in topics if units and passage not in question.passages]
-        draws.shuffle(others)
-        others.sort(key=lambda passage: topics[passage] != question.topic)  # The nearest first.
+        rng.shuffle(others)
+        others.sort(key=lambda passage: topics[passage] != question.topic)  # Same topic first.
         passages = [*question.passages, *others[:units]]
-        draws.shuffle(passages)
+        rng.shuffle(passages)
         listed = "".join(f"Document {n}:\n{p}\n\n" for n, p in enumerate(passages, start=1))
-        order = "Answer from these documents, with the answer alone."
+        instruction = "Answer from these documents, with the answer alone."
         return Example(
-            context=f"{order}\n\n{listed}",
-            question=f"{order}\n\nQuestion: {question.text}",
+            context=f"{instruction}\n\n{listed}",
+            question=f"{instruction}\n\nQuestion: {question.text}",
             prefix="Answer:",
             answers=question.answers,
             metric="any-found",

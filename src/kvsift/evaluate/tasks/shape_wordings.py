@@ -1,4 +1,4 @@
-"""The facts and phrases of `shapes`. The two splits have none in common."""
+"""The facts and phrases of the `shapes` tasks. The dev and test splits share none."""
 
 import random
 from collections.abc import Callable
@@ -15,36 +15,36 @@ class Kind(NamedTuple):
     statements: tuple[str, ...]
     questions: tuple[str, ...]
     field: str
-    """Its name in JSON."""
+    """The value's key in a JSON tool result."""
 
 
 class Wordings(NamedTuple):
     kinds: tuple[Kind, ...]
     openings: tuple[str, ...]
-    """They announce a question that comes before its text."""
+    """Phrases that introduce a question that comes before its text."""
     reminders: tuple[str, ...]
     rules: tuple[str, ...]
     personas: tuple[tuple[str, str], ...]
-    """A system message with a name or a number, and the question that asks for it."""
+    """Pairs of a system message that holds a name or number, and a question that asks for it."""
     passage: str
     tool_calls: tuple[str, ...]
     tool_result: str
     preambles: tuple[str, ...]
     listing: tuple[str, str]
-    """A statement that is made several times with other values, and the question for them all."""
+    """A statement that is repeated with different values, and a question that asks for all."""
 
 
 def _digits(count: int) -> Callable[[random.Random], str]:
-    return lambda draws: str(draws.randrange(10 ** (count - 1), 10**count))
+    return lambda rng: str(rng.randrange(10 ** (count - 1), 10**count))
 
 
-def invented_name(draws: random.Random) -> str:
-    syllables = (draws.choice("bdfgklmnprstvz") + draws.choice("aeiou") for _ in range(2))
-    return ("".join(syllables) + draws.choice(["rin", "lo", "nda", "th", "x"])).title()
+def invented_name(rng: random.Random) -> str:
+    syllables = (rng.choice("bdfgklmnprstvz") + rng.choice("aeiou") for _ in range(2))
+    return ("".join(syllables) + rng.choice(["rin", "lo", "nda", "th", "x"])).title()
 
 
-def rare_noun(draws: random.Random) -> str:
-    return draws.choice([word for word in english("noun") if len(word) > 6 and word.islower()])
+def rare_noun(rng: random.Random) -> str:
+    return rng.choice([word for word in english("noun") if len(word) > 6 and word.islower()])
 
 
 def _split(text: str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""One planted fact, asked for in each of the ways that people write prompts."""
+"""Tasks that plant one fact and ask for it, in each common layout of a prompt."""
 
 import json
 import random
@@ -14,7 +14,7 @@ from kvsift.evaluate.tasks.source import GENERATED_SAMPLES, Source
 
 _ANSWER_TOKENS = 32
 _PASSAGES = 8
-_WORDS_A_RECORD = 16
+_WORDS_PER_RECORD = 16
 
 
 class _Fact(NamedTuple):
@@ -25,31 +25,32 @@ class _Fact(NamedTuple):
 
 
 class _Case:
-    """Its draws do not depend on `words`, so that a prompt can be sized."""
+    """Builds one example. Each public method is a shape, and `words` sets the filler's length."""
 
     def __init__(self, wordings: Wordings, prose: Prose, seed: str, words: int) -> None:
+        # The random choices must not depend on `words`, so that `sized` can vary it alone.
         self._wordings, self._prose, self._words = wordings, prose, words
-        self._draws = random.Random(seed)
-        self._kind, other = self._draws.sample(wordings.kinds, 2)
-        self._asked, self._other = self._fact(self._kind), self._fact(other)
+        self._rng = random.Random(seed)
+        self._kind, other = self._rng.sample(wordings.kinds, 2)
+        self._target, self._other = self._fact(self._kind), self._fact(other)
 
     def question_last(self) -> Example:
-        return self._example(f"{self._text()}\n\n", self._asked.question)
+        return self._example(f"{self._text()}\n\n", self._target.question)
 
     def question_first(self) -> Example:
-        opening = self._draws.choice(self._wordings.openings).format(self._asked.question)
+        opening = self._rng.choice(self._wordings.openings).format(self._target.question)
         return self._example(f"{opening}\n\n{self._text()}\n\n", self._reminder())
 
     def question_middle(self) -> Example:
-        facts, half = [self._asked.statement, self._other.statement], self._words // 2
-        self._draws.shuffle(facts)
+        facts, half = [self._target.statement, self._other.statement], self._words // 2
+        self._rng.shuffle(facts)
         before, after = (self._around([fact], half) for fact in facts)
-        text = f"{before}\n\nQuestion: {self._asked.question}\n\n{after}\n\n"
+        text = f"{before}\n\nQuestion: {self._target.question}\n\n{after}\n\n"
         return self._example(text, self._reminder())
 
     def format_rules(self) -> Example:
-        rules = self._draws.choice(self._wordings.rules)
-        return self._example(f"{self._text()}\n\n{self._asked.question}\n\n", rules)
+        rules = self._rng.choice(self._wordings.rules)
+        return self._example(f"{self._text()}\n\n{self._target.question}\n\n", rules)
 
     def system_short(self) -> Example:
         system, question, value = self._persona()
@@ -63,34 +64,34 @@ class _Case:
     def later_turn(self) -> Example:
         first = f"{self._text()}\n\n{self._other.question}"
         history = ("user", first), ("assistant", self._other.statement)
-        return self._example("", self._asked.question, history=history)
+        return self._example("", self._target.question, history=history)
 
     def passages(self) -> Example:
-        facts = [[self._asked.statement], [self._other.statement], *[[]] * (_PASSAGES - 2)]
-        self._draws.shuffle(facts)
-        texts = (self._around(own, self._words // _PASSAGES) for own in facts)
+        facts = [[self._target.statement], [self._other.statement], *[[]] * (_PASSAGES - 2)]
+        self._rng.shuffle(facts)
+        texts = (self._around(statements, self._words // _PASSAGES) for statements in facts)
         shown = (self._wordings.passage.format(number=n, text=t) for n, t in enumerate(texts, 1))
-        return self._example("\n\n".join([*shown, ""]), self._asked.question)
+        return self._example("\n\n".join([*shown, ""]), self._target.question)
 
     def tool_json(self) -> Example:
-        call, depth = self._draws.choice(self._wordings.tool_calls), self._draws.random()
+        call, depth = self._rng.choice(self._wordings.tool_calls), self._rng.random()
         records: list[dict[str, Any]] = [
-            {"id": number, "note": self._around([], _WORDS_A_RECORD)}
-            for number in range(self._words // _WORDS_A_RECORD)
+            {"id": number, "note": self._around([], _WORDS_PER_RECORD)}
+            for number in range(self._words // _WORDS_PER_RECORD)
         ]
-        found = {"name": self._asked.subject, self._kind.field: self._asked.value}
-        records.insert(int(depth * len(records)), found)
+        target_record = {"name": self._target.subject, self._kind.field: self._target.value}
+        records.insert(int(depth * len(records)), target_record)
         result = self._wordings.tool_result.format(json.dumps(records, ensure_ascii=False))
-        history = ("user", self._asked.question), ("assistant", call)
+        history = ("user", self._target.question), ("assistant", call)
         return self._example(result, "", history=history)
 
     def late_fact(self) -> Example:
-        lead = self._draws.choice(self._wordings.preambles)
-        return self._example(f"{self._text()}\n\n", self._asked.question, lead=lead)
+        lead = self._rng.choice(self._wordings.preambles)
+        return self._example(f"{self._text()}\n\n", self._target.question, lead=lead)
 
     def several_facts(self) -> Example:
         statement, question = self._wordings.listing
-        values = [rare_noun(self._draws) for _ in range(3)]
+        values = [rare_noun(self._rng) for _ in range(3)]
         text = self._around([statement.format(value=value) for value in values], self._words)
         return Example(
             context=f"{text}\n\n",
@@ -104,39 +105,33 @@ class _Case:
         return Example(
             context=context,
             question=question,
-            answers=(value or self._asked.value,),
+            answers=(value or self._target.value,),
             max_new_tokens=_ANSWER_TOKENS,
             **more,
         )
 
     def _fact(self, kind: Kind) -> _Fact:
-        subject, value = self._draws.choice(kind.subjects), kind.value(self._draws)
-        statement = self._draws.choice(kind.statements).format(subject=subject, value=value)
-        question = self._draws.choice(kind.questions).format(subject=subject)
+        subject, value = self._rng.choice(kind.subjects), kind.value(self._rng)
+        statement = self._rng.choice(kind.statements).format(subject=subject, value=value)
+        question = self._rng.choice(kind.questions).format(subject=subject)
         return _Fact(subject, value, statement, question)
 
     def _persona(self) -> tuple[str, str, str]:
-        statement, question = self._draws.choice(self._wordings.personas)
-        values = {
-            "name": invented_name(self._draws),
-            "number": str(self._draws.randrange(1000, 9999)),
-        }
-        return (
-            statement.format(**values),
-            question,
-            values["name" if "{name}" in statement else "number"],
-        )
+        statement, question = self._rng.choice(self._wordings.personas)
+        name, number = invented_name(self._rng), str(self._rng.randrange(1000, 9999))
+        answer = name if "{name}" in statement else number
+        return statement.format(name=name, number=number), question, answer
 
     def _reminder(self) -> str:
-        return self._draws.choice(self._wordings.reminders)
+        return self._rng.choice(self._wordings.reminders)
 
     def _text(self) -> str:
-        return self._around([self._asked.statement, self._other.statement], self._words)
+        return self._around([self._target.statement, self._other.statement], self._words)
 
     def _around(self, statements: list[str], words: int) -> str:
-        # Not at the very end, which every policy keeps.
-        placed = [(0.9 * self._draws.random(), statement) for statement in statements]
-        return self._prose.around(placed, words, self._draws.random())
+        # Avoid the very end, which every policy keeps.
+        placed = [(0.9 * self._rng.random(), statement) for statement in statements]
+        return self._prose.around(placed, words, self._rng.random())
 
 
 SHAPES: dict[str, Callable[[_Case], Example]] = {

@@ -1,4 +1,4 @@
-"""What a task is given, and the public data sets, from a folder or the Hub."""
+"""Gives tasks their settings, and reads public datasets from a folder or the Hub."""
 
 import random
 import re
@@ -22,7 +22,7 @@ _SUFFIXES = (*rows.JSON_LINES, ".parquet")
 @dataclass(frozen=True)
 class DataSet:
     names: tuple[str, ...]
-    """What its file or folder may be called."""
+    """The names that its file or folder may have."""
     fields: tuple[str, ...]
     repository: str
     subset: str | None = None
@@ -31,40 +31,44 @@ class DataSet:
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
+    """Holds what every task is built from."""
+
     prompts: Prompts
     context: int | None
-    """The model's."""
+    """The model's context length."""
     data: Path | None = None
     samples: int | None = None
     seed: int = 0
-    kept: dict[object, Any] = field(default_factory=dict)
-    """What several tasks read."""
+    cache: dict[object, Any] = field(default_factory=dict)
+    """Loaded data that several tasks share."""
 
-    def draws(self, *key: object) -> random.Random:
-        """Each example has its own, so that more samples leave the first ones as they were."""
+    def rng(self, *key: object) -> random.Random:
+        """Returns a generator for `key`. With one for each example, more samples change none."""
         return random.Random(repr((self.seed, *key)))
 
-    def sample(self, everything: Sequence[T], name: str) -> list[T]:
-        return self.draws(name).sample(everything, len(everything))[: self.samples]
+    def sample(self, items: Sequence[T], name: str) -> list[T]:
+        return self.rng(name).sample(items, len(items))[: self.samples]
 
     def tokens(self, example: Example) -> int:
         turn = example.turn(self.prompts)
         return len(turn.encode(turn.text))
 
-    def files(self, wanted: Callable[[Path], bool]) -> list[Path]:
-        """In the data folder, at any depth."""
-        return [p for p in sorted(self.data.rglob("*")) if wanted(p)] if self.data else []
+    def files(self, matches: Callable[[Path], bool]) -> list[Path]:
+        """Returns the files at any depth of the data folder that `matches` accepts."""
+        return [p for p in sorted(self.data.rglob("*")) if matches(p)] if self.data else []
 
     def rows_of(self, data_set: DataSet) -> list[tuple[str, Any]]:
         if self.data is None:
             failure = f"Cannot read {data_set.repository} from the Hub (--data DIR reads a folder)"
             return list(rows.on_hub(data_set.repository, data_set.subset, data_set.split, failure))
         for path in self.files(lambda path: _could_hold(path, data_set)):
-            found = rows.in_parquet(path) if path.suffix == ".parquet" else rows.in_json_lines(path)
-            first = next(found, None)
-            # Names are not enough: LongBench has a hotpotqa too.
+            records = (
+                rows.in_parquet(path) if path.suffix == ".parquet" else rows.in_json_lines(path)
+            )
+            first = next(records, None)
+            # Check the fields as well as the name, since LongBench has a hotpotqa too.
             if first and isinstance(first[1], dict) and set(data_set.fields) <= first[1].keys():
-                return list(chain([first], found))
+                return list(chain([first], records))
         raise KvsiftError(
             f"{self.data} holds no {data_set.names[0]}.jsonl, .jsonl.gz or .parquet with the "
             f"fields {', '.join(data_set.fields)}."
@@ -72,21 +76,21 @@ class Source:
 
 
 def _could_hold(path: Path, data_set: DataSet) -> bool:
-    def plain(name: str) -> str:
+    def normalise(name: str) -> str:
         return re.sub(r"[^a-z0-9]", "", name.lower())
 
-    stem, names = path.name.split(".")[0], set(map(plain, data_set.names))
-    as_on_the_hub = stem.split("-")[0] == data_set.split and (
-        plain(path.parent.name)
-        in ([plain(data_set.subset)] if data_set.subset else {"data", *names})
-        and not names.isdisjoint(plain(folder.name) for folder in path.parents[:2])
+    stem, names = path.name.split(".")[0], set(map(normalise, data_set.names))
+    has_hub_layout = stem.split("-")[0] == data_set.split and (
+        normalise(path.parent.name)
+        in ([normalise(data_set.subset)] if data_set.subset else {"data", *names})
+        and not names.isdisjoint(normalise(folder.name) for folder in path.parents[:2])
     )
-    return rows.suffix_of(path) in _SUFFIXES and (plain(stem) in names or as_on_the_hub)
+    return rows.suffix_of(path) in _SUFFIXES and (normalise(stem) in names or has_hub_layout)
 
 
-def converted(found: Sequence[tuple[str, Any]], convert: Callable[[Any, str], T]) -> Iterator[T]:
-    """`convert(row, where)` may take a row's shape for granted."""
-    for where, row in found:
+def converted(records: Sequence[tuple[str, Any]], convert: Callable[[Any, str], T]) -> Iterator[T]:
+    """Yields `convert(row, where)` for each row, and reports a malformed row by its location."""
+    for where, row in records:
         try:
             yield convert(row, where)
         except KeyError as error:
@@ -98,7 +102,7 @@ def converted(found: Sequence[tuple[str, Any]], convert: Callable[[Any, str], T]
 def text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"it holds {type(value).__name__} where text should be")
-    return value.encode(errors="replace").decode()  # JSON can hold half a character.
+    return value.encode(errors="replace").decode()  # JSON can hold a lone surrogate.
 
 
 def texts(values: object) -> tuple[str, ...]:

@@ -1,0 +1,180 @@
+"""Reads the user's dataset: a table of contexts, questions and answers, or a chat request log."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kvsift.errors import KvsiftError, require_choice
+from kvsift.evaluate.example import Example
+from kvsift.evaluate.metrics import FOR_USER_DATA
+from kvsift.evaluate.tasks.source import text
+from kvsift.evaluate.tasks.spreadsheet import column_name, in_spreadsheet
+from kvsift.io import office, rows
+from kvsift.io.documents import is_a_file_name, read_documents
+from kvsift.io.sizes import require_length
+from kvsift.io.text_files import read_text
+from kvsift.repeat.connectors import BLANK_LINE
+
+SUFFIXES = (*rows.JSON_LINES, ".json", ".csv", ".tsv", ".parquet")
+_TABLE_OR_DOCUMENT = (".txt", *office.WORKBOOKS)
+_COLUMN_ALIASES = {
+    "context": ("context", "document", "passage", "text"),
+    "question": ("question", "query", "input"),
+}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ANSWER_NAME = re.compile(r"answers?(?:[ _]?\d+)?")
+_EXPECTED = "context, question and, if you have them, answers"
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_ELEMENT = rf"{_QUOTED}|-?[\d.]+(?![\d.])"
+_NUMPY_ARRAY = re.compile(rf"\[(?:\s*(?:{_ELEMENT}))+\s*\]")
+_NUMPY_REPR = re.compile(r"array\((\[.*?\])(?:,\s*dtype=[^)]*)?\)", re.DOTALL)
+
+
+def is_a_table(path: Path) -> bool:
+    """Returns whether `path` is a dataset, as opposed to a document."""
+    suffix = rows.suffix_of(path)
+    if path.is_dir() or suffix not in (*SUFFIXES, *_TABLE_OR_DOCUMENT):
+        return False
+    return suffix in SUFFIXES or in_spreadsheet(path, _is_header) is not None
+
+
+def read_dataset(path: Path, metric: str) -> list[Example]:
+    require_choice("metric", metric, FOR_USER_DATA)
+    # Many rows may name one document, which is read once.
+    read = cache(lambda document: read_documents([str(document)]).strip())
+    parsed = [_example(row, where, metric, path.parent, read) for where, row in _rows(path)]
+    examples = [example for example in parsed if example is not None]
+    if len(examples) < len(parsed):
+        left_out = f"Left out {len(parsed) - len(examples)} of the {len(parsed)} requests in {path}"
+        warnings.warn(f"{left_out}, which hold tools or images.", stacklevel=2)
+    if not examples:
+        raise KvsiftError(f"{path} holds no rows.")
+    unlabelled = [example for example in examples if not example.answers]
+    if unlabelled and len(unlabelled) < len(examples):
+        raise KvsiftError(f"{unlabelled[0].origin} has no answer, though other rows have.")
+    return examples
+
+
+def _rows(path: Path) -> Iterable[tuple[str, Any]]:
+    suffix = rows.suffix_of(path)
+    if suffix == ".parquet":
+        return rows.in_parquet(path)
+    if suffix == ".json" and (whole := read_text(str(path))).lstrip().startswith("["):
+        numbered = enumerate(rows.parsed_json(whole, str(path)), start=1)
+        return [(f"{path}, row {number}", row) for number, row in numbered]
+    if suffix in (*rows.JSON_LINES, ".json"):
+        return rows.in_json_lines(path)
+    if (table := in_spreadsheet(path, _is_header)) is None:
+        raise KvsiftError(f"{path}, line 1: no header names the columns {_EXPECTED}.")
+    return table
+
+
+def _is_header(cells: list[str]) -> bool:
+    return all(
+        any(column_name(cell) in names for cell in cells) for names in _COLUMN_ALIASES.values()
+    )
+
+
+def _example(
+    row: Any, where: str, metric: str, folder: Path, read: Callable[[Path], str]
+) -> Example | None:
+    if not isinstance(row, dict):
+        raise KvsiftError(f"{where} is not an object with {_EXPECTED}.")
+    fields = {column_name(name): value for name, value in row.items()}
+    if not _is_header(list(fields)) and (request := _request_in(row)):
+        return _request_example(request, where)
+    columns = {}
+    for column, names in _COLUMN_ALIASES.items():
+        value = next((fields[name] for name in names if name in fields), None)
+        if not isinstance(value, str | None):
+            raise KvsiftError(f"{where}: the {column} is {type(value).__name__}, not text.")
+        if value is None or not require_length(where, value).strip():
+            raise KvsiftError(f"{where} has no {column}.")
+        columns[column] = re.sub(r"\r\n?", "\n", text(value)).strip()
+    if is_a_file_name(columns["context"]):
+        columns["context"] = read(_document(folder, columns["context"], where))
+    cells = [value for name, value in fields.items() if _ANSWER_NAME.fullmatch(name)]
+    return Example(
+        context=f"{columns['context']}\n\n",
+        question=columns["question"],
+        answers=tuple(dict.fromkeys(answer for cell in cells for answer in _answers(cell, where))),
+        metric=metric,
+        origin=where,
+    )
+
+
+def _document(folder: Path, name: str, where: str) -> Path:
+    """Resolves a document's name, only within `folder`, since the table may be untrusted."""
+    path = folder / name.replace("\\", "/")
+    if not (path.resolve().is_relative_to(folder.resolve()) and path.is_file()):
+        raise KvsiftError(f"{where}: the context names {name}, which is no file within {folder}.")
+    return path
+
+
+def _answers(value: Any, where: str) -> list[str]:
+    """Parses a cell's answers: a value, a list, SQuAD's dict, or their JSON or pandas text."""
+    if isinstance(value, str):
+        value = _parsed_cell(value.strip())
+    if isinstance(value, dict) and "text" in value:
+        value = value["text"]
+    answers = [item for item in (value if isinstance(value, list) else [value]) if item is not None]
+    if not all(isinstance(item, str | int | float) for item in answers):
+        raise KvsiftError(f"{where}: the answers are not a text, a number or a list of those.")
+    present = (item for item in answers if not (isinstance(item, float) and math.isnan(item)))
+    return [answer for item in present if (answer := text(str(item)).strip())]
+
+
+def _parsed_cell(cell: str) -> Any:
+    if cell[:1] + cell[-1:] not in ("[]", "{}"):
+        return cell
+    literal = _NUMPY_REPR.sub(r"\1", cell)
+    if _NUMPY_ARRAY.fullmatch(literal):  # Without commas, Python would join the strings.
+        literal = f"[{', '.join(re.findall(_ELEMENT, literal))}]"
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(literal)
+            return value if isinstance(value, list) or "text" in value else cell
+    return cell
+
+
+def _request_in(row: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the chat request that a row is, or that it wraps as OpenAI's batch files do."""
+    bodies = (row, row.get("body"), row.get("request"))
+    return next((body for body in bodies if isinstance(body, dict) and "messages" in body), None)
+
+
+def _request_example(request: dict[str, Any], where: str) -> Example | None:
+    """Converts a logged chat request to an example. Returns None if it has tools or images."""
+    messages = request["messages"]
+    if not (isinstance(messages, list) and all(isinstance(m, dict) for m in messages)):
+        raise KvsiftError(f"{where}: the messages are not a list of objects.")
+    roles = [str(m.get("role")).strip().lower() for m in messages]
+    if unknown := set(roles) - {*_ROLES, "tool", "function"}:
+        raise KvsiftError(f"{where} has a message whose role is {min(unknown)!r}.")
+    turns = [(_ROLES.get(role), _content(m)) for role, m in zip(roles, messages, strict=True)]
+    history = [(role, content) for role, content in turns if role and content is not None]
+    if request.get("tools") or len(history) < len(turns):
+        return None
+    while history and history[-1][0] == "assistant":  # Drop the logged answer.
+        history.pop()
+    if not (history and history[-1][0] == "user" and history[-1][1].strip()):
+        raise KvsiftError(f"{where} does not end in a message of the user's.")
+    context, gap, question = history.pop()[1].rpartition(BLANK_LINE)
+    return Example(context=context + gap, question=question, history=tuple(history), origin=where)
+
+
+def _content(message: dict[str, Any]) -> str | None:
+    """Returns a message's text, or None if it holds anything else."""
+    content = message.get("content") or ""
+    parts = content if isinstance(content, list) else [{"text": content}]
+    is_text = all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts)
+    if message.get("tool_calls") or not is_text:
+        return None
+    return BLANK_LINE.join(text(part["text"]) for part in parts)
