@@ -21,7 +21,6 @@ from kvsift.cache.transfer import to_device
 from kvsift.engine.engine import WarmUp
 from kvsift.engine.sequence import PagedSequence
 from kvsift.errors import KvsiftError
-from kvsift.models import tuning
 from kvsift.models.pass_through import PassThrough
 from kvsift.models.runner import ModelRunner, Output, Prepared
 from kvsift.native.layers import MOST_ROWS
@@ -159,10 +158,7 @@ class Decoder:
                 )
             return backend_for(held_on).decode(query, key, value, params, metadata, layer)
 
-        patches = (
-            prepared.decode_few_rows if len(tokens) in tuning.BLOCKED_ROWS else prepared.decode
-        )
-        with self._runner.applying(layers.for_rows(len(tokens)) if layers else patches):
+        with self._runner.applying(layers.for_rows(len(tokens)) if layers else prepared.decode):
             return self._runner.forward(
                 attend, tokens[:, None], inputs[-1:].T, 1, hidden_states, cache
             )
