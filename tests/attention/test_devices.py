@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import kvsift
 from kvsift.attention import torch_prefill
-from kvsift.models.fused_rope import fused_ropes
+from kvsift.models.fused import fused_ropes
 from kvsift.models.patches import Patches
 from support.models import FAMILIES, assert_equal, generate, padded, tiny, tokens, using
 from support.oracle import masked_logits, snapshot
@@ -79,7 +79,7 @@ def test_with_no_fused_kernel_for_the_dtype_attention_goes_in_blocks(monkeypatch
 def test_the_fused_rotation_replaces_only_its_like(family):
     model = tiny(family)
     expected, patches = model(tokens(20)).logits, list(fused_ropes(model))
-    with Patches(patches), mock.patch("kvsift.models.fused_rope.backend_for") as backend_for:
+    with Patches(patches), mock.patch("kvsift.models.fused.backend_for") as backend_for:
         backend_for().rotate.side_effect = kvsift.attention.backend.TORCH.rotate
         assert torch.equal(model(tokens(20)).logits, expected)
     differs = family in ("cohere", "glm4", "gpt_oss", "gpt2")

@@ -4,22 +4,36 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 import kvsift
+from kvsift.native.tape import Tape
 from kvsift.paged import compiled_layers
 from support.models import FAMILIES, assert_equal, generate, padded, tiny, tokens
 from support.watch import fingerprint
 
 
-def both_ways(model, inputs, policy="graphkv:snapkv(window=4)", budget=16, **options):
+def spy_on(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def both_ways(model, inputs, policy="graphkv:snapkv(window=4)", budget=16, by="tape", **options):
+    """Compares compiled with uncompiled, and checks that every compiled step ran `by` that path."""
     results = []
     for compile in (False, True):
-        with kvsift.sift(model, policy, budget=budget, compile=compile) as cache:
+        with (
+            spy_on(Tape, "replay") as replays,
+            spy_on(compiled_layers.CompiledLayers, "for_rows") as layer_steps,
+            kvsift.sift(model, policy, budget=budget, compile=compile) as cache,
+        ):
             results.append(generate(model, inputs, cache, **options))
         assert cache.stats().compiled == compile
+    used, unused = (replays, layer_steps) if by == "tape" else (layer_steps, replays)
+    assert used.call_count >= results[1][1].shape[1] - 1
+    assert not unused.called
     assert torch.equal(results[0][0], results[1][0])
     assert_equal(results[0][1], results[1][1])
     return cache.stats()
@@ -32,7 +46,7 @@ def test_compiled_gives_the_uncompiled_tokens(by, request):
         request.getfixturevalue("torch_backend")
     model = tiny("gemma2")
     before = fingerprint(model)
-    both_ways(model, tokens(64), new=140)
+    both_ways(model, tokens(64), by=by, new=140)
     assert fingerprint(model) == before
 
 
@@ -57,19 +71,20 @@ def test_other_lengths_budgets_and_policies_do_not_compile_again(model):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_traces_whole(family, traced_only):
-    both_ways(tiny(family), tokens(64))
+    both_ways(tiny(family), tokens(64), by="inductor")
 
 
 def test_an_adapter_traces_whole(model, traced_only):
     from peft import LoraConfig, get_peft_model
 
-    both_ways(get_peft_model(model, LoraConfig(init_lora_weights=False)).eval(), tokens(64))
+    adapted = get_peft_model(model, LoraConfig(init_lora_weights=False)).eval()
+    both_ways(adapted, tokens(64), by="inductor")
 
 
 def test_after_the_first_step_the_graphs_are_called_directly(model, traced_only, monkeypatch):
     guarded, compiled = [], compiled_layers._compiled
     monkeypatch.setattr(compiled_layers, "_compiled", lambda: guarded.append(1) or compiled())
-    both_ways(model, tokens(64), new=140)
+    both_ways(model, tokens(64), by="inductor", new=140)
     assert len(guarded) == 3
 
 
@@ -88,7 +103,7 @@ def test_after_warming_up_no_prompt_compiles(model, tokenizer, traced_only):
     uncompiled = kvsift.Reader(model, tokenizer, budget=100)
     assert reader.warm_up() > 0
     for text in ("Short.", " ".join(map(str, range(200)))):
-        answer, plain = (own.ask(text, "Why?", max_new_tokens=8) for own in (reader, uncompiled))
+        answer, plain = (r.ask(text, "Why?", max_new_tokens=8) for r in (reader, uncompiled))
         assert answer.compiled
         assert answer.warmup_s == 0
         assert answer.token_ids == plain.token_ids

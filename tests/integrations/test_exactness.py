@@ -134,23 +134,6 @@ def test_prefill_chunk_size_changes_nothing(family, policy, chunk):
     assert_equal(*results)
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-def test_split_linear_layers_change_nothing(rows, monkeypatch):
-    results = []
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
-    for split in (False, True):
-        model = tiny("qwen2")
-        for name, parameter in model.named_parameters():
-            if name.endswith("bias"):
-                parameter.normal_()
-        monkeypatch.setattr(tuning, "blas_is_serial", lambda split=split: split)
-        wide = split and torch.backends.mkldnn.is_available()
-        monkeypatch.setattr(tuning, "blas_is_narrow", lambda wide=wide: wide)
-        with kvsift.sift(model, "knorm", budget=16) as cache:
-            results.append(generate(model, padded([tokens(30, s) for s in range(rows)]), cache)[1])
-    assert_equal(*results)
-
-
 def longrope():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     return tiny("phi3", original_max_position_embeddings=32, rope_parameters=rope)
@@ -175,11 +158,3 @@ def test_phi3_refuses_a_batch_on_both_sides_of_its_original_context():
     model = longrope()
     with kvsift.sift(model, "full") as cache, pytest.raises(kvsift.KvsiftError, match="longrope"):
         generate(model, padded([tokens(20), tokens(30)]), cache)
-
-
-def test_a_batch_multiplied_in_blocks_equals_stock(monkeypatch):
-    monkeypatch.setattr(tuning, "blas_is_serial", lambda: False)
-    model, rows = tiny("llama", mlp_bias=True), torch.cat([tokens(20, seed) for seed in range(5)])
-    model.model.layers[0].mlp.up_proj.bias.normal_()
-    with kvsift.sift(model, "full") as cache:
-        assert_equal(generate(model, rows, cache)[1], generate(model, rows)[1])

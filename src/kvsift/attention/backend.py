@@ -10,7 +10,7 @@ from kvsift.attention.metadata import AttentionMetadata
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.dense import DenseKV
 from kvsift.cache.slots import SlotFormat
-from kvsift.native.tape import recording
+from kvsift.native.build import recording
 
 
 class AttentionBackend:

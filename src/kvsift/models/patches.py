@@ -1,34 +1,34 @@
-"""Replacing attributes for a while."""
+"""Temporary replacements for objects' attributes."""
 
 from collections.abc import Iterable
 from typing import Any
 
 Patch = tuple[object, str, object]
-"""An object, the name of its attribute, and the stand-in."""
+"""A patch is an object, the name of its attribute, and the replacement."""
 
 _ABSENT = object()
 
 
 class Patches:
-    """Written straight to `__dict__`, so hundreds cost microseconds and leave no trace."""
+    """Applies and reverts patches. It writes straight to `__dict__`, so hundreds cost little."""
 
     def __init__(self, patches: Iterable[Patch]) -> None:
-        self._patches = [(vars(target), name, stand_in) for target, name, stand_in in patches]
+        self._patches = [(vars(target), name, replacement) for target, name, replacement in patches]
         self._originals: list[object] = [_ABSENT] * len(self._patches)
 
     def apply(self) -> None:
-        for at, (attributes, name, stand_in) in enumerate(self._patches):
-            if (original := attributes.get(name, _ABSENT)) is not stand_in:
-                self._originals[at], attributes[name] = original, stand_in
-            elif isinstance(stand_in, str):  # An equal text may be the object's own.
-                self._originals[at] = original
+        for index, (attributes, name, replacement) in enumerate(self._patches):
+            if (original := attributes.get(name, _ABSENT)) is not replacement:
+                self._originals[index], attributes[name] = original, replacement
+            elif isinstance(replacement, str):  # Strings are interned, so this may be the original.
+                self._originals[index] = original
 
     def revert(self) -> None:
-        """Safe to repeat, or to call after an `apply` that was interrupted."""
-        for (attributes, name, stand_in), original in zip(
+        """Restores the originals. It is safe to repeat, and after an interrupted `apply`."""
+        for (attributes, name, replacement), original in zip(
             self._patches, self._originals, strict=True
         ):
-            if attributes.get(name) is not stand_in:
+            if attributes.get(name) is not replacement:
                 continue
             if original is _ABSENT:
                 del attributes[name]

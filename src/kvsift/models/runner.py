@@ -1,4 +1,4 @@
-"""Runs a transformers model with kvsift's attention. Between calls the model is as it was."""
+"""Runs a transformers model with kvsift's attention. Each call leaves the model unchanged."""
 
 import inspect
 import weakref
@@ -19,8 +19,7 @@ from kvsift.models.attention_hook import (
     handled_by,
 )
 from kvsift.models.capture import in_this_thread
-from kvsift.models.fused_norms import fused_norms
-from kvsift.models.fused_rope import fused_ropes
+from kvsift.models.fused import fused_norms, fused_ropes
 from kvsift.models.pass_through import LatentPassThrough, PassThrough
 from kvsift.models.patches import Patches
 from kvsift.models.running import aside, input_device, running
@@ -36,14 +35,14 @@ class Output(NamedTuple):
 
     @classmethod
     def of_rows(cls, rows: list["Output"]) -> "Output":
-        """Each row's last token, as a batch."""
+        """Returns the last token of each of `rows`, as one batch."""
         layers = zip(*(row.hidden_states or () for row in rows), strict=True)
         states = tuple(torch.cat([state[:, -1:] for state in layer]) for layer in layers)
         return cls(torch.cat([row.logits[:, -1:] for row in rows]), states or None)
 
 
 class Prepared:
-    """What is worked out from a model, and holds until the model changes."""
+    """The patches and cached results for one model. They are valid until the model changes."""
 
     def __init__(self, model: nn.Module) -> None:
         self.state = ModelState(model)
@@ -51,16 +50,13 @@ class Prepared:
         on_cpu = input_device(model).type == "cpu"
         fused = [*fused_norms(model), *fused_ropes(model)]
         self.prefill = Patches([*tuning.for_prefill(model), *([] if on_cpu else fused)])
-        threaded = list(tuning.threaded_linears(model)) if tuning.blas_is_serial() else []
-        linears = list(tuning.native_linears(model)) or threaded
-        self.decode = Patches([*linears, *fused])
-        self.decode_few_rows = Patches([*(linears or tuning.blocked_linears(model)), *fused])
+        self.decode = Patches([*tuning.for_decode(model), *fused])
         self.derived: dict[object, Any] = {}
-        """Layer specs, compiled layers and CUDA graphs, which every engine on the model shares."""
+        """Every engine on the model shares these layer specs, compiled layers and graphs."""
 
 
 class ModelRunner:
-    """Its methods need the model's lock, which `running` takes."""
+    """Runs one model's forward passes. Callers must hold the model's lock, through `running`."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
@@ -69,7 +65,7 @@ class ModelRunner:
         self._applied: list[Patches] = []
         self._cache = PassThrough()
         self.wiring = Wiring()
-        """As the model's last probe found it."""
+        """The probe sets this to how the model's layers use their caches."""
 
     @staticmethod
     def of(model: nn.Module) -> "ModelRunner":
@@ -81,7 +77,7 @@ class ModelRunner:
 
     @property
     def device(self) -> torch.device:
-        """Looked up each time, since `pipeline` moves a model."""
+        # This is not cached, since `pipeline` moves a model.
         return input_device(self.model)
 
     @property
@@ -90,15 +86,15 @@ class ModelRunner:
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def refresh(self) -> Prepared:
-        """Call this before `forward`."""
-        # While patches are applied, the changes are our own.
+        """Returns the model's `Prepared`, rebuilt if the model has changed. `forward` needs it."""
+        # Applied patches would look like changes.
         if self._prepared is None or (not self._applied and self._prepared.state.changed()):
-            self._prepared = None  # Frees its graphs first.
+            self._prepared = None  # This frees the old graphs first.
             self._prepared = Prepared(self.model)
         return self._prepared
 
     def new_cache(self, states: Sequence[RecurrentState] = (), length: int = 0) -> PassThrough:
-        """For rows that go on from these `states`, after `length` tokens."""
+        """Returns a stand-in cache for rows that continue from `states`, after `length` tokens."""
         wiring = self.wiring
         if wiring.why_eager is None:
             return self._cache
@@ -117,9 +113,10 @@ class ModelRunner:
         cache: PassThrough | None = None,
         queries: int | None = None,
     ) -> Output:
-        """ids and positions are [rows, new]. `logits` is how many of the last, or which.
+        """Runs the model on [rows, new] `ids` and `positions`, with `handler` as its attention.
 
-        Layers that share keys may skip all but those tokens, or the last `queries` (0 is all).
+        `logits` says which tokens get logits: a count of the last ones, or their indices. Layers
+        that share keys may skip every token but those and the last `queries` (0 means all).
         """
         assert self._prepared is not None
         cache, wiring = self.new_cache() if cache is None else cache, self.wiring
@@ -164,10 +161,12 @@ class ModelRunner:
         finally:
             patches.revert()
             self._applied.remove(patches)
+            if self._prepared and not self._applied:
+                self._prepared.state.accept_stored_tensors()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Between two layers of a prefill, let other sequences use the model."""
+        """Lets other sequences use the model between two layers of a prefill."""
         token, applied = aside.set(True), self._applied
         self.restore()
         try:
@@ -179,7 +178,7 @@ class ModelRunner:
             aside.reset(token)
 
     def restore(self) -> None:
-        """Each call cleans up after itself, unless Ctrl-C strikes while it does."""
+        """Reverts every applied patch, including any that Ctrl-C left behind during clean-up."""
         for patches in reversed(self._applied):
             patches.revert()
         self._applied = []

@@ -1,44 +1,65 @@
-"""Stand-ins for a few modules' `forward`, which give the same result faster or in less memory."""
+"""Replacements for a few modules' `forward`, which give its result faster or in less memory."""
 
 import platform
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.activations import GELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
 from kvsift.models.patches import Patch
-from kvsift.native import layers as native
+from kvsift.native.layers import MOST_ROWS, WIDTH_MULTIPLE, is_dense_float32, layers
 
 _MLP_TOKENS = {"cpu": 1024}
 _MLP_TOKENS_ON_GPU = 8192
-_MOST_SPLIT_ROWS = 16
 _BLOCK_OUTPUTS = 32
-BLOCKED_ROWS = range(4, 16)
-"""For so many rows, MKL on Intel copies a whole matrix first, but not a small block of it."""
+_ONEDNN_ROW_MULTIPLE, _ONEDNN_MAX_ROWS = 64, 1024
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def blockwise_mlps(model: nn.Module) -> Iterator[Patch]:
-    """Once the cache is small, the MLP's activations over a whole prompt are the peak."""
-    for layer in decoder_layers(model):
-        if isinstance(mlp := getattr(layer, "mlp", None), nn.Module):
-            yield mlp, "forward", partial(_in_blocks, mlp.forward)
-
-
 def mlp_tokens(device: torch.device) -> int:
+    """Returns how many tokens an MLP takes at once. A whole prompt's would set the peak memory."""
     return _MLP_TOKENS.get(device.type, _MLP_TOKENS_ON_GPU)
 
 
-def _in_blocks(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def for_prefill(model: nn.Module) -> Iterator[Patch]:
+    for layer in decoder_layers(model):
+        if isinstance(mlp := getattr(layer, "mlp", None), nn.Module):
+            yield mlp, "forward", partial(_mlp_in_blocks, mlp.forward)
+    for module in _cpu_linears(model, nn.Linear, Conv1D):
+        yield module, "forward", partial(_prefill_linear, module)
+    for module in model.modules():
+        if type(module) in (nn.GELU, GELUActivation):  # torch gives these to oneDNN too.
+            yield module, "forward", partial(_in_few_shapes, module.forward)
+
+
+def for_decode(model: nn.Module) -> Iterator[Patch]:
+    for module in _cpu_linears(model, nn.Linear):
+        if module.weight.dtype == torch.float32:
+            yield module, "forward", partial(_decode_linear, vars(module)["_parameters"])
+
+
+def _cpu_linears(model: nn.Module, *kinds: type) -> Iterator[Any]:
+    """Yields the linear layers on a CPU whose `forward` and weight nothing else has replaced."""
+    for module in model.modules():
+        if type(module) in kinds and "forward" not in vars(module):
+            parameters = vars(module)["_parameters"]
+            weight = parameters.get("weight")
+            if type(weight) is nn.Parameter and weight.is_cpu and "bias" in parameters:
+                yield module
+
+
+def _mlp_in_blocks(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 1 or args[0].ndim != 3:
         return forward(*args, **kwargs)
     hidden: Tensor = args[0]  # [1, tokens, width]
@@ -51,114 +72,96 @@ def _in_blocks(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return torch.cat([first, *(forward(block) for block in blocks[1:])], dim=1)
 
 
-def for_prefill(model: nn.Module) -> Iterator[Patch]:
-    yield from blockwise_mlps(model)
-    for module in _plain_linears(model):
-        many = MethodType(wide_linear if blas_is_narrow() else nn.Linear.forward, module)
-        few = _native(module)  # For a cut in an answer, or a short question.
-        yield module, "forward", partial(_by_rows, few, many) if few else many
+def _prefill_linear(module: Any, inputs: Tensor) -> Tensor:
+    forward, weight = partial(type(module).forward, module), module.weight
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+    if dtype != torch.float32 or type(module) is not nn.Linear:
+        return _in_few_shapes(forward, inputs) if onednn_multiplies(dtype) else forward(inputs)
+    if inputs.shape[:-1].numel() <= MOST_ROWS:  # This is a late cut, or a short question.
+        return _decode_linear(vars(module)["_parameters"], inputs)
+    if mkl_skips_avx512() and _all_dense_float32(inputs.contiguous(), weight, module.bias):
+        linear = torch.ops.mkldnn._linear_pointwise
+        return _in_few_shapes(lambda x: linear(x, weight, module.bias, "none", [], ""), inputs)
+    return forward(inputs)
 
 
-def _by_rows(
-    few: Callable[[Tensor], Tensor], many: Callable[..., Tensor], inputs: Tensor
-) -> Tensor:
-    return (few if inputs.shape[:-1].numel() <= native.MOST_ROWS else many)(inputs)
+def _in_few_shapes(forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """Runs a function of each row of [..., width] `inputs` on blocks padded to a few row counts.
+
+    oneDNN keeps a primitive for each shape that it meets: about 2.5 MiB for each prompt length.
+    """
+    if not (inputs.is_cpu and inputs.numel()):
+        return forward(inputs)
+
+    def padded(block: Tensor) -> Tensor:
+        count = len(block)
+        padding = -count % min(_ONEDNN_ROW_MULTIPLE, 1 << (count - 1).bit_length())
+        return forward(F.pad(block, (0, 0, 0, padding)) if padding else block.contiguous())[:count]
+
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    first, *others = rows.split(_ONEDNN_MAX_ROWS)
+    result = padded(first)
+    if others:  # `torch.cat` would hold the result twice.
+        outputs = chain([result], map(padded, others))
+        result = result.new_empty(len(rows), result.shape[1])
+        for target, output in zip(result.split(_ONEDNN_MAX_ROWS), outputs, strict=True):
+            target.copy_(output)
+    return result.view(*inputs.shape[:-1], -1)
 
 
-def native_linears(model: nn.Module) -> Iterator[Patch]:
-    return ((m, "forward", own) for m in _plain_linears(model) if (own := _native(m)))
-
-
-def _native(module: nn.Linear) -> Callable[[Tensor], Tensor] | None:
-    if module.in_features % native.WIDTH_MULTIPLE == 0 and (kernels := native.layers()):
-        return partial(_native_linear, kernels, vars(module)["_parameters"])
-    return None
-
-
-def _native_linear(kernels: native.Layers, parameters: dict[str, Any], inputs: Tensor) -> Tensor:
+def _decode_linear(parameters: dict[str, Any], inputs: Tensor) -> Tensor:
     weight, bias = parameters["weight"], parameters["bias"]
-    width = weight.shape[1]
-    fits = inputs.shape[-1] == width and 0 < inputs.numel() <= native.MOST_ROWS * width
+    outputs, width = weight.shape
+    rows, inputs = inputs.numel() // width, inputs.contiguous()
     if (
-        fits
-        and inputs.is_cpu
-        and inputs.dtype == torch.float32
+        0 < rows <= MOST_ROWS
+        and inputs.shape[-1] == width
+        and _all_dense_float32(inputs, weight, bias)
         and not torch.is_autocast_enabled("cpu")
     ):
-        return kernels.linear(inputs.contiguous(), weight, bias)
+        if width % WIDTH_MULTIPLE == 0 and (kernels := layers()):
+            return kernels.linear(inputs, weight, bias)
+        if outputs % _BLOCK_OUTPUTS == 0 and rows in slow_mkl_rows():
+            blocks = weight.view(-1, _BLOCK_OUTPUTS, width)
+            result = torch.bmm(inputs.view(rows, width).expand(len(blocks), -1, -1), blocks.mT)
+            result = result.transpose(0, 1).reshape(*inputs.shape[:-1], outputs)
+            return result if bias is None else result + bias
     return F.linear(inputs, weight, bias)
 
 
-def threaded_linears(model: nn.Module) -> Iterator[Patch]:
-    """Linear layers with every thread reading their weights."""
-    return ((m, "forward", MethodType(threaded_linear, m)) for m in _plain_linears(model))
-
-
-def blocked_linears(model: nn.Module) -> Iterator[Patch]:
-    """For a decode step of `BLOCKED_ROWS`."""
-    if torch.backends.mkl.is_available() and not blas_is_serial():
-        even = (m for m in _plain_linears(model) if m.out_features % _BLOCK_OUTPUTS == 0)
-        yield from ((m, "forward", MethodType(blocked_linear, m)) for m in even)
-
-
-def _plain_linears(model: nn.Module) -> Iterator[nn.Linear]:
-    """Those in float32 on a CPU, which nothing else has taken over."""
-    for module in model.modules():
-        if (
-            type(module) is nn.Linear
-            and "forward" not in vars(module)
-            and type(weight := module.weight) is nn.Parameter
-            and (weight.device.type, weight.dtype) == ("cpu", torch.float32)
-            and weight.is_contiguous()
-        ):
-            yield module
+def _all_dense_float32(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    plain_bias = bias is None or (is_dense_float32(bias) and bias.shape == weight.shape[:1])
+    return plain_bias and is_dense_float32(inputs) and is_dense_float32(weight)
 
 
 @cache
-def blas_is_serial() -> bool:
-    """On AMD processors MKL gives a product with few rows to a single thread."""
+def _mkl_on_amd() -> bool:
     listing = Path("/proc/cpuinfo")
     processor = listing.read_text() if listing.exists() else platform.processor()
     return torch.backends.mkl.is_available() and "AuthenticAMD" in processor
 
 
-@cache
-def blas_is_narrow() -> bool:
-    """On AMD processors MKL also leaves AVX-512 unused, and oneDNN does not."""
-    has_wide_vectors = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return blas_is_serial() and has_wide_vectors and torch.backends.mkldnn.is_available()
+def slow_mkl_rows() -> range:
+    """Returns the row counts for which MKL is faster on a batch of blocks than on a whole matrix.
 
-
-def wide_linear(module: nn.Linear, inputs: Tensor) -> Tensor:
-    few_rows = inputs.numel() <= _MOST_SPLIT_ROWS * module.in_features
-    plain = inputs.is_cpu and inputs.dtype == module.weight.dtype == torch.float32
-    if few_rows or not plain or torch.is_autocast_enabled("cpu"):
-        return F.linear(inputs, module.weight, module.bias)
-    return torch.ops.mkldnn._linear_pointwise(inputs, module.weight, module.bias, "none", [], "")
-
-
-def blocked_linear(module: nn.Linear, inputs: Tensor) -> Tensor:
-    outputs, width = module.weight.shape
-    blocks = module.weight.view(-1, _BLOCK_OUTPUTS, width)
-    result = torch.bmm(inputs.reshape(-1, width).expand(len(blocks), -1, -1), blocks.mT)
-    result = result.transpose(0, 1).reshape(*inputs.shape[:-1], outputs)
-    return result if module.bias is None else result + module.bias
-
-
-def threaded_linear(module: nn.Linear, inputs: Tensor) -> Tensor:
-    weight, bias = module.weight, module.bias
-    outputs, width = weight.shape
-    rows = inputs.numel() // width
-    if not 0 < rows <= _MOST_SPLIT_ROWS:
-        return F.linear(inputs, weight, bias)
-    vectors = inputs.reshape(rows, width).contiguous()
-    parts = _parts(outputs, torch.get_num_threads())
-    result = torch.bmm(weight.view(parts, -1, width), vectors.T.expand(parts, width, rows))
-    result = result.view(outputs, rows).T.contiguous()
-    result = result.view(*inputs.shape[:-1], outputs)
-    return result if bias is None else result + bias
+    On AMD it gives the whole product to one thread. On Intel it first copies the whole matrix.
+    """
+    if _mkl_on_amd():
+        return range(1, MOST_ROWS + 1)
+    return range(4, 16) if torch.backends.mkl.is_available() else range(0)
 
 
 @cache
-def _parts(outputs: int, threads: int) -> int:
-    return max(parts for parts in range(1, threads + 1) if outputs % parts == 0)
+def mkl_skips_avx512() -> bool:
+    """Returns whether this is an AMD processor with AVX-512, which only oneDNN uses there."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and _mkl_on_amd() and torch.backends.mkldnn.is_available()
+
+
+@cache
+def onednn_multiplies(dtype: torch.dtype) -> bool:
+    """Returns whether torch gives this processor's matrix products in `dtype` to oneDNN."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    if name is None or not torch.backends.mkldnn.is_available():
+        return False
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())

@@ -1,1 +1,1 @@
-"""C++ kernels for a decode step in float32 on a CPU: their source, building and replaying them."""
+"""C++ kernels for float32 decode steps on a CPU, and the code that builds and replays them."""

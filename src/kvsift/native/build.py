@@ -1,14 +1,16 @@
-"""Building a C++ kernel with the machine's own compiler, once."""
+"""Builds C++ kernels with the machine's compiler, caches them on disk, and calls them."""
 
 import ctypes
 import hashlib
 import os
 import platform
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
-from functools import partial
+import threading
+from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -17,46 +19,62 @@ import torch
 from torch import Tensor
 
 from kvsift.io.disk import cache_folder
-from kvsift.native.tape import recording
 
 _FLAGS = ["-O3", "-std=c++17", "-fopenmp", "-shared", "-fPIC"]
-# Not -march=native, since machines of several kinds may share one home folder.
+# -march=native would be unsafe, since machines of several kinds may share one home folder.
 _VECTOR_FLAGS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx512f", "-mavx512vl", "-mfma"]}
+_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def compiler() -> str | None:
-    """Only on Linux, where it shares torch's OpenMP threads."""
+    """Returns the C++ compiler's path. Only on Linux can kernels share torch's OpenMP threads."""
     return shutil.which(os.environ.get("CXX", "c++")) if sys.platform == "linux" else None
 
 
 def library(name: str, constants: dict[str, object]) -> ctypes.CDLL:
+    """Loads the source file `name`, building it first unless the cache has an intact build."""
     source = "".join(f"#define {constant} {value}\n" for constant, value in constants.items())
     source += files("kvsift.native").joinpath(name).read_text("utf-8")
     flags = _FLAGS + _VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])
     key = repr((source, flags, platform.machine(), platform.libc_ver()))
     path = cache_folder() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
-    if not path.exists():
+    # Loading a damaged library can kill the process, so each file ends with its own checksum.
+    stored = path.read_bytes() if path.exists() else b""
+    if hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() != stored[-_DIGEST_BYTES:]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
             command = [compiler() or "c++", *flags, "-xc++", "-", "-o", str(draft)]
-            done = subprocess.run(command, input=source, capture_output=True, text=True)
-            if done.returncode:
-                raise RuntimeError(done.stderr or f"{command[0]} ended with {done.returncode}")
+            process = subprocess.run(command, input=source, capture_output=True, text=True)
+            if status := process.returncode:
+                raise RuntimeError(process.stderr or f"{command[0]} ended with {status}")
+            built = draft.read_bytes()
+            draft.write_bytes(built + hashlib.sha256(built).digest())
             draft.replace(path)
     return ctypes.CDLL(str(path))
 
 
+class _Recording(threading.local):
+    tape: Callable[[Any, bytes, object], None] | None = None
+    """While a tape records, it gets each kernel call's function, packed arguments and tensors."""
+
+
+recording = _Recording()
+
+
 class Kernel:
-    """A C function. Tensors are passed as pointers, so they must be contiguous."""
+    """A C function that takes one struct: contiguous tensors' pointers, then ints, then floats."""
 
     def __init__(self, function: Any, pointers: int, integers: int, floats: int = 0) -> None:
-        kinds: list[Any] = [ctypes.c_void_p] * pointers + [ctypes.c_int] * integers
-        function.argtypes, function.restype = kinds + [ctypes.c_float] * floats, None
-        self._function = function
+        function.restype = None
+        self._function, self._pack = (
+            function,
+            struct.Struct(f"{pointers}P{integers}i{floats}f0P").pack,
+        )
 
     def __call__(self, tensors: tuple[Tensor | None, ...], *numbers: float) -> None:
-        pointers = [None if own is None else own.data_ptr() for own in tensors]
-        self._function(*pointers, *numbers)
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        arguments = self._pack(*pointers, *numbers)
+        self._function(arguments)
         if recording.tape is not None:
-            recording.tape.add(partial(self._function, *pointers, *numbers), tensors)
+            recording.tape(self._function, arguments, tensors)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from kvsift.errors import KvsiftError, first_line
 from kvsift.native.build import Kernel, compiler, library
 
-_PANEL = 16  # Outputs.
-_LENGTH = 46_000  # Of a vector of codes. Its square is under 2**31, with room for rounding.
+_PANEL = 16  # The weights of this many output features are interleaved.
+_MAX_NORM = 46_000  # This bounds a row of codes. Its square is a little under 2**31.
 
 
 def require_int16(device: torch.device | None, dtype: torch.dtype) -> None:
@@ -27,11 +27,11 @@ def require_int16(device: torch.device | None, dtype: torch.dtype) -> None:
 
 def convertible(model: nn.Module) -> list[nn.Linear]:
     linears = (module for module in model.modules() if type(module) is nn.Linear)
-    return [own for own in linears if own.in_features % _PANEL == own.out_features % _PANEL == 0]
+    return [m for m in linears if m.in_features % _PANEL == m.out_features % _PANEL == 0]
 
 
 class Int16Linear(nn.Linear):
-    """It has no `weight`, so code that would bypass `forward` fails rather than reads codes."""
+    """A linear layer in int16. It has no `weight`, so code that bypasses `forward` fails loudly."""
 
     panels: Tensor  # [outputs / 16, width / 2, 16, 2], int16
     scales: Tensor  # [outputs]
@@ -55,7 +55,7 @@ class Int16Linear(nn.Linear):
 
 
 def _quantised(numbers: Tensor) -> tuple[Tensor, Tensor]:
-    """[..., width] -> [rows, width] codes and [rows] scales"""
+    """Rounds [..., width] numbers to [rows, width] codes, and returns those and [rows] scales."""
     rows = numbers.reshape(-1, numbers.shape[-1]).float().contiguous()
     codes, scales = torch.empty_like(rows, dtype=torch.int16), rows.new_empty(len(rows))
     _kernels()[0]((rows, codes, scales), *rows.shape, torch.get_num_threads())
@@ -64,5 +64,5 @@ def _quantised(numbers: Tensor) -> tuple[Tensor, Tensor]:
 
 @cache
 def _kernels() -> tuple[Kernel, Kernel]:
-    built = library("int16.cpp", {"LENGTH": f"{_LENGTH}.0f"})
+    built = library("int16.cpp", {"MAX_NORM": f"{_MAX_NORM}.0f"})
     return Kernel(built.quantise, 3, 3), Kernel(built.linear, 5, 4)

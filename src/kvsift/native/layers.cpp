@@ -1,4 +1,5 @@
-// Linear layers, RMS norms and the rotary embedding, for the few rows of a decode step.
+// Linear layers, RMS norms, RoPE and elementwise operators, for the few rows of a decode step.
+// Each kernel takes one struct, which `Kernel` in build.py packs.
 
 #include <algorithm>
 #include <cmath>
@@ -7,13 +8,14 @@
 
 namespace {
 
+// MAX_ROWS rows are multiplied at once, which is as many as have room for their sums in registers.
 #ifdef __AVX512F__
-constexpr int LANES = 16, MOST_ROWS = 4;  // Rows at once: as many sums as fit the registers.
+constexpr int LANES = 16, MAX_ROWS = 4;
 #else
-constexpr int LANES = 8, MOST_ROWS = 2;
+constexpr int LANES = 8, MAX_ROWS = 2;
 #endif
 constexpr int STREAMS = 4;  // A core reads memory faster from several places at once.
-constexpr int AHEAD = 512;  // Numbers.
+constexpr int PREFETCH_FLOATS = 512;
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 
@@ -31,62 +33,82 @@ inline float sum(Floats x) {
   return (total[0] + total[2]) + (total[1] + total[3]);
 }
 
-// One output of each stream, for ROWS inputs.
+// Computes the STREAMS output features that `features` lists, for ROWS inputs.
 template <int ROWS>
-void multiply(const float* inputs, const float* weight, const float* bias, float* result,
-              const int64_t* owns, int outputs, int width) {
+void dot_products(const float* inputs, const float* weight, const float* bias, float* result,
+                  const int64_t* features, int outputs, int width) {
   Floats sums[ROWS][STREAMS] = {};
-  for (int at = 0; at < width; at += LANES) {
+  for (int column = 0; column < width; column += LANES) {
 #pragma GCC unroll 4
     for (int stream = 0; stream < STREAMS; ++stream) {
-      const float* own = weight + owns[stream] * width + at;
-      __builtin_prefetch(own + AHEAD);
+      const float* weights = weight + features[stream] * width + column;
+      __builtin_prefetch(weights + PREFETCH_FLOATS);
 #pragma GCC unroll 4
       for (int row = 0; row < ROWS; ++row)
-        sums[row][stream] += load(own) * load(inputs + row * width + at);
+        sums[row][stream] += load(weights) * load(inputs + row * width + column);
     }
   }
 #pragma GCC unroll 4
   for (int row = 0; row < ROWS; ++row)
 #pragma GCC unroll 4
     for (int stream = 0; stream < STREAMS; ++stream)
-      result[row * outputs + owns[stream]] =
-          sum(sums[row][stream]) + (bias ? bias[owns[stream]] : 0);
+      result[row * outputs + features[stream]] =
+          sum(sums[row][stream]) + (bias ? bias[features[stream]] : 0);
 }
 
 }  // namespace
 
-// inputs is [rows, width], weight [outputs, width] and result [rows, outputs]. 16 divides width.
-extern "C" void linear(const float* inputs, const float* weight, const float* bias, float* result,
-                       int rows, int outputs, int width, int threads) {
+struct Linear {
+  const float *inputs, *weight, *bias;  // [rows, width], [outputs, width], and [outputs] or null
+  float* result;                        // [rows, outputs]
+  int rows, outputs, width, threads;    // The width is a multiple of 16.
+};
+
+extern "C" void linear(const Linear* call) {
+  const int rows = call->rows, outputs = call->outputs, width = call->width;
   const int64_t length = (outputs + STREAMS - 1) / STREAMS;
-#pragma omp parallel for num_threads(threads)
+#pragma omp parallel for num_threads(call->threads)
   for (int64_t first = 0; first < length; ++first) {
-    int64_t owns[STREAMS];
+    int64_t features[STREAMS];
     for (int stream = 0; stream < STREAMS; ++stream)
-      owns[stream] = first + stream * length < outputs ? first + stream * length : first;
+      features[stream] = first + stream * length < outputs ? first + stream * length : first;
     for (int row = 0; row < rows;) {
-      const int count = rows - row >= MOST_ROWS ? MOST_ROWS : std::min(2, rows - row);
-      const auto kernel = count == 1 ? multiply<1> : count == 2 ? multiply<2> : multiply<MOST_ROWS>;
-      kernel(inputs + row * width, weight, bias, result + row * outputs, owns, outputs, width);
+      const int count = rows - row >= MAX_ROWS ? MAX_ROWS : std::min(2, rows - row);
+      const auto kernel =
+          count == 1 ? dot_products<1> : count == 2 ? dot_products<2> : dot_products<MAX_ROWS>;
+      kernel(call->inputs + row * width, call->weight, call->bias, call->result + row * outputs,
+             features, outputs, width);
       row += count;
     }
   }
 }
 
-extern "C" void rms_norm(const float* inputs, const float* weight, float* result, int rows,
-                         int width, float epsilon) {
+struct RmsNorm {
+  const float *inputs, *weight;
+  float* result;
+  int rows, width;
+  float epsilon;
+};
+
+extern "C" void rms_norm(const RmsNorm* call) {
+  auto [inputs, weight, result, rows, width, epsilon] = *call;
   for (int row = 0; row < rows; ++row, inputs += width, result += width) {
     double squares = 0;
-    for (int at = 0; at < width; ++at) squares += inputs[at] * inputs[at];
+    for (int i = 0; i < width; ++i) squares += inputs[i] * inputs[i];
     const float scale = 1 / std::sqrt(squares / width + epsilon);
-    for (int at = 0; at < width; ++at) result[at] = inputs[at] * scale * weight[at];
+    for (int i = 0; i < width; ++i) result[i] = inputs[i] * scale * weight[i];
   }
 }
 
-// It pairs the two halves of a vector. vectors is [rows, heads, dim], and cos and sin [rows, dim].
-extern "C" void rotate(const float* vectors, const float* cos, const float* sin, float* result,
-                       int rows, int heads, int dim) {
+struct Rotate {
+  const float *vectors, *cos, *sin;  // [rows, heads, dim], [rows, dim] and [rows, dim]
+  float* result;
+  int rows, heads, dim;
+};
+
+// Applies the RoPE that pairs the two halves of a vector.
+extern "C" void rotate(const Rotate* call) {
+  auto [vectors, cos, sin, result, rows, heads, dim] = *call;
   const int half = dim / 2;
   for (int row = 0; row < rows; ++row, cos += dim, sin += dim)
     for (int head = 0; head < heads; ++head, vectors += dim, result += dim)
@@ -94,4 +116,32 @@ extern "C" void rotate(const float* vectors, const float* cos, const float* sin,
         result[low] = vectors[low] * cos[low] - vectors[high] * sin[low];
         result[high] = vectors[high] * cos[high] + vectors[low] * sin[high];
       }
+}
+
+struct Elementwise {
+  const float *x, *y;
+  float* result;
+  int count;
+};
+
+extern "C" void add(const Elementwise* call) {
+  for (int i = 0; i < call->count; ++i) call->result[i] = call->x[i] + call->y[i];
+}
+
+extern "C" void multiply(const Elementwise* call) {
+  for (int i = 0; i < call->count; ++i) call->result[i] = call->x[i] * call->y[i];
+}
+
+extern "C" void silu(const Elementwise* call) {
+  for (int i = 0; i < call->count; ++i) call->result[i] = call->x[i] / (1 + std::exp(-call->x[i]));
+}
+
+struct RecordedCall {
+  void (*kernel)(const void*);
+  const void* arguments;
+};
+
+// Replays part of a tape.
+extern "C" void run_all(const RecordedCall* calls, int count) {
+  for (int i = 0; i < count; ++i) calls[i].kernel(calls[i].arguments);
 }

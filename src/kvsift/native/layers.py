@@ -1,71 +1,88 @@
-"""The kernels of `layers.cpp`, over contiguous float32 tensors."""
+"""Python wrappers for the kernels of `layers.cpp`, which take contiguous float32 tensors."""
 
+import ctypes
 import warnings
 from functools import cache
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from kvsift.errors import first_line
 from kvsift.native.build import Kernel, compiler, library
 
 MOST_ROWS = 16
-"""For more, torch's own linear layer is faster."""
+"""With more rows than this, torch's linear layer is faster than the kernel."""
 WIDTH_MULTIPLE = 16
 
 
-class Layers(NamedTuple):
-    linear_kernel: Kernel
-    norm_kernel: Kernel
-    rotation_kernel: Kernel
+def is_dense_float32(value: object) -> bool:
+    """Returns whether a kernel can read `value` through its pointer."""
+    return (
+        (type(value) is Tensor or type(value) is nn.Parameter)
+        and value.dtype is torch.float32
+        and value.is_cpu
+        and value.is_contiguous()
+    )
+
+
+class Layers:
+    def __init__(self, built: ctypes.CDLL) -> None:
+        self._linear, self._rotate = Kernel(built.linear, 4, 4), Kernel(built.rotate, 4, 3)
+        self._rms_norm = Kernel(built.rms_norm, 3, 2, 1)
+        self._elementwise = {
+            name: Kernel(built[name], 3, 1) for name in ("add", "multiply", "silu")
+        }
+        self.run_all = built.run_all
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         outputs, width = weight.shape
         result = inputs.new_empty((*inputs.shape[:-1], outputs))
         sizes = inputs.numel() // width, outputs, width, torch.get_num_threads()
-        self.linear_kernel((inputs, weight, bias, result), *sizes)
+        self._linear((inputs, weight, bias, result), *sizes)
         return result
 
     def rms_norm(self, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         result, width = torch.empty_like(inputs), weight.numel()
-        self.norm_kernel((inputs, weight, result), inputs.numel() // width, width, epsilon)
+        self._rms_norm((inputs, weight, result), inputs.numel() // width, width, epsilon)
         return result
 
     def rotate(self, vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """vectors is [rows, heads, 1, dim], and cos and sin are [rows, 1, dim]."""
+        """Applies RoPE to [rows, heads, 1, dim] vectors. cos and sin are [rows, 1, dim]."""
         (rows, heads, _, dim), result = vectors.shape, torch.empty_like(vectors)
-        self.rotation_kernel((vectors, cos, sin, result), rows, heads, dim)
+        self._rotate((vectors, cos, sin, result), rows, heads, dim)
+        return result
+
+    def elementwise(self, name: str, first: Tensor, second: Tensor | None = None) -> Tensor:
+        result = torch.empty_like(first)
+        self._elementwise[name]((first, second, result), first.numel())
         return result
 
 
 @cache
 def layers() -> Layers | None:
-    """None without a compiler, or after a warning that they do not build or differ from torch."""
+    """Returns the kernels, or None without a compiler. If they are faulty, it also warns."""
     if compiler() is None:
         return None
     try:
-        built = library("layers.cpp", {})
-        own = Layers(
-            Kernel(built.linear, 4, 4), Kernel(built.rms_norm, 3, 2, 1), Kernel(built.rotate, 4, 3)
-        )
+        kernels = Layers(library("layers.cpp", {}))
     except (OSError, RuntimeError) as error:
         cause = first_line(error)
     else:
-        if _agree(own):
-            return own
+        if _agree_with_torch(kernels):
+            return kernels
         cause = "their results differ from torch's"
     warnings.warn(f"Decoding without C++ kernels, which is slower: {cause}", stacklevel=2)
     return None
 
 
-def _agree(own: Layers) -> bool:
-    numbers = torch.linspace(0, 999, 7 * 48, device="cpu", dtype=torch.float32).sin().view(7, 48)
-    bias = numbers[0, :7]
+def _agree_with_torch(kernels: Layers) -> bool:
+    sample = torch.linspace(0, 999, 7 * 48, device="cpu", dtype=torch.float32).sin().view(7, 48)
+    bias, weight = sample[0, :7], sample[1]
     with torch.autocast("cpu", enabled=False):
         pairs = [
-            (own.linear(numbers, numbers, bias), F.linear(numbers, numbers, bias)),
-            (own.rms_norm(numbers, numbers[1], 0.1), F.rms_norm(numbers, [48], numbers[1], 0.1)),
+            (kernels.linear(sample, sample, bias), F.linear(sample, sample, bias)),
+            (kernels.rms_norm(sample, weight, 0.1), F.rms_norm(sample, [48], weight, 0.1)),
+            (kernels.elementwise("silu", sample), F.silu(sample)),
         ]
     return all(torch.allclose(*pair, atol=1e-4) for pair in pairs)

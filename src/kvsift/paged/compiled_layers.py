@@ -1,7 +1,7 @@
-"""One compiled decoder layer, shared by all the layers of a model.
+"""Compiles one decoder layer with torch.compile, and runs all of a model's layers through it.
 
-Its weights are inputs, and attention is an opaque operator. So one graph for each batch size serves
-every layer, budget and prompt length, and builds far sooner than a whole model does.
+The weights are inputs, and attention is an opaque operator. So one graph for each batch size serves
+every layer, budget and prompt length, and it compiles far faster than a whole model does.
 """
 
 import threading
@@ -23,7 +23,7 @@ _Replay = Callable[[list[Tensor]], Tensor]
 
 
 class CompileError(Exception):
-    """The model can still decode uncompiled."""
+    """torch.compile failed. The model can still decode uncompiled."""
 
 
 class _Activity(threading.local):
@@ -47,10 +47,11 @@ def why_not_compiled(model: nn.Module) -> str | None:
 
 
 class CompiledLayers:
-    """For as long as the model stays as it is."""
+    """A model's compiled layers. They skip torch's guards, so discard them if the model changes."""
 
     def __init__(self, model: Any) -> None:
-        self._replays: dict[int, dict[nn.Module, _Replay | None]] = {}  # By batch size.
+        # For each batch size, this maps a layer to the direct call of its graph.
+        self._replays: dict[int, dict[nn.Module, _Replay | None]] = {}
         self._current: dict[nn.Module, _Replay | None] = {}
         self._patches = Patches(
             (layer, "forward", partial(self._run, layer)) for layer in decoder_layers(model)
@@ -58,58 +59,53 @@ class CompiledLayers:
 
     @property
     def sizes(self) -> list[int]:
-        """The batch sizes that have been compiled."""
+        """Returns the batch sizes that have been compiled."""
         return [rows for rows, replays in self._replays.items() if replays]
 
     def for_rows(self, rows: int) -> Patches:
         self._current = self._replays.setdefault(rows, {})
         return self._patches
 
-    def _run(
-        self,
-        module: nn.Module,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        fresh = _tensors_in([*args, *kwargs.values()])
+    def _run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        activations = _tensors_in([*args, *kwargs.values()])
         if replay := self._current.get(module):
-            return replay(fresh)
+            return replay(activations)
         dynamo = torch._dynamo
         try:
             with dynamo.config.patch(_DYNAMO_SETTINGS):
                 output = _compiled()(module, *args, **kwargs)
         except (dynamo.exc.TorchDynamoException, dynamo.exc.FailOnRecompileLimitHit) as error:
             raise CompileError(first_line(getattr(error, "inner_exception", error))) from error
-        lasting = [*module.parameters(), *module.buffers()]
-        self._current[module] = _replay_of_last_call(fresh, lasting, output)
+        weights = [*module.parameters(), *module.buffers()]
+        self._current[module] = _replay_of_last_call(activations, weights, output)
         return output
 
 
 def _replay_of_last_call(
-    fresh: list[Tensor], lasting: list[Tensor], output: object
+    activations: list[Tensor], weights: list[Tensor], output: object
 ) -> _Replay | None:
-    """Call the graph directly from now on: torch.compile's guards are a fifth of a CPU step.
+    """Returns a direct call of the graph that just ran. Guards would add 15% to a bfloat16 step.
 
-    None where an input or the output cannot be accounted for.
+    It returns None unless each of the graph's tensor inputs is among `activations` or `weights`,
+    and its only output is `output`.
     """
     call, activity.last_call = activity.last_call, None
     if call is None:
         return None
     graph, inputs, outputs = call
-    places = {id(tensor): place for place, tensor in enumerate(fresh)}
-    known = places.keys() | map(id, lasting)
+    indices = {id(tensor): index for index, tensor in enumerate(activations)}
+    expected_ids = indices.keys() | map(id, weights)
     if len(outputs) != 1 or outputs[0] is not output:
         return None
-    if any(isinstance(item, Tensor) and id(item) not in known for item in inputs):
+    if any(isinstance(item, Tensor) and id(item) not in expected_ids for item in inputs):
         return None
-    swaps = [(at, places[id(item)]) for at, item in enumerate(inputs) if id(item) in places]
-    fixed = [None if id(item) in places else item for item in inputs]
+    swaps = [(slot, indices[id(item)]) for slot, item in enumerate(inputs) if id(item) in indices]
+    fixed = [None if id(item) in indices else item for item in inputs]
 
     def replay(tensors: list[Tensor]) -> Tensor:
         arguments = fixed.copy()
-        for at, place in swaps:
-            arguments[at] = tensors[place]
+        for slot, index in swaps:
+            arguments[slot] = tensors[index]
         return graph(*arguments)[0]
 
     return replay
@@ -130,12 +126,12 @@ def _inductor(module: torch.fx.GraphModule, examples: list[Any]) -> Callable[...
     activity.graphs_built += 1
     graph: Any = compile_fx(module, examples, config_patches={"size_asserts": False})
 
-    def noted(*inputs: Any) -> Any:
+    def run_and_record(*inputs: Any) -> Any:
         outputs = graph(*inputs)
         activity.last_call = graph, inputs, outputs
         return outputs
 
-    return noted
+    return run_and_record
 
 
 @cache
