@@ -83,8 +83,8 @@ def test_ruler(name, tokenizer, data):
         text = example.context.rpartition("\n\n")[2]
         if name.startswith("niah"):
             pairs = re.findall(r"for (\S+) is: (\S+)\.", example.context)
-            asked = re.findall(r"[\w-]+-[\w-]+", example.question)
-            assert sorted(v for k, v in pairs if k in asked) == sorted(example.answers)
+            queried = re.findall(r"[\w-]+-[\w-]+", example.question)
+            assert sorted(v for k, v in pairs if k in queried) == sorted(example.answers)
             assert (len(pairs) > 1) == ("multi" in name)
         elif name == "vt":
             steps = re.findall(r"VAR (\w{5}) = (?:VAR )?(\w+)", example.context)
@@ -147,8 +147,8 @@ def test_multiple_choice(name, tokenizer, tmp_path):
 def test_a_copy_of_a_hub_repository_and_the_hub_itself(tokenizer, tmp_path, monkeypatch):
     rows = [{"question": f"{n}?", "answer": f"So 1.\n#### {n},000"} for n in range(20)]
     (tmp_path / "gsm8k/main").mkdir(parents=True)
-    for split, own in {"test": rows, "train": rows[:1]}.items():
-        table = pyarrow.Table.from_pylist(own)
+    for split, split_rows in {"test": rows, "train": rows[:1]}.items():
+        table = pyarrow.Table.from_pylist(split_rows)
         pyarrow.parquet.write_table(table, tmp_path / f"gsm8k/main/{split}-00000-of-00001.parquet")
     local = tasks_of(tokenizer, "gsm8k", data=tmp_path, samples=5)["gsm8k"]
     assert all(e.answers == (f"{e.context.strip()[:-1]},000",) for e in local)
@@ -185,7 +185,7 @@ def test_samsum_stops_at_a_newline_but_not_at_once(data, first):
     (example,) = tasks_of(tokenizer, "longbench/samsum", data=data)["longbench/samsum"]
     found = sweep_example(Loaded(model, Prompts(tokenizer)), Conditions(), example, [])["full"]
     assert (found["output"], found["new_tokens"], found["cut_short"]) == ("Hello.", 2, False)
-    # A run of the release, which had no such stop, is thereby refused.
+    # The digest differs, so a stored run without this stop cannot be resumed.
     assert example.digest != dataclasses.replace(example, stops_at_newline=False).digest
 
 

@@ -76,17 +76,17 @@ def test_a_byte_past_the_start_that_cannot_be_decoded_is_named(tmp_path, monkeyp
 
 
 def test_a_hub_dataset_is_streamed(tmp_path, monkeypatch):
-    """The real library, sent to a folder that is laid out as the repository would be."""
+    """Runs the real `datasets` library on a folder laid out like a Hub repository."""
     (tmp_path / "validation.jsonl").write_text(jsonl(TEXTS), "utf-8")
-    load, asked = datasets.load_dataset, []
+    load, requests = datasets.load_dataset, []
 
     def from_the_folder(name, subset, **options):
-        asked.append((name, subset, options["streaming"]))
+        requests.append((name, subset, options["streaming"]))
         return load(str(tmp_path), subset, cache_dir=str(tmp_path / ".cache"), **options)
 
     monkeypatch.setattr(datasets, "load_dataset", from_the_folder)
     assert documents("someone/texts", subset="default", split="validation") == TEXTS
-    assert asked == [("someone/texts", "default", True)]
+    assert requests == [("someone/texts", "default", True)]
     with pytest.raises(
         KvsiftError, match=r"someone/texts is not a file, and cannot be read.*train"
     ):

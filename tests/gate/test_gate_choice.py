@@ -100,7 +100,7 @@ def test_a_better_gate_takes_over_but_not_in_a_saved_document(
     assert "partrep will use this gate" in said, record
     assert f"Using the gate {better}." in repeat()
     loaded = Document.load("doc.kvsift", model, tokenizer, repeat="partrep")
-    before, after = (each.ask("Who?", max_new_tokens=4) for each in (document, loaded))
+    before, after = (doc.ask("Who?", max_new_tokens=4) for doc in (document, loaded))
     assert (after.token_ids, after.repeated_tokens) == (before.token_ids, before.repeated_tokens)
 
 

@@ -96,7 +96,7 @@ def test_other_files_and_later_formats_are_told_apart_from_damage(gate, tmp_path
 
 
 def test_a_gate_loads_from_the_hub(gate, tmp_path, monkeypatch):
-    """The real client, offline, over a cache that holds the repository."""
+    """Runs the real Hub client offline, on a cache that holds the repository."""
     repository, commit = tmp_path / "hub" / "models--someone--gates", "a" * 40
     (repository / "refs").mkdir(parents=True)
     (repository / "snapshots" / commit / "small").mkdir(parents=True)

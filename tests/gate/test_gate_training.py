@@ -44,7 +44,7 @@ def labelled(tmp_path, tokenizer, recipe, **corpus):
 
 
 def with_a_signal(shards):
-    """States that tell the loss in one small number, beside another that is huge."""
+    """Makes states in which one small dimension predicts the loss, and another is huge."""
     torch.manual_seed(0)
     for shard in shards:
         states = torch.randn(shard.shard.tokens, 8)
@@ -74,7 +74,7 @@ def test_no_document_is_in_two_splits(tmp_path, tokenizer):
         assert split.tokens == sum(len(ids) - 1 for ids in sequences)
         long = [tokenizer.decode(ids) for ids in sequences if len(ids) > 30]
         owners.append({n for n, text in enumerate(texts) if any(part in text for part in long)})
-    assert [len(own) for own in owners] == [20, 2, 2] == [s.documents for s in found.values()]
+    assert [len(ids) for ids in owners] == [20, 2, 2] == [s.documents for s in found.values()]
     assert len(set.union(*owners)) == 24
 
 

@@ -101,7 +101,7 @@ def random_calls(rng, words):
 
 
 def spelled(calls):
-    """As JSON, since in Python 1 equals both 1.0 and True."""
+    """Calls are compared as JSON, since in Python 1 equals both 1.0 and True."""
     return [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
 
 

@@ -30,10 +30,10 @@ sys.stdin.read()
 
 @pytest.fixture(scope="module")
 def cluster():
-    """Its address, and its head's process."""
+    """Yields a local cluster's address and its head process."""
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as short_path:
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_worker_niceness", "0")  # Or any other work would starve them.
+        patch.setenv("RAY_worker_niceness", "0")  # Otherwise other work starves the workers.
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         arguments, pipe = [sys.executable, "-c", HEAD, short_path], subprocess.PIPE
@@ -42,7 +42,7 @@ def cluster():
 
 
 def killing_a_worker_at_first(write, head):
-    """The victim has a job then, or is about to get one."""
+    """Wraps `write` to kill a worker on its first call, when that worker has or awaits a job."""
     killed = []
 
     def writing(*arguments):

@@ -81,7 +81,7 @@ def _identity_and_adapter(loaded: Loaded) -> tuple[Identity, str | None]:
 
 def _fit(inputs: Tensor, targets: Tensor, recipe: Recipe) -> LayerGate:
     """Fits one layer's gate to inputs [heads, tokens, key + value dim], targets [heads, tokens]."""
-    (heads, tokens, width), generator = (
+    (heads, tokens, width), rng = (
         inputs.shape,
         torch.Generator().manual_seed(recipe.seed % 2**63),
     )
@@ -89,7 +89,7 @@ def _fit(inputs: Tensor, targets: Tensor, recipe: Recipe) -> LayerGate:
     std = std.clamp(min=std.mean() / 100)
     inputs, targets = (inputs - mean) / std, targets / _TARGET_SCALE
     initial = [
-        torch.randn(heads, width, _HIDDEN, generator=generator) / (2 * width**0.5),
+        torch.randn(heads, width, _HIDDEN, generator=rng) / (2 * width**0.5),
         torch.zeros(heads, 1, _HIDDEN),
         torch.zeros(heads, _HIDDEN, 1),
         targets.mean(dim=1)[:, None, None],
@@ -99,7 +99,7 @@ def _fit(inputs: Tensor, targets: Tensor, recipe: Recipe) -> LayerGate:
     batches = [
         batch
         for _ in range(recipe.epochs)
-        for batch in torch.randperm(tokens, generator=generator).split(_BATCH_TOKENS)
+        for batch in torch.randperm(tokens, generator=rng).split(_BATCH_TOKENS)
     ]
     optimiser = torch.optim.AdamW(weights, weight_decay=0.05)
     for step, batch in enumerate(batches):

@@ -40,7 +40,7 @@ class Region(NamedTuple):
 
     @classmethod
     def of(cls, field: Json) -> "Region":
-        sources = _delimiter_regex(field, "open"), _delimiter_regex(field, "close")
+        sources = _regex_of(field, "open"), _regex_of(field, "close")
         return cls(*(pattern(source) if source else None for source in sources))
 
 
@@ -71,10 +71,8 @@ class ResponseFormat:
         renders no call inside them.
         """
         sample, field = self._rendered_sample(), self._declared.get("tool_calls", {})
-        opening = _delimiter_regex(field, "open")
-        declared = (
-            DeclaredForm(opening, _delimiter_regex(field, "close"), field) if opening else None
-        )
+        opening = _regex_of(field, "open")
+        declared = DeclaredForm(opening, _regex_of(field, "close"), field) if opening else None
         if form := next((form for form, _ in KNOWN_FORMS if _round_trips(form, sample)), None):
             return form
         if declared and declared.opening.search(sample):
@@ -145,7 +143,7 @@ def _round_trips(form: CallForm, sample: str) -> bool:
     return False
 
 
-def _delimiter_regex(field: Json, delimiter: str) -> str | None:
+def _regex_of(field: Json, delimiter: str) -> str | None:
     """Returns a field's `open` or `close` as a regular expression."""
     literals = field.get(delimiter, [])
     longest_first = sorted([literals] if isinstance(literals, str) else literals, key=len)[::-1]

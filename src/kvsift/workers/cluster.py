@@ -94,9 +94,7 @@ class Cluster(Workers):
         self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]
     ) -> Iterator[tuple[int, T]]:
         upcoming = starmap(_Job, enumerate(jobs))
-        waiting = deque(
-            islice(upcoming, 1)
-        )  # Jobs are made as they are needed, since some are large.
+        waiting = deque(islice(upcoming, 1))  # Jobs are made on demand, since some are large.
         deaths: Counter[int | None] = Counter()
         while waiting or any(job for _, job in self._busy.values()):
             while waiting and self._idle:

@@ -141,20 +141,14 @@ def load(
         return _fit_to_context(source, example, where, shorten_to_fit)
 
     loaded = {}
-    for task, user_data in tasks.items():
-        if isinstance(user_data, Documents):
-            fitted(
-                user_data.examples(["?"])[0], task
-            )  # This refuses before any question is written.
-            questions = (
-                questions_in(user_data.questions)
-                if user_data.questions
-                else write_questions(user_data)
-            )
-            examples, is_generated = user_data.examples(questions), user_data.questions is None
+    for task, data in tasks.items():
+        if isinstance(data, Documents):
+            fitted(data.examples(["?"])[0], task)  # This refuses before any question is written.
+            questions = questions_in(data.questions) if data.questions else write_questions(data)
+            examples, is_generated = data.examples(questions), data.questions is None
         else:
-            examples = read_dataset(user_data, metric) if user_data else _build_task(task, source)
-            is_generated = user_data is None
+            examples = read_dataset(data, metric) if data else _build_task(task, source)
+            is_generated = data is None
         if distinct:
             examples = distinct.take(task, examples, source.samples)
             if is_generated:

@@ -45,7 +45,7 @@ class Prose:
     def around(self, needles: Sequence[tuple[float, str]], count: int, offset: float) -> str:
         """Returns `count` words, with each (depth, needle) inserted between sentences.
 
-        `depth` is a fraction of those words, and `offset`, where they start, one of the whole text.
+        `offset` is where the words start, as a fraction of the prose. `depth` is a fraction too.
         """
         first = self._starts[int(offset * len(self._starts))]
         words = list(islice(cycle(self._words), first, first + count))

@@ -62,13 +62,11 @@ class Source:
             failure = f"Cannot read {data_set.repository} from the Hub (--data DIR reads a folder)"
             return list(rows.on_hub(data_set.repository, data_set.subset, data_set.split, failure))
         for path in self.files(lambda path: _could_hold(path, data_set)):
-            records = (
-                rows.in_parquet(path) if path.suffix == ".parquet" else rows.in_json_lines(path)
-            )
-            first = next(records, None)
+            table = rows.in_parquet(path) if path.suffix == ".parquet" else rows.in_json_lines(path)
+            first = next(table, None)
             # Check the fields as well as the name, since LongBench has a hotpotqa too.
             if first and isinstance(first[1], dict) and set(data_set.fields) <= first[1].keys():
-                return list(chain([first], records))
+                return list(chain([first], table))
         raise KvsiftError(
             f"{self.data} holds no {data_set.names[0]}.jsonl, .jsonl.gz or .parquet with the "
             f"fields {', '.join(data_set.fields)}."

@@ -1,4 +1,4 @@
-"""The user's own questions, as people save them."""
+"""Reads the user's datasets, in the formats that people save them in."""
 
 import json
 from pathlib import Path
@@ -118,7 +118,7 @@ def test_a_tsv_cell_that_begins_with_a_quotation_is_read_as_typed(tmp_path, toke
     examples = read(
         tmp_path, tokenizer, "a.tsv", 'context\tquestion\n"Hello," he said.\tWho?\nb\tc'
     )
-    assert [own.context for own in examples] == ['"Hello," he said.\n\n', "b\n\n"]
+    assert [e.context for e in examples] == ['"Hello," he said.\n\n', "b\n\n"]
 
 
 def test_a_workbook_whose_context_names_a_file(tmp_path, tokenizer):
@@ -157,7 +157,7 @@ def test_a_log_of_requests(tmp_path, tokenizer):
     rows += [{"messages": messages, "tools": [{}]}]
     with pytest.warns(UserWarning, match="Left out 1 of the 3 requests"):
         examples = read(tmp_path, tokenizer, "a.jsonl", "\n".join(map(json.dumps, rows)))
-    assert [(own.history, own.context, own.question) for own in examples] == 2 * [
+    assert [(e.history, e.context, e.question) for e in examples] == 2 * [
         ((("system", "Be brief."),), "Text.\n\n", "Who?")
     ]
 
