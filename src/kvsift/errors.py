@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 
 class KvsiftError(Exception):
-    """Bad input, or something that kvsift cannot do. The message names the cause."""
+    """Raised for bad input, or for what kvsift cannot do. The message names the cause."""
 
 
 def first_line(error: BaseException) -> str:
@@ -32,7 +32,7 @@ def require_count(what: str, value: object, minimum: int) -> None:
 def require_number(
     what: str, value: object, low: float, high: float = math.inf, *, above: bool = False
 ) -> None:
-    """Require a finite number in [low, high], or in (low, high] with `above`."""
+    """Requires a finite number in [low, high], or in (low, high] with `above`."""
     if (
         isinstance(value, bool)
         or not isinstance(value, int | float)

@@ -5,8 +5,6 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -66,27 +64,18 @@ class _SayOnce(logging.Handler):
             say(message)
 
 
-@contextmanager
-def _naming_gates() -> Iterator[None]:
-    """Prints which gates are used. That is settled deep in the library, once the weights load."""
-    notices, handler = logging.getLogger("kvsift.gates"), _SayOnce()
-    notices.setLevel(logging.INFO)
-    notices.propagate = False
-    notices.addHandler(handler)
-    try:
-        yield
-    finally:
-        notices.removeHandler(handler)
-
-
 def main() -> None:
-    # torch's default is the temporary folder, which a restart empties.
+    # By default torch keeps compiled code in the temporary folder, which a restart empties.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces each start and stop.
     warnings.showwarning = _show_warning
+    # The library chooses a gate only once the weights load, and logs which one it chose.
+    gate_log, handler = logging.getLogger("kvsift.gates"), _SayOnce()
+    gate_log.setLevel(logging.INFO)
+    gate_log.propagate = False
+    gate_log.addHandler(handler)
     try:
-        with _naming_gates():
-            status = app(prog_name="kvsift", standalone_mode=False)
+        status = app(prog_name="kvsift", standalone_mode=False)
     except KvsiftError as error:
         say(f"error: {error}")
         status = 1
@@ -95,13 +84,15 @@ def main() -> None:
             f"error: {error.strerror or error}" + (f": {error.filename}" if error.filename else ".")
         )
         status = 1
-        sys.stdout = io.StringIO()  # Or Python tries again at exit to write what it could not.
+        sys.stdout = io.StringIO()  # Otherwise Python retries the failed write at exit.
     except (typer.Abort, KeyboardInterrupt):
         status = 130
     except Exception as error:
-        # A usage error. Its class belongs to click, which some versions of typer keep private.
+        # A usage error is known by its method, since some versions of typer hide click's classes.
         if not hasattr(error, "format_message"):
             raise
         say(f"error: {error.format_message()}")
         status = 2
+    finally:
+        gate_log.removeHandler(handler)
     sys.exit(status)

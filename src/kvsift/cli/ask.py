@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 from typer import Option
 
 from kvsift.cli import options as shared
-from kvsift.cli.terminal import aside, kept, say, write
+from kvsift.cli.terminal import kept, say, write, write_reasoning
 from kvsift.eviction.budget import Budget
 from kvsift.io.sizes import size
 
@@ -31,7 +31,7 @@ def ask(
     loading: shared.Loading,
 ) -> None:
     """Answer questions about files, or about a saved document."""
-    # The checks run from the cheapest to the dearest, and all before the weights load.
+    # The checks run from the cheapest to the slowest, and all before the weights load.
     files, questions = shared.files_and_questions(arguments)
     if eviction.budget is not None:
         Budget.parse(eviction.budget)
@@ -45,8 +45,8 @@ def ask(
 
     policy, options = eviction.policy, decoding.options()
     bar: AbstractContextManager[None] = nullcontext()
-    asking = cast(AskOptions, sampling.options() | quotes.options())
-    asking["on_reasoning"] = None if as_json else aside
+    ask_options = cast(AskOptions, sampling.options() | quotes.options())
+    ask_options["on_reasoning"] = None if as_json else write_reasoning
     if text is None:
         saved = Saved.read(Path(files[0]))
         document = opening.load_document(saved, loading, policy, method, options)
@@ -64,22 +64,22 @@ def ask(
             write(f"> {question}\n")
         with bar:
             if text is None:
-                answer = Document(document).ask(question, on_text=on_text, **asking)
+                answer = Document(document).ask(question, on_text=on_text, **ask_options)
             else:
-                answer = pipeline.ask(text, question, system, asking, on_text)
+                answer = pipeline.ask(text, question, system, ask_options, on_text)
         answer = dataclasses.replace(answer, warmup_s=warmup_s + answer.warmup_s)
         write(_as_json(question, answer) + "\n" if as_json else "\n")
-        _report(answer)
+        _say_costs(answer)
         bar, warmup_s = nullcontext(), 0.0
 
 
 def _as_json(question: str, answer: "Answer") -> str:
     fields = dataclasses.asdict(answer)
-    named = {"answer": fields.pop("text"), "new_tokens": len(fields.pop("token_ids"))}
-    return json.dumps(named | fields | {"question": question})
+    renamed = {"answer": fields.pop("text"), "new_tokens": len(fields.pop("token_ids"))}
+    return json.dumps(renamed | fields | {"question": question})
 
 
-def _report(answer: "Answer") -> None:
+def _say_costs(answer: "Answer") -> None:
     if answer.reasoning and not answer.text:
         say("The model did not finish thinking. Raise --max-new-tokens, or use --no-thinking.")
     elif answer.finish_reason == "length":

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.groups import Without
-from kvsift.cli.terminal import aside, say, write
+from kvsift.cli.terminal import say, write, write_reasoning
 from kvsift.engine.reuse import Reuse, require_reuse
 from kvsift.engine.sampling_params import Options
 from kvsift.errors import KvsiftError
@@ -58,33 +58,33 @@ def chat(
         with shared.scorers_here():
             plan = opening.saved_plan(saved, policy, repeat)
         saved = dataclasses.replace(saved, mode=plan.holding(hold).policy.mode)
-        begin = Document(opening.load_document(saved, loading, policy, repeat, options)).chat
+        start_chat = Document(opening.load_document(saved, loading, policy, repeat, options)).chat
     else:
-        # Only a --hold that the user typed asks for eviction.
+        # An explicit --hold turns eviction on. The default only holds if something else does.
         mode = dataclasses.replace(mode, hold=bool(hold))
         plan = opening.plan_of(policy, eviction.budget, repeat, mode).holding(hold)
         if text is None:
             checkpoint = loading.open(plan.evicts)
             loaded = opening.load(checkpoint, plan)
-            begin = partial(
+            start_chat = partial(
                 new_chat, opening.pipeline_of(loaded, checkpoint, plan, options), system
             )
         else:
-            begin = Document(opening.prefill_document(text, plan, loading, options)[0]).chat
-    _converse(partial(begin, reuse=cast(Reuse, reuse)), sampling.options())
+            start_chat = Document(opening.prefill_document(text, plan, loading, options)[0]).chat
+    _converse(partial(start_chat, reuse=cast(Reuse, reuse)), sampling.options())
 
 
-def _converse(begin: "Callable[[], Chat]", options: Options) -> None:
-    """At a terminal a turn that fails is only skipped. From a pipe it ends the command."""
-    conversation = begin()
+def _converse(start_chat: "Callable[[], Chat]", options: Options) -> None:
+    """Answers each line. A failed turn is skipped on a terminal, and ends a piped conversation."""
+    conversation = start_chat()
     for line in _lines():
         if line == "/exit":
             return
         if line == "/reset":
-            conversation = begin()
+            conversation = start_chat()
             continue
         try:
-            conversation.ask(line, on_text=write, on_reasoning=aside, **options)
+            conversation.ask(line, on_text=write, on_reasoning=write_reasoning, **options)
         except (KvsiftError, KeyboardInterrupt) as error:
             if not sys.stdin.isatty():
                 raise

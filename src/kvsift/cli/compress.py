@@ -38,7 +38,7 @@ def compress(
 
     if output is None:
         output = _default_output(files[0])
-        _require_free_or_from(output, sources, text)
+        _require_same_sources(output, sources, text)
     require_writable(output)
     plan = plan_of(eviction.policy, eviction.budget, repeat, mode)
     document, checkpoint = prefill_document(text, plan, loading)
@@ -67,14 +67,14 @@ def _default_output(file: str) -> Path:
     return path.with_suffix(SAVED_SUFFIX)
 
 
-def _require_free_or_from(output: Path, sources: list[str], text: str) -> None:
-    """Refuses to replace the document of other files: a.txt and a.md have one default name."""
+def _require_same_sources(output: Path, sources: list[str], text: str) -> None:
+    """Refuses to replace a document made from other files, as a.md's would replace a.txt's."""
     from kvsift.reader.saved import DOCUMENT, Saved
 
     if not DOCUMENT.holds(output):
         return
     origin = "another text"
-    with suppress(KvsiftError):  # What cannot be read is not known to be these files' either.
+    with suppress(KvsiftError):  # An unreadable document may be from other files too.
         earlier = Saved.read(output)
         if earlier.sources == sources or (earlier.sources is None and earlier.text == text):
             return

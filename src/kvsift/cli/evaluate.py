@@ -45,8 +45,8 @@ Baseline = Annotated[str, Option(help="The setting that differences are from, as
 Tolerance = Annotated[float, Option(help="The points of score that a smaller cache may lose.")]
 
 
-class Filled(NamedTuple):
-    """What a command ran. Its folder may hold more, from earlier commands."""
+class Scored(NamedTuple):
+    """The settings and tasks that one command ran. Its folder may hold earlier ones too."""
 
     settings: "list[Setting]"
     tasks: "Tasks"
@@ -89,9 +89,9 @@ class Experiment:
         require_choice("--question", self.question, ("in-view", "before"))
         require_number("--tolerance", self.tolerance, 0, 100)
         counts = {"samples": 1, "seed": 0, "max_new_tokens": 1, "num_beams": 1, "time": 0}
-        for name, least in counts.items():
+        for name, minimum in counts.items():
             if (value := getattr(self, name)) is not None:
-                require_count(f"--{name.replace('_', '-')}", value, least)
+                require_count(f"--{name.replace('_', '-')}", value, minimum)
         if self.data is not None and not self.data.is_dir():
             raise KvsiftError(f"--data {self.data} is not a folder.")
 
@@ -99,13 +99,13 @@ class Experiment:
         from kvsift.evaluate.tasks.catalogue import PastContextError
 
         try:
-            self.fill()
+            self.score()
         except PastContextError as error:
             raise KvsiftError(f"{error} Shorten it, or add --renumber.") from error
         report(self.output, self.baseline, self.tolerance)
 
-    def fill(self, budgets_for: Callable[[int], list[str]] | None = None) -> Filled:
-        """`budgets_for` chooses the budgets, given the longest prompt's tokens."""
+    def score(self, budgets_for: Callable[[int], list[str]] | None = None) -> Scored:
+        """Runs what the folder lacks. `budgets_for` picks budgets from the longest prompt."""
         if self.loading.model is None:
             raise KvsiftError("Name a model with --model.")
         from kvsift.evaluate.manifest import Manifest
@@ -146,32 +146,31 @@ class Experiment:
         with contextlib.ExitStack() as stack:
 
             @functools.cache
-            def hold() -> None:
+            def lock_folder() -> None:
                 require_folder(folder.path)
                 stack.enter_context(held(folder.path, "evaluation"))
 
             @functools.cache
             def workers() -> "Workers":
-                hold()
+                lock_folder()
                 ray, count = self.cluster.ray, self.cluster.workers
                 opened = stack.enter_context(open_workers(checkpoint, ray, count))
                 say(f"Loading {checkpoint.name}. The run is kept in {folder.path}, and resumes.")
                 return opened
 
-            writing = functools.partial(self._questions, folder, workers)
             tasks = catalogue.load(
                 named,
                 source,
                 self.metric,
                 self.max_new_tokens,
-                writing,
+                functools.partial(self._questions, folder, workers),
                 shorten_to_fit=self.shorten_to_fit,
                 distinct=self.distinct,
             )
             if budgets_for is not None:
-                longest = max(source.tokens(own) for each in tasks.values() for own in each)
+                longest = max(source.tokens(example) for task in tasks.values() for example in task)
                 settings = settings_at(budgets_for(longest))
-            hold()
+            lock_folder()
             manifest = Manifest(folder)
             manifest.take_request(checkpoint, conditions, self.seed, tasks)
             self._train_gates(checkpoint, folder)
@@ -183,46 +182,44 @@ class Experiment:
             if self.time:
                 say(f"Timing {len(settings)} settings, each alone")
                 runner.time(self.time)
-        return Filled(settings, tasks, source.context)
+        return Scored(settings, tasks, source.context)
 
     def _questions(
         self, folder: RunFolder, workers: "Callable[[], Workers]", documents: "Documents"
     ) -> list[str]:
-        """Written once, so that a run resumes with the same ones."""
+        """Returns questions about `documents`. The model writes them once, so a run can resume."""
         from kvsift.evaluate.tasks.documents import questions_in
         from kvsift.evaluate.tasks.written_questions import write_questions
 
         path, count = folder.questions_about(documents.text), self.samples or _WRITTEN_QUESTIONS
-        known = questions_in(path) if path.exists() else []
-        if len(known) < count:
-            own = workers()
-            say(f"Writing {count - len(known)} questions about {documents.name} into {path}")
-            if not (known := own.call(write_questions, documents.text, known, count, self.seed)):
+        questions = questions_in(path) if path.exists() else []
+        if len(questions) < count:
+            pool = workers()
+            say(f"Writing {count - len(questions)} questions about {documents.name} into {path}")
+            questions = pool.call(write_questions, documents.text, questions, count, self.seed)
+            if not questions:
                 raise KvsiftError(
                     "The model wrote no question that the text answers. Give some with --questions."
                 )
-            write_whole(path, "\n".join([*known, ""]).encode())
-        return known
+            write_whole(path, "\n".join([*questions, ""]).encode())
+        return questions
 
     def _train_gates(self, checkpoint: "Checkpoint", folder: RunFolder) -> None:
-        lacking = {
-            n: o for n, o in self.gates.items() if not (folder.gates / f"{n}.safetensors").exists()
-        }
-        own_corpus = self.data is not None and (self.data / "corpus").is_dir()
-        corpus = (
-            {"sources": [str(self.data / "corpus")]} if self.data and own_corpus else GATE_CORPUS
-        )
+        corpus = GATE_CORPUS
+        if self.data and (self.data / "corpus").is_dir():
+            corpus = {"sources": [str(self.data / "corpus")]}
         layers, work = checkpoint.config.get_text_config().num_hidden_layers, folder.gates / "work"
         loading = dataclasses.replace(self.loading, thinking=None, template_args=None)
-        for name, options in lacking.items():
+        missing = [n for n in self.gates if not (folder.gates / f"{n}.safetensors").exists()]
+        for name in missing:
             say(f"Training the gate {name!r}")
-            options = dict(options, **corpus, loading=loading, cluster=self.cluster)
+            options = dict(self.gates[name], **corpus, loading=loading, cluster=self.cluster)
             if "depth" in options:
                 options["layer"] = str(max(1, round(options.pop("depth") * layers)))
             target = folder.gates / f"{name}.safetensors"
             with contextlib.redirect_stdout(sys.stderr):
                 gate.train(model=checkpoint.name, output=target, work=work, **options)
-        if lacking:
+        if missing:
             shutil.rmtree(work, ignore_errors=True)
 
 
@@ -278,8 +275,8 @@ def report(
 
     folder = RunFolder(run)
     summary = Summary(folder, baseline, tolerance)
-    shown = [*tables.score_tables(summary), *filter(None, [tables.timing_table(summary)])]
-    laid_out = (f"{table.title}\n{aligned([table.header, *table.rows])}" for table in shown)
+    printed = [*tables.score_tables(summary), *filter(None, [tables.timing_table(summary)])]
+    laid_out = (f"{table.title}\n{aligned([table.header, *table.rows])}" for table in printed)
     parts = [tables.conditions(summary), *laid_out, "\n".join(tables.findings(summary))]
     write(inert("\n\n".join(filter(None, parts))) + "\n")
     write_report(summary, folder)

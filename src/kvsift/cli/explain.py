@@ -15,7 +15,7 @@ from kvsift.repeat.methods import PartRep
 if TYPE_CHECKING:
     from kvsift.models.loading import Checkpoint
 
-# Every release has given the page this title, which no text of a user's can come before.
+# A page of this command is known by its title, which comes before any text of the user's.
 _PAGE_TITLE = b"<title>kvsift: what was kept</title>"
 _HEAD_BYTES = 1024
 
@@ -77,7 +77,7 @@ def explain(
     if plan.policy.scorer is None:
         raise KvsiftError("The policy full keeps everything, which leaves nothing to explain.")
     checkpoint, messages = loading.open(evicts=True), asking_about(text, question, system)
-    at = _plotted(checkpoint, layer, head)
+    plotted = _plotted_head(checkpoint, layer, head)
     check_prompt(checkpoint, method, lambda prompts: prompts.turn(messages))
     check_method(checkpoint, method)
     if saved:
@@ -88,16 +88,16 @@ def explain(
         pipeline = opening.pipeline_of(loaded, checkpoint, plan, DEFAULT_DECODING)
         prompts, parents = pipeline.prompts, []
     turn = pipeline.turn(prompts.turn(messages), question=question)
-    asking = cast(AskOptions, quotes.options() | {"max_new_tokens": max_new_tokens})
-    found = explanation.explain(pipeline, turn, parents, asking, method, at)
+    ask_options = cast(AskOptions, quotes.options() | {"max_new_tokens": max_new_tokens})
+    explained = explanation.explain(pipeline, turn, parents, ask_options, method, plotted)
     name = policy or (saved and saved.policy) or "auto"
     heading = f"{checkpoint.name}, with {name} at a budget of {plan.policy.budget}."
-    write_whole(output, explain_page(found, at, heading, question))
+    write_whole(output, explain_page(explained, plotted, heading, question))
     say(f"Wrote {output}")
 
 
 def _require_replaceable(output: Path, files: list[str]) -> None:
-    """Only an earlier page of this command may be replaced, and not while it is the input."""
+    """Refuses to replace an input, or any file but a page that this command wrote."""
     if not output.exists():
         return
     if output.is_dir() or any(Path(file).exists() and output.samefile(file) for file in files):
@@ -112,8 +112,8 @@ def _require_replaceable(output: Path, files: list[str]) -> None:
     )
 
 
-def _plotted(checkpoint: "Checkpoint", layer: int | None, head: int) -> tuple[int, int]:
-    """From 0, among the layers that keep keys."""
+def _plotted_head(checkpoint: "Checkpoint", layer: int | None, head: int) -> tuple[int, int]:
+    """Returns the layer and KV head to plot, counted from 0 among the layers that cache keys."""
     import torch
 
     from kvsift.gate.recipe import checked_layers

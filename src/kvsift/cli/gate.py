@@ -81,13 +81,15 @@ def train(
     weights = {"revision": loading.revision, "adapter": adapter, "quantize": loading.quantize}
     layers = checked_layers([int(n) for n in layer.split(",")] if layer else [], checkpoint.config)
     # A relative path means other files in another folder, whose gate must not replace this one.
-    places = [str(Path(n).resolve()) for n in (model, adapter, *sources) if n and Path(n).exists()]
-    request = f"{model} {weights} {corpus} {recipe} {layers} {places}"
-    settings = hashlib.sha256(request.encode()).hexdigest()
+    local_paths = [
+        str(Path(n).resolve()) for n in (model, adapter, *sources) if n and Path(n).exists()
+    ]
+    request = f"{model} {weights} {corpus} {recipe} {layers} {local_paths}"
+    digest = hashlib.sha256(request.encode()).hexdigest()
     store, kind_of_file = (
         (eviction_gate, eviction_gate.EVICTION_GATE) if evicts else (registry, file.GATE)
     )
-    name = f"{registry.slug(model)}-{settings[:8]}"
+    name = f"{registry.slug(model)}-{digest[:8]}"
     target = output or store.own_gates() / f"{name}.safetensors"
     if is_folder := target.suffix != ".safetensors" or target.is_dir():
         target /= file.FILE_NAME
@@ -108,8 +110,8 @@ def train(
         context = Context.of(checkpoint.config).length
         splits = split_corpus(corpus, checkpoint.tokenizer, context, recipe, folder)
         say(f"Loading {model}. Work is kept in {folder}, so this command resumes if it is stopped.")
-        fit_on = checkpoint.device or torch.device("cuda")
-        job = labellers, fit_on, splits, recipe, show
+        device = checkpoint.device or torch.device("cuda")
+        job = labellers, device, splits, recipe, show
         network: Any
         network, description = (
             train_eviction_gate(*job, target)
@@ -158,8 +160,8 @@ def show_gate(
     if eviction_gate.EVICTION_GATE.holds(path := file.located(gate)):
         description, summary = eviction_gate.load(path).description, _hunch_summary
     else:
-        description, summary = file.load(gate).description, _summary
-    write((json.dumps(description) if as_json else summary(description)) + "\n")
+        description, summary = file.load(gate).description, _partrep_summary
+    write((json.dumps(description) if as_json else "\n".join(summary(description))) + "\n")
 
 
 def _comparisons(gate: dict[str, Any]) -> list[str]:
@@ -170,41 +172,37 @@ def _comparisons(gate: dict[str, Any]) -> list[str]:
     ]
 
 
-def _hunch_summary(gate: dict[str, Any]) -> str:
+def _hunch_summary(gate: dict[str, Any]) -> list[str]:
     figures, data = gate["figures"], gate["data"]
-    return "\n".join(
-        [
-            f"Gate of hunch for {gate['model']['name']}",
-            f"Trained on {data['tokens']['train']:,} tokens of {', '.join(data['sources'])}",
-            f"Recall of recital's top eighth, on {data['tokens']['test']:,} held-out tokens:",
-            f"  gate              {figures['recall']:.3f}",
-            f"  each head's mean  {figures['heads_alone']:.3f}",
-            f"  chance            {figures['chance']:.3f}",
-            *_comparisons(gate),
-        ]
-    )
+    return [
+        f"Gate of hunch for {gate['model']['name']}",
+        f"Trained on {data['tokens']['train']:,} tokens of {', '.join(data['sources'])}",
+        f"Recall of recital's top eighth, on {data['tokens']['test']:,} held-out tokens:",
+        f"  gate              {figures['recall']:.3f}",
+        f"  each head's mean  {figures['heads_alone']:.3f}",
+        f"  chance            {figures['chance']:.3f}",
+        *_comparisons(gate),
+    ]
 
 
-def _summary(gate: dict[str, Any]) -> str:
+def _partrep_summary(gate: dict[str, Any]) -> list[str]:
     figures, data = gate["figures"], gate["data"]
     interval = figures["recall_interval"]
-    return "\n".join(
-        [
-            f"Gate for {gate['model']['name']}: {gate['kind']}, {gate['keys']} keys, "
-            f"layer {gate['layer']} of {gate['model']['layers']}",
-            f"Trained on {data['tokens']['train']:,} tokens of {', '.join(data['sources'])}",
-            f"Recall of the true top {gate['tau'] * 100:g}%, on {data['tokens']['test']:,} tokens "
-            f"of {data['documents']['test']:,} held-out documents:",
-            f"  gate             {figures['recall']:.3f}"
-            + (f" (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""),
-            f"  frequency table  {figures['frequency_table']:.3f}",
-            f"  chance           {figures['chance']:.3f}",
-            *_comparisons(gate),
-            "Layer      Tokens  Best epoch  Validation recall",
-            *(
-                f"{fit['layer']:5}  {fit['tokens']:10,}  {fit['best_epoch']:10}  "
-                f"{fit['validation_recall']:17.3f}"
-                for fit in figures["fits"]
-            ),
-        ]
-    )
+    return [
+        f"Gate for {gate['model']['name']}: {gate['kind']}, {gate['keys']} keys, "
+        f"layer {gate['layer']} of {gate['model']['layers']}",
+        f"Trained on {data['tokens']['train']:,} tokens of {', '.join(data['sources'])}",
+        f"Recall of the true top {gate['tau'] * 100:g}%, on {data['tokens']['test']:,} tokens "
+        f"of {data['documents']['test']:,} held-out documents:",
+        f"  gate             {figures['recall']:.3f}"
+        + (f" (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""),
+        f"  frequency table  {figures['frequency_table']:.3f}",
+        f"  chance           {figures['chance']:.3f}",
+        *_comparisons(gate),
+        "Layer      Tokens  Best epoch  Validation recall",
+        *(
+            f"{fit['layer']:5}  {fit['tokens']:10,}  {fit['best_epoch']:10}  "
+            f"{fit['validation_recall']:17.3f}"
+            for fit in figures["fits"]
+        ),
+    ]

@@ -1,4 +1,4 @@
-"""From a command's options to a reader or a document. Every check comes before the weights load."""
+"""Turns a command's flags into a pipeline or a document, checking before the weights load."""
 
 import dataclasses
 import math
@@ -55,7 +55,7 @@ def pipeline_for(
     options: DecodeOptions,
     system: str | None = None,
 ) -> tuple[Pipeline, AbstractContextManager[None]]:
-    """A pipeline, which chunks `text` if it would not fit, and the progress bar of its prefill."""
+    """Returns a pipeline, which chunks `text` if it would not fit, and its prefill's bar."""
     messages, policy = asking_about(text, question or "?", system), plan.policy
     tokens = check_prompt(checkpoint, plan.method, lambda p: p.turn(messages), policy.mode)
     model, prompts = load(checkpoint, plan), checkpoint.prompts

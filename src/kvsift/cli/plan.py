@@ -48,32 +48,32 @@ def plan(
     from kvsift.text.prompts import asking_about
 
     with shared.scorers_here():
-        asked = Policy.requested(DEFAULT_POLICY if policy is None else policy, budget, mode)
+        requested = Policy.requested(DEFAULT_POLICY if policy is None else policy, budget, mode)
     checkpoint = loading.open(evicts=True)
     if tokens is None:
         messages = asking_about(text, "?")
-        tokens = check_prompt(checkpoint, NoRepetition(), lambda own: own.turn(messages), mode)
+        tokens = check_prompt(checkpoint, NoRepetition(), lambda p: p.turn(messages), mode)
     Context.of(checkpoint.config).under(mode).require_fits(tokens)
-    check_policy(checkpoint, asked)
+    check_policy(checkpoint, requested)
     sizes = Sizes.of(checkpoint.config, checkpoint.dtype, checkpoint.device or torch.device("cuda"))
     if sizes is None:
         raise KvsiftError(f"The configuration of {model} does not tell what it caches.")
-    policies = {"asked": asked, "full": Policy.of("full", 1)}
-    if mode.chunk is None and asked.scorer:
+    policies = {"asked": requested, "full": Policy.of("full", 1)}
+    if mode.chunk is None and requested.scorer:
         in_chunks = dataclasses.replace(mode, chunk=DEFAULT_CHUNK)
-        policies["chunked"] = dataclasses.replace(asked, mode=in_chunks)
-    found = {name: footprint(sizes, own, tokens, max_new_tokens) for name, own in policies.items()}
+        policies["chunked"] = dataclasses.replace(requested, mode=in_chunks)
+    footprints = {name: footprint(sizes, p, tokens, max_new_tokens) for name, p in policies.items()}
     weights = weight_bytes(checkpoint.config, checkpoint.dtype, quantize)
     if as_json:
-        parts = {name: own._asdict() | {"peak": weights + own.peak} for name, own in found.items()}
+        parts = {name: f._asdict() | {"peak": weights + f.peak} for name, f in footprints.items()}
         write(json.dumps({"tokens": tokens, "weights": weights} | parts) + "\n")
         return
     titles = {"asked": "As asked", "full": "Full cache", "chunked": f"--chunk {DEFAULT_CHUNK}"}
     rows = [["", "Cache", "Held at first", "Reading", "Decoding", "With weights"]]
-    for name, own in found.items():
-        rows.append([titles[name], *map(size, (*own[:-1], weights + own.peak))])
-    number = str(checkpoint.dtype).removeprefix("torch.")
-    heading = f"{model}: {size(weights)} of weights, {quantize or number}, on {sizes.device.type}."
+    for name, memory in footprints.items():
+        rows.append([titles[name], *map(size, (*memory[:-1], weights + memory.peak))])
+    dtype = str(checkpoint.dtype).removeprefix("torch.")
+    heading = f"{model}: {size(weights)} of weights, {quantize or dtype}, on {sizes.device.type}."
     heading += f" The prompt has {tokens:,} tokens."
     if sizes.state_bytes:
         heading += f" Its recurrent layers carry {size(sizes.state_bytes)} for each sequence."

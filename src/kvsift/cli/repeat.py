@@ -50,8 +50,8 @@ def repeat(
     method = text_method(method or "none")
     if question is not None:
         text = user_message(text, question)["content"]
-    listed = body["messages"] if isinstance(body, dict) else body
-    history: Any = [{"role": "user", "content": text}] if listed is None else listed
+    given_messages = body["messages"] if isinstance(body, dict) else body
+    history: Any = [{"role": "user", "content": text}] if given_messages is None else given_messages
     prompt = text if raw else history
     checkpoint = loading.open(evicts=False)
     tokens = check_prompt(checkpoint, method, lambda prompts: turn_of(prompts, prompt, raw))
@@ -71,7 +71,7 @@ def repeat(
 
 
 def _parsed(text: str, name: str) -> Any:
-    """A list of messages, or a request that holds one."""
+    """Parses a JSON list of messages, or a request body that holds one."""
     try:
         body = json.loads(text)
     except (ValueError, RecursionError) as error:

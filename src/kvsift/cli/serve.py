@@ -26,8 +26,8 @@ _REUSE_HELP = "Cut a document apart from its question, and keep it for the next.
 _ORIGIN_HELP = "Let pages from this origin call the server. * is any. Repeat it for several."
 _KEY_HELP = "Required of every request, as a bearer token. Or set KVSIFT_API_KEY."
 _TEMPLATE_HELP = "A Jinja chat template to use in place of the model's."
-_CACHE_WHERE_UNKNOWN = 2**31
-_LARGEST_SHARE = 0.8  # Of free memory. The pool is allocated at once, and prefill needs the rest.
+_FALLBACK_CACHE = 2**31  # This many bytes are used if the free memory cannot be measured.
+_MAX_SHARE_OF_FREE = 0.8  # The pool is allocated at once, and prefill needs the other memory.
 
 
 def serve(
@@ -81,7 +81,7 @@ def serve(
         reuse=reuse,
     )
     limits = Limits(
-        cache_bytes=_CACHE_WHERE_UNKNOWN if max_cache is None else _bytes("--max-cache", max_cache),
+        cache_bytes=_FALLBACK_CACHE if max_cache is None else _bytes("--max-cache", max_cache),
         budget=None if max_budget is None else Budget.parse(max_budget),
         new_tokens=max_new_tokens,
         batch=max_batch,
@@ -98,7 +98,8 @@ def serve(
         loaded, prompts = opening.load(checkpoint, defaults.plan), checkpoint.prompts
         engine = create_engine(loaded, defaults.plan.policy, defaults.plan.evicts, prompts, options)
         if free := free_bytes(input_device(engine.model)):
-            cache = min(limits.cache_bytes, int(_LARGEST_SHARE * free)) if max_cache else free // 2
+            largest = int(_MAX_SHARE_OF_FREE * free)
+            cache = min(limits.cache_bytes, largest) if max_cache else free // 2
             limits = dataclasses.replace(limits, cache_bytes=cache)
         if isinstance(engine, PagedEngine) and engine.decoder.needs_warm_up:
             say("Preparing the decode step for each size of batch")
@@ -138,7 +139,7 @@ def _bytes(option: str, text: str) -> int:
 
 
 def _listening(host: str, port: int) -> socket.socket:
-    """Before the weights load, so that a port which is taken costs no wait."""
+    """Opens the socket. This comes before the weights load, so a taken port fails at once."""
     if not host:
         raise KvsiftError("--host is empty. For every interface, say 0.0.0.0.")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET

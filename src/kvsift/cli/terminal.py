@@ -1,69 +1,64 @@
-"""What the commands write."""
+"""Writes the commands' results, messages and progress bars."""
 
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from kvsift.io.sizes import size
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = 30
+_reasoning_line_is_open = False
 
 
 def inert(text: str) -> str:
-    """A document can make a model echo escape codes, which a terminal would obey."""
+    """Escapes control characters, which a model may echo and a terminal would obey."""
     return _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """A table whose first column is names, and the others figures."""
+    """Returns a table with its first column aligned left, and the others right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
     return "\n".join(map(str.rstrip, lines))
 
 
-def kept(tokens: float, seen: int, cache_bytes: int, full_cache_bytes: int) -> str:
+def kept(tokens: float, total: int, cache_bytes: int, full_cache_bytes: int) -> str:
     """Returns the line that says how much of a prompt's cache was kept."""
     if cache_bytes == full_cache_bytes:
-        return f"Kept all {seen:,} tokens: {size(cache_bytes)} of cache."
+        return f"Kept all {total:,} tokens: {size(cache_bytes)} of cache."
     return (
-        f"Kept {tokens:,.0f} of {seen:,} tokens: {size(cache_bytes)} of cache, "
+        f"Kept {tokens:,.0f} of {total:,} tokens: {size(cache_bytes)} of cache, "
         f"against {size(full_cache_bytes)} in full."
     )
 
 
-@dataclass
-class _Reasoning:
-    is_open: bool = False
-
-    def end_its_line(self) -> None:
-        if self.is_open:
-            self.is_open = False
-            print(file=sys.stderr, flush=True)
+def _end_reasoning_line() -> None:
+    global _reasoning_line_is_open
+    if _reasoning_line_is_open:
+        _reasoning_line_is_open = False
+        print(file=sys.stderr, flush=True)
 
 
-_reasoning = _Reasoning()
-
-
-def aside(piece: str) -> None:
-    """Part of a model's reasoning, on standard error."""
-    _reasoning.is_open = True
+def write_reasoning(piece: str) -> None:
+    """Streams a piece of the model's reasoning to standard error."""
+    global _reasoning_line_is_open
+    _reasoning_line_is_open = True
     print(inert(piece), end="", file=sys.stderr, flush=True)
 
 
 def say(message: str) -> None:
-    """One line on standard error."""
-    _reasoning.end_its_line()
+    """Prints one line on standard error."""
+    _end_reasoning_line()
     print(inert(" ".join(message.splitlines())), file=sys.stderr, flush=True)
 
 
 def write(text: str, exact: bool = False) -> None:
-    """Part of the result, on standard output. `exact` text goes to a pipe as UTF-8, unchanged."""
-    _reasoning.end_its_line()
+    """Writes to standard output. With `exact`, a pipe gets the text unchanged, as UTF-8."""
+    _end_reasoning_line()
     encoding = sys.stdout.encoding or "utf-8"
     if sys.stdout.isatty():
         text = inert(text) + "\n" * (exact and not text.endswith("\n"))
@@ -75,7 +70,7 @@ def write(text: str, exact: bool = False) -> None:
 
 @contextmanager
 def layer_progress(label: str, layers: Sequence[Any], calls: int) -> Iterator[None]:
-    """On a terminal, a bar that fills as the prompt passes the layers and then disappears."""
+    """Shows a bar, on a terminal, that fills over `calls` forward passes through `layers`."""
     if not (sys.stderr.isatty() and layers):
         say(label)
         yield
@@ -100,7 +95,7 @@ def layer_progress(label: str, layers: Sequence[Any], calls: int) -> Iterator[No
 
 @contextmanager
 def progress() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives `show(label, done, total)`: bars on a terminal, and a line now and then in a log."""
+    """Yields `show(label, done, total)`, which draws bars on a terminal and logs lines off one."""
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
@@ -124,7 +119,8 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
         now = time.monotonic()
         if label in began and done < total and now - last_line < _SECONDS_BETWEEN_LINES:
             return
-        (since, first), last_line, left = began.setdefault(label, (now, done)), now, ""
+        since, first = began.setdefault(label, (now, done))
+        last_line, left = now, ""
         if first < done < total:
             left = f", about {(now - since) * (total - done) / (done - first) / 60:.1f} min left"
         say(f"{label}: {done:,} of {total:,}{left}")

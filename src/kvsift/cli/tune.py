@@ -19,6 +19,7 @@ _LENGTH_HELP = (
     f"The longest answer: by default {DEFAULT_MAX_NEW_TOKENS}, or what the context leaves. One "
     "that is cut short counts as not the same."
 )
+_DEFAULT_OUTPUT = Path("kvsift-tune")
 _SMALLEST_BUDGET = 64
 
 
@@ -29,9 +30,7 @@ def tune(
     questions: shared.Questions = None,
     rate: Annotated[float, Option(help="The share of answers that must stay the same.")] = 0.9,
     samples: Annotated[int, Option(help="The most questions or requests.")] = 100,
-    output: Annotated[Path, Option("--output", "-o", help="The run's folder.")] = Path(
-        "kvsift-tune"
-    ),
+    output: Annotated[Path, Option("--output", "-o", help="The run's folder.")] = _DEFAULT_OUTPUT,
     policy: Annotated[str, Option(help="As for ask.")] = "auto",
     budget: Annotated[str | None, Option(help="Those to try, with commas between.")] = None,
     eviction: Annotated[shared.Eviction, Without("renumber")],
@@ -55,7 +54,7 @@ def tune(
     from kvsift.report.summary import Summary
 
     with shared.scorers_here():
-        if len(listed([policy])) > 1 or not (least := Policy.of(policy, 1.0).least):
+        if len(listed([policy])) > 1 or not (smallest := Policy.of(policy, 1.0).least):
             raise KvsiftError("tune takes one policy, which evicts. To compare several, use eval.")
     chunk, hold, cache_bits = eviction.chunk, eviction.hold, eviction.cache_bits
     distinct = DistinctPrompts()
@@ -64,7 +63,7 @@ def tune(
         questions=questions,
         output=output,
         policy=[policy],
-        budget=[budget or str(max(least + 1, _SMALLEST_BUDGET))],
+        budget=[budget or str(max(smallest + 1, _SMALLEST_BUDGET))],
         chunk=[str(chunk)] if chunk else [],
         cache_bits=[str(cache_bits)] if cache_bits else [],
         hold=hold,
@@ -78,7 +77,7 @@ def tune(
         cluster=cluster,
     )
     try:
-        filled = experiment.fill(None if budget else lambda tokens: ladder(least, tokens))
+        scored = experiment.score(None if budget else lambda tokens: ladder(smallest, tokens))
     except PastContextError as error:
         raise KvsiftError(
             f"{error} tune compares with the full cache, which cannot hold so much. "
@@ -87,29 +86,29 @@ def tune(
     write_report(summary := Summary(RunFolder(output), "full", 0), RunFolder(output))
     records = [
         record
-        for task, examples in filled.tasks.items()
+        for task, examples in scored.tasks.items()
         for record in summary.records[task][: len(examples)]
     ]
-    found = (Rung.of(records, s.label, s.budget) for s in filled.settings if s.budget)
-    if not (rungs := [rung for rung in found if rung]):
+    results = (Rung.of(records, s.label, s.budget) for s in scored.settings if s.budget)
+    if not (rungs := [rung for rung in results if rung]):
         raise KvsiftError(f"No budget both evicted and answered. See {output / PAGE}.")
-    given = {"policy": policy != "auto" and policy, "chunk": chunk, "cache-bits": cache_bits}
-    flags = [f"--{name} {shlex.quote(str(value))}" for name, value in given.items() if value]
+    values = {"policy": policy != "auto" and policy, "chunk": chunk, "cache-bits": cache_bits}
+    flags = [f"--{name} {shlex.quote(str(value))}" for name, value in values.items() if value]
     findings = Findings(
         rungs=rungs,
         rate=rate,
         flags=flags + ["--hold"] * hold,
         unused_examples=distinct.unused,
-        context_is_full=_fills_the_context(records, filled.context),
+        context_is_full=_fills_the_context(records, scored.context),
     )
     write(inert(findings.as_json() if as_json else findings.as_text()) + "\n")
     say(f"Every answer is in {output / PAGE} and beside it.")
 
 
-def ladder(least: int, tokens: int) -> list[str]:
-    """64, 96, 128, 192 and so on, up to the longest prompt."""
+def ladder(smallest: int, tokens: int) -> list[str]:
+    """Returns the budgets to try: 64, 96, 128, 192 and so on, between the two arguments."""
     steps = (_SMALLEST_BUDGET * 2 ** (n // 2) * (2 + n % 2) // 2 for n in count())
-    if not (budgets := [str(n) for n in takewhile(lambda n: n < tokens, steps) if n > least]):
+    if not (budgets := [str(n) for n in takewhile(lambda n: n < tokens, steps) if n > smallest]):
         raise KvsiftError(f"The longest prompt has only {tokens} tokens, and needs no budget.")
     return budgets
 

@@ -1,4 +1,4 @@
-"""What `kvsift tune` prints, as text or as JSON."""
+"""Formats the results of `kvsift tune`, as text or as JSON."""
 
 import json
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Findings:
     flags: list[str]
     """The options that the budgets were tried with, as a user would type them."""
     unused_examples: float
-    """How many more a larger `--samples` would add."""
+    """How many examples a larger `--samples` would add."""
     context_is_full: bool
     """Whether the model's context leaves no room for longer answers."""
 
@@ -29,7 +29,7 @@ class Findings:
         return Advice.of(self.rungs, self.rate)
 
     @property
-    def _use(self) -> str | None:
+    def _advised_flags(self) -> str | None:
         safe = self._advice.safe
         return " ".join([f"--budget {safe.budget}", *self.flags]) if safe else None
 
@@ -42,8 +42,9 @@ class Findings:
         return json.dumps(
             {
                 "budget": safe and safe.budget,
-                "flags": self._use,
-                "unsure": unsure and {"budget": unsure.budget, "more_examples": self._more(unsure)},
+                "flags": self._advised_flags,
+                "unsure": unsure
+                and {"budget": unsure.budget, "more_examples": self._examples_lacking(unsure)},
                 "budgets": list(map(described, self.rungs)),
             }
         )
@@ -82,19 +83,19 @@ class Findings:
             f"{safe.examples} times ({_interval(safe)}), so at least {self.rate:.0%} is 90% sure.",
             f"It saves {size(safe.full_bytes - safe.cache_bytes)} of each prompt's "
             f"{size(safe.full_bytes)}.",
-            f"Use: {self._use}",
+            f"Use: {self._advised_flags}",
         ]
 
     def _too_few(self) -> list[str]:
-        least, examples = fewest_examples(self.rate), max(rung.examples for rung in self.rungs)
+        needed, examples = fewest_examples(self.rate), max(rung.examples for rung in self.rungs)
         if unsure := self._advice.unsure:
-            more = self._more(unsure)
+            more = self._examples_lacking(unsure)
             cause = (
                 f"This sample cannot tell whether {unsure.budget} keeps {self.rate:.0%}. About "
                 f"{_counted(more, 'more example')} would, if it does as well on them."
             )
-        elif (more := least - examples) > 0:
-            cause = f"Showing {self.rate:.0%} takes at least {least} examples, not {examples}."
+        elif (more := needed - examples) > 0:
+            cause = f"Showing {self.rate:.0%} takes at least {needed} examples, not {examples}."
         else:
             return []
         if self.unused_examples >= more:
@@ -123,7 +124,7 @@ class Findings:
             if other.failed
         ]
 
-    def _more(self, rung: Rung) -> int:
+    def _examples_lacking(self, rung: Rung) -> int:
         return max(1, (rung.examples_to_show(self.rate) or 0) - rung.examples)
 
 
@@ -132,21 +133,21 @@ def _changes(rung: Rung) -> str:
         return ""
     lines = [f"{_counted(len(rung.changed), 'answer')} changed at {rung.budget}:"]
     for change in rung.changed[:_SHOWN_CHANGES]:
-        question, (full, found) = " ".join(change.question.split()), _where_they_part(change)
-        lines += [f"  {question[-200:]}", f"    full: {full}", f"    {rung.budget:>4}: {found}"]
+        question, (full, cut) = " ".join(change.question.split()), _excerpts(change)
+        lines += [f"  {question[-200:]}", f"    full: {full}", f"    {rung.budget:>4}: {cut}"]
     return "\n".join(lines)
 
 
-def _where_they_part(change: Changed) -> list[str]:
+def _excerpts(change: Changed) -> list[str]:
     """Returns both answers from just before their first difference, since they may be long."""
-    full, found = change.full.split(), change.found.split()
-    alike = takewhile(lambda pair: pair[0] == pair[1], zip(full, found, strict=False))
+    full, cut = change.full.split(), change.found.split()
+    alike = takewhile(lambda pair: pair[0] == pair[1], zip(full, cut, strict=False))
     start = max(0, len(list(alike)) - _WORDS_BEFORE)
     stop = start + _WORDS_BEFORE + _WORDS_AFTER
     return [
         " ".join(["..."] * (start > 0) + words[start:stop] + ["..."] * (stop < len(words)))
         or "(blank)"
-        for words in (full, found)
+        for words in (full, cut)
     ]
 
 

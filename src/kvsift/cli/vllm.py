@@ -43,29 +43,30 @@ def serve(
 
 
 def vllm_arguments(
-    policy: str | None, budget: str | None, hold: bool, given: list[str]
+    policy: str | None, budget: str | None, hold: bool, extra: list[str]
 ) -> list[str]:
+    """Returns the arguments of `vllm serve`: the user's `extra`, merged with the plugin's."""
     from kvsift.vllm import options
     from kvsift.vllm.settings import Settings
 
-    own = options(policy, budget=budget, hold=hold)
+    ours = options(policy, budget=budget, hold=hold)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--additional-config", "--additional_config", type=json.loads, default={})
     parser.add_argument("--logits-processors", "--logits_processors", nargs="+", default=[])
     parser.add_argument("--worker-cls", "--worker_cls", "--scheduler-cls", "--scheduler_cls")
-    theirs, rest = parser.parse_known_args(given)
+    theirs, rest = parser.parse_known_args(extra)
     if theirs.worker_cls:
         raise KvsiftError("kvsift sets --worker-cls and --scheduler-cls itself.")
-    settings = Settings(**own["additional_config"]["kvsift"])
-    if settings.policy is not None:  # Otherwise `options` has said so.
+    settings = Settings(**ours["additional_config"]["kvsift"])
+    if settings.policy is not None:  # `options` has already warned if nothing will be evicted.
         say(settings.announcement())
     return [
         *rest,
-        f"--worker-cls={own['worker_cls']}",
-        f"--scheduler-cls={own['scheduler_cls']}",
-        f"--additional-config={json.dumps(theirs.additional_config | own['additional_config'])}",
+        f"--worker-cls={ours['worker_cls']}",
+        f"--scheduler-cls={ours['scheduler_cls']}",
+        f"--additional-config={json.dumps(theirs.additional_config | ours['additional_config'])}",
         "--middleware=kvsift.vllm.repetition.Repeating",
         "--logits-processors",
         *theirs.logits_processors,
-        *own["logits_processors"],
+        *ours["logits_processors"],
     ]

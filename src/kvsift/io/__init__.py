@@ -1,1 +1,1 @@
-"""Reading users' files and text, and writing files atomically."""
+"""Reads users' files and text, and writes files atomically."""

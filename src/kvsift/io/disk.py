@@ -1,4 +1,4 @@
-"""Where kvsift keeps files, and writing them in private, whole or not at all."""
+"""Locates kvsift's folders, and writes files atomically and readable only by their owner."""
 
 import os
 import tempfile
@@ -12,17 +12,17 @@ from kvsift.errors import KvsiftError
 
 
 def cache_folder() -> Path:
-    """For what can be made again."""
+    """Returns the folder for files that can be rebuilt."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvsift"
 
 
 def data_folder() -> Path:
-    """For what the user would miss."""
+    """Returns the folder for files that must last, such as trained gates."""
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "kvsift"
 
 
 def require_folder(folder: Path) -> None:
-    """Makes sure that files can be written in `folder`, before the work that they would hold.
+    """Makes `folder` and checks that it is writable, so that long work does not fail at its end.
 
     Each folder that this makes is private. One that exists keeps its mode.
     """
@@ -39,7 +39,7 @@ def require_folder(folder: Path) -> None:
 
 
 def held(folder: Path, work: str) -> AbstractContextManager[object]:
-    """Keeps other processes' work out of a folder. The lock goes when its process does."""
+    """Locks `folder` against other processes. The lock is released if this process dies."""
     lock = folder / "lock"
     if lock.exists() and lock.stat().st_size:  # filelock 3 empties the file that it locks.
         raise KvsiftError(f"{lock} is not kvsift's, and would be replaced. Choose another folder.")

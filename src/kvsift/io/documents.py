@@ -1,4 +1,4 @@
-"""The text of the files that a question is about: text, PDF, HTML, Word or Excel."""
+"""Reads the files that a question is about: text, PDF, HTML, Word or Excel."""
 
 import re
 import warnings
@@ -14,13 +14,13 @@ SAVED_SUFFIX = ".kvsift"
 
 _HTML_SUFFIXES = (".html", ".htm", ".xhtml")
 _HTML_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)\b", re.IGNORECASE)
-_IN_FOLDERS: tuple[str, ...] = (".txt", ".text", ".md", ".markdown", ".rst", ".csv", ".tsv", ".pdf")
-_IN_FOLDERS += (*_HTML_SUFFIXES, *office.WORD, *office.WORKBOOKS)
-_LONGEST_NAME, _MOST_SPACES = 256, 8
+_SUFFIXES: tuple[str, ...] = (".txt", ".text", ".md", ".markdown", ".rst", ".csv", ".tsv", ".pdf")
+_SUFFIXES += (*_HTML_SUFFIXES, *office.WORD, *office.WORKBOOKS)
+_LONGEST_NAME, _MAX_SPACES = 256, 8
 
 
 def is_saved(path: str) -> bool:
-    """Tells a saved document by its name, or by how a safetensors file begins."""
+    """Returns whether `path` is a saved document, by its suffix or its safetensors header."""
     if path.lower().endswith(SAVED_SUFFIX):
         return True
     try:
@@ -33,25 +33,25 @@ def is_saved(path: str) -> bool:
 
 
 def is_a_file_name(text: str) -> bool:
-    """Whether a text that could be prose reads as the name of a document."""
+    """Returns whether `text` looks like a document's file name, and not like prose."""
     return (
         len(text) < _LONGEST_NAME
         and "\n" not in text
-        and text.lower().endswith(_IN_FOLDERS)
-        and text.count(" ") < _MOST_SPACES
+        and text.lower().endswith(_SUFFIXES)
+        and text.count(" ") < _MAX_SPACES
     )
 
 
-def read_documents(given: Sequence[str]) -> str:
-    """Several are joined, each under its name. A folder stands for the documents in it."""
-    if saved := [path for path in given if is_saved(path)]:
+def read_documents(paths: Sequence[str]) -> str:
+    """Returns the text of files and folders. Several files are joined, each under its name."""
+    if saved := [path for path in paths if is_saved(path)]:
         raise KvsiftError(f"{saved[0]} is a saved document, which cannot be joined or read again.")
-    files = [pair for path in given for pair in _files_of(path)]
+    files = [pair for path in paths for pair in _files_of(path)]
     if len(files) == 1:
         return require_length(name_of(files[0][0]), _text_of(files[0][0]))
-    is_clear, parts, length = len({name for _, name in files}) == len(files), [], 0
+    names_differ, parts, length = len({name for _, name in files}) == len(files), [], 0
     for path, name in files:
-        title = (name if is_clear else path).encode(errors="replace").decode()
+        title = (name if names_differ else path).encode(errors="replace").decode()
         parts.append(f"File: {title}\n\n{_text_of(path).strip()}")
         if (length := length + len(parts[-1])) > LONGEST_TEXT:
             break
@@ -65,13 +65,13 @@ def _files_of(path: str) -> list[tuple[str, str]]:
     names = [file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file()]
     # Word keeps a lock file, named ~$, beside an open document.
     names = [name for name in names if not any(part.startswith((".", "~$")) for part in name.parts)]
-    taken = [n for n in names if n.suffix.lower() in _IN_FOLDERS and (folder / n).stat().st_size]
-    if not taken:
-        raise KvsiftError(f"The folder {path} holds no {', '.join(_IN_FOLDERS)} files.")
-    if left := sorted(set(names) - set(taken)):
-        message = f"Left out {len(left)} of the files in {path}, such as {left[0]}."
+    readable = [n for n in names if n.suffix.lower() in _SUFFIXES and (folder / n).stat().st_size]
+    if not readable:
+        raise KvsiftError(f"The folder {path} holds no {', '.join(_SUFFIXES)} files.")
+    if skipped := sorted(set(names) - set(readable)):
+        message = f"Left out {len(skipped)} of the files in {path}, such as {skipped[0]}."
         warnings.warn(f"{message} They are empty, or of other kinds.", stacklevel=2)
-    return [(str(folder / name), name.as_posix()) for name in taken]
+    return [(str(folder / name), name.as_posix()) for name in readable]
 
 
 def _text_of(path: str) -> str:

@@ -1,4 +1,4 @@
-"""Reporting why the Hugging Face Hub withheld a model, a gate or a dataset."""
+"""Reports why the Hugging Face Hub withheld a model, a gate or a dataset."""
 
 import logging
 import re
@@ -26,7 +26,7 @@ def failing_as(failure: str, is_local: bool = False) -> Iterator[None]:
     """Turns any error in the block into one line: `failure`, and then the Hub's own reason.
 
     transformers and datasets often drop the Hub's answer and report a missing file, so this
-    watches the answers as they come, unless the block reads only what `is_local`.
+    watches the HTTP responses, unless `is_local` says that the block reads only local files.
     """
     refusals: dict[str, HfHubHTTPError] = {}
 
@@ -61,7 +61,7 @@ def _reason(error: Exception, refusals: list[HfHubHTTPError]) -> str:
     if raised := [cause for cause in causes if isinstance(cause, HfHubHTTPError)]:
         return _answer(raised[0])
     if refusals:
-        return f"{_answer(refusals[-1])} (The loader said: {first_line(error).rstrip(': ')})"
+        return f"{_answer(refusals[-1])} (The loader reason: {first_line(error).rstrip(': ')})"
     if not any(isinstance(cause, LocalEntryNotFoundError) for cause in causes):
         return first_line(error)
     if huggingface_hub.is_offline_mode():
@@ -71,17 +71,17 @@ def _reason(error: Exception, refusals: list[HfHubHTTPError]) -> str:
 
 def _answer(refusal: HfHubHTTPError) -> str:
     response = refusal.response
-    said = " ".join((refusal.server_message or response.reason_phrase).split()).rstrip(".")
+    reason = " ".join((refusal.server_message or response.reason_phrase).split()).rstrip(".")
     advice = _ADVICE.get(response.status_code, "")
     if isinstance(refusal, GatedRepoError):
         advice = f"Ask for access on its page on the Hub, then {_LOG_IN}."
     # Only a 404 is about one file or revision, and not about the whole repository.
     about = f" for {response.url.path}" if response.status_code == 404 else ""
-    return f"The Hub answered {response.status_code}{about}: {said}. {advice}".rstrip()
+    return f"The Hub answered {response.status_code}{about}: {reason}. {advice}".rstrip()
 
 
 def log_only_waits() -> None:
-    """Silences the Hub's client, but for its lines on why it retries and how long it waits."""
+    """Silences the Hub's client, except for its lines on why it retries and how long it waits."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     requests = logging.getLogger("huggingface_hub.utils._http")
     requests.setLevel(logging.WARNING)

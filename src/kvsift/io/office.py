@@ -1,4 +1,4 @@
-"""Word documents and Excel workbooks."""
+"""Extracts the text of Word documents and Excel workbooks."""
 
 import io
 import re
@@ -13,10 +13,10 @@ from kvsift.errors import KvsiftError, first_line, installed, require_extra
 from kvsift.io.sizes import LONGEST_TEXT, require_size
 
 WORD, WORKBOOKS = (".docx",), (".xlsx", ".xlsm")
-# Each has a stand-in that no text holds and anydoc does not escape, and then its Markdown.
+# Each entry is a placeholder, which no text holds and anydoc does not escape, and its Markdown.
 _SCRIPTS = {"superscript": ("\ufdd0", "^"), "subscript": ("\ufdd1", "~")}
 _STYLES = "word/styles.xml"
-# Each has the parts of a file to look in, the XML to look for, and what the user is then told.
+# Each entry is the parts of a file to search, the XML to look for, and the warning if it is there.
 _UNREAD = (
     (r"word/(header|footer|comments).*", b"</w:t>", "Headers, footers and comments are left out"),
     (r"xl/(sharedStrings|worksheets).*", b"<vertAlign", "An exponent runs into the text before it"),
@@ -40,8 +40,8 @@ def word_text(name: str, data: bytes) -> str:
                 copy.writestr(part, _prepared(content, archive) if is_text else content)
         # With any other `ocr`, anydoc may send a file to its maker's service.
         text = anydoc.to_markdown_bytes(file.getvalue(), "docx", ocr="reject").strip()
-    for stand_in, mark in _SCRIPTS.values():  # Two in a row lie between runs of one exponent.
-        text = text.replace(2 * stand_in, "").replace(stand_in, mark)
+    for placeholder, mark in _SCRIPTS.values():  # A doubled one joins two runs of one exponent.
+        text = text.replace(2 * placeholder, "").replace(placeholder, mark)
     return text
 
 
@@ -56,12 +56,12 @@ def _prepared(content: bytes, archive: ZipFile) -> str:
         key = symbol.attr("w:font"), int(symbol.attr("w:char") or "0", 16) & 0xFF
         shown = chr(dingbats.get(key, 0xFFFD)) if symbol.tag == "w:sym" else "-"
         symbol.replace_with(Element("w:t", {}, [Text(shown)]))
-    for script, (stand_in, _) in _SCRIPTS.items():
+    for script, (placeholder, _) in _SCRIPTS.items():
         aligned = rf"w\:vertAlign[w\:val={script}]"
-        named = parse_xml(styles.decode("utf-8-sig")).select(rf"w\:style:has({aligned})")
-        styled = (rf'w\:rStyle[w\:val="{style.attr("w:styleId")}"]' for style in named)
+        matching = parse_xml(styles.decode("utf-8-sig")).select(rf"w\:style:has({aligned})")
+        styled = (rf'w\:rStyle[w\:val="{style.attr("w:styleId")}"]' for style in matching)
         for run in xml.select(rf"w\:rPr:has({', '.join((aligned, *styled))}) ~ w\:t"):
-            run.set_text(f"{stand_in}{run.text}{stand_in}")
+            run.set_text(f"{placeholder}{run.text}{placeholder}")
     return xml.remove(r"w\:instrText").serialize(Html(xml=True))
 
 
@@ -80,12 +80,12 @@ def sheets_of(name: str, data: bytes) -> Sheets:
     with _reading(name, data, "a workbook"), warnings.catch_warnings(action="ignore"):
         blanks = set()
         for (title, row, column), cell in _cells(data, as_values=True):
-            if text := _shown(cell):
+            if text := _cell_text(cell):
                 filled.setdefault(title, {}).setdefault(row, {})[column] = text
             elif cell.value is None and cell.data_type != "str":  # That type holds a saved "".
                 blanks.add((title, row, column))
-        as_typed = _cells(data, as_values=False) if blanks else ()
-        unsaved = [place for place, cell in as_typed if cell.data_type == "f" and place in blanks]
+        formulas = _cells(data, as_values=False) if blanks else ()
+        unsaved = [place for place, cell in formulas if cell.data_type == "f" and place in blanks]
     if unsaved:
         first = "sheet {}, row {}, column {}".format(*unsaved[0])
         message = f"{name}, {first} is a formula with no saved value ({len(unsaved)} in all)."
@@ -106,7 +106,7 @@ def _cells(data: bytes, as_values: bool) -> Iterator[tuple[tuple[str, int, int],
                 yield (sheet.title, cell["row"], cell["column"]), ReadOnlyCell(sheet, **cell)
 
 
-def _shown(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     """Formats a number as Excel does, but a date by ISO 8601, which no locale changes."""
     from xlfmt import format_value
 

@@ -1,4 +1,4 @@
-"""Options as they are written in brackets: `window=64,pooling=max,connector='Again, then:'`."""
+"""Parses options written in brackets, as in `window=64,pooling=max,connector='Again, then:'`."""
 
 import inspect
 import re
@@ -20,16 +20,16 @@ def build(
     /,
     **fixed: Any,
 ) -> T:
-    """Call `make` with the options in `text` and in `more`. The user may not set the `fixed`."""
+    """Calls `make` with the options in `text` and `more`. Users cannot set those in `fixed`."""
     signature = inspect.signature(make)
-    known = [option for option in signature.parameters if option not in fixed]
+    allowed = [option for option in signature.parameters if option not in fixed]
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     items = [item.partition("=") for item in _ITEM.findall(text or "") if item.strip()]
-    written = [(key.strip(), _literal(value.strip()) if is_ else None) for key, is_, value in items]
+    written = [(key.strip(), _literal(value.strip()) if eq else None) for key, eq, value in items]
     options: dict[str, Any] = {}
     for option, value in [*written, *(more or {}).items()]:
         if not takes_any:
-            require_choice(f"{name} option", option, known)
+            require_choice(f"{name} option", option, allowed)
         if value is None or option in options:
             raise KvsiftError(f"Give the {name} option {option!r} once, as {option}=VALUE.")
         options[option] = value

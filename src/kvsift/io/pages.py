@@ -1,4 +1,4 @@
-"""The text of PDF files and web pages."""
+"""Extracts the text of PDF files and web pages."""
 
 import io
 import logging
@@ -9,7 +9,7 @@ from typing import Any
 from kvsift.errors import KvsiftError, first_line, require_extra
 
 HTML_MODULES = ("turbohtml", "html_to_markdown", "mathml_to_latex")
-_UNSEEN = "script, style, noscript, template, svg, img, iframe, video, audio, [hidden]"
+_NOT_TEXT = "script, style, noscript, template, svg, img, iframe, video, audio, [hidden]"
 
 
 def pdf_text(name: str, data: bytes) -> str:
@@ -54,7 +54,7 @@ def html_text(name: str, markup: str) -> str:
     from turbohtml import parse
     from turbohtml.build import E
 
-    page = parse(markup).remove(_UNSEEN).strip_tags("a, abbr, head, title")
+    page = parse(markup).remove(_NOT_TEXT).strip_tags("a, abbr, head, title")
     for formula in page.select("math"):
         latex = ""
         with suppress(Exception):  # A formula that cannot be converted stays as MathML.

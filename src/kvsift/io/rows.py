@@ -1,4 +1,4 @@
-"""Rows from JSONL, Parquet or a Hub dataset, each with the place that an error should name."""
+"""Reads rows from JSONL, Parquet or a Hub dataset, each with its location for error messages."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -47,7 +47,7 @@ def parsed_json(text: str, name: str, first_line_number: int = 1) -> Any:
 
 
 def in_parquet(path: Path, column: str | None = None) -> Rows:
-    """If the file has `column`, the others are not read."""
+    """Yields a Parquet file's rows. If it has `column`, no other column is read."""
     require_extra("Parquet", "data", "pyarrow")
     import pyarrow.parquet
 
@@ -61,7 +61,7 @@ def in_parquet(path: Path, column: str | None = None) -> Rows:
 
 
 def on_hub(name: str, subset: str | None, split: str, failure: str) -> Rows:
-    """Streamed. `failure` begins the message if they do not come."""
+    """Streams a Hub dataset's rows. `failure` begins the message of any error."""
     require_extra(f"{failure}: that", "data", "datasets")
     import datasets
 

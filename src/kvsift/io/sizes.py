@@ -11,9 +11,9 @@ def size(count: int) -> str:
 
 
 LARGEST_FILE = 2**28
-"""Bytes, unpacked, of a file that is read whole."""
+"""The most bytes, once unpacked, of a file that is read whole."""
 LONGEST_TEXT = 2**26
-"""Characters of one document, cell or line."""
+"""The most characters of one document, cell or line."""
 
 
 def require_size(name: str, count: int) -> None:

@@ -1,4 +1,4 @@
-"""kvsift's own safetensors files: a versioned description in the header, under a checksum."""
+"""Reads and writes safetensors files with a versioned description and a checksum."""
 
 import hashlib
 import json
@@ -24,6 +24,8 @@ class Content(NamedTuple):
 
 @dataclass(frozen=True)
 class Kind:
+    """One kind of kvsift file, such as a gate or a saved document."""
+
     noun: str
     key: str
     """The header's entry for the description."""
@@ -49,7 +51,7 @@ class Kind:
             return False
 
     def require_replaceable(self, path: Path) -> None:
-        """One may replace its own kind, but not, say, a model's weights."""
+        """Refuses to overwrite a file of another kind, such as a model's weights."""
         if not self.holds(path):
             raise KvsiftError(
                 f"{path} exists and is not a {self.noun}. Remove it, or choose another --output."
@@ -57,7 +59,7 @@ class Kind:
 
     @contextmanager
     def reading(self, path: Path, source: object) -> Iterator[Content]:
-        """Whatever the block cannot make sense of is reported as damage to `source`."""
+        """Yields the file's content. Any error in the block is reported as damage to `source`."""
         try:
             yield self._read(path, source)
         except KvsiftError:

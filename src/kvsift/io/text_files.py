@@ -1,4 +1,4 @@
-"""Reading a text file however its editor saved it."""
+"""Reads text files in any common encoding."""
 
 import gzip
 import io
@@ -16,7 +16,7 @@ from chardet import EncodingEra, detect
 from kvsift.errors import KvsiftError
 from kvsift.io.sizes import LARGEST_FILE, require_size
 
-# Some of these are text by their encoding.
+# These are refused by their first bytes, since chardet would take some of them for text.
 _OTHER_FORMATS = {
     b"%PDF-": "a PDF",
     b"PK\x03\x04": "a zip archive",
@@ -33,7 +33,7 @@ def name_of(path: str) -> str:
 
 
 def read_text(path: str) -> str:
-    """Read a file, or standard input for `-`. Line ends become "\\n"."""
+    """Reads a file, or standard input for `-`. Line ends become "\\n"."""
     return decoded(name_of(path), read_bytes(path))
 
 
@@ -65,10 +65,10 @@ def streamed_text(path: Path) -> Iterator[TextIO]:
 
 def undecoded_byte(name: str, text: str, first_line: int = 1) -> str | None:
     """Describes the first byte that the `surrogateescape` handler left in a text, if any."""
-    if not (found := re.search("[\udc80-\udcff]", text)):
+    if not (match := re.search("[\udc80-\udcff]", text)):
         return None
-    line = first_line + text.count("\n", 0, found.start())
-    return f"{name}, line {line} has the byte 0x{ord(found[0]) & 0xFF:02X}"
+    line = first_line + text.count("\n", 0, match.start())
+    return f"{name}, line {line} has the byte 0x{ord(match[0]) & 0xFF:02X}"
 
 
 @contextmanager
@@ -89,11 +89,11 @@ def _encoding_of(name: str, data: bytes, is_a_page: bool = False) -> str:
     # Given more eras, chardet often takes a Windows text for a rarer one. A page declares its own.
     era = EncodingEra.MODERN_WEB | (EncodingEra.LEGACY_ISO if is_a_page else EncodingEra(0))
     # It would also count a terminal's colour codes as signs of a binary file.
-    found = detect(data.replace(b"\x1b[", b""), encoding_era=era, max_bytes=len(data) + 1)
-    if found["encoding"] is None:
+    guess = detect(data.replace(b"\x1b[", b""), encoding_era=era, max_bytes=len(data) + 1)
+    if guess["encoding"] is None:
         raise KvsiftError(f"{name} is binary, not text.")
-    encoding = _SUPERSETS.get(found["encoding"].lower(), found["encoding"])
-    is_a_guess = found["confidence"] < 0.95 and not encoding.lower().startswith("utf")
-    if is_a_guess and (byte := undecoded_byte(name, data.decode(errors="surrogateescape"))):
+    encoding = _SUPERSETS.get(guess["encoding"].lower(), guess["encoding"])
+    is_unsure = guess["confidence"] < 0.95 and not encoding.lower().startswith("utf")
+    if is_unsure and (byte := undecoded_byte(name, data.decode(errors="surrogateescape"))):
         warnings.warn(f"{byte}, which is not UTF-8, so it is read as {encoding}.", stacklevel=2)
     return encoding

@@ -6,13 +6,13 @@ from kvsift.errors import KvsiftError
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of the longest common prefix."""
-    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    """Returns the length of the longest common prefix."""
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
 
 class Markup(str):
-    """Text whose template markers are meant as markers."""
+    """Text whose special tokens, such as a chat template's, are tokenized as special tokens."""
 
 
 def require_text(what: str, text: object) -> str:

@@ -1,1 +1,1 @@
-"""A run, or one prompt, as tables, plots and pages."""
+"""Presents an evaluation run, or one prompt, as tables, plots and pages."""

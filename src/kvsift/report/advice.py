@@ -1,4 +1,4 @@
-"""The smallest budget that keeps the full cache's answers, from a run's records.
+"""Finds the smallest budget that keeps the full cache's answers, from a run's records.
 
 Budgets are tested from the largest down, and the first that falls short ends the search. So the
 chance of advising one whose true rate is too low is at most `RISK`, however many were tried.
@@ -18,18 +18,19 @@ from kvsift.evaluate.words import same_words
 from kvsift.report.summary import answered
 
 RISK = 0.1
-_MOST_EXAMPLES = 100_000
+_MAX_EXAMPLES = 100_000
 
 
 class Changed(NamedTuple):
     question: str
     full: str
     found: str
+    """The answer under the budget. The name is a key of `tune --json`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rung:
-    """How one budget did on the examples that the full cache answered.
+    """The results of one budget, on the examples that the full cache answered.
 
     Each example is the same, changed, cut short or failed. Only the first supports the budget.
     Leaving the last two out would flatter it, because long answers are the likeliest to change.
@@ -39,7 +40,7 @@ class Rung:
     examples: int
     changed: list[Changed]
     cut_short: int = 0
-    """The examples on which this budget's answer, or the full cache's, did not end."""
+    """The number of examples on which this budget's answer, or the full cache's, did not end."""
     failed: int = 0
     same_next_token: float | None = None
     """The mean share of the full cache's answer at which both would write the same token."""
@@ -87,15 +88,15 @@ class Rung:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Clopper and Pearson's. The true rate lies past each end with a chance of `RISK`."""
+        """The Clopper-Pearson interval of the rate. Each end is wrong with probability `RISK`."""
         others = self.examples - self.same
-        return _at_least(self.same, self.examples), 1 - _at_least(others, self.examples)
+        return _lower_bound(self.same, self.examples), 1 - _lower_bound(others, self.examples)
 
     def examples_to_show(self, rate: float) -> int | None:
-        """Returns how many examples in all would show `rate`, if its own rate held up."""
+        """Returns how many examples in all would show `rate`, if this budget kept its rate."""
         count = self.examples
-        while self.rate > rate and count < _MOST_EXAMPLES:
-            if _at_least(self.rate * count, count) >= rate:
+        while self.rate > rate and count < _MAX_EXAMPLES:
+            if _lower_bound(self.rate * count, count) >= rate:
                 return count
             count += 1 + count // 50
         return None
@@ -104,7 +105,7 @@ class Rung:
 class Advice(NamedTuple):
     safe: Rung | None
     unsure: Rung | None
-    """The smallest budget below that which is above the rate so far, on too few examples."""
+    """The smallest budget below `safe` that exceeds the rate, but on too few examples."""
 
     @classmethod
     def of(cls, rungs: Sequence[Rung], rate: float) -> "Advice":
@@ -119,10 +120,10 @@ def fewest_examples(rate: float) -> int:
     return math.ceil(math.log(RISK) / math.log(rate))
 
 
-def _at_least(hits: float, count: int) -> float:
+def _lower_bound(hits: float, count: int) -> float:
     return float(special.betaincinv(hits, count - hits + 1, RISK)) if hits else 0.0
 
 
-def _agree(full: str, found: str) -> bool:
-    """Two blanks are no agreement, since neither is an answer."""
-    return bool(full.strip()) and same_words(full, found)
+def _agree(full: str, cut: str) -> bool:
+    """Returns whether two answers have the same words. Two blank answers do not agree."""
+    return bool(full.strip()) and same_words(full, cut)

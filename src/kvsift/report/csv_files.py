@@ -1,4 +1,4 @@
-"""A run as CSV that a spreadsheet opens safely."""
+"""Writes a run as CSV in which a spreadsheet finds no formula to execute."""
 
 import csv
 import io
@@ -9,8 +9,8 @@ from typing import Any
 from kvsift.report.intervals import Estimate
 from kvsift.report.summary import COSTS, Summary
 
-_ESTIMATES = {"score": 100, "difference": 100, "kl": 1, "top1": 100}
-_OUTCOME = (
+_SCALES = {"score": 100, "difference": 100, "kl": 1, "top1": 100}
+_OUTCOME_KEYS = (
     "output",
     "failure",
     "score",
@@ -41,7 +41,7 @@ def _csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerows([header, *(map(_cell, row) for row in rows)])
-    return text.getvalue().encode("utf-8-sig", "replace")  # Excel needs the mark to see UTF-8.
+    return text.getvalue().encode("utf-8-sig", "replace")  # Excel needs the BOM to see UTF-8.
 
 
 def results_csv(summary: Summary) -> bytes:
@@ -52,7 +52,7 @@ def results_csv(summary: Summary) -> bytes:
     rows = (
         [
             *(line.task, line.setting, line.examples, line.failures),
-            *(c for name, scale in _ESTIMATES.items() for c in cells(getattr(line, name), scale)),
+            *(c for name, scale in _SCALES.items() for c in cells(getattr(line, name), scale)),
             *map(line.costs.get, COSTS),
             *shared,
             None if summary.in_format_1 else line.cut_short,
@@ -60,7 +60,7 @@ def results_csv(summary: Summary) -> bytes:
         for lines in summary.tables.values()
         for line in lines
     )
-    estimates = [name + end for name in _ESTIMATES for end in ("", "_low", "_high")]
+    estimates = [name + end for name in _SCALES for end in ("", "_low", "_high")]
     header = ["task", "setting", "examples", "failures", *estimates, *COSTS]
     return _csv([*header, "baseline", "question", "cut_short"], rows)
 
@@ -75,10 +75,10 @@ def examples_csv(summary: Summary) -> bytes:
         [
             *(task, record["example"] + 1, setting, record["question"]),
             " | ".join(record["answers"]),
-            *(cell(outcome, name) for name in _OUTCOME),
+            *(cell(outcome, name) for name in _OUTCOME_KEYS),
         ]
         for task, records in summary.records.items()
         for record in records
         for setting, outcome in record["outcomes"].items()
     )
-    return _csv(["task", "example", "setting", "question", "answers", *_OUTCOME], rows)
+    return _csv(["task", "example", "setting", "question", "answers", *_OUTCOME_KEYS], rows)

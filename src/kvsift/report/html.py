@@ -1,4 +1,4 @@
-"""Self-contained pages, in which whatever a user or a model wrote stays text."""
+"""Renders self-contained pages, in which whatever a user or a model wrote is escaped."""
 
 import base64
 import hashlib
@@ -15,7 +15,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 _STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # A dollar sign in a label is a dollar sign.
+    "text.parse_math": False,  # Otherwise a dollar sign in a label would begin a formula.
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -27,14 +27,14 @@ _STYLE: dict[Any, Any] = {
 @dataclass
 class Plot:
     title: str
-    address: str = ""
+    data_url: str
 
 
 @contextmanager
 def drawing(plots: list[Plot], title: str, width: float, height: float) -> Iterator[Figure]:
-    """Adds the figure to `plots`, as an image: inside one, nothing can run."""
+    """Yields a figure, and then adds it to `plots` as an image, in which no script can run."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # Such as a glyph that the font lacks.
+        warnings.simplefilter("ignore", UserWarning)  # The font may lack a label's glyph.
         figure, image = Figure((width, height)), io.BytesIO()
         yield figure
         figure.savefig(image, format="svg", dpi=150, metadata={"Date": None, "Creator": None})

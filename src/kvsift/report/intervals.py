@@ -1,4 +1,4 @@
-"""95% intervals that stay honest on few examples, where resampling would give no width at all."""
+"""Computes 95% intervals that hold on few examples, where a bootstrap's could have no width."""
 
 import math
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ def difference_of(pairs: Sequence[tuple[float, float]]) -> Estimate:
 
 
 def across_tasks(estimates: Sequence[Estimate]) -> Estimate:
-    """The plain mean of independent estimates. Each side's distances add as variances do."""
+    """Returns the mean of independent estimates. Their margins add in quadrature, on each side."""
     mean, count = fmean(e.value for e in estimates), len(estimates)
     below = math.hypot(*(e.value - e.low for e in estimates)) / count
     above = math.hypot(*(e.high - e.value for e in estimates)) / count

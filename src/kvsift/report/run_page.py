@@ -1,4 +1,4 @@
-"""Writing a run's report into its folder."""
+"""Writes a run's page and CSV files into its folder."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from kvsift.report.html import page
 from kvsift.report.run_plots import run_plots
 from kvsift.report.summary import Summary, answered
 
-_MOST_CHANGES = 25  # For each setting. examples.csv has them all.
+_MAX_CHANGES = 25  # The page shows this many for each setting. examples.csv has them all.
 
 
 class Change(NamedTuple):
@@ -24,17 +24,15 @@ class Change(NamedTuple):
 
 
 def changes(summary: Summary, setting: str) -> list[Change]:
-    """Where the score differs from the baseline's or, with no labels, the output. Largest first."""
-    found = [
-        Change(record, record["outcomes"][summary.baseline], outcome)
-        for records in summary.records.values()
-        for record, outcome in answered(
-            [r for r, _ in answered(records, summary.baseline)], setting
-        )
+    """Returns the examples whose score (or, if unlabelled, output) differs from the baseline's."""
+    pairs = [
+        Change(record, before, record["outcomes"][setting])
+        for record, before in answered(summary.all_records, summary.baseline)
+        if "output" in record["outcomes"].get(setting, {})
     ]
     differing = [
         change
-        for change in found
+        for change in pairs
         if change.gain
         or (change.after["score"] is None and change.after["output"] != change.before["output"])
     ]
@@ -44,18 +42,18 @@ def changes(summary: Summary, setting: str) -> list[Change]:
 def write_report(summary: Summary, folder: RunFolder) -> None:
     write_whole(folder.path / RESULTS, results_csv(summary))
     write_whole(folder.path / EXAMPLES, examples_csv(summary))
-    *each_task, overall = tables.score_tables(summary)
+    *per_task, overall = tables.score_tables(summary)
     content = page(
         "run.html",
         conditions=tables.conditions(summary),
         findings=tables.findings(summary),
         overall=overall,
-        each_task=each_task,
+        per_task=per_task,
         timings=tables.timing_table(summary),
         plots=run_plots(summary),
         baseline=summary.baseline,
-        changes={s: found for s in summary.manifest["settings"] if (found := changes(summary, s))},
-        most_changes=_MOST_CHANGES,
+        changes={s: rows for s in summary.manifest["settings"] if (rows := changes(summary, s))},
+        max_changes=_MAX_CHANGES,
         versions=summary.manifest["versions"],
     )
     write_whole(folder.path / PAGE, content)

@@ -1,4 +1,4 @@
-"""A run's plots: score against each swept option, cost against length, and needle heatmaps."""
+"""Plots a run: score against each swept option, cost against length, and needle heatmaps."""
 
 import re
 from collections import defaultdict
@@ -18,7 +18,7 @@ _HEATMAPS_ACROSS = 3
 _MARKERS = "osD^v"
 
 Series = dict[str, list[tuple[str, Line]]]
-"""By what its settings have in common: each value of one option, and its line."""
+"""Maps a label with one option blanked out to that option's values, each with its line."""
 
 
 def run_plots(summary: Summary) -> list[Plot]:
@@ -30,13 +30,10 @@ def run_plots(summary: Summary) -> list[Plot]:
                 title = f"{'Score' if measure == 'score' else 'KL'} against {option}"
                 with drawing(plots, title, 8, 3.6) as figure:
                     _against_option(figure.subplots(), option, series, measure, full)
-    everything = [record for records in summary.records.values() for record in records]
-    settings = [
-        setting for setting in summary.manifest["settings"] if answered(everything, setting)
-    ]
+    settings = [s for s in summary.manifest["settings"] if answered(summary.all_records, s)]
     if settings:
         with drawing(plots, "Cache and prefill FLOPs against prompt length", 10, 3.6) as figure:
-            _against_length(list(figure.subplots(1, 2)), everything, settings)
+            _against_length(list(figure.subplots(1, 2)), summary.all_records, settings)
     for task, records in summary.records.items():
         if records and "depth" in records[0]["facets"]:
             _heatmaps(plots, task, records, [s for s in settings if answered(records, s)])
@@ -44,14 +41,13 @@ def run_plots(summary: Summary) -> list[Plot]:
 
 
 def swept(summary: Summary) -> dict[str, Series]:
-    """Each option that takes several values among settings that are otherwise the same."""
-    found: dict[str, Series] = defaultdict(lambda: defaultdict(list))
+    """Returns each option that takes several values among otherwise equal settings."""
+    groups: dict[str, Series] = defaultdict(lambda: defaultdict(list))
     for line in summary.overall:
-        for option, value, rest in _options(
-            summary.manifest["settings"][line.setting], line.setting
-        ):
-            found[option][rest].append((value, line))
-    several = {o: {r: p for r, p in series.items() if len(p) > 1} for o, series in found.items()}
+        setting = summary.manifest["settings"][line.setting]
+        for option, value, rest in _options(setting, line.setting):
+            groups[option][rest].append((value, line))
+    several = {o: {r: p for r, p in series.items() if len(p) > 1} for o, series in groups.items()}
     return {option: series for option, series in several.items() if series}
 
 
@@ -72,12 +68,12 @@ def _against_option(axes: Axes, option: str, series: Series, measure: str, full:
     values.sort(key=lambda value: float(value) if numeric else 0)
     scale = 100 if measure == "score" else 1
     for number, (name, points) in enumerate(series.items()):
-        shift = 0.3 * ((number + 0.5) / len(series) - 0.5)  # So that the bars do not overlap.
-        known = sorted((values.index(v), e) for v, line in points if (e := getattr(line, measure)))
-        bars = [[e.value - e.low for _, e in known], [e.high - e.value for _, e in known]]
+        shift = 0.3 * ((number + 0.5) / len(series) - 0.5)  # This keeps the error bars apart.
+        drawn = sorted((values.index(v), e) for v, line in points if (e := getattr(line, measure)))
+        bars = [[e.value - e.low for _, e in drawn], [e.high - e.value for _, e in drawn]]
         axes.errorbar(
-            [at + shift for at, _ in known],
-            [scale * e.value for _, e in known],
+            [index + shift for index, _ in drawn],
+            [scale * e.value for _, e in drawn],
             [[scale * min(max(0, bar), 1e3) for bar in side] for side in bars],
             label=name,
             linestyle="-" if numeric or option == "budget" else "",
@@ -98,10 +94,11 @@ def _against_length(panels: list[Axes], records: Sequence[Record], settings: lis
     for number, setting in enumerate(settings):
         outcomes = [outcome for _, outcome in answered(records, setting)]
         lengths = [outcome["prompt_tokens"] for outcome in outcomes]
-        least, width, bins = min(lengths), max(lengths) - min(lengths) + 1, defaultdict(list)
+        shortest, width = min(lengths), max(lengths) - min(lengths) + 1
+        bins = defaultdict(list)
         for length, outcome in zip(lengths, outcomes, strict=True):
-            bins[(length - least) * _LENGTH_BINS // width].append(outcome)
-        groups = [bins[at] for at in sorted(bins)]
+            bins[(length - shortest) * _LENGTH_BINS // width].append(outcome)
+        groups = [bins[index] for index in sorted(bins)]
         for axes, (name, unit, label) in zip(panels, costs, strict=True):
             x, y = (
                 [fmean(o[n] for o in group) for group in groups] for n in ("prompt_tokens", name)
@@ -116,7 +113,7 @@ def _against_length(panels: list[Axes], records: Sequence[Record], settings: lis
 def needle_grid(
     records: Sequence[Record], setting: str
 ) -> tuple[list[int], list[int], list[list[float]]]:
-    """The lengths, the depths, and [depths, lengths] mean scores: NaN where none ran."""
+    """Returns the lengths, the depths, and mean scores [depths, lengths], NaN where none ran."""
     lengths, depths = (sorted({r["facets"][f] for r in records}) for f in ("length", "depth"))
     cells = defaultdict(list)
     for record, outcome in answered(records, setting):

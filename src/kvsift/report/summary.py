@@ -1,4 +1,4 @@
-"""A run's records as figures: each setting on each task, and over all tasks."""
+"""Reduces a run's records to figures, for each setting on each task and over all tasks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,26 +16,29 @@ COSTS = ("prompt_tokens", "repeated_tokens", "kept_tokens", "cache_bytes", "pref
 
 @dataclass(frozen=True, kw_only=True)
 class Line:
+    """The figures of one setting on one task: a line of a table."""
+
     task: str
     setting: str
     examples: int
     failures: int
     cut_short: int
-    """The answers that reached the limit on their length. They are scored as they stand."""
+    """How many answers reached `max_new_tokens`. They are scored as they stand."""
     score: Estimate | None
     difference: Estimate | None
-    """From the baseline, on the examples that both answered."""
+    """The score less the baseline's, on the examples that both answered."""
     from_full: Estimate | None
-    """What advice rests on. A pair with an answer cut short counts only if the setting lost."""
+    """The score less the full cache's, for advice. A truncated pair counts only as a loss."""
     kl: Estimate | None
     top1: Estimate | None
     costs: dict[str, float]
-    """Means. Empty where no example was answered."""
+    """The mean of each of `COSTS`. It is empty if no example was answered."""
 
 
 def answered(records: Sequence[Record], setting: str) -> list[tuple[Record, dict[str, Any]]]:
-    found = ((record, record["outcomes"].get(setting, {})) for record in records)
-    return [(record, outcome) for record, outcome in found if "output" in outcome]
+    """Returns (record, outcome) for each example that `setting` answered."""
+    pairs = ((record, record["outcomes"].get(setting, {})) for record in records)
+    return [(record, outcome) for record, outcome in pairs if "output" in outcome]
 
 
 class Summary:
@@ -52,15 +55,16 @@ class Summary:
             task: [record for n in range(len(digests)) if (record := folder.record(task, n))]
             for task, digests in manifest["tasks"].items()
         }
+        self.all_records = [record for task in self.records.values() for record in task]
 
     @cached_property
     def in_format_1(self) -> int:
         """How many records do not say whether their answers were cut short."""
-        return sum(record["format"] == 1 for task in self.records.values() for record in task)
+        return sum(record["format"] == 1 for record in self.all_records)
 
     @cached_property
     def tables(self) -> dict[str, list[Line]]:
-        """By task. The last is the one to judge by."""
+        """The lines of each task. The last entry is the overall one."""
         settings = self.manifest["settings"]
         tables = {task: [self._line(task, s) for s in settings] for task in self.records}
         if len(tables) > 1:
@@ -73,7 +77,10 @@ class Summary:
         return list(self.tables.values())[-1]
 
     def smallest_within_tolerance(self, surely: bool) -> Line | None:
-        """Of the settings that answered all that the full cache did, in a smaller cache."""
+        """Returns the smallest setting that answers as many examples as the full cache, as well.
+
+        With `surely`, the low end of its interval must be within the tolerance too.
+        """
         full = self.overall[0]
         near = [
             line
@@ -125,13 +132,13 @@ def _size_then_quality(line: Line) -> tuple[float, float, float]:
 
 
 def _mean_line(lines: Sequence[Line]) -> Line:
-    """A setting that lacks a task has no mean, since it would not be of the same tasks."""
+    """Averages a setting's lines over the tasks. A figure that some task lacks has no mean."""
 
     def mean(name: str) -> Estimate | None:
         estimates = [getattr(line, name) for line in lines]
         return across_tasks(estimates) if all(estimates) else None
 
-    whole = all(line.costs for line in lines)
+    has_costs = all(line.costs for line in lines)
     return Line(
         task=ALL_TASKS,
         setting=lines[0].setting,
@@ -139,5 +146,5 @@ def _mean_line(lines: Sequence[Line]) -> Line:
         failures=sum(line.failures for line in lines),
         cut_short=sum(line.cut_short for line in lines),
         **{name: mean(name) for name in ("score", "difference", "from_full", "kl", "top1")},
-        costs={name: fmean(line.costs[name] for line in lines) for name in COSTS if whole},
+        costs={name: fmean(line.costs[name] for line in lines) for name in COSTS if has_costs},
     )

@@ -1,7 +1,6 @@
-"""A run's figures in words and cells, for the terminal and the page alike."""
+"""Words a run's figures as tables and findings, for both the terminal and the page."""
 
 from collections import defaultdict
-from itertools import chain
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -27,7 +26,7 @@ def _points(estimate: Estimate | None, sign: str = "") -> str:
 
 
 def _cells(line: Line, baseline: str) -> dict[str, str]:
-    kl, costs = line.kl, line.costs
+    kl, costs, gflops = line.kl, line.costs, line.costs.get("prefill_flops", 0) / 1e9
     return {
         "Setting": line.setting,
         "n": f"{line.examples}" + (f", {line.failures} failed" if line.failures else ""),
@@ -38,9 +37,7 @@ def _cells(line: Line, baseline: str) -> dict[str, str]:
         "Top-1": f"{100 * line.top1.value:.1f}" if line.top1 else "",
         "Tokens": f"{costs['kept_tokens']:,.0f}" if costs else "",
         "Bytes": size(round(costs["cache_bytes"])) if costs else "",
-        "GFLOPs": f"{costs['prefill_flops'] / 1e9:,.{0 if costs['prefill_flops'] > 1e11 else 2}f}"
-        if costs
-        else "",
+        "GFLOPs": f"{gflops:,.{0 if gflops > 100 else 2}f}" if costs else "",
     }
 
 
@@ -61,27 +58,31 @@ def timing_table(summary: Summary) -> Table | None:
         middle, low, high = (f"{pick(values):.{digits}f}" for pick in (median, min, max))
         return middle if len(values) == 1 else f"{middle} ({low} to {high})"
 
-    def cells(own: dict[str, Any]) -> list[str]:
-        if "failure" in own:
-            return [own["failure"], "", ""]
-        return [spread(own["ttft_s"], 2), spread(own["tokens_per_s"], 1), size(own["peak_bytes"])]
+    def cells(timing: dict[str, Any]) -> list[str]:
+        if "failure" in timing:
+            return [timing["failure"], "", ""]
+        return [
+            spread(timing["ttft_s"], 2),
+            spread(timing["tokens_per_s"], 1),
+            size(timing["peak_bytes"]),
+        ]
 
     return Table(
         f"Each alone and uncompiled, on example {timings['example'] + 1} of {timings['task']}, "
         f"making {timings['new_tokens']} tokens; rounds: {timings['rounds']}",
         ["Setting", "First token, s", "Tokens/s", "Peak above the weights"],
-        [[setting, *cells(own)] for setting, own in timings["settings"].items()],
+        [[setting, *cells(timing)] for setting, timing in timings["settings"].items()],
     )
 
 
 def conditions(summary: Summary) -> str:
-    model, own = summary.manifest["model"], summary.manifest["conditions"]
-    when = "with the question in view" if own["question"] == "in-view" else "before the question"
-    decoding = "greedy" if own["num_beams"] == 1 else f"{own['num_beams']} beams"
+    model, run = summary.manifest["model"], summary.manifest["conditions"]
+    when = "with the question in view" if run["question"] == "in-view" else "before the question"
+    decoding = "greedy" if run["num_beams"] == 1 else f"{run['num_beams']} beams"
     extras = [model["dtype"], model["quantize"], model["adapter"], (model["revision"] or "")[:12]]
     return (
         f"{model['name']} ({', '.join(filter(None, extras))}). The cache is cut {when}. "
-        f"Decoding: {decoding}. Seed: {own['seed']}. Intervals are 95%."
+        f"Decoding: {decoding}. Seed: {run['seed']}. Intervals are 95%."
     )
 
 
@@ -106,8 +107,8 @@ def _verdicts(summary: Summary) -> list[str]:
             verdict = "Better than" if gap.low > 0 else "Worse than" if gap.high < 0 else _UNSURE
             groups[verdict].append(line.setting)
     return [
-        f"{verdict} {summary.baseline}: {', '.join(own)}."
-        for verdict, own in sorted(groups.items())
+        f"{verdict} {summary.baseline}: {', '.join(settings)}."
+        for verdict, settings in sorted(groups.items())
     ]
 
 
@@ -134,14 +135,12 @@ def _weak_evidence(summary: Summary) -> list[str]:
 
 
 def _uncut(summary: Summary) -> list[str]:
-    records, notes = list(chain.from_iterable(summary.records.values())), []
+    records, notes = summary.all_records, []
     for label, setting in summary.manifest["settings"].items():
         if setting["budget"] is None or "repeat:" in label:
             continue
-        pairs = [
-            (own, record["outcomes"].get("full", {})) for record, own in answered(records, label)
-        ]
-        if whole := sum(own["kept_tokens"] == full.get("kept_tokens") for own, full in pairs):
+        pairs = [(cut, row["outcomes"].get("full", {})) for row, cut in answered(records, label)]
+        if whole := sum(cut["kept_tokens"] == full.get("kept_tokens") for cut, full in pairs):
             notes.append(
                 f"{label} evicted nothing from {whole} of {len(pairs)} prompts, which fit it."
             )
@@ -150,23 +149,21 @@ def _uncut(summary: Summary) -> list[str]:
 
 def _failures(summary: Summary) -> list[str]:
     reasons = defaultdict(list)
-    for record in chain.from_iterable(summary.records.values()):
+    for record in summary.all_records:
         for setting, outcome in record["outcomes"].items():
             if reason := outcome.get("failure"):
                 reasons[setting, reason == OUT_OF_MEMORY].append(reason)
     return [
-        f"{setting}: {len(own)} {OUT_OF_MEMORY if memory else 'refused'}, and not in its figures."
-        + ("" if memory else f" The first: {own[0]}")
-        for (setting, memory), own in reasons.items()
+        f"{setting}: {len(why)} {OUT_OF_MEMORY if is_oom else 'refused'}, and not in its figures."
+        + ("" if is_oom else f" The first: {why[0]}")
+        for (setting, is_oom), why in reasons.items()
     ]
 
 
 def _advice(summary: Summary) -> list[str]:
     full, *others = summary.overall
-    smaller = [
-        o for o in others if o.costs and o.costs["cache_bytes"] < full.costs.get("cache_bytes", 0)
-    ]
-    if not smaller:
+    full_bytes = full.costs.get("cache_bytes", 0)
+    if not any(line.costs and line.costs["cache_bytes"] < full_bytes for line in others):
         return []
     if full.score is None:
         return ["With no labels there is no score. A lower KL is nearer to the full cache."]
@@ -177,7 +174,7 @@ def _advice(summary: Summary) -> list[str]:
     if likely is None:
         shown = "shown by whole answers to be " * any(line.cut_short for line in summary.overall)
         return [f"No smaller setting is {shown}{within}."]
-    share = likely.costs["cache_bytes"] / full.costs["cache_bytes"]
+    share = likely.costs["cache_bytes"] / full_bytes
     advice = f"The smallest setting {within} is {likely.setting}, with {share:.1%} of its bytes"
     if sure == likely:
         return [f"{advice}. Its whole interval is within that too."]
