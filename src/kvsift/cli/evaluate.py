@@ -205,7 +205,7 @@ class Experiment:
         return questions
 
     def _train_gates(self, checkpoint: "Checkpoint", folder: RunFolder) -> None:
-        corpus = GATE_CORPUS
+        corpus: dict[str, Any] = GATE_CORPUS
         if self.data and (self.data / "corpus").is_dir():
             corpus = {"sources": [str(self.data / "corpus")]}
         layers, work = checkpoint.config.get_text_config().num_hidden_layers, folder.gates / "work"
@@ -213,12 +213,18 @@ class Experiment:
         missing = [n for n in self.gates if not (folder.gates / f"{n}.safetensors").exists()]
         for name in missing:
             say(f"Training the gate {name!r}")
-            options = dict(self.gates[name], **corpus, loading=loading, cluster=self.cluster)
+            options = self.gates[name] | corpus
+            options["output"] = folder.gates / f"{name}.safetensors"
             if "depth" in options:
                 options["layer"] = str(max(1, round(options.pop("depth") * layers)))
-            target = folder.gates / f"{name}.safetensors"
             with contextlib.redirect_stdout(sys.stderr):
-                gate.train(model=checkpoint.name, output=target, work=work, **options)
+                gate.train(
+                    model=checkpoint.name,
+                    work=work,
+                    loading=loading,
+                    cluster=self.cluster,
+                    **options,
+                )
         if missing:
             shutil.rmtree(work, ignore_errors=True)
 

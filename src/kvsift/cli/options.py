@@ -105,7 +105,8 @@ class Loading:
         from kvsift.models.loading import Checkpoint, quieten
 
         quieten(progress_bars=sys.stderr.isatty())
-        options = asdict(self) | {"template_args": _parse_template_args(self.template_args)}
+        options = asdict(self)
+        options["template_args"] = _parse_template_args(self.template_args)
         del options["model"]
         return Checkpoint.open(
             self.require_model(), evicts=evicts, chat_template=chat_template, **options
