@@ -13,8 +13,8 @@ from kvsift.errors import KvsiftError
 from kvsift.io import rows
 from kvsift.io.text_files import streamed_text, undecoded_byte
 
-_CORPUS_SUFFIXES = (*rows.JSON_LINES, ".parquet", ".txt", ".text", ".md", ".rst")
-_UNSUPPORTED_SUFFIXES = (".json", ".csv", ".tsv")
+_READABLE = (*rows.JSON_LINES, ".parquet", ".txt", ".text", ".md", ".rst")
+_UNSUPPORTED = (".json", ".csv", ".tsv")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _LONGEST_DOCUMENT = 2**22  # Characters. A longer text file is split into sections.
 SECTION = 2**14
@@ -58,35 +58,27 @@ class Corpus:
             files = [
                 file
                 for file in sorted(path.rglob("*"))
-                if rows.suffix_of(file) in _CORPUS_SUFFIXES and file.is_file()
+                if rows.suffix_of(file) in _READABLE and file.is_file()
                 if not any(part.startswith(".") for part in file.relative_to(path).parts)
             ]
             if not files:
-                raise KvsiftError(
-                    f"The folder {source} holds no {', '.join(_CORPUS_SUFFIXES)} files."
-                )
+                raise KvsiftError(f"The folder {source} holds no {', '.join(_READABLE)} files.")
             return [self._read_file(file) for file in files]
         if path.exists():
             return [self._read_file(path)]
-        if _HUB_NAME.fullmatch(source) and rows.suffix_of(path) not in (
-            *_CORPUS_SUFFIXES,
-            *_UNSUPPORTED_SUFFIXES,
-        ):
+        if _HUB_NAME.fullmatch(source) and rows.suffix_of(path) not in _READABLE + _UNSUPPORTED:
             failure = f"{source} is not a file, and cannot be read from the Hub"
             return [self._texts(rows.on_hub(source, self.subset, self.split, failure))]
         raise KvsiftError(f"Cannot read {source}: there is no such file or folder.")
 
     def _read_file(self, path: Path) -> Iterator[str]:
         suffix = rows.suffix_of(path)
-        if suffix in _UNSUPPORTED_SUFFIXES:
+        if suffix in _UNSUPPORTED:
             raise KvsiftError(f"{path} is not text, JSONL or Parquet. Save it as one of those.")
         if suffix == ".parquet":
             return self._texts(rows.in_parquet(path, self.column))
-        return (
-            self._texts(rows.in_json_lines(path))
-            if suffix in rows.JSON_LINES
-            else _read_text_file(path)
-        )
+        is_jsonl = suffix in rows.JSON_LINES
+        return self._texts(rows.in_json_lines(path)) if is_jsonl else _read_text(path)
 
     def _texts(self, records: rows.Rows) -> Iterator[str]:
         return (self._text_of(row, where) for where, row in records)
@@ -104,7 +96,7 @@ class Corpus:
         return row or ""
 
 
-def _read_text_file(path: Path) -> Iterator[str]:
+def _read_text(path: Path) -> Iterator[str]:
     blocks = _blocks(path)
     if len(start := next(blocks, "")) < _LONGEST_DOCUMENT:
         yield start

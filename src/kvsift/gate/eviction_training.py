@@ -13,6 +13,7 @@ from kvsift.gate.eviction_labels import collect, layer_count, layer_of
 from kvsift.gate.recipe import Recipe
 from kvsift.gate.shards import Labelled
 from kvsift.gate.splits import Split
+from kvsift.gate.training import describe_training
 from kvsift.identity.gate_search import adapter_of, compared
 from kvsift.identity.model import Identity
 from kvsift.probe.eviction_gate import LayerGate, candidates
@@ -38,10 +39,8 @@ def train_eviction_gate(
     """Returns the trained gate and its description. It will replace any gate at `target`."""
     model, (identity, adapter) = workers.describe(), workers.call(_identity_and_adapter)
     rivals = candidates(identity, adapter).rivals(target)
-    train, test = (
-        [Labelled(shard, model.weights[:12]) for shard in splits[name].shards]
-        for name in ("train", "test")
-    )
+    splits, weights = {name: splits[name] for name in ("train", "test")}, model.weights[:12]
+    train, test = ([Labelled(s, weights) for s in split.shards] for split in splits.values())
     collect(workers, train + test, progress)
     layers, rows = [], []
     for index in range(count := layer_count(train[0])):
@@ -61,11 +60,7 @@ def train_eviction_gate(
     return layers, {
         "kvsift": version("kvsift"),
         "model": dataclasses.asdict(identity),
-        "training": {"epochs": recipe.epochs, "seed": recipe.seed, "dtype": model.dtype},
-        "data": {
-            "tokens": {name: splits[name].tokens for name in ("train", "test")},
-            "documents": {name: splits[name].documents for name in ("train", "test")},
-        },
+        **describe_training(recipe, model.dtype, splits),
         "figures": {
             "recall": found.float().mean().item(),
             "heads_alone": found_by_heads.float().mean().item(),
@@ -81,10 +76,8 @@ def _identity_and_adapter(loaded: Loaded) -> tuple[Identity, str | None]:
 
 def _fit(inputs: Tensor, targets: Tensor, recipe: Recipe) -> LayerGate:
     """Fits one layer's gate to inputs [heads, tokens, key + value dim], targets [heads, tokens]."""
-    (heads, tokens, width), rng = (
-        inputs.shape,
-        torch.Generator().manual_seed(recipe.seed % 2**63),
-    )
+    heads, tokens, width = inputs.shape
+    rng = torch.Generator().manual_seed(recipe.seed % 2**63)
     std, mean = torch.std_mean(inputs, dim=1, keepdim=True, correction=0)
     std = std.clamp(min=std.mean() / 100)
     inputs, targets = (inputs - mean) / std, targets / _TARGET_SCALE

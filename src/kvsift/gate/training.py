@@ -63,15 +63,7 @@ class Training:
             "tau": tau,
             "kind": self._recipe.kind,
             "keys": self._recipe.keys,
-            "training": {
-                "epochs": self._recipe.epochs,
-                "seed": self._recipe.seed,
-                "dtype": self._model.dtype,
-            },
-            "data": {
-                "tokens": {name: split.tokens for name, split in self._splits.items()},
-                "documents": {name: split.documents for name, split in self._splits.items()},
-            },
+            **describe_training(self._recipe, self._model.dtype, self._splits),
             "figures": {
                 "recall": recall.value,
                 "recall_interval": recall.interval(),
@@ -109,6 +101,15 @@ class Training:
             "best_epoch": fit.status.best_epoch,
             "validation_recall": recall.value,
         }
+
+
+def describe_training(recipe: Recipe, dtype: str, splits: dict[str, Split]) -> dict[str, Any]:
+    tokens = {name: split.tokens for name, split in splits.items()}
+    documents = {name: split.documents for name, split in splits.items()}
+    return {
+        "training": {"epochs": recipe.epochs, "seed": recipe.seed, "dtype": dtype},
+        "data": {"tokens": tokens, "documents": documents},
+    }
 
 
 def _adapter(loaded: Loaded) -> str | None:

@@ -12,7 +12,7 @@ from kvsift.models.running import input_device, running
 
 _SAMPLED_TOKENS = 16
 _SAMPLED_DIMS = 8
-_MAX_DISTANCE = 0.005  # Rounding to bfloat16 moves a unit vector by about 0.002.
+_TOLERANCE = 0.005  # Rounding to bfloat16 moves a unit vector by about 0.002.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +61,7 @@ class Identity:
         if self.tokenizer != other.tokenizer:
             return "another tokenizer"
         ours, theirs = self.embeddings, other.embeddings
-        if (
-            ours
-            and theirs
-            and (len(ours) != len(theirs) or math.dist(ours, theirs) > _MAX_DISTANCE)
-        ):
+        if ours and theirs and (len(ours) != len(theirs) or math.dist(ours, theirs) > _TOLERANCE):
             return "other weights"
         return None
 

@@ -28,19 +28,15 @@ class CacheShapes(NamedTuple):
 
 
 def cache_shapes(config: Any, dtype: torch.dtype) -> CacheShapes:
-    text_config = config.get_text_config()
-    kinds = set(getattr(text_config, "layer_types", None) or ())
-    is_plain = kinds <= _PLAIN_LAYERS and not any(
-        vars(text_config).get(n) for n in _UNUSUAL_SETTINGS
-    )
-    if not is_plain or getattr(text_config, "is_heterogeneous", False):
+    text = config.get_text_config()
+    kinds = set(getattr(text, "layer_types", None) or ())
+    is_plain = kinds <= _PLAIN_LAYERS and not any(vars(text).get(n) for n in _UNUSUAL_SETTINGS)
+    if not is_plain or getattr(text, "is_heterogeneous", False):
         return _trace_shapes(config, dtype)
-    query_heads = text_config.num_attention_heads
-    heads = int(getattr(text_config, "num_key_value_heads", None) or query_heads)
-    dim = int(getattr(text_config, "head_dim", None) or text_config.hidden_size // query_heads)
-    return CacheShapes(
-        [CachedLayer(window, heads, 2 * dim) for window in configured_windows(text_config)]
-    )
+    query_heads = text.num_attention_heads
+    heads = int(getattr(text, "num_key_value_heads", None) or query_heads)
+    dim = int(getattr(text, "head_dim", None) or text.hidden_size // query_heads)
+    return CacheShapes([CachedLayer(window, heads, 2 * dim) for window in configured_windows(text)])
 
 
 def configured_windows(text_config: Any) -> list[int | None]:

@@ -120,12 +120,10 @@ class UnescapedForm(CallForm):
         for later in self._closing.finditer(text, closed.end()):
             if later.start() < limit:
                 closed = later
-        return Parsed(self._parse_calls(opened, closed, schemas), closed.end())
+        return Parsed(self._parse(opened, closed, schemas), closed.end())
 
     @abstractmethod
-    def _parse_calls(
-        self, opened: regex.Match, closed: regex.Match, schemas: Schemas
-    ) -> list[ToolCall]:
+    def _parse(self, opened: regex.Match, closed: regex.Match, schemas: Schemas) -> list[ToolCall]:
         """Parses the text between an opening delimiter and a closing one."""
 
 
@@ -139,9 +137,7 @@ class TaggedForm(UnescapedForm):
         super().__init__(opening, rf"(?:\G|{self._value_end})\s*{closing}", key)
         self._separator, self._padding = pattern(rf"{self._value_end}\s*{key}"), padding
 
-    def _parse_calls(
-        self, opened: regex.Match, closed: regex.Match, schemas: Schemas
-    ) -> list[ToolCall]:
+    def _parse(self, opened: regex.Match, closed: regex.Match, schemas: Schemas) -> list[ToolCall]:
         schema, arguments = _schema_of(opened["name"], schemas), dict[str, Any]()
         body = opened.string[opened.end() : closed.start()]
         stray, *parts = self._separator.split(self._value_end + body) if body else [""]
@@ -172,9 +168,7 @@ class GemmaForm(UnescapedForm):
         opening = r"<\|tool_call>call:(?P<name>[^\s{<]+)(?=\{)"
         super().__init__(opening, r"(?<=\})\s*<tool_call\|>", self._QUOTE)
 
-    def _parse_calls(
-        self, opened: regex.Match, closed: regex.Match, schemas: Schemas
-    ) -> list[ToolCall]:
+    def _parse(self, opened: regex.Match, closed: regex.Match, schemas: Schemas) -> list[ToolCall]:
         def as_json(match: regex.Match) -> str:
             if match["text"] is not None:
                 return json.dumps(match["text"])
@@ -204,11 +198,9 @@ class DeclaredForm(UnescapedForm):
         if ending is not Ending.END_OF_TURN:
             return None
         # The closing delimiter was the EOS token.
-        return Parsed(self._parse_calls(opened, regex.search(r"\Z", text), schemas), len(text))
+        return Parsed(self._parse(opened, regex.search(r"\Z", text), schemas), len(text))
 
-    def _parse_calls(
-        self, opened: regex.Match, closed: regex.Match, schemas: Schemas
-    ) -> list[ToolCall]:
+    def _parse(self, opened: regex.Match, closed: regex.Match, schemas: Schemas) -> list[ToolCall]:
         body = opened.string[opened.end() : closed.start()]
         if self._closing.search(body) and closed[0]:
             raise ValueError("transformers would end the call at a delimiter inside it.")

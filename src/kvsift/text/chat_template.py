@@ -19,7 +19,7 @@ Arguments = dict[str, Any]
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 _REMEDY = "To use tools, start the server with --chat-template FILE and a template that shows them."
-_STRFTIME_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_NOW_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # These are options of `apply_chat_template`, not variables. One would even replace the template.
 _RESERVED = {"messages", "conversations", "add_generation_prompt"} | (
     set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters)
@@ -65,18 +65,14 @@ def render(
         text = "".join(str(m["content"]) + endings.get(m["role"], "\n\n") for m in messages)
         return text.removesuffix("\n\n") if continues else text
 
-    def apply(conversation: list[Message], tools: Any) -> str:
+    def apply(chat: list[Message], tools: Any) -> str:
         try:
             template = tokenizer.get_chat_template(tools=tools)
             if now is not None:
-                template = _STRFTIME_NOW.sub(
-                    lambda call: json.dumps(now.strftime(call[2])), template
-                )
+                template = _NOW_CALL.sub(lambda call: json.dumps(now.strftime(call[2])), template)
             options = {"chat_template": template, "tokenize": False}
             options |= {"add_generation_prompt": not continues, "continue_final_message": continues}
-            return tokenizer.apply_chat_template(
-                conversation, **arguments | options | {"tools": tools}
-            )
+            return tokenizer.apply_chat_template(chat, **arguments | options | {"tools": tools})
         except Exception as error:  # A template can raise any exception.
             raise KvsiftError(
                 f"The chat template refused these messages: {first_line(error)}"

@@ -212,18 +212,18 @@ class Prompts:
             self._continues(messages),
         )
         encode = partial(self._encode, add_special_tokens=not self.templated)
-        return self._encode_escaped(rendered, escape, encode)
+        return self._unescape(rendered, escape, encode)
 
     def following(self, text: str) -> list[int]:
         """Encodes `text` as it would be encoded in the middle of a prompt."""
         escape = _MarkerEscaper()
-        return self._encode_escaped(escape(text, self._markers), escape, self._encode_mid_text)
+        return self._unescape(escape(text, self._markers), escape, self._encode_inner)
 
     def plain(self, content: Content, add_special_tokens: bool = False) -> list[int]:
         """Encodes `content` without the chat template."""
         escape = _MarkerEscaper()
         encode = partial(self._encode, add_special_tokens=add_special_tokens)
-        return self._encode_escaped(escape(content, self._markers), escape, encode)
+        return self._unescape(escape(content, self._markers), escape, encode)
 
     def fewest_tokens(self, texts: Iterable[str], enough: int) -> int:
         """Returns a lower bound on the tokens in `texts`, and stops counting past `enough`."""
@@ -264,15 +264,13 @@ class Prompts:
         """Returns `text` without its markers if it is a `Markup`, and otherwise unchanged."""
         return self._markers.sub("", text) if isinstance(text, Markup) else text
 
-    def _encode_escaped(
+    def _unescape(
         self, text: str, escape: _MarkerEscaper, encode: Callable[[str], list[int]]
     ) -> list[int]:
         first, *rest = text.split(escape.separator)
         ids = encode(first)
-        for index, following in zip(rest[::2], rest[1::2], strict=True):
-            ids += self._marker_as_text(escape.removed[int(index)]) + self._encode_mid_text(
-                following
-            )
+        for index, text_after in zip(rest[::2], rest[1::2], strict=True):
+            ids += self._marker_as_text(escape.removed[int(index)]) + self._encode_inner(text_after)
         return ids
 
     def render(self, messages: list[Message]) -> str:
@@ -283,7 +281,7 @@ class Prompts:
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return self._piecewise.encode(text, add_special_tokens)
 
-    def _encode_mid_text(self, text: str) -> list[int]:
+    def _encode_inner(self, text: str) -> list[int]:
         """Encodes after a throwaway character, since SentencePiece adds a space at the start."""
         for lead in "\n0a" if text else "":
             alone, together = self._encode(lead), self._encode(lead + text)
@@ -294,7 +292,7 @@ class Prompts:
     def _marker_as_text(self, marker: str) -> list[int]:
         """Encodes a marker as ordinary text, splitting it until no piece is a marker."""
         if marker not in self._marker_text_ids:
-            ids = self._encode_mid_text(marker)
+            ids = self._encode_inner(marker)
             if len(marker) > 1 and not self.marker_ids.isdisjoint(ids):
                 ids = self._marker_as_text(marker[:1]) + self._marker_as_text(marker[1:])
             self._marker_text_ids[marker] = ids

@@ -37,9 +37,9 @@ class ResponseParser:
         """A call is treated as text unless its tool is in `schemas` and `accepts` passes it."""
         self._format, self._schemas, self._accepts = format, schemas, accepts
         self.form = format.calls if schemas else None
-        self._default_state = State.HEADER if format.answer.opening else State.ANSWER
+        self._base_state = State.HEADER if format.answer.opening else State.ANSWER
         begins_in_reasoning = format.reasoning and not format.reasoning.opening
-        self.state = State.REASONING if begins_in_reasoning else self._default_state
+        self.state = State.REASONING if begins_in_reasoning else self._base_state
         self.held = ""
         """Text that may be the start of a delimiter, or a call that is not yet complete."""
         self.held_at = 0
@@ -51,10 +51,8 @@ class ResponseParser:
         answer, reasoning = self._format.answer, self._format.reasoning
         delimiters = [(answer.opening, State.ANSWER)]
         if reasoning:
-            delimiters += [
-                (reasoning.opening, State.REASONING),
-                (reasoning.closing, self._default_state),
-            ]
+            delimiters.append((reasoning.opening, State.REASONING))
+            delimiters.append((reasoning.closing, self._base_state))
         matches = [
             (match.start(), state)
             for delimiter, state in delimiters
@@ -105,7 +103,7 @@ class ResponseParser:
         if parsed:
             events += parsed.calls
             self._consume(parsed.length)
-        self.state = self._default_state if parsed else State.VERBATIM
+        self.state = self._base_state if parsed else State.VERBATIM
         return True
 
     def _delimiters(self) -> list[tuple[regex.Pattern | None, State]]:
@@ -116,12 +114,10 @@ class ResponseParser:
             return []
         if self.state is State.REASONING:
             assert reasoning is not None
-            return [
-                (reasoning.closing, self._default_state),
-                *([] if reasoning.opening else next_parts),
-            ]
-        closing = (answer.closing, self._default_state)
-        if self.state is not self._default_state:
+            closing = (reasoning.closing, self._base_state)
+            return [closing] if reasoning.opening else [closing, *next_parts]
+        closing = (answer.closing, self._base_state)
+        if self.state is not self._base_state:
             return [closing]
         return [closing, (reasoning and reasoning.opening, State.REASONING), *next_parts]
 

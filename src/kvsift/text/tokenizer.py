@@ -49,9 +49,8 @@ class Piecewise:
         ids, start, size = list(before), 0, PIECE
         while start < len(text):
             overlap = min(start, _CONTEXT)
-            if piece := self._cached_piece(
-                text[start - overlap : start + size + 2 * _CONTEXT], overlap, size
-            ):
+            window = text[start - overlap : start + size + 2 * _CONTEXT]
+            if piece := self._cached_piece(window, overlap, size):
                 ids += piece[0]
                 start, size = start + piece[1], PIECE
             else:

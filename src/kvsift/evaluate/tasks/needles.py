@@ -30,9 +30,7 @@ class Needles:
     ) -> Example:
         rng, keys = random.Random(seed), dict[str, list[str]]()
         while len(keys) < self.keys:
-            keys[_random_item(self.key, rng)] = [
-                _random_item(self.value, rng) for _ in range(self.values)
-            ]
+            keys[_draw(self.key, rng)] = [_draw(self.value, rng) for _ in range(self.values)]
         needles = [self._sentence(key, value) for key, values in keys.items() for value in values]
         rng.shuffle(needles)
         queried = rng.sample(list(keys), self.queries)
@@ -60,11 +58,11 @@ class Needles:
         if self.filler == "noise":
             return [NOISE] * count
         rng = random.Random(f"{seed} filler")
-        pairs = ((_random_item(self.key, rng), _random_item(self.value, rng)) for _ in range(count))
+        pairs = ((_draw(self.key, rng), _draw(self.value, rng)) for _ in range(count))
         return [self._sentence(key, value) for key, value in pairs if key not in taken]
 
 
-def _random_item(kind: str, rng: random.Random) -> str:
+def _draw(kind: str, rng: random.Random) -> str:
     if kind == "word":
         return f"{rng.choice(english('adjective'))}-{rng.choice(english('noun'))}"
     if kind == "number":

@@ -38,9 +38,7 @@ def in_spreadsheet(path: Path, is_header: IsHeader) -> Rows | None:
                 if is_header(cells):
                     records = _records(path, lines, index + 1, separator)
                     advice = f" A cell that holds {separator!r} needs quotes around it."
-                    return _rows_by_column(
-                        f"{path}, line {index + 1}", cells, records, is_header, advice
-                    )
+                    return _as_dicts(f"{path}, line {index + 1}", cells, records, is_header, advice)
     return None
 
 
@@ -51,12 +49,12 @@ def _in_workbook(path: Path, sheets: office.Sheets, is_header: IsHeader) -> Rows
         records = [(f"{path}, sheet {title}, row {n}", row) for n, row in rows.items()]
         for index, (where, cells) in enumerate(records[:_MAX_TITLE_LINES]):
             if is_header(cells):
-                tables.append(_rows_by_column(where, cells, records[index + 1 :], is_header))
+                tables.append(_as_dicts(where, cells, records[index + 1 :], is_header))
                 break
     return (row for table in tables for row in table) if tables else None
 
 
-def _rows_by_column(
+def _as_dicts(
     place: str, header: list[str], records: _Records, is_header: IsHeader, advice: str = ""
 ) -> Rows:
     names = list(map(column_name, header))

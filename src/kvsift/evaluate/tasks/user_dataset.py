@@ -24,7 +24,7 @@ from kvsift.repeat.connectors import BLANK_LINE
 
 SUFFIXES = (*rows.JSON_LINES, ".json", ".csv", ".tsv", ".parquet")
 _TABLE_OR_DOCUMENT = (".txt", *office.WORKBOOKS)
-_COLUMN_ALIASES = {
+_COLUMNS = {
     "context": ("context", "document", "passage", "text"),
     "question": ("question", "query", "input"),
 }
@@ -77,9 +77,7 @@ def _rows(path: Path) -> Iterable[tuple[str, Any]]:
 
 
 def _is_header(cells: list[str]) -> bool:
-    return all(
-        any(column_name(cell) in names for cell in cells) for names in _COLUMN_ALIASES.values()
-    )
+    return all(any(column_name(cell) in names for cell in cells) for names in _COLUMNS.values())
 
 
 def _example(
@@ -91,7 +89,7 @@ def _example(
     if not _is_header(list(fields)) and (request := _request_in(row)):
         return _request_example(request, where)
     columns = {}
-    for column, names in _COLUMN_ALIASES.items():
+    for column, names in _COLUMNS.items():
         value = next((fields[name] for name in names if name in fields), None)
         if not isinstance(value, str | None):
             raise KvsiftError(f"{where}: the {column} is {type(value).__name__}, not text.")
