@@ -1,6 +1,6 @@
 """Compiles every Triton kernel for a GPU that is not there. Prints what each needs, as JSON.
 
-It is a program of its own, since a process either interprets Triton or compiles it.
+It is a separate program, since a process either interprets Triton or compiles it.
 """
 
 import json
@@ -10,8 +10,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from kvsift.attention.kernel_check import KernelCheck
 from kvsift.attention.kernels import decode, prefill, rope
-from kvsift.attention.trials import Trial
 from kvsift.attention.triton_backend import TritonBackend
 
 
@@ -27,23 +27,31 @@ def compile_only(kernel, grid, *args, **options):
     ptx = built.asm["ptx"]
     report = {
         "kernel": built.name,
+        "triton": triton.__version__,
+        "hash": built.hash,
         "capability": built.metadata.target.arch,
         "binary": len(built.asm["cubin"]),
         "shared": built.metadata.shared,
         "wide_loads": "ld.global.v4" in ptx or "cp.async.cg" in ptx,
         "tensor_cores": "mma" in ptx,
     }
-    print(json.dumps(report))
+    reports.append(report)
 
 
+reports = []
 decode.launch = prefill.launch = rope.launch = compile_only
-cpu = torch.device("cpu")
-llama = Trial(cpu, torch.bfloat16, 8, 4, 128, 128)
-everything = Trial(cpu, torch.float16, 2, 3, 96, 64, 128, 30.0, sinks=True, bits=8)
-for capability in sys.argv[1:]:
-    triton.runtime.driver.set_active(AbsentDriver(int(capability)))
-    for method in ("decode", "prefill", "strongest_attention", "rotate"):
-        getattr(llama, method)(TritonBackend())
-    llama._replace(bits=4).decode(TritonBackend())
-    everything.decode(TritonBackend())
-    everything.prefill(TritonBackend())
+triton.runtime.driver.set_active(AbsentDriver(int(sys.argv[1])))
+cpu, backend = torch.device("cpu"), TritonBackend()
+llama = KernelCheck(cpu, torch.bfloat16, 8, 4, 128, 128)
+everything = KernelCheck(cpu, torch.float16, 2, 3, 96, 64, 128, 30.0, sinks=True, bits=8)
+for method in ("decode", "prefill", "strongest_attention", "rotate"):
+    getattr(llama, method)(backend)
+llama._replace(bits=4).decode(backend)
+everything.decode(backend)
+everything.prefill(backend)
+
+first, reports = reports, []
+for heads in (1, 2, 3, 16, 40):
+    llama._replace(heads=heads, seed=heads).prefill(backend)
+    llama._replace(heads=heads, seed=heads).strongest_attention(backend)
+print(json.dumps({"built": first, "with other head counts": reports}))

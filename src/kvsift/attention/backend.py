@@ -2,32 +2,67 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvsift.attention import torch_decode, torch_prefill
-from kvsift.attention.metadata import AttentionMetadata
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.dense import DenseKV
+from kvsift.cache.paged import PagedKV
+from kvsift.cache.ranges import Ints
 from kvsift.cache.slots import SlotFormat
 from kvsift.native.build import recording
 
 
+class AttentionMetadata:
+    """Describes the sequences of one decode step to attention.
+
+    Kernels read only the `inputs` tensor, so a CUDA graph serves any batch that is written to it.
+    """
+
+    def __init__(self, caches: list[PagedKV], inputs: Tensor) -> None:
+        """`inputs` is the result of `describe(caches, rows)`, as a tensor on the device."""
+        self.caches = caches
+        self._inputs = {inputs.device: inputs}
+
+    @staticmethod
+    def describe(caches: list[PagedKV], rows: int) -> Ints:
+        """Returns [1 + layers, rows]: new tokens' positions, then each layer's table addresses.
+
+        Rows past the last of `caches` are padding. Their address is 0, and kernels skip them.
+        """
+        inputs = np.zeros((1 + caches[0].layer_count, rows), dtype=np.int64)
+        inputs[0, : len(caches)] = [cache.length for cache in caches]
+        for tables in zip(*(cache.tables for cache in caches), strict=True):
+            addresses = np.array([table.layer_addresses for table in tables])
+            inputs[1:, : len(caches)][list(tables[0].layers)] = addresses.T
+        return inputs
+
+    def format(self, layer: int) -> SlotFormat:
+        return self.caches[0].table_of(layer).pool.format
+
+    def inputs_on(self, device: torch.device) -> Tensor:
+        if device not in self._inputs:
+            self._inputs[device] = next(iter(self._inputs.values())).to(device)
+        return self._inputs[device]
+
+
 class AttentionBackend:
-    """Works on every device. A subclass overrides what its kernels do faster.
+    """Attention in torch, for any device. A subclass overrides what its kernels do faster.
 
     In prefill, queries are [heads, group, new, dim], and belong to the last `new` columns of `kv`.
     Logits are formed in float32, and no tokens x tokens matrix is held.
     """
 
     def can_capture(self, format: SlotFormat, dtype: torch.dtype) -> bool:
-        """Whether `decode` then reads only the metadata's tensor, so that a graph can replay it."""
+        """Returns whether a graph can replay `decode`, which must then read no Python state."""
         return False
 
     def prefill(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, received: Tensor | None = None
     ) -> Tensor:
-        """Returns [new, heads, group, dim].
+        """Attends causally from the new tokens to `kv`. Returns [new, heads, group, dim].
 
         Each key's attention, summed over the queries and averaged over a group, is added to the
         [heads, tokens] `received`, if given.
@@ -37,7 +72,7 @@ class AttentionBackend:
     def prefill_packed(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, bounds: list[int]
     ) -> Tensor:
-        """`prefill` for whole prompts that lie end to end, each between two of `bounds`."""
+        """Prefills whole prompts that are packed end to end. `bounds` are their offsets."""
         outputs = [
             torch_prefill.attend(queries[:, :, start:stop], kv.span(start, stop), params, None)
             for start, stop in pairwise(bounds)
@@ -47,9 +82,9 @@ class AttentionBackend:
     def strongest_attention(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams
     ) -> tuple[Tensor, Tensor]:
-        """Take the most that a key gets from each token's group of queries.
+        """Returns the largest attention weight that each key gets, and the sum of their squares.
 
-        Returns the largest of those over the tokens, and the sum of their squares: [heads, tokens].
+        Both are [heads, tokens]. A new token counts once, with the largest weight in its group.
         """
         return torch_prefill.strongest_attention(queries, kv, params)
 
@@ -62,7 +97,7 @@ class AttentionBackend:
         metadata: AttentionMetadata,
         layer: int,
     ) -> Tensor:
-        """Write each row's new token to its blocks, then attend.
+        """Writes each row's new token to its blocks, then attends to them.
 
         query is [rows, query heads, 1, dim], and key and value are [rows, heads, 1, dim].
         Returns [rows, 1, query heads, dim], zero in padding rows.
@@ -72,7 +107,7 @@ class AttentionBackend:
         return torch_decode.attend(query, key, value, params, metadata.caches, layer)
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """The rotary embedding that pairs the two halves of a vector, as Llama's does.
+        """Applies the rotary embedding that pairs the two halves of a vector, as in Llama.
 
         query and key are [rows, heads, new, dim], and cos and sin are [rows or 1, new, dim].
         """

@@ -1,4 +1,4 @@
-"""Kernels that are trusted only once they have agreed with the torch backend on this machine."""
+"""Chooses each device's attention backend, and checks its kernels against torch on first use."""
 
 import warnings
 from functools import cache
@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.attention.backend import TORCH, AttentionBackend
+from kvsift.attention.backend import TORCH, AttentionBackend, AttentionMetadata
 from kvsift.attention.cpp_backend import CppBackend
-from kvsift.attention.metadata import AttentionMetadata
+from kvsift.attention.kernel_check import KernelCheck
 from kvsift.attention.params import AttentionParams
 from kvsift.attention.torch_prefill import is_plain_causal
-from kvsift.attention.trials import Trial
 from kvsift.cache.dense import DenseKV
 from kvsift.cache.slots import SlotFormat
 from kvsift.errors import first_line
@@ -36,12 +35,12 @@ def backend_for(device: torch.device) -> AttentionBackend:
 
 
 class CheckedBackend(AttentionBackend):
-    """If one kernel fails to build or differs, all give way to torch, with one warning."""
+    """Runs a backend's kernels. If one fails to build or is wrong, warns and uses torch for all."""
 
     def __init__(self, name: str, kernels: AttentionBackend) -> None:
         self._name, self._kernels = name, kernels
-        self._passed: set[tuple[str, Trial]] = set()
-        self._methods = vars(type(kernels)).keys()  # The others are torch's.
+        self._passed: set[tuple[str, KernelCheck]] = set()
+        self._methods = vars(type(kernels)).keys()  # The rest are inherited from torch's backend.
         self.failed = False
 
     def can_capture(self, format: SlotFormat, dtype: torch.dtype) -> bool:
@@ -51,21 +50,21 @@ class CheckedBackend(AttentionBackend):
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, received: Tensor | None = None
     ) -> Tensor:
         if received is None and is_plain_causal(queries, kv, params):
-            return TORCH.prefill(queries, kv, params)  # Its fused kernel needs no build or trial.
-        trial = _trial(queries, kv.keys[None], kv.values, params)
-        return self._run("prefill", trial, queries, kv, params, received)
+            return TORCH.prefill(queries, kv, params)  # torch's fused kernel needs no check.
+        check = _prefill_check(queries, kv, params)
+        return self._run("prefill", check, queries, kv, params, received)
 
     def prefill_packed(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, bounds: list[int]
     ) -> Tensor:
-        trial = _trial(queries, kv.keys[None], kv.values, params)
-        return self._run("prefill_packed", trial, queries, kv, params, bounds)
+        check = _prefill_check(queries, kv, params)
+        return self._run("prefill_packed", check, queries, kv, params, bounds)
 
     def strongest_attention(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams
     ) -> tuple[Tensor, Tensor]:
-        trial = _trial(queries, kv.keys[None], kv.values, params)
-        return self._run("strongest_attention", trial, queries, kv, params)
+        check = _prefill_check(queries, kv, params)
+        return self._run("strongest_attention", check, queries, kv, params)
 
     def decode(
         self,
@@ -76,19 +75,20 @@ class CheckedBackend(AttentionBackend):
         metadata: AttentionMetadata,
         layer: int,
     ) -> Tensor:
-        group, bits = query.shape[1] // key.shape[1], metadata.format(layer).bits
-        trial = _trial(query, key, value, params, group, bits)
-        return self._run("decode", trial, query, key, value, params, metadata, layer)
+        heads, bits = key.shape[1], metadata.format(layer).bits
+        check = _check_for(heads, query.shape[1] // heads, query, value, params, bits)
+        return self._run("decode", check, query, key, value, params, metadata, layer)
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        trial = _trial(query, key, key, AttentionParams(1), query.shape[1] // key.shape[1])
-        return self._run("rotate", trial, query, key, cos, sin)
+        heads = key.shape[1]
+        check = _check_for(heads, query.shape[1] // heads, query, key, AttentionParams(1))
+        return self._run("rotate", check, query, key, cos, sin)
 
-    def _run(self, method: str, trial: Trial | None, *arguments: Any) -> Any:
-        if method in self._methods and trial is not None and not self.failed:
+    def _run(self, method: str, check: KernelCheck | None, *arguments: Any) -> Any:
+        if method in self._methods and check is not None and not self.failed:
             try:
-                if (method, trial) not in self._passed:
-                    self._check(method, trial)
+                if (method, check) not in self._passed:
+                    self._verify(method, check)
                 return getattr(self._kernels, method)(*arguments)
             except torch.OutOfMemoryError:
                 raise
@@ -101,28 +101,30 @@ class CheckedBackend(AttentionBackend):
                 )
         return getattr(TORCH, method)(*arguments)
 
-    def _check(self, method: str, trial: Trial) -> None:
-        run = getattr(trial, method)
-        with torch.autocast(trial.device.type, enabled=False):
-            if not trial.agree(run(self._kernels), run(TORCH)):
+    def _verify(self, method: str, check: KernelCheck) -> None:
+        run = getattr(check, method)
+        with torch.autocast(check.device.type, enabled=False):
+            if not check.agree(run(self._kernels), run(TORCH)):
                 raise ArithmeticError("its result differs from torch's")
-        self._passed.add((method, trial))
+        self._passed.add((method, check))
 
 
-def _trial(
+def _prefill_check(queries: Tensor, kv: DenseKV, params: AttentionParams) -> KernelCheck | None:
+    # A batch is folded into the heads, so their number varies. No prefill kernel depends on it.
+    return _check_for(2, queries.shape[1], queries, kv.values, params)
+
+
+def _check_for(
+    heads: int,
+    group: int,
     query: Tensor,
-    key: Tensor,
     value: Tensor,
     params: AttentionParams,
-    group: int | None = None,
     bits: int | None = None,
-) -> Trial | None:
-    """key is [rows, heads, tokens, dim]. With no `group`, query is [heads, group, new, dim].
-
-    None for chunked and latent attention, which only torch computes.
-    """
+) -> KernelCheck | None:
+    """Returns None for chunked and latent attention, which only the torch backend computes."""
     if params.chunked or not value.shape[-1]:
         return None
-    sizes = key.shape[1], group or query.shape[1], key.shape[-1], value.shape[-1]
+    sizes = heads, group, query.shape[-1], value.shape[-1]
     options = params.window, params.softcap, params.sinks is not None, bits
-    return Trial(query.device, query.dtype, *sizes, *options)
+    return KernelCheck(query.device, query.dtype, *sizes, *options)

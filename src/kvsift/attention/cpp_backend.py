@@ -1,27 +1,26 @@
-"""A decode step's attention by C++ kernels, for float32 on a CPU."""
+"""The backend that decodes with C++ kernels, for float32 on a CPU."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from kvsift.attention.backend import AttentionBackend
-from kvsift.attention.metadata import AttentionMetadata
+from kvsift.attention.backend import AttentionBackend, AttentionMetadata
 from kvsift.attention.params import AttentionParams
 from kvsift.cache import block_pool, block_table, codec
 from kvsift.cache.slots import SlotFormat
 from kvsift.native.build import Kernel, library
 from kvsift.native.layers import layers
 
-_STORED = {torch.float32: "float", torch.int8: "int8_t", torch.uint8: "uint8_t"}
-_LANES = 8
+_C_TYPES = {torch.float32: "float", torch.int8: "int8_t", torch.uint8: "uint8_t"}
+_SIMD_WIDTH = 8
 
 
 class CppBackend(AttentionBackend):
     def can_capture(self, format: SlotFormat, dtype: torch.dtype) -> bool:
-        lanes = _LANES * format.packing
-        whole_lanes = format.key_dim % lanes == format.value_dim % lanes == 0
-        return dtype == torch.float32 and format.dtype in _STORED and whole_lanes
+        width = _SIMD_WIDTH * format.packing
+        fills_vectors = format.key_dim % width == format.value_dim % width == 0
+        return dtype == torch.float32 and format.dtype in _C_TYPES and fills_vectors
 
     def decode(
         self,
@@ -36,7 +35,7 @@ class CppBackend(AttentionBackend):
         if not self.can_capture(format, query.dtype):
             return super().decode(query, key, value, params, metadata, layer)
         (rows, heads, _, _), query_heads = key.shape, query.shape[1]
-        if format.bits == 4:  # The kernel works wholly in the transform's space.
+        if format.bits == 4:  # A 4-bit cache is stored after a Hadamard transform.
             query, key, value = map(codec.hadamard, (query, key, value))
         query, key, value = query.contiguous(), key.float().contiguous(), value.float().contiguous()
         sinks = None if params.sinks is None else params.sinks.float().contiguous()
@@ -48,16 +47,16 @@ class CppBackend(AttentionBackend):
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         rows, _, new, _ = query.shape
-        if new > 1 or query.dtype != torch.float32 or len(cos) != rows or not (own := layers()):
+        if new > 1 or query.dtype != torch.float32 or len(cos) != rows or not (cpp := layers()):
             return super().rotate(query, key, cos, sin)
         cos, sin = cos.contiguous(), sin.contiguous()
-        return own.rotate(query.contiguous(), cos, sin), own.rotate(key.contiguous(), cos, sin)
+        return cpp.rotate(query.contiguous(), cos, sin), cpp.rotate(key.contiguous(), cos, sin)
 
 
 @cache
 def _kernel(format: SlotFormat, group: int) -> Kernel:
     constants = {
-        "Stored": _STORED[format.dtype],
+        "Stored": _C_TYPES[format.dtype],
         "KEY_DIM": format.key_dim,
         "VALUE_DIM": format.value_dim,
         "GROUP": group,

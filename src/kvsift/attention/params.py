@@ -11,22 +11,22 @@ from kvsift.cache.dense import PAD
 class AttentionParams(NamedTuple):
     scale: float
     window: int | None = None
-    """A query sees this many positions, its own included."""
+    """The sliding window: a query sees this many positions, including the one it is at."""
     softcap: float | None = None
     sinks: Tensor | None = None
     """[query heads]: logits that take a share of the softmax and have no value."""
     chunked: bool = False
     """Whether a query sees only back to the last multiple of `window`."""
     padding: tuple[int, ...] = ()
-    """In prefill after unequal heads: each head's leading columns, which nothing sees."""
+    """For prefill over heads of unequal length: how many leading columns of each are padding."""
 
     @property
     def fusable(self) -> bool:
-        """Whether torch's fused attention can compute it."""
+        """Whether torch's fused attention kernels support these settings."""
         return self.softcap is None and self.sinks is None
 
     def visible(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        """The two broadcast against each other."""
+        """Returns which keys each query may attend to. The two arguments are broadcast."""
         visible = key_positions <= query_positions
         if self.window is not None:
             visible = visible & self.within_window(query_positions, key_positions)
@@ -41,9 +41,9 @@ class AttentionParams(NamedTuple):
         return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
 
     def softmax(self, logits: Tensor, in_place: bool = False) -> Tensor:
-        """[..., heads, group, queries, keys], masked -> weights of the same shape."""
+        """Turns masked [..., heads, group, queries, keys] logits into attention weights."""
         if self.sinks is None:
-            # In place, a block of a prompt's weights stays in the processor's cache.
+            # Working in place keeps a block of weights in the CPU's cache.
             return torch.softmax(logits, dim=-1, out=logits if in_place else None)
         sinks = self.sinks.float().view(*logits.shape[-4:-2], 1, 1)
         return logits.softmax(dim=-1) * torch.sigmoid(logits.logsumexp(-1, keepdim=True) - sinks)

@@ -1,21 +1,176 @@
-"""Decode attention over blocks in torch, with no wait for the device.
+"""Paged decode attention in torch, which never waits for the device.
 
-A CPU attends to each run of consecutive blocks where it lies. Elsewhere, and where runs are short,
-the blocks are gathered and attended to all at once. Either way the parts of a head are merged by
-their log-sum-exp.
+A lane is one KV head of one row, and its slots are numbered through its blocks in order. A CPU
+attends in place to each run of consecutive blocks. Other devices, and a CPU whose runs are short,
+gather all blocks and attend to them at once. Each run or block gives a partial result, and a
+lane's partial results are merged by their log-sum-exp.
 """
 
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvsift.attention.decode_plan import DecodePlan, Parts, plan_for
 from kvsift.attention.params import AttentionParams
 from kvsift.attention.torch_prefill import cpu_flash
+from kvsift.cache.block_pool import BLOCK_SIZE, Placement, Slab
 from kvsift.cache.paged import PagedKV
+from kvsift.cache.ranges import Ints, ranges, starts_of
+from kvsift.cache.slots import KVSlots
+from kvsift.cache.transfer import to_device
 
-_HIDDEN = -1e30  # Finite, so that a wholly masked part gives no NaN.
-_SLOTS_WORTH_A_CALL = 96
+_MASKED = -1e30  # It is finite, so that a wholly masked part gives no NaN.
+_SLOTS_WORTH_A_CALL = 96  # Shorter runs are gathered, rather than attended to one by one.
+
+
+@dataclass
+class Run:
+    """Consecutive slots in each of some neighbouring lanes, which one strided view covers."""
+
+    slab: Slab
+    first_lane: int
+    lanes: int
+    start: int
+    stride: int
+    length: int
+    grows: bool
+    """Whether new tokens are written at the end of this run."""
+
+    def view(self, tensor: Tensor, step: int) -> Tensor:
+        """Returns this run's [lanes, 1, slots, ...] view of one of the slab's tensors."""
+        size, width = (self.lanes, 1, self.length + step * self.grows), tensor.stride(0)
+        strides = self.stride * width, 0, *tensor.stride()
+        return tensor.as_strided(size + tensor.shape[1:], strides, self.start * width)
+
+
+class Parts(NamedTuple):
+    """Says which partial results belong to each lane."""
+
+    of_lane: Tensor  # [lanes, max parts]: indices of each lane's partial results
+    padding: Tensor  # [lanes, max parts], bool
+
+
+class Pages(NamedTuple):
+    """All blocks of all lanes, for the path that gathers them."""
+
+    placements: list[Placement]
+    lanes: Tensor  # [blocks]
+    first_step: Tensor  # [blocks, BLOCK_SIZE]: the step from which each slot holds a token
+    parts: Parts
+
+
+class DecodePlan:
+    """Where one layer's blocks lie for a batch. It is computed once and serves many steps."""
+
+    def __init__(self, caches: list[PagedKV], layer: int) -> None:
+        tables = [cache.table_of(layer) for cache in caches]
+        heads = tables[0].layers[layer]
+        self.pool, self._device = tables[0].pool, tables[0].pool.format.device
+        self._blocks = np.concatenate([table.blocks_of(layer) for table in tables])
+        self._sizes = np.concatenate([table.row_sizes[heads] for table in tables])
+        # For each block: its lane, and the number of its first slot within that lane.
+        self._lanes = np.repeat(np.arange(len(self._sizes)), self._sizes)
+        self._offsets = ranges(0 * self._sizes, self._sizes) * BLOCK_SIZE
+        prompt_slots = np.concatenate([table.prompt_slots[heads] for table in tables])
+        self._first_slot = prompt_slots - np.concatenate([table.kept[heads] for table in tables])
+        head_count = heads.stop - heads.start
+        self._new_slot = prompt_slots + np.repeat([cache.decoded for cache in caches], head_count)
+        self.positions = to_device(
+            np.repeat([cache.length for cache in caches], head_count), self._device, torch.int32
+        )
+
+        # A run begins wherever a lane does, or a block does not follow the one before.
+        begins = np.r_[True, np.diff(self._blocks) != 1] | (self._offsets == 0)
+        self._run_starts = np.flatnonzero(begins)
+        self._run_slots = np.diff(np.r_[self._run_starts, len(begins)]) * BLOCK_SIZE
+        writing = starts_of(self._sizes) + self._new_slot // BLOCK_SIZE
+        run = np.cumsum(begins)[writing] - 1
+        ends = self._offsets[self._run_starts[run]] + self._run_slots[run]
+        self.steps = int((ends - self._new_slot).min())
+        """The plan is valid for this many steps, after which some lane's run is full."""
+        slot = to_device(self._new_slot % BLOCK_SIZE, self._device)
+        self._writes = [
+            (slab.slots, lanes, blocks * BLOCK_SIZE + (slot if lanes is None else slot[lanes]))
+            for slab, lanes, blocks in self.pool.locate(self._blocks[writing])
+        ]
+
+    def write(self, keys: Tensor, values: Tensor, step: int) -> None:
+        """Stores the [lanes, dim] keys and values of the new tokens."""
+        format, positions = self.pool.format, self.positions + step
+        if format.bits:
+            new = KVSlots(keys, values, positions).quantised(format.bits)
+        else:
+            new = KVSlots(keys.to(format.dtype), values.to(format.dtype), positions)
+        for slots, lanes, first in self._writes:
+            slots.write(first + step, new if lanes is None else new.select(lanes))
+
+    @cached_property
+    def runs(self) -> tuple[list[Run], Parts | None]:
+        """The runs and their `Parts`, or None for the latter if each lane is one run, in order."""
+        lanes, offsets = self._lanes[self._run_starts], self._offsets[self._run_starts]
+        skipped = np.where(offsets == 0, self._first_slot[lanes], 0)
+        reach = self._new_slot[lanes] + 1 - offsets  # Slots from the run's start to the new token.
+        lengths = np.minimum(reach, self._run_slots) - skipped
+        slabs, slab_indices, blocks_in_slab = self.pool.find(self._blocks[self._run_starts])
+        starts = blocks_in_slab * BLOCK_SIZE + skipped
+        columns = lanes, slab_indices, starts, lengths, reach <= self._run_slots
+        # Order all lanes' first runs, then their second ones, so that runs that can merge adjoin.
+        order = np.lexsort((lanes, np.arange(len(lanes)) - np.searchsorted(lanes, lanes)))
+        order = order[reach[order] > 0]
+        runs: list[Run] = []
+        for lane, slab, start, length, grows in np.stack(columns, axis=1)[order].tolist():
+            run = Run(slabs[slab], lane, 1, start, 0, length, bool(grows))
+            if not (runs and _extend(runs[-1], run)):
+                runs.append(run)
+        return runs, None if len(order) == len(self._sizes) else self._parts(lanes[order])
+
+    @cached_property
+    def slots_per_run(self) -> float:
+        return float((self._new_slot - self._first_slot).sum()) / len(self.runs[0])
+
+    @cached_property
+    def pages(self) -> Pages:
+        slots = self._offsets[:, None] + np.arange(BLOCK_SIZE)
+        unused = slots < self._first_slot[self._lanes, None]
+        first_step = np.where(unused, self.steps, slots - self._new_slot[self._lanes, None])
+        lanes, steps = (to_device(part, self._device) for part in (self._lanes, first_step))
+        return Pages(self.pool.locate(self._blocks), lanes, steps, self._parts(self._lanes))
+
+    def _parts(self, lanes: Ints) -> Parts:
+        counts, by_lane = np.bincount(lanes), np.argsort(lanes, kind="stable")
+        nth = np.arange(counts.max())
+        padding = nth >= counts[:, None]
+        # Padding repeats the lane's first part, so that a NaN in another lane cannot reach it.
+        of_lane = by_lane[starts_of(counts)[:, None] + np.where(padding, 0, nth)]
+        return Parts(to_device(of_lane, self._device), to_device(padding, self._device, torch.bool))
+
+
+def _extend(run: Run, other: Run) -> bool:
+    """Adds the lane of `other` to `run` if one view can cover both. Returns whether it did."""
+    stride = other.start - run.start if run.lanes == 1 else run.stride
+    alike = run.slab is other.slab and (run.length, run.grows) == (other.length, other.grows)
+    follows = other.first_lane == run.first_lane + run.lanes
+    if not (alike and follows and stride >= 0 and other.start == run.start + run.lanes * stride):
+        return False
+    run.lanes, run.stride = run.lanes + 1, stride
+    return True
+
+
+def _plan_for(caches: list[PagedKV], layer: int) -> tuple[DecodePlan, int]:
+    """Returns the batch's plan, and how many steps ago it was made."""
+    first = caches[0]
+    planned_batch, planned_length, plan = first.plans.get(layer, (None, 0, None))
+    # A plan is valid only for the same block tables, if all their sequences advanced together.
+    batch = [(cache.version, cache.length - first.length) for cache in caches]
+    if planned_batch == batch and 0 <= (step := first.length - planned_length) < plan.steps:
+        return plan, step
+    plan = DecodePlan(caches, layer)
+    first.plans[layer] = batch, first.length, plan
+    return plan, 0
 
 
 def attend(
@@ -30,22 +185,22 @@ def attend(
     if rows < len(query):
         output = attend(query[:rows], key[:rows], value[:rows], params, caches, layer)
         return F.pad(output, (0, 0, 0, 0, 0, 0, 0, len(query) - rows))
-    plan, step = plan_for(caches, layer)
+    plan, step = _plan_for(caches, layer)
     lanes = rows * heads
-    positions = plan.write(key[:, :, 0].flatten(0, 1), value[:, :, 0].flatten(0, 1), step)
-    # A group's query heads stand where the tokens would, so keys are never expanded.
+    plan.write(key[:, :, 0].flatten(0, 1), value[:, :, 0].flatten(0, 1), step)
+    # A group's query heads go in the token dimension, so that keys need not be repeated.
     queries = query.reshape(lanes, 1, -1, query.shape[-1])
-    fuses = query.is_cpu and params.fusable and key.shape[-1] == value.shape[-1]
-    if fuses and plan.slots_per_run >= _SLOTS_WORTH_A_CALL:
-        output = _run_by_run(queries, positions, plan, step, params, heads)
+    can_fuse = query.is_cpu and params.fusable and key.shape[-1] == value.shape[-1]
+    if can_fuse and plan.slots_per_run >= _SLOTS_WORTH_A_CALL:
+        output = _run_by_run(queries, plan, step, params, heads)
     else:
         with torch.autocast(query.device.type, enabled=False):  # In 16 bits q·k can overflow.
-            output = _all_blocks(queries[:, 0], positions, plan, step, params, heads)
+            output = _all_blocks(queries[:, 0], plan, step, params, heads)
     return output.to(query.dtype).reshape(rows, 1, query.shape[1], -1)
 
 
 def _run_by_run(
-    queries: Tensor, now: Tensor, plan: DecodePlan, step: int, params: AttentionParams, heads: int
+    queries: Tensor, plan: DecodePlan, step: int, params: AttentionParams, heads: int
 ) -> Tensor:
     (runs, parts), format = plan.runs, plan.pool.format
     if not format.bits:
@@ -54,35 +209,35 @@ def _run_by_run(
     for run in runs:
         slots, lanes = run.slab.slots, slice(run.first_lane, run.first_lane + run.lanes)
         if format.bits:
-            seen = slots.map(lambda part, run=run: run.view(part, step))  # type: ignore[misc]
-            keys, values = seen.dequantised(queries.dtype)[:2]
+            stored = slots.map(lambda part, run=run: run.view(part, step))  # type: ignore[misc]
+            keys, values = stored.dequantised(queries.dtype)[:2]
         else:
             keys, values = run.view(slots.keys, step), run.view(slots.values, step)
         mask = None
         if params.window is not None:
-            seen_by = params.within_window(now[lanes, None, None], run.view(slots.positions, step))
-            hidden = max(_HIDDEN, torch.finfo(queries.dtype).min)
-            mask = (~seen_by[:, None] * hidden).to(queries.dtype)
+            query_positions = plan.positions[lanes, None, None] + step
+            visible = params.within_window(query_positions, run.view(slots.positions, step))
+            masked = max(_MASKED, torch.finfo(queries.dtype).min)
+            mask = (~visible[:, None] * masked).to(queries.dtype)
         results.append(cpu_flash(queries[lanes], keys, values, attn_mask=mask, scale=params.scale))
     outputs = results[0][0] if len(runs) == 1 else torch.cat([output for output, _ in results])
     if parts is None:
         return outputs
-    return _merged(
-        outputs[:, 0], torch.cat([lse for _, lse in results])[:, 0], parts, params, heads
-    )
+    lses = torch.cat([lse for _, lse in results])
+    return _merged(outputs[:, 0], lses[:, 0], parts, params, heads)
 
 
 def _all_blocks(
-    queries: Tensor, now: Tensor, plan: DecodePlan, step: int, params: AttentionParams, heads: int
+    queries: Tensor, plan: DecodePlan, step: int, params: AttentionParams, heads: int
 ) -> Tensor:
     placements, lanes, first_step, parts = plan.pages
-    keys, values, positions, _ = plan.pool.read(placements).dequantised(queries.dtype)
+    keys, values, key_positions, _ = plan.pool.read(placements).dequantised(queries.dtype)
     values = values if values.shape[-1] else keys
     visible = first_step <= step  # [blocks, slots]
     if params.window is not None:
-        visible &= params.within_window(now[lanes, None], positions)
+        visible &= params.within_window(plan.positions[lanes, None] + step, key_positions)
     logits = params.capped((queries.float() * params.scale)[lanes] @ keys.float().mT)
-    logits = logits.where(visible[:, None], _HIDDEN)  # [blocks, group, slots]
+    logits = logits.where(visible[:, None], _MASKED)  # [blocks, group, slots]
     # An unused slot may hold anything, and a NaN would survive a weight of 0.
     outputs = logits.softmax(dim=-1) @ values.float().masked_fill_(~visible[..., None], 0)
     return _merged(outputs, logits.logsumexp(dim=-1), parts, params, heads)
@@ -91,7 +246,7 @@ def _all_blocks(
 def _merged(
     outputs: Tensor, lses: Tensor, parts: Parts, params: AttentionParams, heads: int
 ) -> Tensor:
-    """[parts, group, dim] and [parts, group] -> [lanes, group, dim]"""
-    lses = lses[parts.of_lane].masked_fill_(parts.padding[..., None], _HIDDEN).mT
+    """Merges [parts, group, dim] outputs by their [parts, group] log-sum-exps, lane by lane."""
+    lses = lses[parts.of_lane].masked_fill_(parts.padding[..., None], _MASKED).mT
     shares = params.softmax(lses.unflatten(0, (-1, heads)).unsqueeze(-2)).view_as(lses)
     return (shares.mT[..., None] * outputs[parts.of_lane]).sum(dim=1)

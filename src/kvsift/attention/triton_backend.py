@@ -1,12 +1,11 @@
-"""Attention by Triton kernels, for NVIDIA GPUs from Ampere on."""
+"""The backend that uses Triton kernels, for NVIDIA GPUs from Ampere on."""
 
 import torch
 from torch import Tensor
 
-from kvsift.attention.backend import AttentionBackend
+from kvsift.attention.backend import AttentionBackend, AttentionMetadata
 from kvsift.attention.kernels import decode, rope
-from kvsift.attention.kernels.prefill import Flash
-from kvsift.attention.metadata import AttentionMetadata
+from kvsift.attention.kernels.prefill import FlashPrefill
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.dense import DenseKV
 from kvsift.cache.slots import SlotFormat
@@ -19,21 +18,21 @@ class TritonBackend(AttentionBackend):
     def prefill(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, received: Tensor | None = None
     ) -> Tensor:
-        flash = Flash(queries, kv, params)
+        flash = FlashPrefill(queries, kv, params)
         output = flash.output()
         if received is not None:
-            flash.add_received(received)
+            received += flash.received()
         return output
 
     def prefill_packed(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, bounds: list[int]
     ) -> Tensor:
-        return Flash(queries, kv, params, bounds).output()
+        return FlashPrefill(queries, kv, params, bounds).output()
 
     def strongest_attention(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams
     ) -> tuple[Tensor, Tensor]:
-        return Flash(queries, kv, params).strongest()
+        return FlashPrefill(queries, kv, params).strongest()
 
     def decode(
         self,

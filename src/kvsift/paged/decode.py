@@ -1,4 +1,4 @@
-"""One decode step: eager, with compiled layers, or replayed from a graph."""
+"""Runs one decode step: eagerly, with compiled layers, or replayed from a graph."""
 
 import time
 import warnings
@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvsift.attention.backend import TORCH, AttentionMetadata
 from kvsift.attention.checked import backend_for
-from kvsift.attention.metadata import AttentionMetadata
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.paged import PagedKV
 from kvsift.cache.ranges import Ints
@@ -25,7 +25,7 @@ from kvsift.models.pass_through import PassThrough
 from kvsift.models.runner import ModelRunner, Output, Prepared
 from kvsift.native.layers import MOST_ROWS
 from kvsift.paged.compiled_layers import CompiledLayers, CompileError, activity, why_not_compiled
-from kvsift.paged.graphs import Graphs
+from kvsift.paged.graphs import Graphs, is_cuda
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ DEFAULT_DECODING = DecodeOptions()
 
 
 def bucket_of(rows: int) -> int:
-    """A batch is padded to one of few sizes, each of which is compiled or captured once."""
+    """Returns the size that a batch is padded to. Each such size is compiled or captured once."""
     return 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // 16) * 16
 
 
@@ -53,11 +53,14 @@ class Decoder:
 
     @property
     def needs_warm_up(self) -> bool:
-        graphs = self._options.cuda_graphs and self._runner.wiring.why_eager is None
-        return self.compiled or (graphs and self._runner.device.type == "cuda")
+        return self.compiled or (self._wants_cuda_graphs and self._runner.wiring.why_eager is None)
+
+    @property
+    def _wants_cuda_graphs(self) -> bool:
+        return self._options.cuda_graphs and is_cuda(self._runner.device)
 
     def warm_up(self, sequence: PagedSequence, rows: int) -> None:
-        """The largest first, so that later graphs fit in the memory of earlier ones."""
+        """Prepares every bucket up to `rows`, largest first so that the rest reuse its memory."""
         token = torch.zeros(1, dtype=torch.long)
         for bucket in sorted({bucket_of(count) for count in range(1, rows + 1)}, reverse=True):
             self.step([sequence], token, least_rows=bucket)
@@ -70,41 +73,55 @@ class Decoder:
         least_rows: int = 0,
         cache: PassThrough | None = None,
     ) -> Output:
-        """tokens is [rows]. Each sequence has room for its token, and is not told of it."""
+        """Decodes [rows] tokens. The caller reserves their slots, and advances the sequences."""
         prepared, device = self._runner.refresh(), self._runner.device
         tokens, rows = tokens.to(device), len(sequences)
-        # A graph runs no Python, so it would skip a user's hooks and give no hidden states.
-        plain = hidden_states or (tokens.is_cpu and max(rows, least_rows) > MOST_ROWS)
-        if self.needs_warm_up and not (plain or prepared.state.has_user_hooks()):
-            bucket = bucket_of(max(rows, least_rows))
+        bucket = bucket_of(max(rows, least_rows))
+        if self._may_skip_python(prepared, hidden_states, bucket):
             try:
                 logits = self._replayed(prepared, sequences, tokens, bucket)
                 if logits is None:
                     logits = self._with_compiled_layers(prepared, sequences, tokens, bucket)
             except CompileError as error:
                 self._stop_compiling(str(error))
-                return self.step(sequences, tokens)
+                return self.step(sequences, tokens, hidden_states, least_rows, cache)
             if logits is not None:
                 return Output(logits[:rows])
-        caches, inputs = [own.kv for own in sequences], to_device(_inputs(sequences, rows), device)
+        caches = [sequence.kv for sequence in sequences]
+        inputs = to_device(_inputs(sequences, rows), device)
         return self._forward(prepared, caches, tokens, inputs, None, hidden_states, cache)
+
+    def _may_skip_python(self, prepared: Prepared, hidden_states: bool, bucket: int) -> bool:
+        """Returns whether this step may use a graph or compiled layers."""
+        if not (self.compiled or self._wants_cuda_graphs):
+            return False
+        reason = self._runner.wiring.why_eager
+        if hidden_states:
+            reason = reason or "hidden states were asked for"
+        elif prepared.state.has_user_hooks():
+            reason = reason or "a module has a forward hook"
+        if reason and self._wants_cuda_graphs:
+            self._graphs(prepared).warn_once(reason)
+        return not reason and (bucket <= MOST_ROWS or self._runner.device.type != "cpu")
 
     def _replayed(
         self, prepared: Prepared, sequences: list[PagedSequence], tokens: Tensor, bucket: int
     ) -> Tensor | None:
-        runner, caches = self._runner, [own.kv for own in sequences]
-        backend, formats = backend_for(runner.device), [own.pool.format for own in caches[0].tables]
+        """Returns the logits from the bucket's graph, or None if it can have none."""
+        if not (self._options.cuda_graphs or tokens.is_cpu):
+            return None
+        runner, caches = self._runner, [sequence.kv for sequence in sequences]
+        backend, graphs = backend_for(runner.device), self._graphs(prepared)
+        formats = [table.pool.format for table in caches[0].tables]
         dtype = runner.autocast or runner.model.get_input_embeddings().weight.dtype
 
         def can_capture() -> bool:
             return all(backend.can_capture(format, dtype) for format in formats)
 
-        if not ((self._options.cuda_graphs or tokens.is_cpu) and can_capture()):
+        if graphs.why_unusable or backend is TORCH:
+            graphs.warn_once(graphs.why_unusable or "they need Triton, and a GPU from Ampere on")
             return None
-        if "graphs" not in prepared.derived:
-            prepared.derived["graphs"] = Graphs(runner.model, runner.device)
-        graphs: Graphs = prepared.derived["graphs"]
-        if not graphs.usable:
+        if bucket >= graphs.failed_rows or not can_capture():  # Either has been warned of.
             return None
         inputs, key = _inputs(sequences, bucket), (bucket, self.compiled, dtype, *formats)
         if key not in graphs.steps:
@@ -122,14 +139,20 @@ class Decoder:
         if not self.compiled:
             return None
         layers = self._compiled_layers(prepared)
-        # Rather than compile in the middle of an answer as rows leave, pad to a size that is ready.
-        ready = [size for size in layers.sizes if size >= bucket]
-        if ready and sequences[0].kv.decoded:
-            bucket = min(ready)
+        # As rows leave, pad to a size that is already compiled, so that no answer stalls midway.
+        compiled_sizes = [size for size in layers.sizes if size >= bucket]
+        if compiled_sizes and sequences[0].kv.decoded:
+            bucket = min(compiled_sizes)
         inputs = to_device(_inputs(sequences, bucket), tokens.device)
-        caches, padded = [own.kv for own in sequences], F.pad(tokens, (0, bucket - len(tokens)))
+        caches = [sequence.kv for sequence in sequences]
+        padded = F.pad(tokens, (0, bucket - len(tokens)))
         with self._timed():
             return self._forward(prepared, caches, padded, inputs, layers).logits
+
+    def _graphs(self, prepared: Prepared) -> Graphs:
+        if "graphs" not in prepared.derived:
+            prepared.derived["graphs"] = Graphs(self._runner.model, self._runner.device)
+        return prepared.derived["graphs"]
 
     def _compiled_layers(self, prepared: Prepared) -> CompiledLayers:
         key = "compiled layers", self._runner.autocast
@@ -152,11 +175,12 @@ class Decoder:
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
         ) -> Tensor:
-            if query.device != (held_on := metadata.format(layer).device):
+            if query.device != (cache_device := metadata.format(layer).device):
                 raise KvsiftError(
-                    f"This cache is on {held_on}, and the model has since moved to {query.device}."
+                    f"This cache is on {cache_device}, and the model has since moved to "
+                    f"{query.device}."
                 )
-            return backend_for(held_on).decode(query, key, value, params, metadata, layer)
+            return backend_for(cache_device).decode(query, key, value, params, metadata, layer)
 
         with self._runner.applying(layers.for_rows(len(tokens)) if layers else prepared.decode):
             return self._runner.forward(
@@ -165,6 +189,7 @@ class Decoder:
 
     @contextmanager
     def _timed(self, always: bool = False) -> Iterator[None]:
+        """Counts the block as warm-up if it compiled anything, or if `always`."""
         started, graphs_before = time.perf_counter(), activity.graphs_built
         try:
             yield
@@ -181,8 +206,8 @@ class Decoder:
 
 
 def _inputs(sequences: list[PagedSequence], rows: int) -> Ints:
-    """[2 + layers, rows]: the attention metadata, then the positions that the model is given."""
-    metadata = AttentionMetadata.describe([own.kv for own in sequences], rows)
+    """Returns [2 + layers, rows]: the attention metadata, then the model's position ids."""
+    metadata = AttentionMetadata.describe([sequence.kv for sequence in sequences], rows)
     positions = metadata[0].copy()
-    positions[: len(sequences)] -= [own.shift for own in sequences]
+    positions[: len(sequences)] -= [sequence.shift for sequence in sequences]
     return np.vstack([metadata, positions])

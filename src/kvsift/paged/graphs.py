@@ -1,13 +1,13 @@
-"""A whole decode step, captured once for each bucket of batch sizes: a CUDA graph, or a CPU's tape.
+"""Captures a whole decode step for each bucket of batch sizes: a CUDA graph, or a tape on a CPU.
 
 A graph reads the batch from two fixed buffers: the tokens, and the addresses of the block tables.
 So sequences join, leave, grow and are evicted from without a new capture.
 """
 
+import math
 import warnings
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,42 +22,50 @@ from kvsift.native.tape import Tape
 from kvsift.paged.host_waits import host_waits
 
 Forward = Callable[[Tensor, Tensor], Output]
-"""Takes [rows] tokens and the [2 + layers, rows] inputs. Running it twice is harmless."""
+"""A decode step over [rows] tokens and [2 + layers, rows] inputs. Running it twice is harmless."""
 
 
-class CapturedStep:
-    def __init__(self, replay: Callable[[], Tensor], tokens: Tensor, inputs: Tensor) -> None:
-        self._replay, self._tokens, self._inputs = replay, tokens, inputs
+class CapturedStep(NamedTuple):
+    replay: Callable[[], Tensor]
+    tokens: Tensor
+    inputs: Tensor
 
     def __call__(self, tokens: Tensor, inputs: Ints) -> Tensor:
-        self._tokens[: len(tokens)].copy_(tokens)
-        self._inputs.copy_(staged(inputs, tokens.device), non_blocking=True)
-        # A copy, since the next replay of any graph may write over these.
-        return self._replay()[: len(tokens)].clone()
+        self.tokens[: len(tokens)].copy_(tokens)
+        self.inputs.copy_(staged(inputs, tokens.device), non_blocking=True)
+        # The logits are copied, since the next replay of any graph may overwrite them.
+        return self.replay()[: len(tokens)].clone()
 
 
 class CudaRecorder:
-    """Its graphs share one memory pool, since they never run at once."""
+    """Captures CUDA graphs. They share one memory pool, since they never run at once."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     def record(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        graph, callers = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(callers)
-        # Not `torch.cuda.graph`, which leaves its stream current if the capture fails.
+        graph, callers_stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(callers_stream)
+        # `torch.cuda.graph` is not used, since it leaves its stream current if the capture fails.
         try:
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                run()  # Libraries allocate their workspace for each new stream.
+                run()  # Libraries initialise themselves for each new stream.
                 self._stream.synchronize()
+                # torch may free a stream's cuBLAS workspace while a graph still uses it (pytorch
+                # issue 193402). Once cleared, it is allocated again during the capture, and so in
+                # the graphs' pool, whose memory lasts as long as they do.
+                torch._C._cuda_clearCublasWorkspaces()  # noqa: SLF001
+                torch.cuda.empty_cache()  # The allocator cannot release memory during a capture.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     output = run()
                 finally:
                     graph.capture_end()
         finally:
-            callers.wait_stream(self._stream)
+            # No eager call may go on to use the workspace that lies in the pool.
+            torch._C._cuda_clearCublasWorkspaces()  # noqa: SLF001
+            callers_stream.wait_stream(self._stream)
 
         def replay() -> Tensor:
             with torch.cuda.device(self._device):
@@ -83,23 +91,15 @@ class TapeRecorder:
 
 
 class Graphs:
-    """One model's captured steps."""
+    """The captured decode steps of one model."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self.steps: dict[object, CapturedStep] = {}
-        context = Context.of(model.config)
-        self.usable = (
-            device.type in ("cuda", "cpu")
-            # Offloading and a choice of rotation are decided in Python at each step.
-            and not any(hasattr(module, "_hf_hook") for module in model.modules())
-            and not (context.rope_switch or context.rope_stretch)
-            and all(parameter.device == device for parameter in model.parameters())
-        )
-        self._device, self._checked = device, False
-
-    @cached_property
-    def _recorder(self) -> CudaRecorder | TapeRecorder:
-        return CudaRecorder(self._device) if self._device.type == "cuda" else TapeRecorder()
+        self.why_unusable = _why_unusable(model, device)
+        self.failed_rows = math.inf
+        """The smallest batch size whose capture failed. Neither it nor a larger one is tried."""
+        self._device, self._warned = device, set[str]()
+        self._recorder: CudaRecorder | TapeRecorder | None = None
 
     def capture(
         self,
@@ -110,32 +110,62 @@ class Graphs:
         tokens: Tensor,
         inputs: Ints,
     ) -> None:
-        """Add `forward` to `steps`, if it can be captured. `eager` is the same, uncompiled."""
-        buffers = F.pad(tokens, (0, inputs.shape[1] - len(tokens))), to_device(inputs, self._device)
-        # These compile the layers, and build and check every kernel that either will use.
-        forward(*buffers)
-        eager(*buffers)
-        if not can_capture():
-            return
-        if not self._checked:
-            # A failed capture can leave torch's allocator and generators in a bad state.
+        """Adds `forward` to `steps` if it can be captured. `eager` is the same step, uncompiled."""
+        device, rows = self._device, inputs.shape[1]
+        buffers = F.pad(tokens, (0, rows - len(tokens))), to_device(inputs, device)
+        try:
+            # These calls compile the layers, and build and check every kernel that the step uses.
+            forward(*buffers)
+            eager(*buffers)
+            if not can_capture():
+                return
+            # A wait would fail the capture, which can leave torch's allocator in a bad state.
             with host_waits() as waits:
                 eager(*buffers)
-            if waits:
-                return self._give_up(f"the model waits for the GPU in {waits[0]}")
-            self._checked = True
+        except torch.OutOfMemoryError as error:
+            return self._fail(rows, first_line(error))
+        if waits:
+            return self._fail(rows, f"the model waits for the GPU in {waits[0]}")
+        if self._recorder is None:
+            self._recorder = CudaRecorder(device) if is_cuda(device) else TapeRecorder()
         try:
             # Autocast's cache of cast weights would be freed while the graph still reads it.
-            with _no_autocast_cache(self._device):
+            with _no_autocast_cache(device):
                 replay = self._recorder.record(lambda: forward(*buffers).logits)
         except RuntimeError as error:
-            return self._give_up(first_line(error))
+            # What the failed capture allocated is freed only with the whole pool, so the other
+            # graphs are dropped too. The smaller ones are captured again when they are next needed.
+            self.steps, self._recorder = {}, None
+            return self._fail(rows, first_line(error))
         self.steps[key] = CapturedStep(replay, *buffers)
 
-    def _give_up(self, reason: str) -> None:
-        self.usable = False
-        if self._device.type == "cuda":  # A CPU goes on to compile the layers.
+    def warn_once(self, reason: str) -> None:
+        # A CPU needs no warning, since it falls back to compiled layers.
+        if is_cuda(self._device) and reason not in self._warned:
+            self._warned.add(reason)
             warnings.warn(f"Decoding without CUDA graphs, which is slower: {reason}", stacklevel=2)
+
+    def _fail(self, rows: int, reason: str) -> None:
+        if self.failed_rows == math.inf:
+            smaller = " (smaller batches are still tried)" if rows > 1 else ""
+            self.warn_once(f"at batch size {rows}{smaller}, {reason}")
+        self.failed_rows = rows
+
+
+def is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _why_unusable(model: Any, device: torch.device) -> str | None:
+    if device.type not in ("cuda", "cpu"):
+        return f"the model is on {device.type}"
+    has_hooks = any(hasattr(module, "_hf_hook") for module in model.modules())
+    if has_hooks or any(parameter.device != device for parameter in model.parameters()):
+        return "the model is offloaded or spread over several devices"
+    context = Context.of(model.config)
+    if context.rope_switch or context.rope_stretch:
+        return "the model's rotary embedding changes with the length"
+    return None
 
 
 def _no_autocast_cache(device: torch.device) -> torch.autocast:

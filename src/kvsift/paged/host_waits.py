@@ -1,4 +1,4 @@
-"""Finding the operators that make the host wait for a device, which no captured step can hold."""
+"""Finds operators that make the host wait for the device. A graph cannot capture those."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,31 +15,31 @@ _INDEXING = ("index", "index_put", "index_put_")
 
 @contextmanager
 def host_waits() -> Iterator[list[str]]:
-    """Gives a list that grows by the name of each. It finds the same on a CPU as on a GPU."""
-    found: list[str] = []
-    with _Operators(found), _Reads(found):
-        yield found
+    """Yields a list that collects the name of each waiting operator, on a CPU as on a GPU."""
+    names: list[str] = []
+    with _Operators(names), _Reads(names):
+        yield names
 
 
 class _Reads(TorchFunctionMode):
-    """These reach no operator on a CPU."""
+    """Catches the tensor methods that read values with no call of an operator on a CPU."""
 
-    def __init__(self, found: list[str]) -> None:
+    def __init__(self, names: list[str]) -> None:
         super().__init__()
-        self._found = found
+        self._names = names
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if (name := getattr(function, "__name__", "")) in _READS:
-            self._found.append(name)
+            self._names.append(name)
         return function(*args, **(kwargs or {}))
 
 
 class _Operators(TorchDispatchMode):
-    def __init__(self, found: list[str]) -> None:
+    def __init__(self, names: list[str]) -> None:
         super().__init__()
-        self._found = found
+        self._names = names
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -47,7 +47,7 @@ class _Operators(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         name = operator.__name__.partition(".")[0]
         if _waits(name, operator.tags, args, kwargs or {}, result):
-            self._found.append(name)
+            self._names.append(name)
         return result
 
 
@@ -55,7 +55,7 @@ def _waits(
     name: str, tags: list[torch.Tag], args: Any, kwargs: dict[str, Any], result: Any
 ) -> bool:
     if name in _INDEXING:
-        return any(isinstance(own, Tensor) and own.dtype == torch.bool for own in args[1])
+        return any(isinstance(index, Tensor) and index.dtype == torch.bool for index in args[1])
     if name == "repeat_interleave":
         return kwargs.get("output_size") is None
     if name in ("_to_copy", "copy_"):

@@ -1,4 +1,4 @@
-"""What the Triton kernels share. Logits are float32, in units of log 2, so that exp2 serves."""
+"""Helpers for the Triton kernels. Logits are float32 and scaled by log2(e), for use with exp2."""
 
 from typing import Any
 
@@ -7,23 +7,23 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-NO_LOGIT = tl.constexpr(-1e30)  # Finite, so that a wholly masked tile gives no NaN.
+NO_LOGIT = tl.constexpr(-1e30)  # It is finite, so that a wholly masked tile gives no NaN.
 
 
 def padded(size: int) -> int:
-    """The next size that `tl.dot` accepts."""
+    """Rounds `size` up to one that `tl.dot` accepts."""
     return max(16, triton.next_power_of_2(size))
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **kw: Any) -> None:
-    """On the device of `first`, which under `device_map` may not be the current one."""
+    """Launches on the device of `first`, which under `device_map` may not be the current one."""
     with torch.cuda.device_of(first):
         kernel[grid](first, *args, **({"enable_fp_fusion": True} | kw))
 
 
 @triton.jit
 def load_rows(starts, present, DIM: tl.constexpr, WIDTH: tl.constexpr):
-    """[rows] pointers -> [rows, WIDTH], zero past DIM and in rows that are not `present`."""
+    """Loads [rows, WIDTH] from [rows] pointers, with zeros past DIM and in rows not `present`."""
     dims = tl.arange(0, WIDTH)[None, :]
     return tl.load(starts[:, None] + dims, mask=present[:, None] & (dims < DIM), other=0)
 
@@ -45,14 +45,16 @@ def to_logits(products, scale, SOFTCAP: tl.constexpr):
 
 @triton.jit
 def product(left, right):
-    """In float32. Triton would otherwise round float32 operands to 10 bits."""
+    """Multiplies in full float32. By default Triton rounds float32 operands to TF32."""
     return tl.dot(left, right, input_precision="ieee")
 
 
 @triton.jit
-def online_softmax(logits, values, peak, total, mixed):
-    """Add [queries, keys] logits and [keys, dim] values to each query's running softmax."""
-    new_peak = tl.maximum(peak, tl.max(logits, 1))
-    weights, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)
-    mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
-    return new_peak, total * decay + tl.sum(weights, 1), mixed
+def online_softmax(logits, values, row_max, total, accumulator):
+    """Adds [queries, keys] logits and [keys, dim] values to each query's running softmax."""
+    new_max = tl.maximum(row_max, tl.max(logits, 1))
+    weights, decay = tl.exp2(logits - new_max[:, None]), tl.exp2(row_max - new_max)
+    accumulator = tl.dot(
+        weights.to(values.dtype), values, accumulator * decay[:, None], input_precision="ieee"
+    )
+    return new_max, total * decay + tl.sum(weights, 1), accumulator

@@ -1,6 +1,6 @@
-"""Decode attention over unequal heads, straight from their blocks (after Flash-Decoding).
+"""Paged decode attention over heads of unequal length, in the manner of Flash-Decoding.
 
-Each head is divided into spans, which attend in parallel. A second kernel writes the new token and
+Each head is split into spans, which one kernel reads in parallel. Another writes the new token and
 merges the spans by their log-sum-exp. The grid depends only on the batch size, and lengths are read
 from the block tables, so one CUDA graph serves every step.
 """
@@ -40,8 +40,8 @@ _STORED = {
     torch.uint8: tl.uint8,
 }
 _TILE_BYTES = 2**15
-# The longest head can hold ten times the mean, so even a large batch divides its heads.
-_FEWEST_SPANS, _MOST_SPANS, _PROGRAMS = 8, 32, 2048
+# The longest head can hold ten times the mean, so heads are split even in a large batch.
+_MIN_SPANS, _MAX_SPANS, _TARGET_PROGRAMS = 8, 32, 2048
 
 
 def attend(
@@ -53,16 +53,15 @@ def attend(
     tables: Tensor,
     format: SlotFormat,
 ) -> Tensor:
-    """As `AttentionBackend.decode`. positions and tables are [rows], from the metadata."""
+    """Implements `AttentionBackend.decode`. positions and tables are [rows], from the metadata."""
     rows, heads = key.shape[:2]
     group = query.shape[1] // heads
     query, key, value = (part[:, :, 0].contiguous() for part in (query, key, value))
-    if format.bits == 4:  # The kernels work wholly in the transform's space.
-        query, key, value = (
-            codec.hadamard(query).to(query.dtype),
-            *map(codec.hadamard, (key, value)),
-        )
-    spans = min(_MOST_SPANS, max(_FEWEST_SPANS, triton.next_power_of_2(_PROGRAMS // rows // heads)))
+    if format.bits == 4:  # A 4-bit cache is stored after a Hadamard transform.
+        query = codec.hadamard(query).to(query.dtype)
+        key, value = codec.hadamard(key), codec.hadamard(value)
+    spans = triton.next_power_of_2(_TARGET_PROGRAMS // rows // heads)
+    spans = min(_MAX_SPANS, max(_MIN_SPANS, spans))
     parts = query.new_empty(rows, heads, group, spans, format.value_dim, dtype=torch.float32)
     lses = parts.new_empty(parts.shape[:-1])
     output = query.new_empty(rows, 1, heads * group, format.value_dim)
@@ -84,19 +83,19 @@ def attend(
         query,
         *arguments,
         WINDOW=params.window,
-        MEMBERS=padded(group),
+        GROUP_WIDTH=padded(group),
         TILE=min(64, padded(_TILE_BYTES // (2 * max(widths) * query.itemsize))),
         num_stages=2,
         **constants,
     )
-    more = key, value, params.sinks, output
-    launch(_append_and_merge, (group, heads, rows), query, *arguments, *more, **constants)
+    extra = key, value, params.sinks, output
+    launch(_append_and_merge, (group, heads, rows), query, *arguments, *extra, **constants)
     return codec.hadamard(output).to(output.dtype) if format.bits == 4 else output
 
 
 @triton.jit
 def _head_of(table, head, position):
-    """The head's block addresses, its first used slot, and the new token's slot."""
+    """Returns the head's block addresses, its first used slot, and the new token's slot."""
     header = table.to(tl.pointer_type(tl.int64)) + head * HEADER_SIZE
     first, new = tl.load(header + 1), position + tl.load(header + 2)
     return header + tl.load(header), first.to(tl.int32), new.to(tl.int32)
@@ -104,7 +103,7 @@ def _head_of(table, head, position):
 
 @triton.jit
 def _slots_of(blocks, slots, part, DTYPE: tl.constexpr, WIDTH: tl.constexpr):
-    """Pointers to these slots' keys, values, positions or scales: part 0, 1, 2 or 3."""
+    """Returns pointers to the slots' keys, values, positions or scales (`part` 0, 1, 2 or 3)."""
     addresses = tl.load(blocks + slots // BLOCK_SIZE * ADDRESSES_PER_BLOCK + part)
     # Without the hint, the compiler cannot tell that 16-byte loads are aligned.
     starts = tl.multiple_of(addresses.to(tl.pointer_type(DTYPE)), 16)
@@ -118,11 +117,9 @@ def _scale_of(exponents):
 
 @triton.jit
 def _read(blocks, slots, used, part, STORED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
-    if STORED == tl.uint8:
-        dims, starts = (
-            tl.arange(0, WIDTH)[None, :],
-            _slots_of(blocks, slots, part, STORED, DIM // 2),
-        )
+    if STORED == tl.uint8:  # Each byte holds two 4-bit codes, one from each half of the vector.
+        dims = tl.arange(0, WIDTH)[None, :]
+        starts = _slots_of(blocks, slots, part, STORED, DIM // 2)
         present = used[:, None] & (dims < DIM)
         pairs = tl.load(starts[:, None] + dims % (DIM // 2), mask=present).to(tl.int32)
         codes = tl.where(dims < DIM // 2, pairs & 15, pairs >> 4)
@@ -145,28 +142,28 @@ def _nibbles(steps):
 def _write(
     blocks, slot, source, writes, part, STORED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """Store the vector at the [1] `source` if `writes`. Returns it as later steps will read it."""
+    """Stores the vector at `source` if `writes`. Returns it rounded, as later steps read it."""
     always = slot >= 0
-    exact = load_rows(source, always, DIM, WIDTH).to(tl.float32)
+    vector = load_rows(source, always, DIM, WIDTH).to(tl.float32)
     if STORED.is_int():
-        largest = tl.maximum(tl.max(tl.abs(exact), 1), 1e-30)
+        largest = tl.maximum(tl.max(tl.abs(vector), 1), 1e-30)
         octaves = tl.log2(largest / (LARGEST_BYTE if STORED == tl.int8 else LARGEST_NIBBLE))
         exponent = tl.clamp(tl.ceil((octaves + OCTAVE_OFFSET) * STEPS_PER_OCTAVE), -128.0, 127.0)
         scale = _scale_of(exponent)[:, None]
         tl.store(_slots_of(blocks, slot, 3, tl.int8, 2) + part, exponent.to(tl.int8), mask=writes)
     if STORED == tl.uint8:
-        low = _nibbles(exact / scale)
+        low = _nibbles(vector / scale)
         high = _nibbles(load_rows(source + DIM // 2, always, DIM // 2, WIDTH) / scale)
         pairs = (low + 16 * high).to(tl.uint8)
         store_rows(_slots_of(blocks, slot, part, STORED, DIM // 2), pairs, writes, DIM // 2)
         return (low - 7.5) * scale
     elif STORED == tl.int8:
-        codes = tl.clamp(tl.floor(exact / scale + 0.5), -127.0, 127.0)
+        codes = tl.clamp(tl.floor(vector / scale + 0.5), -127.0, 127.0)
         store_rows(_slots_of(blocks, slot, part, STORED, DIM), codes.to(tl.int8), writes, DIM)
         return codes * scale
     else:
-        store_rows(_slots_of(blocks, slot, part, STORED, DIM), exact.to(STORED), writes, DIM)
-        return exact.to(STORED).to(tl.float32)
+        store_rows(_slots_of(blocks, slot, part, STORED, DIM), vector.to(STORED), writes, DIM)
+        return vector.to(STORED).to(tl.float32)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "tables"])
@@ -186,7 +183,7 @@ def _attend_to_spans(
     STORED: tl.constexpr,
     SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
-    MEMBERS: tl.constexpr,
+    GROUP_WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):
     span, head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -195,35 +192,36 @@ def _attend_to_spans(
         return
     position = tl.load(positions + row)
     blocks, first, new = _head_of(table, head, position)
-    if WINDOW is not None:  # Positions rise by at least 1 a slot.
+    if WINDOW is not None:  # Positions rise with each slot, so a window spans no more slots.
         first = tl.maximum(first, new - WINDOW + 1)
     length = tl.cdiv(new - first, SPANS * TILE) * TILE
     start = first + span * length
     stop = tl.minimum(new, start + length)
-    # A group's query heads stand where tokens would, so its keys are read once.
-    is_member = tl.arange(0, MEMBERS) < GROUP
-    members = (row * tl.num_programs(1) + head) * GROUP + tl.arange(0, MEMBERS)
-    results = members * SPANS + span
-    peak = tl.full([MEMBERS], NO_LOGIT, tl.float32)
+    # A group's query heads are the rows of one matrix product, so its keys are read once.
+    in_group = tl.arange(0, GROUP_WIDTH) < GROUP
+    query_heads = (row * tl.num_programs(1) + head) * GROUP + tl.arange(0, GROUP_WIDTH)
+    indices = query_heads * SPANS + span
+    row_max = tl.full([GROUP_WIDTH], NO_LOGIT, tl.float32)
     if start >= stop:
-        tl.store(lses + results, peak, mask=is_member)
+        tl.store(lses + indices, row_max, mask=in_group)
         return
-    queries = load_rows(query + members * KEY_DIM, is_member, KEY_DIM, KEY_WIDTH)
-    total, mixed = tl.zeros([MEMBERS], tl.float32), tl.zeros([MEMBERS, VALUE_WIDTH], tl.float32)
-    for at in range(start, stop, TILE):
-        slots = at + tl.arange(0, TILE)
+    queries = load_rows(query + query_heads * KEY_DIM, in_group, KEY_DIM, KEY_WIDTH)
+    total = tl.zeros([GROUP_WIDTH], tl.float32)
+    accumulator = tl.zeros([GROUP_WIDTH, VALUE_WIDTH], tl.float32)
+    for tile_start in range(start, stop, TILE):
+        slots = tile_start + tl.arange(0, TILE)
         used = slots < stop
-        slots = tl.minimum(slots, stop - 1)  # The table ends with the head.
+        slots = tl.minimum(slots, stop - 1)  # The table has no address past the last slot.
         keys = _read(blocks, slots, used, 0, STORED, KEY_DIM, KEY_WIDTH).to(queries.dtype)
         values = _read(blocks, slots, used, 1, STORED, VALUE_DIM, VALUE_WIDTH).to(queries.dtype)
         if WINDOW is not None:
             used &= tl.load(_slots_of(blocks, slots, 2, tl.int32, 1)) > position - WINDOW
         logits = to_logits(product(queries, tl.trans(keys)), scale, SOFTCAP)
         logits = tl.where(used[None, :], logits, float("-inf"))
-        peak, total, mixed = online_softmax(logits, values, peak, total, mixed)
-    total = tl.maximum(total, 1.0)  # It is less only where every slot was out of the window.
-    store_rows(parts + results * VALUE_DIM, mixed / total[:, None], is_member, VALUE_DIM)
-    tl.store(lses + results, peak + tl.log2(total), mask=is_member)
+        row_max, total, accumulator = online_softmax(logits, values, row_max, total, accumulator)
+    total = tl.maximum(total, 1.0)  # It is below 1 only if every slot was out of the window.
+    store_rows(parts + indices * VALUE_DIM, accumulator / total[:, None], in_group, VALUE_DIM)
+    tl.store(lses + indices, row_max + tl.log2(total), mask=in_group)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "tables"])
@@ -248,31 +246,32 @@ def _append_and_merge(
     SOFTCAP: tl.constexpr,
 ):
     member, head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    lane = row * tl.num_programs(1) + head + tl.arange(0, 1)  # [1], as the helpers take rows.
-    own, always = lane * GROUP + member, lane >= 0
+    lane = row * tl.num_programs(1) + head + tl.arange(0, 1)  # The helpers need shape [1].
+    query_head, always = lane * GROUP + member, lane >= 0
     table = tl.load(tables + row)
-    mixed = tl.zeros([1, VALUE_WIDTH], tl.float32)
+    merged = tl.zeros([1, VALUE_WIDTH], tl.float32)
     if table != 0:
         position = tl.load(positions + row)
         blocks, _, new = _head_of(table, head, position)
-        slot, writes = new + tl.arange(0, 1), own % GROUP == 0
+        slot, writes = new + tl.arange(0, 1), query_head % GROUP == 0
         new_key = _write(blocks, slot, key + lane * KEY_DIM, writes, 0, STORED, KEY_DIM, KEY_WIDTH)
         source = value + lane * VALUE_DIM
         new_value = _write(blocks, slot, source, writes, 1, STORED, VALUE_DIM, VALUE_WIDTH)
         tl.store(_slots_of(blocks, slot, 2, tl.int32, 1), position.to(tl.int32), mask=writes)
 
-        own_query = load_rows(query + own * KEY_DIM, always, KEY_DIM, KEY_WIDTH).to(tl.float32)
-        logit = to_logits(tl.sum(own_query * new_key), scale, SOFTCAP)
-        results = own * SPANS + tl.arange(0, SPANS)
-        own_lses = tl.load(lses + results)
-        own_parts = load_rows(
-            parts + results * VALUE_DIM, own_lses != NO_LOGIT, VALUE_DIM, VALUE_WIDTH
-        )
-        peak = tl.maximum(tl.max(own_lses), logit)
-        shares, new_share = tl.exp2(own_lses - peak), tl.exp2(logit - peak)
+        new_query = load_rows(query + query_head * KEY_DIM, always, KEY_DIM, KEY_WIDTH)
+        logit = to_logits(tl.sum(new_query.to(tl.float32) * new_key), scale, SOFTCAP)
+        indices = query_head * SPANS + tl.arange(0, SPANS)
+        span_lses = tl.load(lses + indices)
+        used = span_lses != NO_LOGIT
+        span_outputs = load_rows(parts + indices * VALUE_DIM, used, VALUE_DIM, VALUE_WIDTH)
+        row_max = tl.maximum(tl.max(span_lses), logit)
+        shares, new_share = tl.exp2(span_lses - row_max), tl.exp2(logit - row_max)
         total = tl.sum(shares) + new_share
         if sinks is not None:
             sink = tl.load(sinks + head * GROUP + member).to(tl.float32)
-            total += tl.exp2(sink * LOG2_E - peak)
-        mixed = (tl.sum(own_parts * shares[:, None], 0)[None, :] + new_value * new_share) / total
-    store_rows(output + own * VALUE_DIM, mixed.to(output.dtype.element_ty), always, VALUE_DIM)
+            total += tl.exp2(sink * LOG2_E - row_max)
+        from_spans = tl.sum(span_outputs * shares[:, None], 0)[None, :]
+        merged = (from_spans + new_value * new_share) / total
+    target = output + query_head * VALUE_DIM
+    store_rows(target, merged.to(output.dtype.element_ty), always, VALUE_DIM)

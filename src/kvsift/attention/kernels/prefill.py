@@ -1,4 +1,4 @@
-"""Prefill attention (after FlashAttention-2), and scoring that holds no attention matrix.
+"""Prefill attention in the manner of FlashAttention-2, and scoring with no attention matrix.
 
 Scoring takes two passes. The first gives each query's log-sum-exp. The second forms the weights
 again, a tile of keys at a time, and reduces them over the queries.
@@ -28,13 +28,13 @@ from kvsift.cache.dense import DenseKV
 from kvsift.cache.transfer import to_device
 
 _TILE_BYTES = 2**14
-# These change with every prompt, and Triton would compile again for 1 and for multiples of 16.
+# These vary from call to call, and Triton would recompile for 1 and for multiples of 16.
 _VARYING = ["new", "past", "positions_stride"]
-_UNALIGNED = ["positions", "firsts", "bounds"]
+_UNALIGNED = ["positions", "first_columns", "bounds"]
 
 
-class Flash:
-    """One layer's attention. The arguments are those of `AttentionBackend.prefill`."""
+class FlashPrefill:
+    """Launches the kernels for one layer. Its arguments are as for `AttentionBackend.prefill`."""
 
     def __init__(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, bounds: list[int] | None = None
@@ -44,16 +44,16 @@ class Flash:
             part if part.stride(-1) == 1 else part.contiguous() for part in (queries, *kv)
         )
         self._bounds, self._sinks, self._tokens = bounds or [0, self._new], params.sinks, kv.tokens
-        firsts = params.padding or (0,) * self._heads
-        self._extents = to_device([*firsts, *self._bounds], queries.device, torch.int32)
+        first_columns = params.padding or (0,) * self._heads
+        self._offsets = to_device([*first_columns, *self._bounds], queries.device, torch.int32)
         self._lses = queries.new_empty(queries.shape[:3], dtype=torch.float32)
         widest = padded(max(dim, kv.values.shape[-1]))
         self._tile = min(64, padded(_TILE_BYTES // (widest * queries.itemsize)))
-        self._shared: dict[str, Any] = {
+        self._common_arguments: dict[str, Any] = {
             "keys": keys.to(queries.dtype),
             "positions": positions,
             "lses": self._lses,
-            "firsts": self._extents,
+            "first_columns": self._offsets,
             "scale": params.scale,
             "new": self._new,
             "past": kv.tokens - self._new,
@@ -69,15 +69,15 @@ class Flash:
         }
 
     def output(self) -> Tensor:
-        """[new, heads, group, dim]"""
+        """Returns the attention output, [new, heads, group, dim]."""
         dim = self._values.shape[-1]
         output = self._queries.new_empty(self._new, self._heads, self._group, dim)
         self._attend(output)
         return output
 
-    def add_received(self, received: Tensor) -> None:
-        """After `output`."""
-        received += self._scores(strongest=False)[0]
+    def received(self) -> Tensor:
+        """Returns each key's summed attention. Call `output` first, for the log-sum-exps."""
+        return self._scores(strongest=False)[0]
 
     def strongest(self) -> tuple[Tensor, Tensor]:
         self._attend(None)
@@ -95,31 +95,31 @@ class Flash:
             values=values,
             sinks=self._sinks,
             output=output,
-            bounds=self._extents[self._heads :],
+            bounds=self._offsets[self._heads :],
             value_strides=values.stride()[:2],
             VALUE_DIM=dim,
             VALUE_WIDTH=padded(dim),
             ROWS=rows,
             num_warps=8 if rows == 128 else 4,
             num_stages=2,
-            **self._shared,
+            **self._common_arguments,
         )
 
     def _scores(self, strongest: bool) -> Tensor:
         scores = self._lses.new_empty(1 + strongest, self._heads, self._tokens)
         grid = triton.cdiv(self._tokens, self._tile), self._heads
         options = {"scores": scores, "STRONGEST": strongest, "num_stages": 2}
-        launch(_score, grid, self._queries, **options, **self._shared)
+        launch(_score, grid, self._queries, **options, **self._common_arguments)
         return scores
 
 
 @triton.jit
 def _visible(query_columns, columns, stop, positions, WINDOW: tl.constexpr):
-    """The two broadcast against each other. Columns from `stop` on do not exist."""
+    """Returns which columns each query may attend to. Columns from `stop` on do not exist."""
     visible = (columns <= query_columns) & (columns < stop)
     if WINDOW is not None:
-        own = tl.load(positions + query_columns, mask=query_columns < stop, other=0)
-        visible &= tl.load(positions + columns, mask=columns < stop, other=0) > own - WINDOW
+        too_old = tl.load(positions + query_columns, mask=query_columns < stop, other=0) - WINDOW
+        visible &= tl.load(positions + columns, mask=columns < stop, other=0) > too_old
     return visible
 
 
@@ -132,7 +132,7 @@ def _attend(
     sinks,
     output,  # [new, heads, group, value dim], or None if only `lses` are wanted
     lses,  # [heads, group, new]
-    firsts,  # [heads]: the first column that is not padding
+    first_columns,  # [heads]: the first column that is not padding
     bounds,  # [prompts + 1]
     scale,
     new,
@@ -163,39 +163,46 @@ def _attend(
     queries += head * query_strides[0] + member * query_strides[1]
     keys, values = keys + head * key_strides[0], values + head * value_strides[0]
     positions += head * positions_stride
-    own = load_rows(queries + rows * query_strides[2], present, KEY_DIM, KEY_WIDTH)
+    query_tile = load_rows(queries + rows * query_strides[2], present, KEY_DIM, KEY_WIDTH)
 
-    peak, total = tl.full([ROWS], NO_LOGIT, tl.float32), tl.zeros([ROWS], tl.float32)
+    row_max, total = tl.full([ROWS], NO_LOGIT, tl.float32), tl.zeros([ROWS], tl.float32)
     if sinks is not None:  # A sink is a first key with no value.
-        peak = total + tl.load(sinks + query_head).to(tl.float32) * LOG2_E
+        row_max = total + tl.load(sinks + query_head).to(tl.float32) * LOG2_E
         total += 1
-    mixed = tl.zeros([ROWS, VALUE_WIDTH], tl.float32)
-    first, stop = prompt_start + tl.load(firsts + head), past + tl.minimum(top + ROWS, prompt_stop)
+    accumulator = tl.zeros([ROWS, VALUE_WIDTH], tl.float32)
+    first, stop = (
+        prompt_start + tl.load(first_columns + head),
+        past + tl.minimum(top + ROWS, prompt_stop),
+    )
     if WINDOW is None:
         unmasked_stop = first + (past + top - first) // TILE * TILE
     else:
         first = tl.maximum(first, past + top - WINDOW + 1)
         unmasked_stop = first
-    for masked in tl.static_range(2):
-        for at in range(
+    for masked in tl.static_range(2):  # First the tiles that need no mask, then the rest.
+        for left in range(
             unmasked_stop if masked else first, stop if masked else unmasked_stop, TILE
         ):
-            columns = at + tl.arange(0, TILE).to(tl.int64)
+            columns = left + tl.arange(0, TILE).to(tl.int64)
             used = columns < stop if masked else tl.full([TILE], True, tl.int1)
-            tile = load_rows(keys + columns * key_strides[1], used, KEY_DIM, KEY_WIDTH)
-            logits = to_logits(product(own, tl.trans(tile)), scale, SOFTCAP)
+            key_tile = load_rows(keys + columns * key_strides[1], used, KEY_DIM, KEY_WIDTH)
+            logits = to_logits(product(query_tile, tl.trans(key_tile)), scale, SOFTCAP)
             if masked:
                 visible = _visible(past + rows[:, None], columns[None, :], stop, positions, WINDOW)
                 logits = tl.where(visible, logits, float("-inf"))
             # With no output, the compiler drops the values' product as unused.
-            of_tile = load_rows(values + columns * value_strides[1], used, VALUE_DIM, VALUE_WIDTH)
-            peak, total, mixed = online_softmax(logits, of_tile, peak, total, mixed)
+            value_starts = values + columns * value_strides[1]
+            value_tile = load_rows(value_starts, used, VALUE_DIM, VALUE_WIDTH)
+            row_max, total, accumulator = online_softmax(
+                logits, value_tile, row_max, total, accumulator
+            )
 
-    total = tl.maximum(total, 1.0)  # It is less only in rows past the end.
-    tl.store(lses + query_head * new + rows, peak + tl.log2(total), mask=present)
+    total = tl.maximum(total, 1.0)  # It is below 1 only in rows past the end.
+    tl.store(lses + query_head * new + rows, row_max + tl.log2(total), mask=present)
     if output is not None:
         starts = output + (rows * tl.num_programs(1) + query_head) * VALUE_DIM
-        store_rows(starts, (mixed / total[:, None]).to(output.dtype.element_ty), present, VALUE_DIM)
+        result = (accumulator / total[:, None]).to(output.dtype.element_ty)
+        store_rows(starts, result, present, VALUE_DIM)
 
 
 @triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=_UNALIGNED[:2])
@@ -204,8 +211,8 @@ def _score(
     keys,
     positions,
     lses,
-    firsts,
-    scores,  # [1 or 2, heads, tokens]: the sum, or else the sum of squares and the largest
+    first_columns,
+    scores,  # [1 or 2, heads, tokens]: the sum, or with STRONGEST the sum of squares and the max
     scale,
     new,
     past,
@@ -221,10 +228,10 @@ def _score(
     STRONGEST: tl.constexpr,
 ):
     left, head, tokens = tl.program_id(0) * TILE, tl.program_id(1).to(tl.int64), past + new
-    columns, first = left + tl.arange(0, TILE).to(tl.int64), tl.load(firsts + head)
+    columns, first = left + tl.arange(0, TILE).to(tl.int64), tl.load(first_columns + head)
     used = (columns >= first) & (columns < tokens)
     keys += head * key_strides[0]
-    tile = load_rows(keys + columns * key_strides[1], used, KEY_DIM, KEY_WIDTH)
+    key_tile = load_rows(keys + columns * key_strides[1], used, KEY_DIM, KEY_WIDTH)
     positions += head * positions_stride
     stop = tl.where(left + TILE > first, new, 0)
     if WINDOW is not None:
@@ -236,12 +243,12 @@ def _score(
         weights = tl.zeros([TILE, TILE], tl.float32)  # [keys, queries]
         for member in range(GROUP):
             starts = queries + head * query_strides[0] + rows * query_strides[2]
-            own = load_rows(starts + member * query_strides[1], present, KEY_DIM, KEY_WIDTH)
+            query_tile = load_rows(starts + member * query_strides[1], present, KEY_DIM, KEY_WIDTH)
             lse = tl.load(lses + (head * GROUP + member) * new + rows, mask=present, other=0)
-            logits = to_logits(product(tile, tl.trans(own)), scale, SOFTCAP)
-            # No weight exceeds 1. Only masked logits are changed, and they may overflow.
-            of_member = tl.exp2(tl.minimum(logits - lse[None, :], 0.0))
-            weights = tl.maximum(weights, of_member) if STRONGEST else weights + of_member
+            logits = to_logits(product(key_tile, tl.trans(query_tile)), scale, SOFTCAP)
+            # A visible logit never exceeds its log-sum-exp. A masked one may, and would overflow.
+            head_weights = tl.exp2(tl.minimum(logits - lse[None, :], 0.0))
+            weights = tl.maximum(weights, head_weights) if STRONGEST else weights + head_weights
         visible = _visible(past + rows[None, :], columns[:, None], tokens, positions, WINDOW)
         weights = tl.where(visible & used[:, None] & present[None, :], weights, 0.0)
         if STRONGEST:
