@@ -8,7 +8,7 @@ from benchmarks.plan import BUDGET
 from benchmarks.records import Records
 from benchmarks.tables import spread, table
 from kvsift.engine.serving import ServingScheduler
-from kvsift.paged.engine import PagedEngine
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import NoRepetition
 from kvsift.serve.intake import Intake
@@ -33,15 +33,15 @@ KINDS: dict[str, dict[str, Any]] = {
 
 
 def measure(model: Any, tokenizer: Any) -> Records:
-    plan, prompts = Plan.of("auto", BUDGET, None), Prompts(tokenizer)
+    plan, handle = Plan.of("auto", BUDGET, None), TransformersModel(model, Prompts(tokenizer))
     limits = Limits(
         cache_bytes=2**30, budget=None, new_tokens=TOKENS, batch=ROWS, queue=ROWS, body_bytes=1
     )
     defaults = Defaults(
         plan=plan, repeat=NoRepetition(), names_a_policy=True, reuse_documents=False
     )
-    scheduler = ServingScheduler(PagedEngine(model, plan.policy, prompts), 2**30, ROWS)
-    intake = Intake(scheduler, prompts, defaults, limits, Metrics(scheduler))
+    scheduler = ServingScheduler(handle.engine(plan.policy), 2**30, ROWS)
+    intake = Intake(scheduler, handle, defaults, limits, Metrics(scheduler))
     # So short that the rows share one prefill, and every timed step has all of them.
     messages = [{"role": "user", "content": f"{prose(tokenizer, 40)}\n\nList its terms."}]
 

@@ -20,8 +20,8 @@ from benchmarks.in_process import prose
 from benchmarks.plan import BUDGET, SMALL
 from benchmarks.records import ROOT, Records, load, save
 from benchmarks.tables import spread, table
-from kvsift.engine.serving import bytes_to_answer
-from kvsift.eviction.policy import Policy
+from kvsift.cache.block_pool import BLOCK_SIZE
+from kvsift.eviction.policy import KEEP_ALL
 from kvsift.paged.memory_plan import Sizes
 
 PROMPT, ANSWER = 7900, 256
@@ -41,7 +41,7 @@ class Bench:
     def one_full_cache(self) -> int:
         sizes = Sizes.of(AutoConfig.from_pretrained(SMALL), torch.float32, torch.device("cpu"))
         assert sizes is not None
-        return bytes_to_answer(Policy.of("full", 1), PROMPT, ANSWER, sizes.token_bytes(None))
+        return (PROMPT + ANSWER + 2 * BLOCK_SIZE) * sizes.schedule(KEEP_ALL).token_bytes
 
     def _texts(self, count: int, tokens: int) -> list[str]:
         """They begin differently, so that none is answered from another's cache."""

@@ -11,6 +11,7 @@ from benchmarks.tables import Series, spread, table
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import sweep
 from kvsift.evaluate.sweep import Conditions, sweep_example
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded
 
@@ -32,7 +33,9 @@ def measure(model: Any, tokenizer: Any, tokens: int, rounds: int) -> Records:
     model.generation_config.eos_token_id = tokenizer.eos_token = None  # A fixed output length.
     text, reader = prose(tokenizer, tokens), kvsift.Reader(model, tokenizer, "full")
     example = Example(context=f"{text}\n\n", question=QUESTION, max_new_tokens=NEW_TOKENS)
-    run = partial(sweep_example, Loaded(model, Prompts(tokenizer)), Conditions(), example)
+    run = partial(
+        sweep_example, Loaded(TransformersModel(model, Prompts(tokenizer))), Conditions(), example
+    )
     calls: dict[str, Callable[[], object]] = {
         ALONE: partial(reader.ask, text, QUESTION, max_new_tokens=NEW_TOKENS),
         **{name: partial(run, settings) for name, settings in SWEEPS.items()},

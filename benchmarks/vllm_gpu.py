@@ -15,6 +15,7 @@ from typing import Any
 
 from benchmarks.records import ROOT, Records, load, save
 from benchmarks.tables import table
+from kvsift.eviction.policy import KEEP_ALL
 
 MEMORY = {"short": 1 / 8, "ample": 1.05}
 CONTENDERS = ("plain", "fp8", "kvsift", "kvsift, hold")
@@ -36,7 +37,7 @@ def measure(options: argparse.Namespace, contender: str, memory: str) -> dict[st
     sizes = Sizes.of(AutoConfig.from_pretrained(options.model), torch.bfloat16, torch.device("cpu"))
     assert sizes is not None
     length = options.prompt + options.answer
-    pool = int(MEMORY[memory] * options.requests * length * sizes.token_bytes(None))
+    pool = int(MEMORY[memory] * options.requests * length * sizes.schedule(KEEP_ALL).token_bytes)
     own: dict[str, Any] = {"kv_cache_memory_bytes": pool, "max_model_len": length}
     if contender == "fp8":
         own["kv_cache_dtype"] = "fp8"

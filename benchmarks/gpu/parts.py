@@ -10,12 +10,11 @@ from benchmarks import ours, peers
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.chunk_kernels import triton_against_varlen_flash
 from benchmarks.meters import PeakMemory, now
-from kvsift.engine.engine import PrefillJob
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.scheduler import Scheduler
-from kvsift.engine.serving import ServedRequest, ServingScheduler, bytes_to_answer
+from kvsift.engine.serving import ServedRequest, ServingScheduler, reserved_for
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import Policy
 from kvsift.paged.engine import PagedEngine
@@ -29,8 +28,7 @@ def _steps_per_second(bench: Bench, rows: int, budget: int, steps: int, **mode: 
     prompts = bench.ids(rows, 8192).tolist()
     for count, own in ((steps // 4, [ids[: 2 * budget] for ids in prompts]), (steps, prompts)):
         scheduler, params = Scheduler(engine), SamplingParams(max_new_tokens=count + 1)
-        jobs = [PrefillJob(Prompt(ids), answer_tokens=count) for ids in own]
-        scheduler.prefill([Request(job, params) for job in jobs])
+        scheduler.start([Request(Prompt(ids), params) for ids in own])
         start = now(bench.device)
         scheduler.run()
     return steps / (now(bench.device) - start)
@@ -71,12 +69,11 @@ def serve(bench: Bench, clients: int = 64) -> Figures:
     """The server's scheduler, without HTTP or a tokenizer."""
     ids, budget, new = bench.ids(clients, 8192), bench.budget(), bench.tokens(1024)
     engine = PagedEngine(bench.model, Policy.of("auto", budget))
-    each = bytes_to_answer(engine.policy, budget, new, engine.setup.token_bytes)
+    each = reserved_for(engine, budget + new)
     scheduler = ServingScheduler(engine, 2 * clients * each, clients)
 
     def request(own: list[int]) -> ServedRequest:
-        job = PrefillJob(Prompt(own), answer_tokens=new - 1)
-        served = ServedRequest(job, SamplingParams(max_new_tokens=new))
+        served = ServedRequest(Prompt(own), SamplingParams(max_new_tokens=new))
         served.prompt_ids, served.settings, served.document = own, None, []
         served.reserved_bytes, served.policy = each, engine.policy
         return served

@@ -1,5 +1,5 @@
 # The public names. Type checkers read this file, and so does __init__.py.
-from kvsift.engine.stats import Stats as Stats
+from kvsift.engine.sequence import Stats as Stats
 from kvsift.errors import KvsiftError as KvsiftError
 from kvsift.eviction.graphkv import GraphKV as GraphKV
 from kvsift.eviction.scorer import Layer as Layer

@@ -13,26 +13,42 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from kvsift.engine.create import create_engine
-from kvsift.engine.engine import PrefillJob
 from kvsift.engine.full_cache import check_full_cache
-from kvsift.engine.prompt import PrefillStart, Prompt
+from kvsift.engine.prompt import Prompt, PromptSource
+from kvsift.engine.request import Request
+from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import PolicyLike
-from kvsift.integrations.transformers.cache import Cache, CacheState
-from kvsift.integrations.transformers.generate_hooks import hooked
-from kvsift.models.attention_hook import CACHE_ARGUMENT
+from kvsift.integrations.transformers.model import TransformersModel
+from kvsift.models.capture import Activations
 from kvsift.models.support import ContextError
-from kvsift.paged.engine import PagedEngine
+from kvsift.reader.answering import TurnBuilder
 from kvsift.reader.plan import Plan
 from kvsift.repeat.formatted import turn_within
-from kvsift.repeat.methods import Method, NoRepetition
+from kvsift.repeat.methods import Method
 from kvsift.repeat.repeater import Repeater
 from kvsift.text.prompts import Prompts
 
 Scored = tuple[float, bool]
 """A continuation's log-likelihood, and whether it is the greedy one."""
+
+
+@dataclasses.dataclass
+class _AllButTheLast:
+    """A prompt without its last token, whose logits must come from after the cut."""
+
+    source: PromptSource
+    last: int = 0
+
+    @property
+    def preview(self) -> Prompt | None:
+        return self.source.preview
+
+    def resolve(self, activations: Activations | None) -> Prompt:
+        prompt = self.source.resolve(activations)
+        *ids, self.last = prompt.ids
+        return dataclasses.replace(prompt, ids=ids)
 
 
 @register_model("kvsift")
@@ -57,27 +73,23 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         if options.get("mixed_precision_dtype") or options.get("tp_plan"):
             raise KvsiftError("The kvsift model type takes no mixed_precision_dtype or tp_plan.")
         super().__init__(pretrained, **options)
-        prompts = Prompts(self.tokenizer)
-        self._engine = create_engine(self.model, plan.policy, plan.evicts, prompts)
-        self._repeater = Repeater(plan.method, self._engine.model, prompts, mode)
+        self._handle = TransformersModel(self.model, Prompts(self.tokenizer))
+        self._engine = self._handle.engine(plan.policy, plan.evicts)
+        self._repeater = Repeater(plan.method, self._handle, mode)
 
-    def _check_memory(self, contexts: list[list[int]]) -> None:
-        if not self._repeater.planner.method.evicts:
+    def _prefill(self, requests: list[Request], contexts: list[list[int]]) -> Tensor:
+        if not self._repeater.method.evicts:
             check_full_cache(self._engine, list(map(len, contexts)))
+        return Scheduler(self._engine).prefill(requests)
 
-    def _prompt(self, ids: list[int], after: int, prefill_start: PrefillStart) -> Prompt:
-        """Cut from the left, as lm-eval does, until `after` tokens fit behind its repetition."""
+    def _prompt(self, ids: list[int], after: int) -> PromptSource:
+        """Truncates from the left, as lm-eval does, until the repetition and `after` more fit."""
         repeater = self._repeater.within(self.max_length - after)
-        planner = repeater.planner
-        if isinstance(planner.method, NoRepetition):
-            return Prompt(ids)
-        while turn := turn_within(planner.prompts, ids):
+        while repeater.method.repeats and (turn := turn_within(repeater.prompts, ids)):
             try:
-                layout = planner.lay_out(turn)
+                return TurnBuilder(repeater, repeater.planner.lay_out(turn))
             except ContextError:
                 ids = ids[1 + len(ids) // 16 :]
-            else:
-                return repeater.rewrite(layout, prefill_start).prompt
         return Prompt(ids)
 
     def _loglikelihood_tokens(
@@ -98,23 +110,17 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         return [results[at] for at in range(len(requests))]
 
     def _scored(self, context: list[int], continuations: list[list[int]]) -> list[Scored]:
-        """The context's last token is read after the cut, or its logits would have seen it all."""
-        engine, last, after = self._engine, context[-1:], max(map(len, continuations)) - 1
-
-        def all_but_the_last(prefill_start: PrefillStart) -> Prompt:
-            prompt = self._prompt(context, after, prefill_start)
-            last[:] = prompt.ids[-1:]
-            engine.context.require_fits(len(prompt.ids) + after)
-            return dataclasses.replace(prompt, ids=prompt.ids[:-1])
+        last, after = context[-1:], max(map(len, continuations)) - 1
 
         def alone(ids: list[int]) -> Tensor:
             return self._model_call(torch.tensor([ids], device=self.device))[0]
 
         follow: Callable[[list[int]], Tensor] = alone
         if len(context) > 1:
-            self._check_memory([context])
-            ((sequence, _),) = engine.prefill([PrefillJob(all_but_the_last)])
-            follow = partial(engine.logits_after, sequence)
+            request = Request(prompt := _AllButTheLast(self._prompt(context, after)))
+            self._prefill([request], [context])
+            self._engine.context.require_fits(request.sequence.length + 1 + after)
+            last, follow = [prompt.last], partial(self._engine.logits_after, request.sequence)
         # Choices of one token each all come from the same logits.
         leads = dict.fromkeys(tuple(last + own[:-1]) for own in continuations)
         logits = {lead: follow(list(lead)) for lead in leads}
@@ -127,18 +133,18 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         real = options.pop("attention_mask", torch.ones_like(context)).bool()
         rows = [row[keep].tolist() for row, keep in zip(context, real, strict=True)]
         engine, new = self._engine, max_length - context.shape[1]
-        self._check_memory(rows)
-        jobs = [PrefillJob(partial(self._prompt, ids, new - 1), answer_tokens=new) for ids in rows]
-        sequences, outputs = zip(*engine.prefill(jobs), strict=True)
+        requests = [Request(self._prompt(ids, new - 1)) for ids in rows]
+        for request in requests:
+            request.answer_tokens = new
+        logits = self._prefill(requests, rows)
+        sequences = [request.sequence for request in requests]
         prompts = [context.new_tensor(sequence.ids) for sequence in sequences]
         padded = partial(pad_sequence, batch_first=True, padding_side="left")
         ids = padded(prompts, padding_value=self.tokenizer.pad_token_id)
         options["attention_mask"] = padded([torch.ones_like(row) for row in prompts])
-        if isinstance(engine, PagedEngine):
-            logits = torch.cat([output.logits[:, -1] for output in outputs])
-            options[CACHE_ARGUMENT] = Cache(CacheState(engine, list(sequences), logits))
+        options |= self._handle.generate_options(engine, sequences, logits)
         engine.context.require_fits(ids.shape[1] + new - 1)
-        with hooked(engine.model):
+        with self._handle.in_use():
             output = super()._model_generate(ids, ids.shape[1] + new, stop, **options)
         return torch.cat([context, output[:, ids.shape[1] :]], dim=1)
 

@@ -70,7 +70,7 @@ def test_the_distance_to_the_oracle_is_small_beside_what_eviction_does(family):
 def test_a_later_turn_reads_exactly_what_the_codes_stand_for(model, bits):
     with kvsift.sift(model, "ada:knorm", budget=16, cache_bits=bits) as cache:
         model(tokens(60), **using(cache))
-    snapshot = first_sequence(cache).snapshot()
+    snapshot = state_of(cache).engine.export(first_sequence(cache))
     snapshot.layers = [
         own._replace(slots=own.slots.dequantised(torch.float32)) for own in snapshot.layers
     ]

@@ -14,7 +14,7 @@ import filelock
 import pytest
 
 from kvsift.evaluate import runner
-from kvsift.paged.shared_prefill import SharedPass
+from kvsift.paged.prefill import Prefill
 from support.evaluating import assert_same_records, records, write_lines, write_questions
 from support.models import tiny
 from support.repeating import random_gate
@@ -148,7 +148,7 @@ def run_in_format_1(evaluate, monkeypatch):
     shutil.copytree(Path(__file__).parents[1] / "formats" / "run-1", "run")
     stored = json.loads(Path("run/run.json").read_text())["model"]["weights"]
     # Another torch may draw other random weights.
-    monkeypatch.setattr("kvsift.workers.local.weights_digest", lambda _: stored)
+    monkeypatch.setattr("kvsift.integrations.transformers.model.weights_digest", lambda _: stored)
     return next(Path("run").glob("records/*/*.json"))
 
 
@@ -213,11 +213,13 @@ def test_each_document_of_a_table_is_prefilled_once(evaluate, jobs, monkeypatch)
     write_lines("rows.jsonl", rows)
     lengths, options = [], ("--policy=h2o(window=4),expected-attention,auto", "--budget=48")
 
-    def noting(self, layer, query, *rest, real=SharedPass.__call__):
-        lengths.extend([query.shape[2]] * (layer == 0))
-        return real(self, layer, query, *rest)
+    def noting(self, real=Prefill.run_partial):
+        lengths.append(
+            len(self._job.prompt.ids) - (self._job.start.length if self._job.start else 0)
+        )
+        return real(self)
 
-    monkeypatch.setattr(SharedPass, "__call__", noting)
+    monkeypatch.setattr(Prefill, "run_partial", noting)
     assert evaluate(*options, tasks=["rows.jsonl"])[0] == 0
     assert len(jobs) == 4
     assert [length > 100 for length in lengths] == [True, False, False] * 2

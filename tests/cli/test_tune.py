@@ -11,7 +11,7 @@ from kvsift import Reader
 from kvsift.cli.tune import ladder
 from kvsift.evaluate.tasks import written_questions
 from kvsift.paged.engine import PagedEngine
-from kvsift.paged.shared_prefill import SharedPass
+from kvsift.paged.prefill import Prefill
 from kvsift.report.advice import Advice, Changed, Rung
 from support.evaluating import records, write_lines
 from support.scripted import ANSWER, scripted
@@ -45,11 +45,11 @@ def test_a_document_is_prefilled_once_and_each_answer_is_the_readers(
 ):
     read = []
 
-    def noting(self, layer, query, *rest, real=SharedPass.__call__):
-        read.extend([query.shape[2]] * (layer == 0))
-        return real(self, layer, query, *rest)
+    def noting(self, real=Prefill.run_partial):
+        read.append(len(self._job.prompt.ids) - (self._job.start.length if self._job.start else 0))
+        return real(self)
 
-    monkeypatch.setattr(SharedPass, "__call__", noting)
+    monkeypatch.setattr(Prefill, "run_partial", noting)
     status, out, err = command("tune", *inputs, "--model", saved_model, "--json")
     assert status == 0, err
     assert [count > len(TEXT) for count in read] == [True, False, False, False]

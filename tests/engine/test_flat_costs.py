@@ -8,7 +8,7 @@ import torch
 
 from kvsift.cache.block_pool import BlockPool
 from kvsift.cache.slots import KVSlots
-from kvsift.engine.engine import PrefillJob
+from kvsift.engine.engine import Extension
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
@@ -55,15 +55,14 @@ def costs_of(work):
     return costs
 
 
-def scheduler_of(policy="auto", layers=3, budget=48, **mode):
+def scheduler_of(policy="trail", layers=3, budget=48, **mode):
     model = tiny("llama", num_hidden_layers=layers)
     return Scheduler(PagedEngine(model, Policy.of(policy, budget, Mode(**mode))))
 
 
 def requests_of(rows, length=100, new=500, **sampling):
     params = SamplingParams(max_new_tokens=new, **sampling)
-    jobs = (PrefillJob(Prompt(tokens(length, row)[0].tolist())) for row in range(rows))
-    return [Request(job, params) for job in jobs]
+    return [Request(Prompt(tokens(length, row)[0].tolist()), params) for row in range(rows)]
 
 
 def steps(scheduler, count):
@@ -87,13 +86,13 @@ def steps(scheduler, count):
 def test_a_prefill_waits_once_for_the_counts_and_once_for_the_tokens(policy, layers, rows):
     scheduler, requests = scheduler_of(policy, layers, cache_bits=8), requests_of(rows)
     scheduler.engine.warm_up()
-    assert costs_of(lambda: scheduler.prefill(requests))["host waits"] == 2
+    assert costs_of(lambda: scheduler.start(requests))["host waits"] == 2
 
 
 @pytest.mark.parametrize(("layers", "rows"), [(1, 1), (6, 1), (3, 5)])
 def test_a_step_is_one_forward_call_and_one_wait_and_writes_only_its_tokens(layers, rows):
     scheduler = scheduler_of(layers=layers)
-    scheduler.prefill(requests_of(rows, temperature=0.8, top_k=5))
+    scheduler.start(requests_of(rows, temperature=0.8, top_k=5))
     written = 70 * rows * layers * 2 * SLOT_BYTES  # Past the first growth.
     expected = {"forward calls": 70, "host waits": 70, "bytes written": written}
     assert steps(scheduler, 70) == expected
@@ -102,10 +101,10 @@ def test_a_step_is_one_forward_call_and_one_wait_and_writes_only_its_tokens(laye
 def test_joining_leaving_and_one_rows_eviction_copy_no_other_row():
     def extra_bytes(others):
         scheduler = scheduler_of()
-        scheduler.prefill(requests_of(others))
-        holding = Policy.of("auto", 48, Mode(hold=True))
-        job = PrefillJob(Prompt(tokens(200)[0].tolist()), policy=holding)
-        scheduler.waiting.append(Request(job, SamplingParams(max_new_tokens=20)))
+        scheduler.start(requests_of(others))
+        holding = Policy.of("trail", 48, Mode(hold=True))
+        prompt = Prompt(tokens(200)[0].tolist())
+        scheduler.waiting.append(Request(prompt, SamplingParams(max_new_tokens=20), policy=holding))
         costs = costs_of(lambda: [scheduler.step() for _ in range(25)])
         assert costs["forward calls"] == 25 + 1 + 2  # Its prefill, and two evictions.
         return costs["bytes written"] - 25 * others * HEADS * SLOT_BYTES
@@ -117,13 +116,13 @@ def test_joining_leaving_and_one_rows_eviction_copy_no_other_row():
 @pytest.mark.parametrize("policy", ["auto", "pyramidkv", "full"])
 def test_short_prompts_share_a_forward_call_and_equal_their_solo_runs(family, policy):
     engine = PagedEngine(tiny(family), Policy.of(policy, 40))
-    jobs = [PrefillJob(Prompt(tokens(n, n)[0].tolist())) for n in (1, 70, 12, 150, 40, 41)]
+    jobs = [Extension(Prompt(tokens(n, n)[0].tolist())) for n in (1, 70, 12, 150, 40, 41)]
     together = []
     engine.warm_up()
-    costs = costs_of(lambda: together.extend(engine.prefill(jobs)))
+    costs = costs_of(lambda: together.extend(engine.extend(jobs)))
     assert costs["forward calls"] == (1 if policy == "full" else 2)  # Those that evict, the rest.
-    for job, (sequence, output) in zip(jobs, together, strict=True):
-        ((alone, expected),) = engine.prefill([job])
+    for job, (sequence, output, _) in zip(jobs, together, strict=True):
+        ((alone, expected, _),) = engine.extend([job])
         assert_equal(output.logits, expected.logits)
         for layer in range(3):
             assert_equal(sequence.kv.gather(layer).dense(), alone.kv.gather(layer).dense())

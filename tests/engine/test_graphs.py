@@ -10,7 +10,6 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import kvsift
 from kvsift.attention.backend import TORCH
-from kvsift.engine.engine import PrefillJob
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
@@ -102,8 +101,8 @@ def test_rows_join_and_leave_with_one_capture_for_each_bucket(captures, model):
         engine = PagedEngine(model, Policy.of("auto", 48, Mode(hold=True)), options=options)
         engine.looks_ahead, scheduler, requests = captured, Scheduler(engine), []
         for row, new in enumerate([40, 9, 30, 5, 20, 12]):
-            job = PrefillJob(Prompt(tokens(30 + 20 * row, row)[0].tolist()))
-            requests.append(Request(job, SamplingParams(max_new_tokens=new)))
+            prompt = Prompt(tokens(30 + 20 * row, row)[0].tolist())
+            requests.append(Request(prompt, SamplingParams(max_new_tokens=new)))
             scheduler.waiting.append(requests[-1])
             for _ in range(3):
                 scheduler.step()
@@ -253,7 +252,7 @@ def test_warm_up_goes_on_below_a_size_that_fails(captures, as_on_a_gpu, model):
         return record(recorder, run)
 
     captures.side_effect = all_but_the_first_two
-    engine = PagedEngine(model, Policy.of("auto", 48))
+    engine = PagedEngine(model, Policy.of("trail", 48))
     with pytest.warns(UserWarning, match="batch size 8") as caught, replayed_sizes() as sizes:
         engine.warm_up(8)
     engine.warm_up(8)

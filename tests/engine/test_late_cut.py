@@ -7,7 +7,7 @@ import torch
 
 import kvsift
 from kvsift import Reader
-from kvsift.engine.engine import PrefillJob
+from kvsift.engine.engine import Extension
 from kvsift.engine.prompt import Prompt
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorer import copying
@@ -87,7 +87,7 @@ def test_under_sift_a_later_turn_equals_a_fresh_one(model):
 def test_fidelity_is_measured_through_the_late_cut(model):
     sequence, logits, _, _ = run(model, tokens(250), 25)
     engine = PagedEngine(model, Policy.of("linger", 40))
-    ((prompt, _),) = engine.prefill([PrefillJob(Prompt(tokens(250)[0].tolist()), answer_tokens=9)])
+    ((prompt, *_),) = engine.extend([Extension(Prompt(tokens(250)[0].tolist()), answer_tokens=9)])
     assert_equal(engine.logits_after(prompt, sequence[0, 250:-1].tolist()), logits[0, 1:])
 
 
@@ -123,7 +123,7 @@ def test_a_chats_next_turn_continues_what_reuse_names(model, tokenizer, reuse):
 def test_a_heads_copying_is_its_attention_to_the_first_of_two_copies(model):
     fed = []
     model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0]))
-    found = [spec.copying() for spec in PagedEngine(model, Policy.of("linger", 40)).setup.specs]
+    found = [spec.copying() for spec in PagedEngine(model, Policy.of("linger", 40)).specs]
     _, _, ids = fed  # The probe's two, and one measurement for all the layers.
     assert torch.equal(ids[0, 1:97], ids[0, 97:])
     for own, weights in zip(found, model(ids, output_attentions=True).attentions, strict=True):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import kvsift
 from kvsift.integrations.transformers.cache import state_of
-from kvsift.paged import packed_prefill
+from kvsift.paged import engine
 from support.models import assert_equal, generate, padded, tiny, tokens, using
 
 PASS = 40
@@ -23,13 +23,13 @@ def short_passes():
 @pytest.fixture
 def in_place(monkeypatch):
     """The length of each prompt that took this path."""
-    lengths, prefill = [], packed_prefill.prefill_in_place
+    lengths, prefill = [], engine.prefill_in_place
 
-    def noting(setup, manager, job, prompt, pause):
-        lengths.append(len(prompt.ids))
-        return prefill(setup, manager, job, prompt, pause)
+    def noting(setup, manager, job, schedule, pause):
+        lengths.append(len(job.prompt.ids))
+        return prefill(setup, manager, job, schedule, pause)
 
-    monkeypatch.setattr(packed_prefill, "prefill_in_place", noting)
+    monkeypatch.setattr(engine, "prefill_in_place", noting)
     return lengths
 
 

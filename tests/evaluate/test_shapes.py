@@ -10,6 +10,7 @@ from kvsift.evaluate.sweep import Conditions, Sweep
 from kvsift.evaluate.tasks.shape_wordings import SPLITS
 from kvsift.evaluate.tasks.shapes import SHAPES, shape
 from kvsift.evaluate.tasks.source import Source
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded
 from support.oracle import every_cut
@@ -49,7 +50,9 @@ def test_each_answer_is_planted_once_in_a_prompt_of_the_length(tokenizer, name, 
 def test_sharing_a_prefill_changes_no_outcome(model, tokenizer, more):
     example = Example(question="Why?", max_new_tokens=20, **more)
     shared, alone = (
-        Sweep(Loaded(model, Prompts(tokenizer)), Conditions(), example, SETTINGS).run(share)
+        Sweep(
+            Loaded(TransformersModel(model, Prompts(tokenizer))), Conditions(), example, SETTINGS
+        ).run(share)
         for share in (True, False)
     )
     for label, outcome in shared.items():
@@ -67,7 +70,9 @@ def test_a_later_turn_is_cut_as_a_chat_cuts_it(model, tokenizer, setting):
     history = ("user", TEXT), ("assistant", "Yes.")
     example = Example(context="", question="Why?", history=history, max_new_tokens=20)
     with every_cut() as in_sweep, torch.no_grad():
-        Sweep(Loaded(model, Prompts(tokenizer)), Conditions(), example, [setting]).run()
+        Sweep(
+            Loaded(TransformersModel(model, Prompts(tokenizer))), Conditions(), example, [setting]
+        ).run()
     assert all(cut in in_sweep for cut in in_chat)
 
 

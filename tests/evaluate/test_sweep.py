@@ -7,18 +7,17 @@ import torch
 
 import kvsift
 from benchmarks import flops
-from kvsift.evaluate.flops import Flops
 from kvsift.evaluate.settings import Setting, listed, modes, sweep
 from kvsift.evaluate.sweep import Conditions, Sweep
 from kvsift.evaluate.timing import peak_bytes, time_settings
 from kvsift.eviction.mode import Mode
-from kvsift.paged import shared_prefill
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.paged.engine import PagedEngine
-from kvsift.paged.prefill import PrefillSetup
+from kvsift.probe.flops import Flops
 from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded
 from support.evaluating import EXAMPLE, assert_same_outcomes
-from support.models import FAMILIES, tiny, tokens
+from support.models import FAMILIES, tiny
 from support.repeating import QUESTION, SAID, TEXT, random_gate, templated, tokens_through
 
 POLICIES = (
@@ -32,7 +31,10 @@ FEW = sweep(["snapkv(window=4),h2o(window=3)"], ["12,30"], [])
 
 def outcomes(model, tokenizer, settings, example=EXAMPLE, share=True, **conditions):
     return Sweep(
-        Loaded(model, Prompts(tokenizer)), Conditions(**conditions), example, settings
+        Loaded(TransformersModel(model, Prompts(tokenizer))),
+        Conditions(**conditions),
+        example,
+        settings,
     ).run(share)
 
 
@@ -177,40 +179,18 @@ def test_a_repetition_past_the_context_fails_alone(tokenizer):
     assert ["output" in outcome for outcome in found.values()] == [True, True]
 
 
-def test_short_of_memory_the_prefill_moves_to_the_host(model, tokenizer, monkeypatch):
-    expected, passes, step = outcomes(model, tokenizer, FEW), [], PagedEngine.decode
-
-    def step_in_little_memory(self, sequences, tokens):
-        if (
-            self.stats(sequences).cache_bytes > expected["full"]["cache_bytes"] * 1.5
-            and len(sequences) > 1
-        ):
-            raise torch.OutOfMemoryError
-        return step(self, sequences, tokens)
-
-    begin = shared_prefill.SharedPass.__init__
-    monkeypatch.setattr(PagedEngine, "decode", step_in_little_memory)
-    monkeypatch.setattr(
-        shared_prefill.SharedPass,
-        "__init__",
-        lambda s, *a: passes.append(a[0].on_host) or begin(s, *a),
-    )
+@pytest.mark.parametrize(("spare_tokens", "prefills"), [(1, 1), (-1, len(FEW))])
+def test_short_of_memory_the_settings_take_turns(
+    model, tokenizer, monkeypatch, spare_tokens, prefills
+):
+    expected, rows, step = outcomes(model, tokenizer, FEW), [], PagedEngine.decode
+    monkeypatch.setattr(PagedEngine, "decode", lambda s, c, t: rows.append(len(c)) or step(s, c, t))
+    monkeypatch.setattr(PagedEngine, "predicted_bytes", lambda *_: 10**6)
+    monkeypatch.setattr("kvsift.evaluate.sweep.free_memory", lambda _: 10**6 + 384 * spare_tokens)
     with tokens_through(model.model.layers[0]) as counts:
         assert_same_outcomes(outcomes(model, tokenizer, FEW), expected)
-    assert passes == [False, True]
-    assert sum(count >= len(TEXT) for count in counts) == 2
-
-
-def test_on_the_host_no_layer_stays_on_the_device(model, tokenizer, monkeypatch):
-    monkeypatch.setattr(shared_prefill, "HOST", torch.device("meta"))
-    setup = PrefillSetup(model, FEW[0].plan.policy, None)
-    scorers = [setting.plan.policy.scorer for setting in FEW[1:]]
-    prefill = shared_prefill.SharedPrefill(setup, shared_prefill.Sharing(scorers, on_host=True))
-    with setup.runner.prefilling():
-        prefill.start(tokens(40)[0].tolist(), shared_prefill.CaptureSpec())
-    held = [part for layer in prefill._pass.layers.values() for part in layer.slots.tensors]
-    held += [part for layer in prefill._pass.stats for part in layer.values()]
-    assert [part.is_meta for part in held] == [True] * 15
+    assert set(rows) == {1}
+    assert sum(count >= len(TEXT) for count in counts) == prefills
 
 
 def test_only_what_does_not_fit_is_recorded_as_out_of_memory(model, tokenizer, monkeypatch):
@@ -225,18 +205,6 @@ def test_only_what_does_not_fit_is_recorded_as_out_of_memory(model, tokenizer, m
     found = outcomes(model, tokenizer, FEW)
     assert found.pop("full") == {"failure": "out of memory"}
     assert [o["output"] for o in found.values()] == [expected[label]["output"] for label in found]
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_from_host_memory(model, tokenizer, monkeypatch):
-    def no_room(*_):
-        raise torch.OutOfMemoryError
-
-    expected = outcomes(model.cuda(), tokenizer, FEW)
-    monkeypatch.setattr(Sweep, "_all_at_once", no_room)
-    monkeypatch.setattr(Sweep, "_alone", None)
-    assert_same_outcomes(outcomes(model, tokenizer, FEW), expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -270,7 +238,11 @@ def test_timing_runs_each_alone_and_ignores_stops(model, tokenizer, monkeypatch)
         PagedEngine, "decode", lambda s, c, t: shapes.append(len(c)) or step(s, c, t)
     )
     timed = time_settings(
-        Loaded(model, Prompts(tokenizer)), Conditions(), EXAMPLE, FEW[:2], rounds=2
+        Loaded(TransformersModel(model, Prompts(tokenizer))),
+        Conditions(),
+        EXAMPLE,
+        FEW[:2],
+        rounds=2,
     )
     assert shapes == [1] * (31 * 2 * 3)
     assert [len(own["ttft_s"]) for own in timed.values()] == [2, 2]

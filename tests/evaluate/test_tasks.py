@@ -15,6 +15,7 @@ from kvsift.evaluate.settings import sweep
 from kvsift.evaluate.sweep import Conditions, sweep_example
 from kvsift.evaluate.tasks import catalogue, longbench, ruler
 from kvsift.evaluate.tasks.haystack import english
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded
 from support.evaluating import tasks_of, write_lines
@@ -183,7 +184,9 @@ def test_samsum_stops_at_a_newline_but_not_at_once(data, first):
     cue, likeliest = tokenizer.convert_tokens_to_ids(["1", first])
     model.lm_head.weight[likeliest] += 20 * model.get_input_embeddings().weight[cue]
     (example,) = tasks_of(tokenizer, "longbench/samsum", data=data)["longbench/samsum"]
-    found = sweep_example(Loaded(model, Prompts(tokenizer)), Conditions(), example, [])["full"]
+    found = sweep_example(
+        Loaded(TransformersModel(model, Prompts(tokenizer))), Conditions(), example, []
+    )["full"]
     assert (found["output"], found["new_tokens"], found["cut_short"]) == ("Hello.", 2, False)
     # The digest differs, so a stored run without this stop cannot be resumed.
     assert example.digest != dataclasses.replace(example, stops_at_newline=False).digest

@@ -36,11 +36,11 @@ def test_the_top_of_signed_values(values, count):
 
 @given(st.lists(SCORES, min_size=1, max_size=4), st.integers(1, 50))
 def test_survivors_are_the_best_of_all_layers_with_their_own_keys(layers, capacity):
-    survivors = Survivors(capacity, 1, 1, like=layers[0])
+    survivors = Survivors([capacity], 1, 1, like=layers[0])
     for scores in layers:
         index = survivors.offered + torch.arange(12, dtype=torch.int32).view(2, 6)
         kv = DenseKV(index[..., None].float(), -index[..., None].float(), index)
-        survivors.offer(kv, ranks_of(scores, survivors.offered))
+        survivors.offer(kv, ranks_of(scores.flatten(), survivors.offered).view_as(scores))
     kept = survivors.layers(survivors.counts().tolist())
     expected = stable_order(torch.cat(layers).flatten())[:capacity].sort().values
     keys, values, positions = (torch.cat([own.slots[at] for own in kept]) for at in range(3))

@@ -11,8 +11,8 @@ from transformers import DynamicCache
 from transformers.models.llama.modeling_llama import rotate_half
 
 import kvsift
+from kvsift.engine import prompt as replay
 from kvsift.eviction.shares import proportional_shares, round_keeping_total
-from kvsift.paged import replay
 from kvsift.text.prompts import Prompts
 from support import formulas
 from support.models import assert_equal, tiny, tokens, using
@@ -142,9 +142,9 @@ def test_a_replay_keeps_what_it_attends_to_most(model, tokenizer, policy, size, 
     ids, first = prompts.before_question(text), len(prompts.opening)
     scores = torch.zeros(LAYERS, HEADS, len(ids))
     for start in range(first, len(ids), size):
-        cue = prompts.following(replay._ASK_FOR_ALL)
+        cue = prompts.following(replay.REPLAY_ALL)
         if start > first:
-            cue = prompts.following(replay._ASK_FOR_PART) + ids[start - 8 : start]
+            cue = prompts.following(replay.REPLAY_PART) + ids[start - 8 : start]
         whole = ids + cue + prompts.closing + ids[start : start + size]
         scored = [*range(first), *range(start, min(len(ids), start + size))]
         for layer, attention in enumerate(

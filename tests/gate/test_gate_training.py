@@ -16,6 +16,7 @@ from kvsift.gate.corpus import Corpus
 from kvsift.gate.recall import Recall, by_gate, by_rarity, chance
 from kvsift.gate.recipe import KINDS, Recipe, checked_layers
 from kvsift.gate.shards import Labelled, write_tensors
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded, ThisProcess
 from support.models import config_of, tiny
@@ -84,7 +85,11 @@ def test_a_label_is_a_top_loss_of_its_sequence_beside_that_tokens_state(
 ):
     model, (shard,) = tiny(family), labelled(tmp_path, tokenizer, Recipe(tokens=900))[0]
     collect.collect(
-        ThisProcess(lambda: Loaded(model, Prompts(tokenizer))), [shard], [2], 64, quietly
+        ThisProcess(lambda: Loaded(TransformersModel(model, Prompts(tokenizer)))),
+        [shard],
+        [2],
+        64,
+        quietly,
     )
     states, labels = [], []
     for ids in shard.shard.sequences():
@@ -192,13 +197,21 @@ def test_a_sweep_keeps_the_best_by_validation_and_a_work_folder_is_reused(train,
 def test_shards_of_another_model_or_cut_short_are_not_trusted(tmp_path, tokenizer, model, train):
     (shard,) = labelled(tmp_path, tokenizer, Recipe(tokens=900))[0]
     collect.collect(
-        ThisProcess(lambda: Loaded(model, Prompts(tokenizer))), [shard], [2], 64, quietly
+        ThisProcess(lambda: Loaded(TransformersModel(model, Prompts(tokenizer)))),
+        [shard],
+        [2],
+        64,
+        quietly,
     )
     whole = shard.path(2).read_bytes()
     shard.path(2).write_bytes(whole[:-9])
     with tokens_through(model.lm_head) as losses_again:
         collect.collect(
-            ThisProcess(lambda: Loaded(model, Prompts(tokenizer))), [shard], [2], 64, quietly
+            ThisProcess(lambda: Loaded(TransformersModel(model, Prompts(tokenizer)))),
+            [shard],
+            [2],
+            64,
+            quietly,
         )
     assert (shard.path(2).read_bytes(), losses_again) == (whole, [])
     for dtype in ("float32", "bfloat16"):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import kvsift.vllm
 from kvsift import KvsiftError
 from kvsift.cli.vllm import vllm_arguments
+from kvsift.eviction.schedule import CutSchedule
 from kvsift.vllm.cuts import CutPlan
 from kvsift.vllm.settings import Settings
 
@@ -27,7 +28,7 @@ def test_cuts_free_whole_blocks_and_keep_to_the_budget(policy, budget, hold, pro
     for cut in cuts:
         assert cut.evicted % block == 0
         assert cut.since < cut.at
-        assert cut.at - cut.evicted >= budget - plan.policy.stride(1)
+        assert cut.at - cut.evicted >= budget - CutSchedule(plan.policy).stride
     if new > 17:
         held = prompt + new - 2 - (cuts[-1].evicted if cuts else 0)
         assert held < budget + block + (0 if hold else new)
@@ -83,7 +84,7 @@ def test_it_evicts_only_when_the_server_or_the_request_asks(
 ):
     monkeypatch.setattr("kvsift.vllm.release.version", lambda _: "0.35.0")
     settings = Settings(**kvsift.vllm.options(**server)["additional_config"]["kvsift"])
-    assert settings.overridden(extra).for_prompt(4096).tokens(4096, 1) == kept
+    assert CutSchedule(settings.overridden(extra).for_prompt(4096)).kept(4096) == kept
     assert ("kvsift tune" in capsys.readouterr().err) == (not server)
 
 

@@ -6,8 +6,7 @@ import torch
 import kvsift
 from kvsift import KvsiftError, PartRep, Reader
 from kvsift.repeat.connectors import NAMED
-from kvsift.repeat.methods import SELECTORS
-from kvsift.repeat.repeater import _ASK_FOR_SUMMARY
+from kvsift.repeat.methods import _ASK_FOR_SUMMARY, SELECTORS
 from support.models import FAMILIES, SEAMLESS, assert_equal, byte_tokenizer, generate, tiny
 from support.oracle import masked_logits
 from support.repeating import (
@@ -34,6 +33,7 @@ def assert_equals_scratch(model, tokenizer, repeat):
         answer = reader.ask(TEXT, QUESTION, **SHORT)
     prompt = templated(tokenizer, kvsift.rewrite(model, tokenizer, SAID, repeat))
     assert answer.read_tokens == prompt.shape[1] != answer.prompt_tokens
+    steps = steps[-len(answer.token_ids) :]  # Any before them wrote a summary.
     assert_equal(torch.cat(steps), from_scratch(model, prompt, answer))
     return answer
 
@@ -67,8 +67,7 @@ def test_each_token_is_read_once(family, selector, beams, tokenizer, own_gates):
     reader = Reader(model, tokenizer, repeat=PartRep(selector=selector))
     with tokens_through(model.get_input_embeddings()) as counts:
         answer = reader.ask(TEXT, QUESTION, max_new_tokens=1, num_beams=beams)
-    readings = 2 if beams > 1 and family in SEAMLESS else 1
-    assert sum(count for count in counts if count > 1) == readings * answer.read_tokens
+    assert sum(count for count in counts if count > 1) == answer.read_tokens
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -277,7 +276,7 @@ def test_a_prompt_that_fits_only_unrepeated_is_refused_before_it_is_read(tokeniz
 
 
 def test_a_repetition_that_outgrows_its_estimate_is_shortened(tokenizer, monkeypatch):
-    monkeypatch.setattr("kvsift.repeat.layout.Planner._expected_tokens", lambda *_: 1)
+    monkeypatch.setattr("kvsift.repeat.layout.Planner.tokens_of_a_random_pick", lambda *_: 1)
     reader = Reader(tiny("llama", max_position_embeddings=140), tokenizer, repeat=SURPRISAL)
     with pytest.warns(UserWarning, match="shortened"):
         answer = reader.ask(TEXT, QUESTION)
@@ -292,7 +291,7 @@ def test_a_failure_between_the_two_readings_leaves_no_trace(model, tokenizer, mo
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("kvsift.repeat.selection.Selection.best", interrupt)
+    monkeypatch.setattr("kvsift.repeat.picker.Picker.best", interrupt)
     with pytest.raises(KeyboardInterrupt):
         chat.ask("More")
     assert (chat.stats(), len(chat.messages), fingerprint(model)) == (stats, 2, before)

@@ -11,8 +11,8 @@ import kvsift
 from kvsift import KvsiftError, PartRep, Reader
 from kvsift.repeat.connectors import NAMED
 from kvsift.repeat.methods import WINDOWS, parse_method
+from kvsift.repeat.picker import Picker
 from kvsift.repeat.pieces import Splitter
-from kvsift.repeat.selection import Selection
 from support.models import byte_tokenizer, sentencepiece_tokenizer, tiny
 from support.repeating import CUE, TEXT
 
@@ -40,7 +40,7 @@ TEXTS = (
 
 def selection_of(tokenizer, text, window):
     ids = tokenizer.encode(text)
-    return Selection(Splitter(tokenizer, set()).split(ids, range(len(ids))), window), ids
+    return Picker(Splitter(tokenizer, set()).split(ids, range(len(ids))), window), ids
 
 
 def repeated(tokenizer, marked, window):

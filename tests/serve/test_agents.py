@@ -182,9 +182,9 @@ def test_tool_definitions_stay_in_every_head_on_top_of_the_budget():
     service.results()
     (job,), (entry,) = service.jobs, service.scheduler.prefix_cache._entries
     assert json.dumps([TIDE]) in tokenizer.decode(
-        job.prompt_ids[job.turn.tools.start : job.turn.tools.stop]
+        job.prompt_ids[job.prompt.tools.start : job.turn.tools.stop]
     )
-    assert job.usage.kept_tokens == 48 + len(job.turn.tools) < len(job.prompt_ids)
+    assert job.usage.kept_tokens == 48 + len(job.prompt.tools) < len(job.prompt_ids)
     for layer in range(3):
         for head in entry.sequence.kv.gather(layer).dense().positions.tolist():
-            assert set(head) >= set(job.turn.tools)
+            assert set(head) >= set(job.prompt.tools)

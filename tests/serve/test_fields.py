@@ -224,7 +224,7 @@ def test_a_thousand_wrong_items_are_not_each_described(kind, change):
 
 def test_health_answers_while_a_body_is_being_parsed(model, tokenizer, monkeypatch):
     parts, began, may_end = service.Service(model, tokenizer), threading.Event(), threading.Event()
-    served = Service("tiny", parts.engine, parts.prompts, parts.defaults, parts.limits)
+    served = Service("tiny", parts.model, parts.engine, parts.defaults, parts.limits)
 
     def slow_parse(body):
         began.set()
@@ -242,8 +242,8 @@ def test_health_answers_while_a_body_is_being_parsed(model, tokenizer, monkeypat
         return health.status_code, refusal.status
 
     monkeypatch.setattr(ChatRequest, "parse", slow_parse)
-    served.scheduler.start()
+    served.scheduler.open()
     try:
         assert asyncio.run(statuses()) == (200, 400)
     finally:
-        served.scheduler.stop()
+        served.scheduler.close()

@@ -1,5 +1,6 @@
 """The server's scheduler in this process, where the order of events can be fixed."""
 
+import dataclasses
 import gc
 import weakref
 from unittest import mock
@@ -12,11 +13,13 @@ from hypothesis import strategies as st
 import kvsift
 from kvsift import Reader
 from kvsift.engine.serving import ServingScheduler
+from kvsift.eviction.budget import Budget
 from kvsift.paged.engine import PagedEngine
 from kvsift.serve.errors import ApiError
+from kvsift.serve.intake import Intake
 from kvsift.text.output_stream import StopText
 from support.models import tiny
-from support.repeating import random_gate
+from support.repeating import random_gate, tokens_through
 from support.service import PER_TOKEN, Service
 from support.serving import wait_until
 
@@ -188,7 +191,7 @@ def test_a_later_turn_under_a_late_cut_answers_as_a_chat_does(model, tokenizer, 
             messages = [*chat.messages, {"role": "user", "content": text}]
             service.submit("", messages=messages, max_tokens=20, reuse=reuse)
             expected = chat.ask(text, max_new_tokens=20)
-            wait_until(lambda: service.jobs[-1].over and not service.scheduler.active)
+            wait_until(lambda: service.jobs[-1].is_over and not service.scheduler.active)
             assert service.jobs[-1].tokens == list(expected.token_ids)
     first, second = service.jobs
     prompt = len(first.prompt_ids)
@@ -207,6 +210,41 @@ def test_admission_counts_the_first_stage_which_shrinks_to_fit_the_cap(
     assert {(own.usage.kept_tokens, own.usage.held_bytes) for own in service.jobs} == {
         (48, held * PER_TOKEN)
     }
+
+
+def test_layers_that_a_scorer_leaves_whole_are_counted(model, tokenizer):
+    service, whole = Service(model, tokenizer), "knorm(skip_layers=2)"
+    service.submit(TEXT, policy=whole, max_tokens=20)
+    reserved = service.jobs[0].reserved_bytes
+    service.results()
+    usage = service.jobs[0].usage
+    assert usage.cache_bytes > 2 * 48 * PER_TOKEN
+    assert 0 <= reserved - usage.cache_bytes - (20 + 32) * PER_TOKEN < PER_TOKEN
+
+    with pytest.raises(ApiError, match=r"needs .* of cache"):
+        Service(model, tokenizer, slots=120).submit(TEXT, policy=whole, max_tokens=20)
+    limits = dataclasses.replace(service.limits, budget=Budget.parse(48))
+    service.intake = Intake(service.scheduler, service.model, service.defaults, limits, None)
+    with pytest.raises(ApiError, match="this server allows 48"):
+        service.submit(TEXT, policy=whole)
+
+
+@pytest.mark.parametrize("packs", [True, False])
+@pytest.mark.parametrize("options", [{}, {"repeat": "partrep(selector=surprisal)"}])
+def test_choices_share_one_prefill_and_equal_requests_of_their_own(
+    model, tokenizer, packs, options
+):
+    options = options | {"temperature": 1, "max_tokens": 20}
+    service, apart = Service(model, tokenizer, packs=packs), Service(model, tokenizer)
+    for nth in range(3):
+        apart.submit(TEXT, seed=5 + nth, **options)
+    apart.results()
+    service.submit(TEXT, n=3, seed=5, **options)
+    with tokens_through(model.model.layers[0]) as counts:
+        service.results()
+    assert sum(count > len(TEXT) for count in counts) == 1
+    assert [job.tokens for job in service.jobs] == [job.tokens for job in apart.jobs]
+    assert len({tuple(job.tokens) for job in service.jobs}) == 3
 
 
 def test_a_request_marks_what_must_stay(model, tokenizer):

@@ -48,10 +48,11 @@ def every_cut():
     cuts, finish = [], Evictor.finish
 
     def noting(self, read):
-        result = finish(self, read)
-        kept = [layer.dense().positions.tolist() for layer in result.layers]
-        cuts.append((len(result.ids), [[set(h) - {-1} for h in layer] for layer in kept]))
-        return result
+        rows = finish(self, read)
+        for row in rows:
+            kept = [layer.dense().positions.tolist() for layer in row.layers]
+            cuts.append((len(row.ids), [[set(h) - {-1} for h in layer] for layer in kept]))
+        return rows
 
     with mock.patch.object(Evictor, "finish", noting):
         yield cuts

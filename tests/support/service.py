@@ -4,9 +4,9 @@ import json
 import queue
 from contextlib import contextmanager
 
-from kvsift.engine.create import create_engine
 from kvsift.engine.serving import ServingScheduler
 from kvsift.eviction.mode import Mode
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import NoRepetition
 from kvsift.serve.choice import Piece
@@ -36,13 +36,13 @@ class Service:
             queue=99,
             body_bytes=2**10,
         )
-        prompts = Prompts(tokenizer)
+        self.model = TransformersModel(model, prompts := Prompts(tokenizer))
         self.prompts, self.defaults, self.limits = prompts, defaults, limits
-        self.engine = create_engine(model, plan.policy, plan.evicts, prompts)
+        self.engine = self.model.engine(plan.policy, plan.evicts)
         self.engine.pack_tokens *= packs
         self.scheduler = ServingScheduler(self.engine, limits.cache_bytes, limits.batch)
         self.metrics = Metrics(self.scheduler)
-        self.intake = Intake(self.scheduler, prompts, defaults, limits, self.metrics)
+        self.intake = Intake(self.scheduler, self.model, defaults, limits, self.metrics)
         self.events, self.jobs, self.on_event = queue.Queue(), [], lambda number: None
 
     def submit(self, text, **options):
@@ -56,8 +56,9 @@ class Service:
             self.on_event(number)
             self.events.put((number, event))
 
-        self.jobs += self.intake.choices(kind.parse(json.dumps(body)), tell)
-        self.intake.submit(self.jobs[-1:])
+        choices = self.intake.choices(kind.parse(json.dumps(body)), tell)
+        self.jobs += choices
+        self.intake.submit(choices)
 
     def answer(self, **options):
         """Returns the whole answer to one more request, written on this thread."""
@@ -88,9 +89,9 @@ class Service:
 
     @contextmanager
     def running(self):
-        self.scheduler.start()
+        self.scheduler.open()
         try:
             yield
             wait_until(lambda: self.metric("running_requests") == 0)
         finally:
-            self.scheduler.stop()
+            self.scheduler.close()

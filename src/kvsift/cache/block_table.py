@@ -62,14 +62,6 @@ class BlockTable:
         start = self._row_starts[heads.start]
         return self.blocks[start : start + self.row_sizes[heads].sum()]
 
-    def gather(self, layer: int, decoded: int) -> PackedKV:
-        """A copy of a layer's prompt tokens and its first `decoded` later ones."""
-        heads, blocks = self.layers[layer], self.pool.read(self.pool.locate(self.blocks_of(layer)))
-        kept = self.kept[heads]
-        starts = starts_of(self.row_sizes[heads]) * BLOCK_SIZE + self.prompt_slots[heads] - kept
-        slots = blocks.map(lambda part: part.flatten(0, 1))
-        return PackedKV(slots, tuple(starts.tolist()), tuple((kept + decoded).tolist()))
-
     def trimmed(self, decoded: int) -> "BlockTable":
         """With only the blocks that hold the first `decoded` tokens."""
         return self._with(self._decode.ids[:, : blocks_for(decoded)])
@@ -108,3 +100,19 @@ class BlockTable:
     def _with(self, decode: Ints) -> "BlockTable":
         prompt = Blocks(self.pool, self._prompt.ids)
         return BlockTable(self.layers, self.kept, prompt, Blocks(self.pool, decode), self.position)
+
+
+def gather(tables: list[BlockTable], layer: int, decoded: list[int]) -> PackedKV:
+    """Copies a layer of several sequences out of their one pool, with their heads stacked.
+
+    Each gives its prompt's tokens, and as many later ones as `decoded` says.
+    """
+    pool, ids = tables[0].pool, np.concatenate([table.blocks_of(layer) for table in tables])
+    heads = tables[0].layers[layer]
+    kept, prompt_slots, row_sizes = np.hstack(
+        [(t.kept[heads], t.prompt_slots[heads], t.row_sizes[heads]) for t in tables]
+    )
+    starts = starts_of(row_sizes) * BLOCK_SIZE + prompt_slots - kept
+    counts = kept + np.repeat(decoded, heads.stop - heads.start)
+    slots = pool.read(pool.locate(ids)).map(lambda part: part.flatten(0, 1))
+    return PackedKV(slots, tuple(starts.tolist()), tuple(counts.tolist()))

@@ -79,6 +79,11 @@ class PackedKV(NamedTuple):
         counts = to_device(self.counts, self.device)
         return of_each_head.repeat_interleave(counts, output_size=sum(self.counts))
 
+    def row(self, index: int, rows: int) -> "PackedKV":
+        """Returns a view of one sequence's heads, where those of `rows` sequences are stacked."""
+        heads = slice(index * len(self.counts) // rows, (index + 1) * len(self.counts) // rows)
+        return PackedKV(self.slots, self.starts[heads], self.counts[heads])
+
     def without_last(self, tokens: int) -> "PackedKV":
         return self._replace(counts=tuple(count - tokens for count in self.counts))
 

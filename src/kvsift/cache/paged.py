@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvsift.cache.block_pool import BLOCK_SIZE
-from kvsift.cache.block_table import BlockTable
+from kvsift.cache.block_table import BlockTable, gather
 from kvsift.cache.packed import PackedKV
 
 POSITION_BYTES = 4
@@ -47,6 +47,10 @@ class PagedKV:
         return float(mean(Fraction(int(kept.sum()), len(kept)) for kept in layers) + self.decoded)
 
     @property
+    def longest_head(self) -> int:
+        return max(int(table.kept.max()) for table in self.tables) + self.decoded
+
+    @property
     def token_bytes(self) -> int:
         """Of the keys and values held, without the free slots of their blocks."""
         return sum(
@@ -64,7 +68,7 @@ class PagedKV:
     def gather(self, layer: int, length: int | None = None) -> PackedKV:
         """A copy of a layer as it was after `length` tokens, which is at least `prefilled`."""
         decoded = self.decoded if length is None else length - self.prefilled
-        return self.table_of(layer).gather(layer, decoded)
+        return gather([self.table_of(layer)], layer, [decoded])
 
     def fork(self) -> "PagedKV":
         """Shares the blocks. Whichever of the two first writes to a shared block copies it."""

@@ -33,13 +33,14 @@ class LayerSpec:
         return tokens if self.window is None else min(tokens, max(1, self.window - 1))
 
 
-def token_bytes(specs: list[LayerSpec], bits: int | None) -> int:
-    """What one token takes in all the layers. A quantised vector has a byte for its scale."""
+def layer_bytes(specs: list[LayerSpec], bits: int | None) -> tuple[int, ...]:
+    """Returns one token's bytes in each layer. A quantised vector has one more, for its scale."""
     if bits:
-        return sum(spec.heads * ((spec.key_dim + spec.value_dim) * bits // 8 + 2) for spec in specs)
-    return sum(spec.bytes_per_token for spec in specs)
+        return tuple(s.heads * ((s.key_dim + s.value_dim) * bits // 8 + 2) for s in specs)
+    return tuple(spec.bytes_per_token for spec in specs)
 
 
 def full_bytes(specs: list[LayerSpec], tokens: int, bits: int | None = None) -> int:
-    """What a sequence takes with nothing evicted."""
-    return sum(token_bytes([spec], bits) * spec.reachable(tokens) for spec in specs)
+    """Returns the bytes of a sequence with nothing evicted."""
+    pairs = zip(specs, layer_bytes(specs, bits), strict=True)
+    return sum(spec.reachable(tokens) * token_bytes for spec, token_bytes in pairs)

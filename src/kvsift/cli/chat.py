@@ -13,8 +13,7 @@ from typer import Argument, Option
 from kvsift.cli import options as shared
 from kvsift.cli.groups import Without
 from kvsift.cli.terminal import say, write, write_reasoning
-from kvsift.engine.reuse import Reuse, require_reuse
-from kvsift.engine.sampling_params import Options
+from kvsift.engine.sampling_params import Options, Reuse, require_reuse
 from kvsift.errors import KvsiftError
 from kvsift.io.sizes import size
 
@@ -66,9 +65,7 @@ def chat(
         if text is None:
             checkpoint = loading.open(plan.evicts)
             loaded = opening.load(checkpoint, plan)
-            start_chat = partial(
-                new_chat, opening.pipeline_of(loaded, checkpoint, plan, options), system
-            )
+            start_chat = partial(new_chat, opening.pipeline_of(loaded, plan, options), system)
         else:
             start_chat = Document(opening.prefill_document(text, plan, loading, options)[0]).chat
     _converse(partial(start_chat, reuse=cast(Reuse, reuse)), sampling.options())

@@ -10,10 +10,9 @@ from kvsift.identity.model import Identity
 from kvsift.models.loading import Checkpoint
 from kvsift.models.support import Context
 from kvsift.paged.memory_plan import Sizes
-from kvsift.paged.validate import require_room
 from kvsift.repeat.layout import Planner
 from kvsift.repeat.lingua import open_compressor
-from kvsift.repeat.methods import Lingua, Method, PartRep
+from kvsift.repeat.methods import Method
 from kvsift.repeat.selectors import require_gate
 from kvsift.text.prompts import Prompts, Turn
 
@@ -28,13 +27,12 @@ def check_prompt(
 
 
 def check_method(checkpoint: Checkpoint, method: Method) -> None:
-    if isinstance(method, PartRep) and (method.gate or method.selector == "gate"):
-        require_gate(method, Identity.of(checkpoint.config, checkpoint.tokenizer))
-    if isinstance(method, Lingua):
-        open_compressor(method.compressor, "cpu")
+    if (partrep := method.partrep) and (partrep.gate or partrep.selector == "gate"):
+        require_gate(partrep, Identity.of(checkpoint.config, checkpoint.tokenizer))
+    if method.compressor_name is not None:
+        open_compressor(method.compressor_name, "cpu")
 
 
 def check_policy(checkpoint: Checkpoint, policy: Policy) -> None:
     if sizes := Sizes.of(checkpoint.config, checkpoint.dtype, torch.device("cpu")):
-        per_token = sizes.token_bytes(policy.mode.cache_bits)
-        require_room(policy, Context.of(checkpoint.config), per_token)
+        sizes.schedule(policy, Context.of(checkpoint.config).length).require_possible()

@@ -51,9 +51,9 @@ def explain(
 
     from kvsift.cli import opening
     from kvsift.cli.checks import check_method, check_prompt
+    from kvsift.engine.engine import DEFAULT_DECODING
     from kvsift.evaluate import explanation
     from kvsift.eviction.budget import DEFAULT_BUDGET
-    from kvsift.paged.decode import DEFAULT_DECODING
     from kvsift.reader.document import saved_plan
     from kvsift.reader.marking import AskOptions
     from kvsift.reader.saved import Saved
@@ -85,7 +85,7 @@ def explain(
         pipeline, prompts, parents = document.pipeline, document.prompts, [document.sequence]
     else:
         loaded = opening.load(checkpoint, plan)
-        pipeline = opening.pipeline_of(loaded, checkpoint, plan, DEFAULT_DECODING)
+        pipeline = opening.pipeline_of(loaded, plan, DEFAULT_DECODING)
         prompts, parents = pipeline.prompts, []
     turn = pipeline.turn(prompts.turn(messages), question=question)
     ask_options = cast(AskOptions, quotes.options() | {"max_new_tokens": max_new_tokens})

@@ -1,24 +1,21 @@
 """Chunking unasked, where a prompt would not fit the device."""
 
-from typing import Any
-
 import torch
 
 from kvsift.cli.terminal import say
-from kvsift.engine.create import create_engine
+from kvsift.engine.model import Model
+from kvsift.engine.prompt import document_schedule
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import Policy
 from kvsift.io.sizes import size
 from kvsift.models.free_memory import free_bytes
 from kvsift.models.loading import Checkpoint
-from kvsift.models.running import input_device
-from kvsift.paged.engine import PagedEngine
+from kvsift.models.support import Context
 from kvsift.paged.memory_plan import Sizes, chunked_to_fit, footprint
-from kvsift.paged.validate import document_policy
 
 
-def chunked_if_need_be(checkpoint: Checkpoint, model: Any, policy: Policy, tokens: int) -> Mode:
-    device = input_device(model)
+def chunked_if_need_be(checkpoint: Checkpoint, model: Model, policy: Policy, tokens: int) -> Mode:
+    device = model.device
     sizes, free = Sizes.of(checkpoint.config, checkpoint.dtype, device), free_bytes(device)
     if sizes is None or free is None:
         return policy.mode
@@ -37,11 +34,10 @@ def document_cut_by(checkpoint: Checkpoint, policy: Policy, tokens: int) -> Poli
     sizes = Sizes.of(checkpoint.config, checkpoint.dtype, torch.device("cpu"))
     if sizes is None:
         return policy
-    prompts, per_token = checkpoint.prompts, sizes.token_bytes(policy.mode.cache_bits)
-    return document_policy(policy, tokens, prompts, checkpoint.config, per_token)
+    schedule = sizes.schedule(policy, Context.of(checkpoint.config).length)
+    return document_schedule(schedule, tokens, checkpoint.prompts).policy
 
 
-def _can_chunk(model: Any, chunk: int, tokens: int) -> bool:
+def _can_chunk(model: Model, chunk: int, tokens: int) -> bool:
     """A prediction is no reason to refuse a prompt that might yet fit."""
-    engine = create_engine(model, Policy.of("full", 1), evicts=False)
-    return isinstance(engine, PagedEngine) and engine.context.can_resume(chunk, tokens)
+    return model.engine().capabilities.cuts and model.context.can_resume(chunk, tokens)

@@ -3,26 +3,23 @@
 import dataclasses
 import math
 from contextlib import AbstractContextManager
-from typing import Any
 
 from kvsift.cli import options as shared
 from kvsift.cli.checks import check_method, check_policy, check_prompt
 from kvsift.cli.fitting import chunked_if_need_be, document_cut_by
 from kvsift.cli.terminal import layer_progress, say
+from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions
+from kvsift.engine.model import Model
+from kvsift.engine.prompt import REPLAY_TOKENS
 from kvsift.eviction.mode import Mode
 from kvsift.identity.model import Identity
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.models.loading import Checkpoint
-from kvsift.models.tuning import decoder_layers
-from kvsift.paged.chunks import chunk_stops
-from kvsift.paged.decode import DEFAULT_DECODING, DecodeOptions
-from kvsift.paged.engine import PagedEngine
-from kvsift.paged.replay import REPLAY_TOKENS
-from kvsift.paged.uncut_prefill import pass_tokens_for
 from kvsift.reader.answering import Pipeline
 from kvsift.reader.document import PrefilledText, read_document, restored, saved_plan
 from kvsift.reader.plan import Plan
 from kvsift.reader.saved import Saved
-from kvsift.repeat.methods import Method, NoRepetition
+from kvsift.repeat.methods import Method
 from kvsift.text.prompts import asking_about
 
 
@@ -33,15 +30,15 @@ def plan_of(
         return Plan.of(policy, budget, repeat, mode)
 
 
-def load(checkpoint: Checkpoint, plan: Plan) -> Any:
+def load(checkpoint: Checkpoint, plan: Plan) -> Model:
     check_policy(checkpoint, plan.policy)
     check_method(checkpoint, plan.method)
     say(f"Loading {checkpoint.name}")
-    return checkpoint.load()
+    return TransformersModel.load(checkpoint)
 
 
-def pipeline_of(model: Any, checkpoint: Checkpoint, plan: Plan, options: DecodeOptions) -> Pipeline:
-    pipeline = Pipeline(model, checkpoint.prompts, plan, options)
+def pipeline_of(model: Model, plan: Plan, options: DecodeOptions) -> Pipeline:
+    pipeline = Pipeline(model, plan, options)
     if options.compile:
         say("Compiling the decode step")
     return pipeline
@@ -61,19 +58,18 @@ def pipeline_for(
     model, prompts = load(checkpoint, plan), checkpoint.prompts
     if question is None:
         policy = document_cut_by(checkpoint, policy, tokens)
-    if policy.mode.chunk is None and isinstance(plan.method, NoRepetition):
+    if policy.mode.chunk is None and not plan.method.repeats:
         mode = chunked_if_need_be(checkpoint, model, policy, tokens)
         plan = dataclasses.replace(plan, policy=dataclasses.replace(plan.policy, mode=mode))
-    asking = 0 if question is None else prompts.question_tokens(question)
-    calls = 1 + len(chunk_stops(0, tokens, asking, plan.policy))
-    if "replayed" in policy.needs:
-        calls += max(calls, math.ceil(tokens / REPLAY_TOKENS))
-    pipeline = pipeline_of(model, checkpoint, plan, options)
+    pipeline = pipeline_of(model, plan, options)
     pipeline.check_memory([pipeline.turn(prompts.turn(messages)).layout])  # Before the bar shows.
-    if isinstance(engine := pipeline.engine, PagedEngine) and not plan.method.evicts:
-        length = pass_tokens_for(engine.setup, plan.policy, tokens)
-        calls = math.ceil(tokens / length) if length else calls
-    return pipeline, layer_progress(f"Reading {tokens:,} tokens", decoder_layers(model), calls)
+    question_tokens = 0 if question is None else prompts.question_tokens(question)
+    passes = 1 + len(pipeline.engine.schedule().chunk_ends(0, tokens, question_tokens))
+    if "replayed" in policy.needs:
+        passes += max(passes, math.ceil(tokens / REPLAY_TOKENS))
+    if (pass_tokens := pipeline.engine.pass_tokens(tokens)) and not plan.method.evicts:
+        passes = math.ceil(tokens / pass_tokens)
+    return pipeline, layer_progress(f"Reading {tokens:,} tokens", model, passes)
 
 
 def prefill_document(
@@ -98,4 +94,4 @@ def load_document(
     checkpoint = dataclasses.replace(checkpoint, prompts=saved.prompts(checkpoint.prompts))
     identity = Identity.of(checkpoint.config, checkpoint.tokenizer)
     saved.require_no(saved.fingerprint.identity.difference(identity), checkpoint.name)
-    return restored(saved, pipeline_of(load(checkpoint, plan), checkpoint, plan, options))
+    return restored(saved, pipeline_of(load(checkpoint, plan), plan, options))

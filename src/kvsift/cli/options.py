@@ -24,8 +24,8 @@ from kvsift.repeat.connectors import NAMED
 from kvsift.repeat.methods import METHODS, SELECTORS, WINDOWS, Method, parse_method
 
 if TYPE_CHECKING:
+    from kvsift.engine.engine import DecodeOptions
     from kvsift.models.loading import Checkpoint
-    from kvsift.paged.decode import DecodeOptions
     from kvsift.reader.saved import Saved
 
 FILES_HELP = "Text, PDF, HTML, Word, Excel or a folder; - is standard input."
@@ -141,7 +141,7 @@ class Decoding:
     cuda_graphs: Annotated[bool, Option(help=_GRAPHS_HELP)] = True
 
     def options(self) -> "DecodeOptions":
-        from kvsift.paged.decode import DecodeOptions
+        from kvsift.engine.engine import DecodeOptions
 
         return DecodeOptions(**asdict(self))
 

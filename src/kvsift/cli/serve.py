@@ -65,10 +65,7 @@ def serve(
         )
 
     from kvsift.cli import opening
-    from kvsift.engine.create import create_engine
     from kvsift.models.free_memory import free_bytes
-    from kvsift.models.running import input_device
-    from kvsift.paged.engine import PagedEngine
     from kvsift.serve.app import Service
     from kvsift.serve.http_server import HttpServer
     from kvsift.serve.settings import Defaults, Limits
@@ -95,15 +92,16 @@ def serve(
                 f"Anyone who reaches {address} can use the model. Set --api-key.", stacklevel=1
             )
         checkpoint, options = loading.open(defaults.plan.evicts, template), decoding.options()
-        loaded, prompts = opening.load(checkpoint, defaults.plan), checkpoint.prompts
-        engine = create_engine(loaded, defaults.plan.policy, defaults.plan.evicts, prompts, options)
-        if free := free_bytes(input_device(engine.model)):
-            largest = int(_MAX_SHARE_OF_FREE * free)
-            cache = min(limits.cache_bytes, largest) if max_cache else free // 2
+        loaded = opening.load(checkpoint, defaults.plan)
+        engine = loaded.engine(defaults.plan.policy, defaults.plan.evicts, options)
+        if free := free_bytes(loaded.device):
+            cache = (
+                min(limits.cache_bytes, int(_MAX_SHARE_OF_FREE * free)) if max_cache else free // 2
+            )
             limits = dataclasses.replace(limits, cache_bytes=cache)
-        if isinstance(engine, PagedEngine) and engine.decoder.needs_warm_up:
+        if engine.needs_warm_up:
             say("Preparing the decode step for each size of batch")
-        service = Service(name or model, engine, prompts, defaults, limits)
+        service = Service(name or model, loaded, engine, defaults, limits)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         say(_what_is_kept(defaults.plan, engine, policy, repeat))
         say(f"Serving {name or model} at {url} with {size(limits.cache_bytes)} for caches.")
@@ -116,7 +114,6 @@ def _what_is_kept(
     """Returns the line that names the server's policy and budget."""
     from kvsift.engine.full_cache import what_a_budget_saves
     from kvsift.eviction.policy import DEFAULT_POLICY
-    from kvsift.paged.engine import PagedEngine
 
     if plan.policy.scorer is not None:
         return f"The policy is {policy or DEFAULT_POLICY}, with a budget of {plan.policy.budget}."
@@ -124,7 +121,7 @@ def _what_is_kept(
         return (
             f"The policy is full, with no budget. The repetition {repeat} evicts by its own rule."
         )
-    if plan.policy.is_unasked and isinstance(engine, PagedEngine):
+    if plan.policy.is_unasked and engine.capabilities.cuts:
         return f"The policy is full. {what_a_budget_saves(engine)}"
     return "The policy is full, with no budget, so nothing is evicted."
 

@@ -5,9 +5,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kvsift.io.sizes import size
+
+if TYPE_CHECKING:
+    from kvsift.engine.model import Model
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = 30
@@ -69,9 +72,9 @@ def write(text: str, exact: bool = False) -> None:
 
 
 @contextmanager
-def layer_progress(label: str, layers: Sequence[Any], calls: int) -> Iterator[None]:
-    """Shows a bar, on a terminal, that fills over `calls` forward passes through `layers`."""
-    if not (sys.stderr.isatty() and layers):
+def layer_progress(label: str, model: "Model", passes: int) -> Iterator[None]:
+    """Shows a bar on a terminal, which fills as the prompt passes the layers and then goes."""
+    if not sys.stderr.isatty():
         say(label)
         yield
         return
@@ -79,17 +82,17 @@ def layer_progress(label: str, layers: Sequence[Any], calls: int) -> Iterator[No
     from rich.progress import Progress
 
     bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-    task = bar.add_task(label, total=calls * len(layers))
+    task = bar.add_task(label)
     with ExitStack() as showing:
 
-        def advance(*_: Any) -> None:
+        def advance() -> None:
             bar.advance(task)
             if bar.finished:
                 showing.close()
 
-        showing.enter_context(bar)
-        for layer in layers:
-            showing.enter_context(layer.register_forward_pre_hook(advance))
+        if layers := showing.enter_context(model.counting_layers(advance)):
+            bar.update(task, total=passes * layers)
+            showing.enter_context(bar)
         yield
 
 

@@ -1,1 +1,1 @@
-"""Prefill, decode and the scheduler, for the reader, the server and the evaluation alike."""
+"""The interface that every engine implements, and the scheduler that drives one."""

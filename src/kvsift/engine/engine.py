@@ -1,76 +1,126 @@
-"""What the scheduler needs of a model and its cache: prefill and decode."""
+"""The interface of an engine, which runs one model over its KV cache: extend, decode and cut."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
+from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.transfer import Tokens
-from kvsift.engine.prompt import Prompt, PromptBuilder
-from kvsift.engine.sequence import Sequence, Usage
-from kvsift.engine.stats import Stats
+from kvsift.engine.capabilities import Capabilities
+from kvsift.engine.prompt import Prompt, document_schedule
+from kvsift.engine.sequence import Sequence, Stats, Usage
 from kvsift.eviction.policy import Policy
+from kvsift.eviction.schedule import CutSchedule
+from kvsift.models.capture import Activations
 from kvsift.models.runner import Output
 from kvsift.models.support import Context
+from kvsift.text.prompts import Prompts
 
 S = TypeVar("S", bound=Sequence)
 Pause = Callable[[], None] | None
-"""Called after each layer of a prefill. It may decode other sequences, or raise to cancel."""
+"""A callback after each layer of a prefill. It may decode other sequences, or raise to cancel."""
 
 
 @dataclass(frozen=True)
-class PrefillJob:
-    prompt: Prompt | PromptBuilder
+class Extension:
+    """A prompt to prefill, and the sequences that may already hold its start."""
+
+    prompt: Prompt
     parents: list[Any] = field(default_factory=list)
-    """Sequences that the prompt may begin with. They are left as they are."""
+    """The one that holds most of the prompt is continued. All are left unchanged."""
     policy: Policy | None = None
-    """In place of the engine's own."""
+    """Overrides the engine's default policy."""
     answer_tokens: int = 0
-    """The most that will be decoded, if known. Some of their room is made beside the prompt."""
+    """The most tokens that will be decoded. If 0, no late cut is planned and no room is made."""
+    start: Any = None
+    """The sequence of a partial prompt. It is preferred to the parents, and is used up."""
     logits: int = 1
+    """How many of the last tokens' logits to return."""
     hidden_states: bool = False
-    call_tokens: int | None = None
+    pass_tokens: int | None = None
     """The most tokens in one forward pass."""
+
+
+class Extended(NamedTuple):
+    sequence: Any
+    output: Output
+    activations: Activations | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeOptions:
+    compile: bool = False
+    cuda_graphs: bool = True
+
+
+DEFAULT_DECODING = DecodeOptions()
 
 
 @dataclass
 class WarmUp:
-    """Spent compiling and capturing."""
+    """The time and the decode steps spent on compiling and on capturing graphs."""
 
     seconds: float = 0.0
     steps: int = 0
 
 
 class Engine(ABC, Generic[S]):
-    pack_tokens = 0
-    """Prompts of this many tokens in all may share one forward pass."""
-    looks_ahead = False
-    """Whether a step is best queued before the host has read the tokens of the last."""
-    compiled = False
+    """Callers read `capabilities`, and never ask which engine they hold."""
 
-    def __init__(self, model: Any, context: Context) -> None:
-        self.model, self.context = model, context
-        self.warmup = WarmUp()
+    model: object
+    """The engine's own form of the model. Nothing above the engines looks inside it."""
+    capabilities: Capabilities
+
+    def __init__(self, policy: Policy, context: Context, prompts: Prompts | None) -> None:
+        self.policy, self.prompts, self.warmup = policy, prompts, WarmUp()
+        """The default policy. Any policy that overrides it has the same mode."""
+        self.context = context.under(policy.mode)
+        self._model_context = context.length
+        self.pack_tokens = 0
+        """Prompts with this many tokens in all may share one forward pass."""
+        self.looks_ahead = False
+        """Whether a step is best queued before the host has read the last step's tokens."""
 
     @abstractmethod
-    def prefill(self, jobs: list[PrefillJob], pause: Pause = None) -> list[tuple[S, Output]]: ...
-
-    def make_room(self, sequence: S) -> None:
-        """What `decode` does for each sequence first, so that a failure can be put down to one."""
-
-    def settle(self, sequence: S) -> None:
-        """Make any late cut now."""
+    def extend(self, jobs: list[Extension], pause: Pause = None) -> list[Extended]:
+        """Prefills each prompt and cuts it. A failure leaves every parent as it was."""
 
     @abstractmethod
     def decode(self, sequences: list[S], tokens: Tokens) -> Output:
-        """Append a token to each sequence."""
+        """Appends a token to each sequence, after any cut that is due."""
+
+    def cut(self, sequences: list[S], answers_ended: bool = False) -> None:
+        """Makes the cuts that are due, together. If `answers_ended`, makes the late cuts early."""
 
     @abstractmethod
     def logits_after(self, sequence: S, tokens: list[int]) -> Tensor:
-        """[tokens, vocabulary], if these followed. Only a late cut evicts. Nothing is kept."""
+        """Returns the [tokens, vocabulary] logits if these were decoded, but changes nothing."""
+
+    def export(self, sequence: S) -> Snapshot:
+        """Copies a sequence out of the cache. It needs `capabilities.cuts`, as `restore` does."""
+        raise NotImplementedError
+
+    def restore(self, snapshot: Snapshot) -> S:
+        raise NotImplementedError
+
+    def require(self, policy: Policy) -> None:
+        """Refuses a policy that cannot run on this engine and model."""
+        self.capabilities.require(policy)
+        if policy.scorer is not None:
+            self.schedule(policy).require_possible()
+
+    def schedule(self, policy: Policy | None = None, prompt: Prompt | None = None) -> CutSchedule:
+        """Returns the schedule of a sequence under `policy`, or of that prompt's own cut."""
+        policy = (prompt and prompt.policy) or policy or self.policy
+        schedule = CutSchedule(policy, self.layer_bytes, self._model_context)
+        if prompt and prompt.is_document and self.prompts:
+            return document_schedule(schedule, len(prompt.ids), self.prompts)
+        return schedule
 
     @abstractmethod
     def usage(self, sequence: S) -> Usage: ...
@@ -78,23 +128,60 @@ class Engine(ABC, Generic[S]):
     @abstractmethod
     def stats(self, sequences: list[S]) -> Stats: ...
 
-    def warm_up(self, rows: int = 1) -> float:
-        """Compile and capture for batches of up to so many rows. Returns the seconds it took."""
-        return 0.0
+    @property
+    @abstractmethod
+    def devices(self) -> list[torch.device]:
+        """The devices that hold the cache. Token ids go to the first."""
 
     @property
     @abstractmethod
+    def layer_bytes(self) -> tuple[int, ...]:
+        """The bytes of one token's keys and values in each layer."""
+
+    @property
     def token_bytes(self) -> int:
-        """What one token's keys and values take in all the layers."""
+        return sum(self.layer_bytes)
 
     @property
     @abstractmethod
     def state_bytes(self) -> int:
         """The most that a sequence's recurrent state takes while it decodes."""
 
+    def full_bytes(self, tokens: int) -> int:
+        """Returns the bytes of a sequence's cache with nothing evicted."""
+        return tokens * self.token_bytes
+
+    def used_bytes(self, running: list[S]) -> int:
+        """Returns the bytes of cache in use, given the sequences that are decoding."""
+        return sum(self.usage(sequence).held_bytes for sequence in running)
+
+    def predicted_bytes(self, policy: Policy, lengths: list[int], cached: int = 0) -> int | None:
+        """Predicts a batch's peak memory, if it can. Parents hold `cached` of the tokens."""
+        return None
+
+    def pass_tokens(self, length: int) -> int | None:
+        """Returns the tokens in each forward pass, if an uncut prompt is divided into several."""
+        return None
+
     def preallocate(self, total_bytes: int, reclaim: Callable[[], bool]) -> None:
-        """Allocate the cache once. When it is full, `reclaim` frees some or returns False."""
+        """Allocates the cache once. When it is full, `reclaim` frees some or returns False."""
+
+    @property
+    def compiled(self) -> bool:
+        return False
+
+    @property
+    def needs_warm_up(self) -> bool:
+        return False
+
+    def warm_up(self, rows: int = 1) -> float:
+        """Compiles and captures for batches of up to so many rows. Returns the seconds taken."""
+        return 0.0
+
+    @abstractmethod
+    def running(self) -> AbstractContextManager[None]:
+        """Takes the model's lock, switches gradients off, and words out-of-memory errors."""
 
     def paused(self) -> AbstractContextManager[None]:
-        """Within a `Pause`, lets other sequences use the model."""
+        """Lets other sequences use the model, within a `Pause`."""
         return nullcontext()

@@ -7,7 +7,6 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
-from kvsift.cache.spec import full_bytes
 from kvsift.engine.engine import Engine
 from kvsift.errors import KvsiftError
 from kvsift.eviction.budget import DEFAULT_BUDGET
@@ -15,9 +14,6 @@ from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
 from kvsift.eviction.policy import DEFAULT_POLICY, Policy
 from kvsift.io.sizes import size
 from kvsift.models.free_memory import free_bytes, release_unused_memory
-from kvsift.paged.engine import PagedEngine
-from kvsift.paged.memory_plan import resident_bytes
-from kvsift.paged.uncut_prefill import pass_tokens_for
 
 _LONG_PROMPT = 8_000  # The example for a user whose own prompt is too short to gain.
 _log = logging.getLogger("kvsift")
@@ -30,7 +26,7 @@ def check_full_cache(engine: Engine[Any], prompt_tokens: list[int], cached: int 
     `cached` counts the tokens, over all the prompts, that an earlier sequence can supply.
     If the user chose no budget, it also logs what one would save, once for each model.
     """
-    if not isinstance(engine, PagedEngine) or engine.policy.scorer is not None:
+    if not engine.capabilities.cuts or engine.policy.scorer is not None:
         return
     _require_memory(engine, prompt_tokens, cached)
     if engine.policy.is_unasked and engine.model not in _models_advised:
@@ -38,12 +34,11 @@ def check_full_cache(engine: Engine[Any], prompt_tokens: list[int], cached: int 
         _log.warning(what_a_budget_saves(engine, max(prompt_tokens)))
 
 
-def what_a_budget_saves(engine: PagedEngine, tokens: int = 0) -> str:
+def what_a_budget_saves(engine: Engine[Any], tokens: int = 0) -> str:
     """Returns one line for a user who chose no budget, about a prompt of `tokens` if it is long."""
     if tokens <= DEFAULT_BUDGET:
         tokens = min(_LONG_PROMPT, engine.context.length or _LONG_PROMPT)
-    specs, bits = engine.setup.specs, engine.policy.mode.cache_bits
-    full, kept = (full_bytes(specs, count, bits) for count in (tokens, min(tokens, DEFAULT_BUDGET)))
+    full, kept = engine.full_bytes(tokens), engine.full_bytes(min(tokens, DEFAULT_BUDGET))
     return (
         f"With no budget nothing is evicted, and {tokens:,} tokens take {size(full)} of cache. "
         f"A budget of {DEFAULT_BUDGET} would keep {size(kept)}, and can change answers: "
@@ -60,28 +55,24 @@ def largest_budget(fits: Callable[[Policy], bool], tokens: int, mode: Mode) -> i
     return budgets[too_large - 1] if too_large else None
 
 
-def _require_memory(engine: PagedEngine, prompt_tokens: list[int], cached: int) -> None:
-    sizes, mode = engine.sizes, engine.policy.mode
-    devices = {spec.device for spec in engine.setup.specs}
+def free_memory(engine: Engine[Any]) -> int | None:
+    """Returns the free bytes on the engine's devices, or None if the system does not say."""
+    amounts = [free_bytes(device) for device in engine.devices]
+    return None if None in amounts else sum(filter(None, amounts))
 
-    def free_now() -> int | None:
-        amounts = [free_bytes(device) for device in devices]
-        return None if None in amounts else sum(filter(None, amounts))
 
-    if sizes is None or (free := free_now()) is None:
-        return
-    longest, needed = max(prompt_tokens), resident_bytes(sizes, engine.policy, prompt_tokens)
-    if pass_tokens_for(engine.setup, engine.policy, longest):  # Only then are blocks shared.
-        needed -= cached * engine.token_bytes
-    if needed <= free:
+def _require_memory(engine: Engine[Any], prompt_tokens: list[int], cached: int) -> None:
+    needed, free = engine.predicted_bytes(engine.policy, prompt_tokens, cached), free_memory(engine)
+    if needed is None or free is None or needed <= free:
         return
     release_unused_memory()  # An earlier prompt's cache may be free, but not yet given back.
-    if needed <= (free := free_now() or free):
+    if needed <= (free := free_memory(engine) or free):
         return
 
     def fits(policy: Policy) -> bool:
-        return resident_bytes(sizes, policy, prompt_tokens) <= free
+        return (engine.predicted_bytes(policy, prompt_tokens) or 0) <= free
 
+    longest, mode = max(prompt_tokens), engine.policy.mode
     whole = largest_budget(fits, longest, dataclasses.replace(mode, chunk=None))
     chunked = largest_budget(fits, longest, dataclasses.replace(mode, chunk=DEFAULT_CHUNK))
     options = [f"{whole}"] if whole else []

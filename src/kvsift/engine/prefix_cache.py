@@ -72,7 +72,7 @@ class PrefixCache:
         sequence = self._use(usable.index(tokens := max(usable)))
         if tokens < sequence.length:
             sequence = sequence.fork()
-            sequence.end_at(tokens)
+            sequence.truncate(tokens)
         return sequence
 
     def find_document(self, settings: object, ids: list[int]) -> Sequence | None:

@@ -1,40 +1,116 @@
-"""Prompts whose ends depend on what the model makes of their starts."""
+"""A prompt, and the extra forward passes that cutting it takes: chunks, guides and replays."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from kvsift.errors import KvsiftError
 from kvsift.eviction.marks import UNMARKED, Marks
 from kvsift.eviction.policy import Policy
+from kvsift.eviction.schedule import LONGEST_GUIDE, CutSchedule
+from kvsift.eviction.scorer import Scorer, traits
 from kvsift.models.capture import Activations, CaptureSpec
+from kvsift.text.prompts import Prompts
+
+REPLAY_ALL = "\n\nRepeat the text above exactly."
+REPLAY_PART = "\n\nRepeat the text above exactly, starting after: "
+REPLAY_TOKENS, REPLAY_LEAD_TOKENS = 2048, 8
+_FEWEST_REPLAY_TOKENS = 16
+_ENDING_TOKENS = 8
+
+
+class PromptSource(Protocol):
+    """A prompt whose end may depend on the activations of its start, as PartRep's does."""
+
+    @property
+    def preview(self) -> "Prompt | None":
+        """The partial prompt to prefill first, for its activations."""
+
+    def resolve(self, activations: Activations | None) -> "Prompt":
+        """Returns the whole prompt, given the preview's activations."""
 
 
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
     policy: Policy | None = None
-    """In place of the sequence's own, for this prompt alone."""
+    """Overrides the sequence's policy, for this prompt's cut alone."""
     forget: range = range(0)
-    """Positions to drop after prefill, where no policy evicts."""
+    """Positions to drop after the prefill, where no policy evicts."""
     question: int | None = None
-    """How many of the last tokens ask something: 0 if none do, None if unknown."""
-    awaits_questions: bool = False
+    """How many of the last tokens are the question: 0 if there is none, None if unknown."""
+    is_document: bool = False
+    """Whether it is cut now, for questions that come later."""
     marks: Marks = UNMARKED
+    is_partial: bool = False
+    """If set, nothing is cut. The sequence can only be forked, or given as a later `start`."""
+    observers: tuple[Scorer, ...] | None = None
+    """For a partial prompt whose forks will be cut by different policies: all their scorers."""
+    capture: CaptureSpec | None = None
+    most_reused: int = 0
+    """With `capture`, the most tokens that a parent may supply. Those have no activations."""
 
     @classmethod
-    def document(cls, ids: list[int], policy: Policy | None = None) -> "Prompt":
-        """A text that is evicted from now, and asked about later."""
-        return cls(ids, policy, question=0, awaits_questions=True)
+    def document(cls, ids: list[int]) -> "Prompt":
+        return cls(ids, question=0, is_document=True)
+
+    @property
+    def preview(self) -> None:
+        return None
+
+    def resolve(self, activations: Activations | None) -> "Prompt":
+        return self
 
 
-class PrefillStart(Protocol):
-    def __call__(
-        self, ids: list[int], wanted: CaptureSpec, reuse: int = 0, last: bool = False
-    ) -> Activations:
-        """Prefill the start of a prompt and capture its activations. The rest continues from it.
-
-        At most `reuse` tokens come from a parent, uncaptured. With `last`, it is a whole document.
-        """
+class Chunk(NamedTuple):
+    stop: int
+    guide: list[int]
+    """The question, which is prefilled after the chunk so that its queries score the chunk."""
 
 
-PromptBuilder = Callable[[PrefillStart], Prompt]
+def _takes_a_guide(policy: Policy) -> bool:
+    return bool(policy.scorer and policy.scorer.window and "replayed" not in policy.needs)
+
+
+def focus_guide(prompt: Prompt, policy: Policy) -> list[int]:
+    """Returns the marked question, then the prompt's last tokens, which open the answer."""
+    if (focus := prompt.marks.focus) is None or not _takes_a_guide(policy):
+        return []
+    ending = prompt.ids[max(focus.stop, len(prompt.ids) - _ENDING_TOKENS) :]
+    return (prompt.ids[focus.start : focus.stop] + ending)[-LONGEST_GUIDE:]
+
+
+def early_chunks(prompt: Prompt, start: int, schedule: CutSchedule, kept: int) -> Iterator[Chunk]:
+    """Yields every chunk from `start` on but the last, which holds the whole question."""
+    guide = focus_guide(prompt, schedule.policy)
+    if not guide and _takes_a_guide(schedule.policy) and prompt.question != 0:
+        guide = prompt.ids[-schedule.tail(prompt.question) :]
+    for stop in schedule.chunk_ends(start, len(prompt.ids), prompt.question):
+        yield Chunk(stop, guide if stop > kept else [])
+
+
+def replay_size(length: int, prompts: Prompts, context: int | None) -> int:
+    """Returns how many tokens one pass replays after a prompt of `length`, or refuses it."""
+    cue = len(prompts.following(REPLAY_PART)) + REPLAY_LEAD_TOKENS + len(prompts.closing)
+    size = REPLAY_TOKENS if context is None else min(REPLAY_TOKENS, context - length - cue)
+    if size < _FEWEST_REPLAY_TOKENS:
+        raise KvsiftError(
+            f"The prompt's {length:,} tokens leave no room in the model's context for this "
+            "policy's replay. Shorten it, or use another policy."
+        )
+    return size
+
+
+def document_schedule(schedule: CutSchedule, length: int, prompts: Prompts) -> CutSchedule:
+    """Returns the schedule for a document. `auto` replays one, if the context has room to."""
+    policy = schedule.policy
+    if policy.scorer is None or (scorer := traits(policy.scorer).for_documents) is None:
+        return schedule
+    replaying = dataclasses.replace(schedule, policy=dataclasses.replace(policy, scorer=scorer))
+    try:
+        replaying.require_possible()
+        replay_size(length, prompts, None if policy.mode.renumber else schedule.context)
+    except KvsiftError:
+        return schedule
+    return replaying

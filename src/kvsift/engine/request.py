@@ -1,37 +1,51 @@
-"""One answer to be written, as the scheduler sees it."""
+"""A request is one prompt to prefill and answer, as the scheduler sees it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from kvsift.engine.engine import PrefillJob
+from kvsift.engine.prompt import PromptSource
 from kvsift.engine.sampler import SamplerState
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.sequence import Usage
+from kvsift.eviction.policy import Policy
+from kvsift.models.capture import Activations
 from kvsift.text.output_stream import OutputStream
+
+_NO_ANSWER = SamplingParams(max_new_tokens=1)
 
 
 class Request:
-    usage: Usage
-    """Once its prompt is prefilled."""
     sequence: Any = None
+    """The engine's sequence, once the prompt is prefilled."""
+    activations: Activations | None = None
+    """What the prompt asked to capture."""
+    usage: Usage
+    """What the sequence held when decoding began."""
 
     def __init__(
         self,
-        job: PrefillJob | None,
-        params: SamplingParams,
+        prompt: PromptSource,
+        params: SamplingParams = _NO_ANSWER,
         stops: Collection[int] = (),
         stream: OutputStream | None = None,
+        *,
+        parents: Sequence[Any] = (),
+        policy: Policy | None = None,
+        start: Any = None,
     ) -> None:
-        """With no job, its sequence is prefilled elsewhere and given to `Scheduler.begin`."""
-        self.job, self.params, self.stream, self.stops = job, params, stream, stops
+        """The keywords are an `Extension`'s. Requests with the same `prompt` share a prefill."""
+        self.prompt, self.params, self.stream, self.stops = prompt, params, stream, stops
+        self.parents, self.policy, self.start = list(parents), policy, start
         self.sampler = SamplerState(params, stops)
         self.most_tokens = params.max_new_tokens
+        self.answer_tokens = params.max_new_tokens - 1
+        """The decode steps to plan for. An answer's last token is never fed to the model."""
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
         self.cancelled = False
 
     @property
-    def over(self) -> bool:
+    def is_over(self) -> bool:
         return self.cancelled or self.finish_reason is not None
 
     def put(self, token: int) -> None:

@@ -1,11 +1,18 @@
-"""How an answer is decoded."""
+"""The options of an answer: how it is decoded, and what a later turn reuses of its cache."""
 
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import Literal, TypedDict, get_args
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
 
 DEFAULT_MAX_NEW_TOKENS = 256
+
+Reuse = Literal["wide", "cut", "none"]
+"""A later turn continues the cache from before the late cut, the one after it, or none."""
+
+
+def require_reuse(reuse: str) -> None:
+    require_choice("kind of reuse", reuse, get_args(Reuse))
 
 
 class Options(TypedDict, total=False):

@@ -1,16 +1,18 @@
-"""The one loop behind the reader, the server and the evaluation: admit, prefill, decode."""
+"""The loop behind the reader, the server, the evaluation and the harness: admit, extend, decode."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvsift.cache.transfer import Tokens, to_device
-from kvsift.engine.engine import Engine, Pause
+from kvsift.engine.beams import search_beams
+from kvsift.engine.engine import Engine, Extended, Extension, Pause
+from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampler import sample
-from kvsift.models.running import input_device, running
 
 
 class _Step(NamedTuple):
@@ -26,47 +28,71 @@ class Scheduler:
         self._latest: _Step | None = None  # Its tokens are the next step's input.
         self._undelivered: _Step | None = None
 
-    def run(self) -> None:
-        """Until every request is over."""
+    def run(self, requests: Iterable[Request] = ()) -> None:
+        """Adds these requests, and steps until every request is over."""
+        self.waiting += requests
         while self.waiting or self.running:
             self.step()
 
     def step(self) -> None:
         if admitted := self.admit():
-            self.prefill(admitted)
+            self.start(admitted)
         self.decode()
 
     def admit(self) -> list[Request]:
         admitted, self.waiting = list(self.waiting), deque()
         return admitted
 
-    def prefill(self, requests: list[Request], pause: Pause = None) -> None:
-        results = self.engine.prefill([own.job for own in requests if own.job], pause)
-        logits = torch.cat([output.logits[:, -1] for _, output in results])
-        self.begin(requests, [sequence for sequence, _ in results], logits)
+    def start(self, requests: list[Request], pause: Pause = None) -> None:
+        self.begin(requests, self.prefill(requests, pause))
 
-    def begin(self, requests: list[Request], sequences: list[Any], logits: Tensor) -> None:
-        """Give each prefilled sequence its first token, from [rows, vocabulary] logits."""
-        for request, sequence in zip(requests, sequences, strict=True):
+    def prefill(self, requests: list[Request], pause: Pause = None) -> Tensor:
+        """Gives each request its sequence. Returns the [rows, vocabulary] logits that follow."""
+        firsts = {id(request.prompt): request for request in reversed(requests)}
+        results: dict[Request, Extended] = {}
+        plain: dict[Request, Extension] = {}
+        for request in dict.fromkeys(firsts[id(request.prompt)] for request in requests):
+            if (preview := request.prompt.preview) is None:
+                plain[request] = _extension(request, request.prompt.resolve(None))
+                continue
+            # A partial prompt is held uncut, so each is finished before the next is begun.
+            (partial,) = self.engine.extend([_extension(request, preview)], pause)
+            request.start, prompt = partial.sequence, request.prompt.resolve(partial.activations)
+            (results[request],) = self.engine.extend([_extension(request, prompt)], pause)
+        if plain:
+            results.update(zip(plain, self.engine.extend([*plain.values()], pause), strict=True))
+        logits = []
+        for request in requests:
+            sequence, output, request.activations = results[first := firsts[id(request.prompt)]]
+            request.sequence = sequence if request is first else sequence.fork()
+            logits.append(output.logits[:, -1])
+        return torch.cat(logits)
+
+    def feed(self, requests: list[Request], tokens: list[int]) -> Tensor:
+        """Decodes a given token after each prefilled prompt. Returns the logits that follow."""
+        step = Tokens(to_device(tokens, self.engine.devices[0]), tokens)
+        return self.engine.decode([request.sequence for request in requests], step).logits[:, -1]
+
+    def begin(self, requests: list[Request], logits: Tensor) -> None:
+        """Gives each prefilled request its first token. A beam search runs to its end here."""
+        engine, lengths = self.engine, [request.sequence.length for request in requests]
+        for request, length in zip(requests, lengths, strict=True):
+            request.usage = engine.usage(request.sequence)
+            request.most_tokens = engine.context.room_after(length, request.most_tokens)
             if request.params.repetition_penalty != 1:
-                request.sampler.seen.update(sequence.ids)
-        with running(self.engine.model):
-            tokens = sample(logits, [own.sampler for own in requests]).tolist()
-        self.attach(requests, sequences)
+                request.sampler.seen.update(request.sequence.ids)
+        steps = max(request.most_tokens for request in requests) - 1
+        engine.context.require_one_rotation(lengths, steps)
+        with engine.running():
+            if requests[0].params.num_beams > 1:
+                return search_beams(engine, requests, logits)
+            tokens = sample(logits, [request.sampler for request in requests]).tolist()
         for request, token in zip(requests, tokens, strict=True):
             self.running.append(request)
             request.put(token)
 
-    def attach(self, requests: list[Request], sequences: list[Any]) -> None:
-        context = self.engine.context
-        for request, sequence in zip(requests, sequences, strict=True):
-            request.sequence, request.usage = sequence, self.engine.usage(sequence)
-            request.most_tokens = context.room_after(sequence.length, request.most_tokens)
-        steps = max(own.most_tokens for own in requests) - 1
-        context.require_one_rotation([sequence.length for sequence in sequences], steps)
-
     def decode(self) -> int:
-        """One step for every running request. Returns how many rows it had.
+        """Takes one step for every running request, and returns the batch size.
 
         On a GPU the host reads a step's tokens only after it has queued the next, so the device
         never stands idle. A row that has stopped meanwhile takes a step too many, which is undone.
@@ -76,20 +102,22 @@ class Scheduler:
             try:
                 self._launch(batch)
             except Exception as error:
-                # The rows are as they were. If their sum is too much, the newest gives way.
+                # The failed step changed no sequence. Fail the newest request, to free memory.
                 batch[-1].fail(error)
                 batch = []
         previous, self._undelivered = self._undelivered, self._latest if batch else None
         self._deliver(previous)
-        if not self.engine.looks_ahead or any(own.sampler.needs_its_last_token for own in batch):
+        if not self.engine.looks_ahead or any(
+            request.sampler.needs_its_last_token for request in batch
+        ):
             self._catch_up()
         self._release()
         return len(batch)
 
     def released(self, request: Request) -> None:
-        """A request has left the batch."""
+        """Called when a request has left the batch."""
         if request.finish_reason is not None:
-            request.sequence.end_at(request.usage.tokens + len(request.tokens) - 1)
+            request.sequence.truncate(request.usage.tokens + len(request.tokens) - 1)
 
     def _next_batch(self) -> list[Request]:
         batch = self._wanting_a_step()
@@ -97,30 +125,36 @@ class Scheduler:
             self._catch_up()
             batch = self._wanting_a_step()
         self._release()
-        for request in batch:
-            try:
-                self.engine.make_room(request.sequence)
-            except Exception as error:
-                request.fail(error)
-                return self._next_batch()
+        try:
+            self.engine.cut([request.sequence for request in batch])
+        except Exception:
+            for request in batch:  # Cut one by one, only the request at fault fails.
+                try:
+                    self.engine.cut([request.sequence])
+                except Exception as error:
+                    request.fail(error)
+                    return self._next_batch()
         return batch
 
     def _wanting_a_step(self) -> list[Request]:
         return [
-            own
-            for own in self.running
-            if not own.over and own.sequence.length - own.usage.tokens + 1 < own.most_tokens
+            request
+            for request in self.running
+            if not request.is_over
+            and request.sequence.length - request.usage.tokens + 1 < request.most_tokens
         ]
 
     def _launch(self, batch: list[Request]) -> None:
         if self._latest is not None and self._latest.requests == batch:
             tokens = self._latest.tokens
         else:
-            values = [own.tokens[-1] for own in batch]
-            tokens = Tokens(to_device(values, input_device(self.engine.model)), values)
-        with running(self.engine.model):
-            logits = self.engine.decode([own.sequence for own in batch], tokens).logits[:, -1]
-            sampled = Tokens(sample(logits, [own.sampler for own in batch]))
+            values = [request.tokens[-1] for request in batch]
+            tokens = Tokens(to_device(values, self.engine.devices[0]), values)
+        with self.engine.running():
+            logits = self.engine.decode([request.sequence for request in batch], tokens).logits[
+                :, -1
+            ]
+            sampled = Tokens(sample(logits, [request.sampler for request in batch]))
         sampled.prefetch()
         self._latest = _Step(batch, sampled)
 
@@ -131,13 +165,18 @@ class Scheduler:
     def _deliver(self, step: _Step | None) -> None:
         if step is not None:
             for request, token in zip(step.requests, step.tokens.tolist(), strict=True):
-                if not request.over:
+                if not request.is_over:
                     request.put(token)
 
     def _release(self) -> None:
-        if leaving := [own for own in self.running if own.over]:
-            self.running = [own for own in self.running if own not in leaving]
+        if leaving := [request for request in self.running if request.is_over]:
+            self.running = [request for request in self.running if request not in leaving]
             self._catch_up()
             self._latest = None
             for request in leaving:
                 self.released(request)
+
+
+def _extension(request: Request, prompt: Prompt) -> Extension:
+    start, request.start = request.start, None
+    return Extension(prompt, request.parents, request.policy, request.answer_tokens, start)

@@ -3,7 +3,6 @@
 It prefills one long prompt or a pack of short ones at a time, and decodes between their layers.
 """
 
-import dataclasses
 import threading
 import time
 from collections import deque
@@ -13,26 +12,22 @@ from functools import partial
 from typing import Any
 
 from kvsift.cache.block_pool import BLOCK_SIZE
-from kvsift.engine.engine import Engine, Pause, PrefillJob
+from kvsift.engine.engine import Engine, Pause
 from kvsift.engine.prefix_cache import Exchange, Lookup, PrefixCache
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
 from kvsift.engine.sequence import Sequence
 from kvsift.eviction.policy import Policy
-from kvsift.paged.engine import PagedEngine
 
 SHORTEST_DOCUMENT = 256
 _SHORTEST_SPELL = 0.04  # Seconds of prefill between two decode steps.
 
 
-def bytes_to_answer(policy: Policy, kept: int, new: int, per_token: int) -> int:
-    """The most that a sequence's blocks take while it writes `new` tokens."""
-    slots = kept + new
-    if policy.mode.hold:
-        slots = min(slots, policy.budget.tokens(0, per_token))
+def reserved_for(engine: Engine[Any], tokens: int) -> int:
+    """Returns the bytes to reserve for a sequence that holds so many tokens in each head."""
     # A head's first and last blocks are partly empty.
-    return (slots + 2 * BLOCK_SIZE) * per_token
+    return (tokens + 2 * BLOCK_SIZE) * engine.token_bytes + engine.state_bytes
 
 
 class ServedRequest(Request):
@@ -99,7 +94,7 @@ class ServingScheduler(Scheduler):
         self.most_rows = 1 if context.rope_switch or context.rope_stretch else most_rows
         self._stopping = False
         self._step_took = self._stepped_at = 0.0
-        self._thread = threading.Thread(target=self.run, name="kvsift scheduler", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="kvsift scheduler", daemon=True)
         engine.warm_up(self.most_rows)
         engine.preallocate(cache_bytes, self.prefix_cache.drop_oldest)
 
@@ -117,14 +112,13 @@ class ServingScheduler(Scheduler):
 
     @property
     def used_bytes(self) -> int:
-        if isinstance(self.engine, PagedEngine):
-            return self.engine.manager.used_bytes
-        return sum(own.usage.held_bytes for own in list(self.running))
+        sequences = [request.sequence for request in list(self.running)]
+        return self.engine.used_bytes(list(filter(None, sequences)))
 
-    def start(self) -> None:
+    def open(self) -> None:
         self._thread.start()
 
-    def stop(self) -> None:
+    def close(self) -> None:
         with self.changed:
             self._stopping = True
             self.changed.notify()
@@ -147,7 +141,7 @@ class ServingScheduler(Scheduler):
                 request.cancelled = True
             self.waiting = deque(own for own in self.waiting if not own.cancelled)
 
-    def run(self) -> None:
+    def _serve(self) -> None:
         while True:
             with self.changed:
                 self.changed.wait_for(lambda: self._stopping or self.waiting or self.running)
@@ -162,12 +156,12 @@ class ServingScheduler(Scheduler):
                 self.prefilling = [*self.prefilling, self.waiting.popleft()]
         return list(self.prefilling)
 
-    def prefill(self, requests: list[Request], pause: Pause = None) -> None:
+    def start(self, requests: list[Request], pause: Pause = None) -> None:
         started, decoding_before = time.perf_counter(), self.totals.decode_seconds
         self._stepped_at = started
         self._prefill_or_fail(self.prefilling)
         for request in self.prefilling:
-            request.job = None
+            request.parents = []
         self.prefilling = []
         decoding = self.totals.decode_seconds - decoding_before
         self.totals.prefill_seconds += max(0, time.perf_counter() - started - decoding)
@@ -190,7 +184,7 @@ class ServingScheduler(Scheduler):
         super().released(request)
         if request.finish_reason is not None and request.reusable and request.reuse != "none":
             if request.exchange is None:
-                request.sequence.is_narrowed = False
+                request.sequence.can_be_continued = True
                 request.exchange = self._keep(request, request.sequence)
             # A client never sees the token that stopped an answer.
             seen = len(request.tokens) - (request.finish_reason == "stop")
@@ -205,26 +199,28 @@ class ServingScheduler(Scheduler):
         return exchange
 
     def _most_bytes(self, request: ServedRequest) -> int:
-        sequence, engine = request.sequence, self.engine
-        sizes = request.usage.kept_tokens, request.most_tokens, engine.token_bytes
-        wide = sequence.kv.block_bytes if sequence.is_wide else 0
-        return max(wide, bytes_to_answer(request.policy, *sizes)) + engine.state_bytes
+        sequence, usage = request.sequence, request.usage
+        schedule = self.engine.schedule(request.policy)
+        held = schedule.most_held(usage.tokens, request.most_tokens, usage.kept_tokens)
+        return max(sequence.nbytes * sequence.is_wide, reserved_for(self.engine, held))
 
     def _has_room_for(self, request: ServedRequest) -> bool:
-        together = [*self.prefilling, request]
-        packs = sum(len(own.prompt_ids) for own in together) <= self.engine.pack_tokens
+        lengths = {id(other.prompt): len(other.prompt_ids) for other in [*self.prefilling, request]}
         return (
             len(self.active) < self.most_rows
             and self.reserved_bytes + request.reserved_bytes <= self.cache_bytes
-            and (not self.prefilling or packs)
+            and (len(lengths) == 1 or sum(lengths.values()) <= self.engine.pack_tokens)
         )
 
     def _prefill_or_fail(self, requests: list[ServedRequest]) -> None:
         pause = partial(self._pause, requests)
         try:
+            firsts: dict[int, ServedRequest] = {}
             for request in requests:
-                self._find_parents(request, pause)
-            super().prefill(list(requests), pause)
+                if (first := firsts.setdefault(id(request.prompt), request)) is request:
+                    self._find_parents(request, pause)
+                request.reused_tokens = first.reused_tokens
+            super().start(list(requests), pause)
         except _CancelledError:
             return
         except Exception as error:
@@ -237,11 +233,10 @@ class ServingScheduler(Scheduler):
                     own.exchange = self._keep(own, own.sequence.fork())
             return
         for request in requests:  # Alone, only the one at fault fails.
-            if request.sequence is None:
+            if not request.tokens:
                 self._prefill_or_fail([request])
 
     def _find_parents(self, request: ServedRequest, pause: Pause) -> None:
-        assert request.job is not None
         if not (request.reads_the_cache or request.document):
             return
         document, cache = request.document, self.prefix_cache
@@ -250,14 +245,15 @@ class ServingScheduler(Scheduler):
         parent = self._longest_cached(request)
         parents, request.reused_tokens = ([parent], parent.length) if parent else ([], 0)
         if len(document) - request.reused_tokens >= SHORTEST_DOCUMENT:
-            job = PrefillJob(Prompt.document(document), parents, request.job.policy)
-            sequence = self.engine.prefill([job], pause)[0][0]
+            reading = Request(Prompt.document(document), parents=parents, policy=request.policy)
+            self.prefill([reading], pause)
+            sequence = reading.sequence
             # One that continues a chat holds that chat's cuts, so it serves no other request.
             if parent is None or request.policy.scorer is None:
                 cache.put(request.settings, sequence)
                 request.reserved_bytes -= sequence.nbytes
             parents = [sequence]
-        request.job = dataclasses.replace(request.job, parents=parents)
+        request.parents = parents
 
     def _longest_cached(self, request: ServedRequest) -> Sequence | None:
         cache = self.prefix_cache

@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvsift.engine.engine import Engine
+from kvsift.engine.model import Model
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
+from kvsift.engine.scheduler import Scheduler
 from kvsift.evaluate.example import Example
-from kvsift.integrations.transformers.beams import write_answers
-from kvsift.models.generating import stop_tokens
 from kvsift.text.output_stream import ChatStream, OutputStream
 from kvsift.text.prompts import Prompts
 
@@ -52,42 +50,46 @@ class Reference:
     predictions: Predictions
 
 
+def answer_options(
+    example: Example, model: Model, beams: int
+) -> tuple[SamplingParams, list[int], OutputStream]:
+    """Returns the sampling parameters, stop tokens and stream of one answer to the example."""
+    prompts, stops = model.prompts, model.stop_tokens
+    params = SamplingParams(
+        max_new_tokens=example.max_new_tokens,
+        min_tokens=int(example.stops_at_newline),
+        num_beams=beams,
+    )
+    if example.stops_at_newline:
+        stops.append(prompts.tokenizer.encode("\n", add_special_tokens=False)[-1])
+    is_a_turn = example.chat and not (example.prefix or example.lead)
+    return params, stops, ChatStream(prompts) if is_a_turn else OutputStream(prompts.tokenizer)
+
+
 class Answers:
-    """Each row's answer to one example."""
+    """Each prefilled request's answer to one example."""
 
     def __init__(
         self,
-        engine: Engine[Any],
-        sequences: list[Any],
+        scheduler: Scheduler,
+        requests: list[Request],
         logits: Tensor,
         example: Example,
         prompts: Prompts,
-        beams: int,
     ) -> None:
-        self._logits = logits  # [rows, vocabulary]
-        self._engine, self._prompts = engine, [sequence.fork() for sequence in sequences]
+        self._logits, self._engine = logits, scheduler.engine  # logits is [rows, vocabulary].
+        self._prompts = [request.sequence.fork() for request in requests]
         self.texts: list[str]
-        self.reasoning = [""] * len(sequences)
-        self.cut_short = [False] * len(sequences)
+        self.reasoning = [""] * len(requests)
+        self.cut_short = [False] * len(requests)
         """Whether each answer was still going when it reached the limit on its length."""
         self.tokens: Sequence[list[int]]
         if example.choices:
             self._choose(example.choices, prompts)
             return
-        params = SamplingParams(
-            max_new_tokens=example.max_new_tokens,
-            min_tokens=int(example.stops_at_newline),
-            num_beams=beams,
-        )
-        stops = list(stop_tokens(engine.model, prompts.tokenizer))
-        if example.stops_at_newline:
-            stops.append(prompts.tokenizer.encode("\n", add_special_tokens=False)[-1])
-        is_a_turn = example.chat and not (example.prefix or example.lead)
-        streams = [
-            ChatStream(prompts) if is_a_turn else OutputStream(prompts.tokenizer) for _ in sequences
-        ]
-        requests = [Request(None, params, stops, stream) for stream in streams]
-        write_answers(engine, requests, sequences, logits)
+        scheduler.begin(requests, logits)
+        scheduler.run()
+        streams = [request.stream for request in requests if request.stream]
         self.tokens = [request.tokens for request in requests]
         self.cut_short = [request.finish_reason == "length" for request in requests]
         self.texts = [stream.text for stream in streams]

@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvsift.cache.snapshot import Snapshot
 from kvsift.engine.prompt import Prompt
+from kvsift.engine.request import Request
+from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
+from kvsift.evaluate.shared_prefill import SharedPrefill
 from kvsift.eviction.graphkv import GraphKV
 from kvsift.eviction.mode import PLAIN
-from kvsift.eviction.policy import Policy
-from kvsift.models.capture import CaptureSpec
-from kvsift.paged.decode import DEFAULT_DECODING
-from kvsift.paged.engine import PagedEngine
-from kvsift.paged.prefill import PrefillSetup
-from kvsift.paged.shared_prefill import SharedPrefill, Sharing
+from kvsift.eviction.policy import KEEP_ALL, Policy
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import Pipeline, TurnBuilder
 from kvsift.reader.marking import AskOptions
@@ -58,34 +57,35 @@ def explain(
     at: tuple[int, int],
 ) -> Explanation:
     """`at` is the layer and the head whose keys are wanted, from 0."""
-    engine, prompts = pipeline.engine, pipeline.prompts
-    assert isinstance(engine, PagedEngine)
-    model, policy = engine.model, dataclasses.replace(engine.policy, mode=PLAIN)
-    if at[0] >= len(engine.setup.specs) or at[1] >= engine.setup.specs[at[0]].heads:
-        raise KvsiftError(f"The cache has no layer {at[0] + 1} with a KV head {at[1] + 1}.")
+    model, engine, prompts = pipeline.model, pipeline.engine, pipeline.prompts
+    policy, scorer = dataclasses.replace(engine.policy, mode=PLAIN), engine.policy.scorer
+    assert scorer is not None
+
+    def positions_in(snapshot: Snapshot) -> Kept:
+        return [layer.dense().positions.long().cpu() for layer in snapshot.layers]
+
     (answer,), (sequence,), _ = pipeline.answer([turn], parents, options)
-    engine.settle(sequence)
-    held = (sequence.kv.gather(n).dense().positions for n in range(sequence.kv.layer_count))
-    kept = [own.where(own < answer.read_tokens, -1).long().cpu() for own in held]
-    whole = Pipeline(model, prompts, Plan.of("full", None, None), DEFAULT_DECODING)
+    engine.cut([sequence], answers_ended=True)
+    kept = [
+        held.where(held < answer.read_tokens, -1) for held in positions_in(engine.export(sequence))
+    ]
+    if at[0] >= len(kept) or at[1] >= len(kept[at[0]]):
+        raise KvsiftError(f"The cache has no layer {at[0] + 1} with a KV head {at[1] + 1}.")
+    whole = Pipeline(model, Plan.of("full", None, None))
     (full_answer,) = whole.answer([whole.turn(turn.layout.turn)], [], options).answers
-    scorer, repeater = policy.scorer, Repeater(method, model, prompts)
+    repeater = Repeater(method, model)
     layout = repeater.planner.lay_out(turn.layout.turn)
-    ids, policies = layout.plain, [Policy.of("full", 1)]
+    ids, policies = layout.plain, [KEEP_ALL]
     if isinstance(scorer, GraphKV):
         rounds = (dataclasses.replace(scorer, rounds=count) for count in range(ROUNDS))
-        policies += [Policy(each, policy.budget) for each in rounds]
-    assert scorer is not None
-    assert repeater.selector is not None
-    setup = PrefillSetup(model, policy, repeater.planner.prompts)
-    prefill = SharedPrefill(setup, Sharing([scorer], repeater.selector.wanted))
-    with setup.runner.prefilling():
-        if setup.context.can_resume(len(layout.stem), len(ids)):
-            prefill.start(layout.stem, CaptureSpec())
-        repeated = repeater.rewrite(layout, prefill.start).positions
-        (full, *rows), _ = prefill.evict([Prompt(ids, each) for each in policies])
-    by_round = [[own.dense().positions.long().cpu() for own in row.layers] for row in rows]
-    plotted = full.layers[at[0]].dense()
+        policies += [Policy(refined, policy.budget) for refined in rounds]
+    shared = SharedPrefill(scheduler := Scheduler(whole.engine), [scorer], [repeater])
+    shared.keep(layout.stem)
+    repeated = repeater.rewrite(layout, shared.activations(repeater.preview(layout))).positions
+    requests = [Request(Prompt(ids), policy=policy, start=shared.fork(ids)) for policy in policies]
+    scheduler.prefill(requests)
+    full, *rows = (whole.engine.export(request.sequence) for request in requests)
+    by_round, plotted = list(map(positions_in, rows)), full.layers[at[0]].dense()
     positions, head = torch.arange(len(ids)), at[1]
     return Explanation(
         answer=answer,

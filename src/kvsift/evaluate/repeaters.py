@@ -3,28 +3,28 @@
 import dataclasses
 from pathlib import Path
 
-from kvsift.engine.prompt import PrefillStart, Prompt
+from kvsift.engine.model import Model
+from kvsift.engine.prompt import Prompt
 from kvsift.evaluate.settings import Setting
+from kvsift.models.capture import Activations
 from kvsift.models.loading import Checkpoint
-from kvsift.models.running import input_device
-from kvsift.models.support import Context
 from kvsift.repeat.layout import Layout, Planner
-from kvsift.repeat.methods import Method, PartRep
+from kvsift.repeat.methods import Method, NoRepetition
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.rewrite import rewritten
 from kvsift.repeat.selectors import Scores, Selector
 from kvsift.workers.local import Loaded
 
 
-class Borrowed(Repeater):
-    """Another model reads the text and picks from it."""
+class BorrowedRepeater(Repeater):
+    """Repeats what another model's selector picks from the text."""
 
-    def __init__(self, own: Loaded, picker: Repeater) -> None:
-        self.planner = Planner(picker.planner.method, own.prompts, Context.of(own.model.config))
-        self.model, self.selector, self.picker = own.model, None, picker
+    def __init__(self, model: Model, picker: Repeater) -> None:
+        super().__init__(NoRepetition(), model)
+        self.planner, self.picker = Planner(picker.method, model.prompts, model.context), picker
 
     def rewrite(
-        self, layout: Layout, prefill_start: PrefillStart, earlier: Scores | None = None
+        self, layout: Layout, activations: Activations | None, earlier: Scores | None = None
     ) -> Rewritten:
         result = rewritten(self.picker, layout.turn.text, raw=False)
         return dataclasses.replace(result, prompt=Prompt(layout.turn.encode(result.parts)))
@@ -32,10 +32,10 @@ class Borrowed(Repeater):
 
 def method_of(setting: Setting, gates: Path | None) -> Method:
     """A gate may be named by its file in the run's own folder of gates."""
-    method = setting.plan.method
-    if gates and isinstance(method, PartRep) and (gates / f"{method.gate}.safetensors").is_file():
-        return dataclasses.replace(method, gate=gates / f"{method.gate}.safetensors")
-    return method
+    partrep = setting.plan.method.partrep
+    if gates and partrep and (path := gates / f"{partrep.gate}.safetensors").is_file():
+        return partrep.with_gate(path)
+    return setting.plan.method
 
 
 def repeater_of(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeater:
@@ -46,14 +46,14 @@ def repeater_of(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeate
 
 def _repeater(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeater:
     method, name = method_of(setting, gates), setting.picker
-    if name is None or not isinstance(method, PartRep):
-        return Repeater(method, loaded.model, loaded.prompts, setting.mode)
-    device = str(input_device(loaded.model))
+    if name is None:
+        return Repeater(method, loaded.model, setting.mode)
+    device = str(loaded.model.device)
     picker = loaded.once(
         ("picker", name), lambda: Loaded.of(Checkpoint.open(name, device=device, evicts=False))
     )
-    return Borrowed(loaded, Repeater(method, picker.model, picker.prompts))
+    return BorrowedRepeater(loaded.model, Repeater(method, picker.model))
 
 
 def selector_of(repeater: Repeater) -> Selector | None:
-    return (repeater.picker if isinstance(repeater, Borrowed) else repeater).selector
+    return (repeater.picker if isinstance(repeater, BorrowedRepeater) else repeater).selector

@@ -13,8 +13,6 @@ from kvsift.evaluate.sweep import Conditions, sweep_example
 from kvsift.evaluate.tasks.catalogue import Tasks
 from kvsift.evaluate.timing import TIMED_TOKENS, time_settings
 from kvsift.eviction.scorer import traits
-from kvsift.models.runner import ModelRunner
-from kvsift.probe.eviction_gate import gate_for
 from kvsift.workers.local import Loaded, Progress, Workers
 
 _SHOWN_CHARACTERS = 600
@@ -117,7 +115,7 @@ def _gates_used(
         selector = selector_of(repeater_of(loaded, setting, conditions.gates))
         sums = [selector.gate.checksum] if selector and selector.gate else []
         if (scorer := setting.plan.policy.scorer) and traits(scorer).asks_gate:
-            sums.append(gate_for(ModelRunner.of(loaded.model)).checksum)
+            sums.append(loaded.model.eviction_gate_checksum())
         return " ".join(sums) or None
 
     return [gate_of(setting) for setting in settings]

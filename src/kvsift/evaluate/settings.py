@@ -12,7 +12,7 @@ from kvsift.eviction.budget import DEFAULT_BUDGET
 from kvsift.eviction.mode import PLAIN, Mode
 from kvsift.eviction.policy import DEFAULT_POLICY
 from kvsift.reader.plan import Plan
-from kvsift.repeat.methods import PartRep, parse_method
+from kvsift.repeat.methods import parse_method
 
 _BRACKETS = r"""\((?:=\s*"[^"]*"|=\s*'[^']*'|[^()])*\)"""
 _ITEM = re.compile(rf"(?:{_BRACKETS}|[^,])+")
@@ -46,7 +46,7 @@ class Setting:
         named = _PICKER.fullmatch(self.repeat)
         method = named["method"] if named else self.repeat
         plan = Plan.of(self.policy, self.budget, method, self.mode)
-        if named and not isinstance(plan.method, PartRep):
+        if named and not plan.method.partrep:
             raise KvsiftError(f"Only partrep can have another model pick, not {self.repeat!r}.")
         return plan
 

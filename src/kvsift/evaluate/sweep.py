@@ -1,31 +1,31 @@
 """Every setting on one example."""
 
 import gc
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from kvsift.cache.transfer import Tokens, to_device
-from kvsift.engine.engine import Engine
+from kvsift.engine.full_cache import free_memory
+from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
 from kvsift.evaluate import metrics
-from kvsift.evaluate.answers import Answers, Reference
+from kvsift.evaluate.answers import Answers, Reference, answer_options
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import OUT_OF_MEMORY
-from kvsift.evaluate.prefill_cost import prefill_flops
 from kvsift.evaluate.repeaters import repeater_of
 from kvsift.evaluate.settings import FULL, Setting
-from kvsift.evaluate.trial import Posed, RefusedError, Together, Trial
-from kvsift.models.running import running
-from kvsift.paged.engine import PagedEngine
+from kvsift.evaluate.shared_prefill import SharedPrefill
+from kvsift.evaluate.trial import RefusedError, TokenizedExample, Trial, prefill
 from kvsift.workers.local import Loaded
 
 Outcome = dict[str, Any]
+_COPIES = 2  # What a trial keeps is held twice while it is copied into blocks.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +40,10 @@ class Conditions:
 def trials_of(
     loaded: Loaded, conditions: Conditions, example: Example, settings: Sequence[Setting]
 ) -> list[Trial]:
-    pose = cache(lambda repeater: Posed(example, repeater, conditions.before_question))
-    return [Trial(pose(repeater_of(loaded, s, conditions.gates)), s) for s in settings]
+    tokenized = cache(
+        lambda repeater: TokenizedExample(example, repeater, conditions.before_question)
+    )
+    return [Trial(tokenized(repeater_of(loaded, s, conditions.gates)), s) for s in settings]
 
 
 def sweep_example(
@@ -68,28 +70,28 @@ class Sweep:
             try:
                 _ = trial.layout
             except KvsiftError as error:
-                self._fail([trial], str(error))
+                self._fail(trial, str(error))
         engine = self._trials[0].engine
-        # Some rotations depend on how a sequence was divided into calls, or on its batch.
-        plain = engine.context.rope_switch is None and engine.context.rope_stretch is None
-        if share and plain and isinstance(engine, PagedEngine):
-            shared = [trial for trial in self._left() if trial.shares_a_prefill]
-            if not self._fits(lambda: self._all_at_once(engine, shared)):
-                self._fits(lambda: self._one_at_a_time(engine, self._left(shared)))
-        for trial in self._left():
-            self._or_fail(trial, self._alone)
+        if share and engine.capabilities.shared_prefill:
+            self._fits(partial(self._together, Scheduler(engine)))
+        for trial in self._unfinished():
+            try:
+                if not self._fits(partial(self._answer, Scheduler(trial.engine), [trial])):
+                    self._fail(trial, OUT_OF_MEMORY)
+            except RefusedError as error:
+                self._fail(trial, str(error))
         return self._outcomes
 
-    def _left(self, trials: Sequence[Trial] | None = None) -> list[Trial]:
-        among = self._trials if trials is None else trials
-        return [trial for trial in among if trial.setting.label not in self._outcomes]
+    def _unfinished(self) -> list[Trial]:
+        return [trial for trial in self._trials if trial.setting.label not in self._outcomes]
 
-    def _fail(self, trials: Sequence[Trial], reason: str) -> None:
-        self._outcomes |= {trial.setting.label: {"failure": reason} for trial in trials}
+    def _fail(self, trial: Trial, reason: str) -> None:
+        self._outcomes[trial.setting.label] = {"failure": reason}
 
     def _fits(self, work: Callable[[], None]) -> bool:
+        """Does the work, and returns whether it finished without running out of memory."""
         try:
-            with running(self._loaded.model):
+            with self._trials[0].engine.running():
                 work()
         except torch.OutOfMemoryError:
             pass  # Its traceback holds the tensors until this block ends.
@@ -98,51 +100,66 @@ class Sweep:
         gc.collect()
         return False
 
-    def _or_fail(self, trial: Trial, work: Callable[[Trial], None]) -> None:
-        try:
-            if not self._fits(lambda: work(trial)):
-                self._fail([trial], OUT_OF_MEMORY)
-        except RefusedError as error:
-            self._fail([trial], str(error))
+    def _together(self, scheduler: Scheduler) -> None:
+        """Answers the trials that can share a prefill, in batches that are predicted to fit."""
+        if not (trials := [trial for trial in self._unfinished() if trial.can_share_a_prefill]):
+            return
+        engine, length = scheduler.engine, len(trials[0].layout.plain)
+        free = free_memory(engine) or sys.maxsize
+        if (room := free - (engine.predicted_bytes(engine.policy, [length]) or 0)) < 0:
+            return  # Alone, a trial that evicts never holds the whole prompt.
+        shared = self._shared_prefill(scheduler, trials)
+        for _, same in groupby(trials, lambda trial: trial.repeater):
+            rewritten = None  # A repetition is chosen once for all its policies.
+            for trial in same:
+                trial.rewritten = rewritten
+                try:
+                    trial.resolve(shared.activations(trial.preview))
+                except RefusedError as error:
+                    self._fail(trial, str(error))
+                rewritten = trial.rewritten
+        batches, left = list[list[Trial]](), 0
+        for trial in (trial for trial in self._unfinished() if trial in trials):
+            prompt = trial.resolve(None)
+            held = trial.engine.schedule(prompt=prompt).held(len(prompt.ids), wide=True)
+            if (needed := _COPIES * held * engine.token_bytes) > left or not batches:
+                batches.append([])
+                left = room
+            batches[-1].append(trial)
+            left -= needed
+        for batch in batches:
+            self._answer(scheduler, batch, shared)
 
-    def _together(self, engine: PagedEngine, trials: Sequence[Trial], on_host: bool) -> Together:
-        together = Together(engine, trials, on_host, self._loaded.kept)
-        for trial, error in together.refused.items():
-            self._fail([trial], str(error))
-        return together
-
-    def _all_at_once(self, engine: PagedEngine, trials: Sequence[Trial]) -> None:
-        together = self._together(engine, trials, on_host=False)
-        if trials := self._left(trials):
-            sequences, logits = together.prefill(trials)
-            together.let_go()
-            self._answer(engine, sequences, logits, trials)
-
-    def _one_at_a_time(self, engine: PagedEngine, trials: Sequence[Trial]) -> None:
-        """A trial that does not fit even so is left to run alone, which holds the least."""
-        together = self._together(engine, trials, on_host=True)
-        for trial in self._left(trials):
-            self._fits(partial(self._from_host, engine, together, trial))
-
-    def _from_host(self, engine: PagedEngine, together: Together, trial: Trial) -> None:
-        self._answer(engine, *together.prefill([trial]), [trial])
-
-    def _alone(self, trial: Trial) -> None:
-        self._answer(trial.engine, *trial.prefill_alone(self._example.max_new_tokens), [trial])
+    def _shared_prefill(self, scheduler: Scheduler, trials: list[Trial]) -> SharedPrefill:
+        scorers = (t.repeater.cut_scorer or t.setting.plan.policy.scorer for t in trials)
+        shared = SharedPrefill(scheduler, filter(None, scorers), [t.repeater for t in trials])
+        # The next example may ask about the same document, so that stays with the worker.
+        earlier_key, earlier = self._loaded.kept.pop("document", (None, None))
+        layout, example = trials[0].layout, self._example
+        if example.shares_context and (ids := example.opening(layout.turn, layout.plain)):
+            key = ids, [trial.setting for trial in trials]
+            shared, earlier = earlier if earlier_key == key else shared, None
+            shared.keep(ids)
+            self._loaded.kept["document"], shared = (key, shared), shared.branch()
+        if repeating := next((t.layout for t in trials if t.layout.head != t.layout.plain), None):
+            shared.keep(repeating.stem)
+        return shared
 
     def _answer(
-        self, engine: Engine[Any], sequences: list[Any], logits: Tensor, trials: Sequence[Trial]
+        self, scheduler: Scheduler, trials: list[Trial], shared: SharedPrefill | None = None
     ) -> None:
-        held, example = list(map(engine.usage, sequences)), self._example
-        lead = example.lead_tokens(trials[0].repeater.planner.prompts)
-        fed = [[token] * len(trials) for token in lead]
+        example, model = self._example, self._loaded.model
+        requests = [
+            t.request(*answer_options(example, model, self._conditions.beams)) for t in trials
+        ]
+        logits = prefill(scheduler, trials, requests, shared)
+        held = [scheduler.engine.usage(request.sequence) for request in requests]
+        rewritten = [trial.rewritten for trial in trials if trial.rewritten]
         if example.choices:
-            fed.insert(0, [trial.rewritten.prompt.ids[-1] for trial in trials])
-        for step in fed:
-            tokens = Tokens(to_device(step, logits.device), step)
-            logits = engine.decode(sequences, tokens).logits[:, -1]
-        prompts, beams = self._loaded.prompts, self._conditions.beams
-        answers = Answers(engine, sequences, logits, example, prompts, beams)
+            logits = scheduler.feed(requests, [turn.prompt.ids[-1] for turn in rewritten])
+        for token in example.lead_tokens(model.prompts):
+            logits = scheduler.feed(requests, [token] * len(trials))
+        answers = Answers(scheduler, requests, logits, example, model.prompts)
         for row, trial in enumerate(trials):
             fidelity: dict[str, float] = {}
             if trial.setting == FULL:
@@ -159,9 +176,9 @@ class Sweep:
                 "new_tokens": len(answers.tokens[row]),
                 "cut_short": answers.cut_short[row],
                 "prompt_tokens": len(trial.layout.plain),
-                "repeated_tokens": trial.rewritten.repeated_tokens,
+                "repeated_tokens": rewritten[row].repeated_tokens,
                 "kept_tokens": held[row].kept_tokens,
                 "cache_bytes": held[row].cache_bytes,
                 "held_bytes": held[row].held_bytes,
-                "prefill_flops": prefill_flops(self._loaded, trial, held[row].kept_tokens),
+                "prefill_flops": trial.prefill_flops(held[row].kept_tokens),
             }

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
@@ -16,7 +15,7 @@ from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import OUT_OF_MEMORY
 from kvsift.evaluate.settings import Setting
 from kvsift.evaluate.sweep import Conditions, trials_of
-from kvsift.models.running import input_device
+from kvsift.evaluate.trial import prefill
 from kvsift.workers.local import Loaded
 
 TIMED_TOKENS = 32
@@ -31,10 +30,9 @@ def time_settings(
 
     def run(setting: Setting) -> tuple[float, float]:
         (trial,) = trials_of(loaded, conditions, example, [setting])
-        scheduler = Scheduler(trial.engine)
-        request = Request(None, SamplingParams(max_new_tokens=TIMED_TOKENS))
-        started = time.perf_counter()
-        scheduler.begin([request], *trial.prefill_alone(TIMED_TOKENS))
+        scheduler, started = Scheduler(trial.engine), time.perf_counter()
+        request = trial.request(SamplingParams(max_new_tokens=TIMED_TOKENS))
+        scheduler.begin([request], prefill(scheduler, [trial], [request]))
         first = time.perf_counter()
         scheduler.run()
         return first - started, (len(request.tokens) - 1) / (time.perf_counter() - first)
@@ -44,7 +42,7 @@ def time_settings(
             own = figures.setdefault(setting.label, {"ttft_s": [], "tokens_per_s": []})
             try:
                 if number == 0:  # Watching memory slows it, and this pays for first use.
-                    own["peak_bytes"] = peak_bytes(input_device(loaded.model), run, setting)
+                    own["peak_bytes"] = peak_bytes(loaded.model.device, run, setting)
                 elif "failure" not in own:
                     ttft_s, tokens_per_s = run(setting)
                     own["ttft_s"].append(ttft_s)

@@ -1,4 +1,4 @@
-"""One setting on one example, and the two ways to prefill its prompt: alone, or with the others."""
+"""A trial is one setting on one example. Trials are prefilled alone, or from one shared prefill."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,25 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.cache.snapshot import Snapshot
-from kvsift.engine.create import create_engine
-from kvsift.engine.engine import Engine, PrefillJob
-from kvsift.engine.prompt import PrefillStart, Prompt
-from kvsift.engine.sequence import PagedSequence
+from kvsift.engine.engine import Engine
+from kvsift.engine.prompt import Prompt, early_chunks, replay_size
+from kvsift.engine.request import Request
+from kvsift.engine.sampling_params import SamplingParams
+from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
 from kvsift.evaluate.example import Example
+from kvsift.evaluate.repeaters import BorrowedRepeater, selector_of
 from kvsift.evaluate.settings import Setting
-from kvsift.eviction.policy import Policy
-from kvsift.eviction.scorer import Scorer
-from kvsift.eviction.scorers import H2O, Trail
-from kvsift.models.capture import CaptureSpec
-from kvsift.models.support import Context
-from kvsift.paged.engine import PagedEngine
-from kvsift.paged.replay import replay_size
-from kvsift.paged.shared_prefill import SharedPrefill, Sharing
-from kvsift.reader.plan import Plan
+from kvsift.evaluate.shared_prefill import SharedPrefill
+from kvsift.models.capture import Activations, CaptureSpec
 from kvsift.repeat.layout import Layout
-from kvsift.repeat.methods import FullH2O, FullTrail
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.selectors import Scores
 
@@ -38,226 +31,155 @@ class RefusedError(KvsiftError):
 
 
 @dataclass(eq=False)
-class Posed:
+class TokenizedExample:
     """An example as one repeater tokenises it, whatever the policy."""
 
     example: Example
     repeater: Repeater
-    before_question: bool
+    cuts_before_question: bool
 
     @cached_property
     def layout(self) -> Layout:
-        planner = self.repeater.planner
-        return planner.lay_out(self.example.turn(planner.prompts))
+        return self.repeater.planner.lay_out(self.example.turn(self.repeater.prompts))
 
     @cached_property
-    def opening(self) -> list[int]:
-        """What is cut before the question is read, if anything: a document, or an earlier turn."""
-        layout = self.layout
-        if self.before_question and not self.earlier_turn:
-            return self.example.opening(layout.turn, layout.plain)
-        return self.earlier_turn
-
-    @cached_property
-    def earlier_turn(self) -> list[int]:
-        """The last turn's prompt, if it is most of this one and so would have been cut."""
-        plain = self.layout.plain
-        ids = self.example.earlier_turn(self.repeater.planner.prompts)
-        return ids if 2 * len(ids) > len(plain) and plain[: len(ids)] == ids else []
+    def opening(self) -> Prompt | None:
+        """The document or the earlier turn that is cut before the question is prefilled."""
+        plain, earlier = self.layout.plain, self.example.earlier_turn(self.repeater.prompts)
+        # The last turn would have been cut only if it is most of this prompt.
+        if 2 * len(earlier) > len(plain) and plain[: len(earlier)] == earlier:
+            return Prompt(earlier)
+        ids = self.example.opening(self.layout.turn, plain) if self.cuts_before_question else []
+        return self.repeater.document(ids) if ids else None
 
     @cached_property
     def question(self) -> int | None:
-        """Its tokens, with the start of the answer."""
-        prompts, example = self.repeater.planner.prompts, self.example
+        """The question's length in tokens, with the start of the answer."""
+        example = self.example
         if not example.question.strip():
             return None
-        return prompts.question_tokens(example.question + example.prefix)
+        return self.repeater.prompts.question_tokens(example.question + example.prefix)
 
 
 class Trial:
-    rewritten: Rewritten
-    """Once its prompt is known."""
+    """A trial is also the `PromptSource` of its request."""
 
-    def __init__(self, posed: Posed, setting: Setting) -> None:
-        self._posed, self.setting = posed, setting
-        self.example, self.repeater = posed.example, posed.repeater
+    rewritten: Rewritten | None = None
+    earlier: Scores | None = None
+    """The selector's scores of the opening, if that is a document."""
+
+    def __init__(self, tokenized: TokenizedExample, setting: Setting) -> None:
+        self.tokenized, self.setting = tokenized, setting
+        self.example, self.repeater = tokenized.example, tokenized.repeater
 
     @property
     def layout(self) -> Layout:
-        return self._posed.layout
+        return self.tokenized.layout
 
     @property
-    def opening(self) -> list[int]:
-        return self._posed.opening
-
-    @property
-    def shares_a_prefill(self) -> bool:
-        """What is repeated after an early cut depends on the cut. A mode is a whole batch's."""
+    def can_share_a_prefill(self) -> bool:
+        """A setting with a mode runs alone, and so does a repetition after an early cut."""
         repeats = self.setting.repeat != "none"
-        return not (self.setting.mode.in_use or (repeats and self.opening))
-
-    @property
-    def question(self) -> int | None:
-        return self._posed.question
-
-    def first_cut(self, prompt: Prompt) -> Prompt:
-        if self._posed.earlier_turn:
-            return Prompt(self.opening, prompt.policy)
-        if self.opening:
-            return Prompt.document(self.opening, prompt.policy and prompt.policy.in_one_stage)
-        return prompt
-
-    def under_its_policy(self, prompt: Prompt) -> Prompt:
-        """Refuses one that its policy would replay with no room to."""
-        policy = self.rewritten.prompt.policy or self.setting.plan.policy
-        planner = self.repeater.planner
-        if not self.example.choices:
-            policy = policy.first_stage(Context.of(self.repeater.model.config).length)
-        prompt = dataclasses.replace(prompt, policy=policy)
-        if self.cut_by(prompt)[1]:
-            try:
-                replay_size(len(prompt.ids), planner.prompts, planner.context.length)
-            except KvsiftError as error:
-                raise RefusedError(str(error)) from error
-        return prompt
-
-    def cut_by(self, prompt: Prompt) -> tuple[Policy, bool]:
-        """The policy that would cut `prompt`, and whether it would replay it."""
-        policy = prompt.policy or self.setting.plan.policy
-        if policy.scorer is None:
-            return policy, False
-        assert isinstance(self.engine, PagedEngine)
-        policy = self.engine.setup.policy_for(prompt)
-        return policy, policy.replays(len(prompt.ids), self.engine.setup.token_bytes)
+        return not (self.setting.mode.in_use or (repeats and self.tokenized.opening))
 
     @cached_property
     def engine(self) -> Engine[Any]:
-        plan, repeater = self.setting.plan, self.repeater
-        return create_engine(repeater.model, plan.policy, plan.evicts, repeater.planner.prompts)
+        return self.repeater.model.engine(self.setting.plan.policy, self.setting.plan.evicts)
 
-    def prompt(self, prefill_start: PrefillStart, earlier: Scores | None = None) -> Prompt:
-        planner = self.repeater.planner
+    @property
+    def preview(self) -> Prompt | None:
+        return None if self.rewritten else self.repeater.preview(self.layout, self.earlier)
+
+    def resolve(self, activations: Activations | None) -> Prompt:
+        prompts, context = self.repeater.prompts, self.repeater.planner.context
+        engine = self.engine  # A model that cannot evict ends the run, and not just this trial.
         try:
-            self.rewritten = self.repeater.rewrite(self.layout, prefill_start, earlier)
-            prompt = self.rewritten.prompt
-            answer = self.example.longest_answer(planner.prompts)
-            planner.context.require_fits(len(prompt.ids) + answer - 1)
+            if self.rewritten is None:
+                self.rewritten = self.repeater.rewrite(self.layout, activations, self.earlier)
+            prompt = dataclasses.replace(self.rewritten.prompt, question=self.tokenized.question)
+            context.require_fits(len(prompt.ids) + self.example.longest_answer(prompts) - 1)
+            if self.example.choices:  # The last token's logits must come from after the cut.
+                prompt = dataclasses.replace(prompt, ids=prompt.ids[:-1])
+            if engine.schedule(prompt=prompt).replays(len(prompt.ids)):
+                replay_size(len(prompt.ids), prompts, context.length)
         except torch.OutOfMemoryError:
             raise
         except KvsiftError as error:
             raise RefusedError(str(error)) from error
-        # A choice is read off the first logits, which would come from before the cut.
-        ids = prompt.ids[:-1] if self.example.choices else prompt.ids
-        return dataclasses.replace(prompt, ids=ids, question=self.question)
+        return prompt
 
-    def prefill_alone(self, answer_tokens: int) -> tuple[list[Any], Tensor]:
-        """As the reader would. Returns the one sequence, and [1, vocabulary] logits."""
-        earlier: Scores | None = None
+    def request(self, params: SamplingParams, *stops_and_stream: Any) -> Request:
+        request = Request(self, params, *stops_and_stream, policy=self.setting.plan.policy)
+        request.answer_tokens = 0 if self.example.choices else params.max_new_tokens
+        return request
 
-        def opening(prefill_start: PrefillStart) -> Prompt:
-            nonlocal earlier
-            earlier = self.repeater.score_opening(prefill_start, self.opening)
-            return Prompt.document(self.opening)
-
-        def whole(prefill_start: PrefillStart) -> Prompt:
-            return self.under_its_policy(self.prompt(prefill_start, earlier))
-
-        first = PrefillJob(opening)
-        if self._posed.earlier_turn:
-            first = PrefillJob(Prompt(self.opening), answer_tokens=answer_tokens)
-        parents = [self.engine.prefill([first])[0][0]] if self.opening else []
-        job = PrefillJob(whole, parents, answer_tokens=answer_tokens)
-        ((sequence, output),) = self.engine.prefill([job])
-        return [sequence], output.logits[:, -1]
-
-
-class Together:
-    """Trials of one example. What their prompts have in common is prefilled once."""
-
-    def __init__(
-        self, engine: PagedEngine, trials: Sequence[Trial], on_host: bool, kept: dict[object, Any]
-    ) -> None:
-        """`kept` holds a document's prefill from one example to the next."""
-        self._engine = engine
-        sharing = Sharing(_scorers(trials), _wanted(trials), on_host)
-        self._prefill = SharedPrefill(engine.setup, sharing)
-        self.prompts: dict[Trial, Prompt] = {}
-        self.refused: dict[Trial, RefusedError] = {}
-        layout = next((t.layout for t in trials if t.layout.head != t.layout.plain), None)
-        with self._engine.runner.prefilling():
-            self._resume_the_document(trials, on_host, kept)
-            if layout and layout.stem:
-                self._prefill.start(layout.stem, CaptureSpec())
-            for _, same in groupby(trials, lambda trial: trial.repeater):
-                self._settle_prompts(list(same))
-
-    def _resume_the_document(
-        self, trials: Sequence[Trial], on_host: bool, kept: dict[object, Any]
-    ) -> None:
-        was, prefill = kept.pop("document", (None, None))
-        if on_host or not (trials and trials[0].example.shares_context):
-            return
-        layout = trials[0].layout
-        ids = trials[0].example.opening(layout.turn, layout.plain)
-        if not ids:
-            return
-        if was != (key := (ids, [trial.setting for trial in trials])):
-            (prefill := self._prefill).start(ids, CaptureSpec())
-        kept["document"], self._prefill = (key, prefill), prefill.fork()
-
-    def _settle_prompts(self, trials: list[Trial]) -> None:
-        """A repetition is chosen once for all its policies."""
-        try:
-            prompt = trials[0].prompt(self._prefill.start)
-        except RefusedError as error:
-            self.refused |= dict.fromkeys(trials, error)
-            return
-        for trial in trials:
-            trial.rewritten = trials[0].rewritten
-            try:
-                self.prompts[trial] = trial.under_its_policy(prompt)
-            except RefusedError as error:
-                self.refused[trial] = error
-
-    def prefill(self, trials: Sequence[Trial]) -> tuple[list[PagedSequence], Tensor]:
-        """Each trial's sequence, and [rows, vocabulary] logits."""
-        engine, room = self._engine, trials[0].example.max_new_tokens
-        first_cuts = [trial.first_cut(self.prompts[trial]) for trial in trials]
-        snapshots: list[Snapshot] = []
-        logits: list[Tensor] = []
-        with engine.runner.prefilling():
-            for _, same in groupby(first_cuts, lambda prompt: prompt.ids):
-                kept, last = self._prefill.evict(list(same))
-                snapshots += kept
-                logits += [last] * len(kept)
-        rooms = [0 if trial.opening else room for trial in trials]
-        policies = [trial.setting.plan.policy for trial in trials]
-        sequences = engine.adopt(snapshots, policies, rooms)
-        for at, trial in enumerate(trials):
-            if trial.opening:
-                job = PrefillJob(self.prompts[trial], [sequences[at]], policies[at], room)
-                ((sequences[at], output),) = engine.prefill([job])
-                logits[at] = output.logits[:, -1]
-        return sequences, torch.cat(logits)
-
-    def let_go(self) -> None:
-        """Free the shared prefill, once nothing more will be cut from it."""
-        del self._prefill
+    def prefill_flops(self, kept: int) -> int:
+        """Returns the FLOPs of its prefill, and of choosing its repetition and its cut."""
+        assert self.rewritten is not None
+        repeater, flops, plain = self.repeater, self.repeater.model.flops, len(self.layout.plain)
+        prompt = dataclasses.replace(self.rewritten.prompt, question=self.tokenized.question)
+        first_cut, length = self.tokenized.opening or prompt, len(prompt.ids)
+        schedule = self.engine.schedule(prompt.policy, first_cut)
+        total, start = flops.head, 0
+        for stop, guide in [*early_chunks(prompt, 0, schedule, kept), (length, [])]:
+            past, new = min(start, kept), stop - start
+            total += (flops.early_chunk if stop < length else flops.passing)(new + len(guide), past)
+            if schedule.replays(len(first_cut.ids)):
+                replayed = min(stop, len(first_cut.ids))
+                size = replay_size(replayed, repeater.prompts, repeater.planner.context.length)
+                total += sum(
+                    flops.passing(min(size, new - n), past + new) for n in range(0, new, size)
+                )
+            start = stop
+        selector = selector_of(repeater)
+        if selector is None:
+            return total + repeater.method.writing_flops(
+                repeater, plain, self.rewritten.repeated_tokens
+            )
+        capture = selector.capture or CaptureSpec()
+        if isinstance(repeater, BorrowedRepeater):
+            flops = repeater.picker.model.flops
+            total += flops.reading(plain, max(capture.layers, default=None))
+        return total + flops.head * plain * capture.losses
 
 
-def _scorers(trials: Sequence[Trial]) -> list[Scorer]:
-    def scorer_of(plan: Plan) -> Scorer | None:
-        if isinstance(plan.method, FullTrail):
-            return Trail()
-        return H2O() if isinstance(plan.method, FullH2O) else plan.policy.scorer
+def prefill(
+    scheduler: Scheduler,
+    trials: Sequence[Trial],
+    requests: list[Request],
+    shared: SharedPrefill | None = None,
+) -> Tensor:
+    """Prefills each trial's request, after its opening if it has one. Returns their logits."""
+    for trial, request in zip(trials, requests, strict=True):
+        if opening := trial.tokenized.opening:
+            first = Request(dataclasses.replace(opening), policy=request.policy)
+            first.answer_tokens = 0 if opening.is_document else request.answer_tokens
+            request.parents = [first]
+    firsts = [request.parents[0] if request.parents else request for request in requests]
+    if shared is None:
+        logits = scheduler.prefill(firsts)
+    else:
+        logits = torch.cat(
+            [
+                _from_forks(scheduler, list(same), shared, ids)
+                for ids, same in groupby(firsts, lambda first: first.prompt.resolve(None).ids)
+            ]
+        )
+    for row, (trial, request, first) in enumerate(zip(trials, requests, firsts, strict=True)):
+        if first is not request:
+            if trial.tokenized.opening and trial.tokenized.opening.is_document:
+                trial.earlier = trial.repeater.document_scores(
+                    first.sequence.ids, first.activations
+                )
+            request.parents, first.sequence = [first.sequence], None
+            logits[row] = scheduler.prefill([request])[0]
+            request.parents = []
+    return logits
 
-    return [scorer for trial in trials if (scorer := scorer_of(trial.setting.plan)) is not None]
 
-
-def _wanted(trials: Sequence[Trial]) -> CaptureSpec:
-    each = [trial.repeater.selector.wanted for trial in trials if trial.repeater.selector]
-    return CaptureSpec(
-        layers=tuple(sorted({layer for wanted in each for layer in wanted.layers})),
-        losses=any(wanted.losses for wanted in each),
-        attention=any(wanted.attention for wanted in each),
-    )
+def _from_forks(
+    scheduler: Scheduler, requests: list[Request], shared: SharedPrefill, ids: list[int]
+) -> Tensor:
+    for request in requests:
+        request.start = shared.fork(ids)
+    return scheduler.prefill(requests)

@@ -2,7 +2,7 @@
 
 import regex
 
-from kvsift.repeat.selection import WORD
+from kvsift.repeat.picker import WORD
 
 NUMBER = regex.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from kvsift.cache.rope import Rope
-from kvsift.eviction.policy import Policy
-from kvsift.eviction.scorer import Forecast
+from kvsift.eviction.scorer import Forecast, Scorer
 
 QueryStats = dict[str, Tensor]
 """Its tensors are replaced and never written to, except `received` by the call that extends it."""
@@ -25,8 +24,10 @@ class Observer:
     needs: Collection[str] = ()
 
     @classmethod
-    def of(cls, policy: Policy) -> "Observer":
-        return cls(policy.scorer.window, policy.needs) if policy.scorer else cls()
+    def of(cls, scorers: Collection[Scorer]) -> "Observer":
+        """Returns an observer of all that these scorers need."""
+        window = max((scorer.window for scorer in scorers), default=0)
+        return cls(window, {need for scorer in scorers for need in scorer.needs})
 
     def observe(
         self, known: QueryStats, queries: Tensor, held: int, first: int, rope: Rope | None

@@ -13,15 +13,16 @@ _TIER = 2**62
 
 
 def ranks_of(scores: Tensor, first_index: int = 0) -> Tensor:
-    """float32 scores -> distinct int64s in the same order. Each also holds its token's index.
+    """Turns float32 scores into distinct int64s in the same order along the last dimension.
 
-    Being distinct, they need no stable sort and no check for ties, which would wait for the device.
+    Each also holds its token's index. Distinct ranks need no stable sort, and no check for ties,
+    which would wait for the device.
     """
     # A non-negative float's bits rise with it. Adding 0 turns -0.0 into 0.0.
     bits = (scores + 0.0).view(torch.int32)
     start = _LAST_INDEX - first_index
-    countdown = torch.arange(start, start - scores.numel(), -1, device=scores.device)
-    return torch.add(countdown.view(scores.shape), bits, alpha=2**_INDEX_BITS)
+    countdown = torch.arange(start, start - scores.shape[-1], -1, device=scores.device)
+    return torch.add(countdown, bits, alpha=2**_INDEX_BITS)
 
 
 def in_tiers(ranks: Tensor, tiers: Tensor) -> Tensor:

@@ -49,6 +49,8 @@ class Traits(NamedTuple):
     late_cut: LateCut | None = None
     asks_copying: bool = False
     asks_gate: bool = False
+    is_headwise: bool = False
+    """Each head's scores depend on that head alone, and padding before it changes none."""
 
 
 class ScoreChecks:
@@ -186,6 +188,14 @@ class Wrapper(Scorer):
 def traits(scorer: Scorer) -> Traits:
     """Scorer and Layer are public classes, so only this file reaches their private parts."""
     return scorer._traits  # noqa: SLF001
+
+
+def scores_heads_apart(scorer: Scorer) -> bool:
+    """Returns whether the scorer may be given the heads of several sequences as one layer."""
+    # A user's subclass inherits the trait, but may score otherwise.
+    is_built_in = type(scorer).__module__.startswith("kvsift.")
+    base_does = not isinstance(scorer, Wrapper) or scores_heads_apart(scorer.base)
+    return is_built_in and traits(scorer).is_headwise and base_does
 
 
 def replayed_squares(layer: Layer) -> Tensor:

@@ -1,20 +1,27 @@
-"""Choosing one sequence's tokens, layer by layer, as its prompt passes through the model."""
+"""Chooses which tokens stay, layer by layer, as a forward pass reaches them.
+
+Several sequences can be cut at once. Their heads are then stacked, so that every tensor has
+[rows * heads] where a single sequence has [heads].
+"""
 
 import math
-import sys
 from abc import ABC, abstractmethod
+from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvsift.cache.dense import PAD, DenseKV
 from kvsift.cache.packed import PackedKV
 from kvsift.cache.spec import LayerSpec
+from kvsift.cache.transfer import to_device
 from kvsift.errors import KvsiftError
 from kvsift.eviction.marks import tokens_in
 from kvsift.eviction.ranking import DROP, KEEP, LOWEST_RANK, among_best, in_tiers, ranks_of
-from kvsift.eviction.scorer import Layer, ScoreChecks, Scorer, checked_scores, traits
+from kvsift.eviction.schedule import Cut, CutSchedule
+from kvsift.eviction.scorer import Layer, ScoreChecks, checked_scores, traits
 from kvsift.eviction.shares import proportional_shares, round_keeping_total
 from kvsift.eviction.survivors import Survivors
 
@@ -22,55 +29,53 @@ from kvsift.eviction.survivors import Survivors
 class Selection(ABC):
     """Holds the tokens that may yet be kept. Nothing in `add` waits for the device."""
 
-    longest = sys.maxsize
-    """The most that one head may keep."""
-
     def __init__(
         self,
-        scorer: Scorer,
+        schedule: CutSchedule,
         specs: list[LayerSpec],
-        budget: int,
-        seen: int,
-        new: int,
+        cuts: list[Cut],
+        turn_tokens: int,
         pinned: tuple[range, ...],
     ) -> None:
-        """`new` counts the tokens of a later turn, and is 0 for a first one."""
-        sharing, later_window = traits(scorer).sharing, traits(scorer).later_window
+        """`cuts` has an entry for each row. `turn_tokens` counts a later turn's, or is 0."""
+        scorer = schedule.policy.scorer
+        assert scorer is not None
+        length, budget = max(cuts, key=lambda cut: cut.kept)
         plan, marked = [budget] * len(specs), tokens_in(pinned)
-        if sharing is None or not sharing.across_layers:
-            plan = [marked + own for own in scorer.allocate(budget - marked, seen, len(specs))]
+        if not schedule.policy.shares_across_layers:
+            unmarked = scorer.allocate(budget - marked, length, len(specs))
+            plan = [marked + count for count in unmarked]
         if len(plan) != len(specs):
             raise KvsiftError(f"allocate() gave {len(plan)} budgets for {len(specs)} layers.")
-        self._pinned, fixed = pinned, scorer.sinks + marked
-        self._window = max(scorer.window, min(later_window, new, (budget - fixed) // 2))
+        self._scorer, self._specs, self._cuts, self._pinned = scorer, specs, cuts, pinned
+        fixed, later_window = scorer.sinks + marked, traits(scorer).later_window
+        self._window = max(scorer.window, min(later_window, turn_tokens, (budget - fixed) // 2))
         self._least = max(1, self._window + fixed)
-        self._scorer, self._specs, self._seen = scorer, specs, seen
+        self._longest = schedule.longest_head(budget)
+        self._shortfalls = np.array([budget - cut.kept for cut in cuts])
         self.plan = [max(self._least, count) for count in plan]
+        """Each layer's budget, for the row that keeps the most."""
         self.checks = ScoreChecks()
+        lengths = [cut.length for cut in cuts]
+        self._lengths = cache(
+            lambda heads, device: to_device(np.repeat(lengths, heads)[:, None], device, torch.int32)
+        )
 
-    @staticmethod
-    def of(
-        scorer: Scorer,
-        specs: list[LayerSpec],
-        budget: int,
-        seen: int,
-        new: int,
-        pinned: tuple[range, ...],
-    ) -> "Selection":
-        kind = EqualHeads if traits(scorer).sharing is None else UnequalHeads
-        return kind(scorer, specs, budget, seen, new, pinned)
+    def lengths(self, positions: Tensor) -> Tensor:
+        """Returns [rows * heads, 1]: the length of each head's sequence."""
+        return self._lengths(len(positions) // len(self._cuts), positions.device)
 
     def protected(self, positions: Tensor) -> Tensor:
-        """[heads, tokens] positions -> the mask of the window, the sinks and what is marked."""
-        recent = positions >= max(0, self._seen - self._window)
+        """Returns the mask of the window, the sinks and the marked tokens among `positions`."""
+        protected = positions >= (self.lengths(positions) - self._window).clamp_(min=0)
         for span in self._pinned:
-            recent |= (positions >= span.start) & (positions < span.stop)
+            protected |= (positions >= span.start) & (positions < span.stop)
         sinks = self._scorer.sinks
-        return recent | ((positions < sinks) & (positions != PAD)) if sinks else recent
+        return protected | ((positions < sinks) & (positions != PAD)) if sinks else protected
 
     def add(self, layer: Layer, protected: Tensor, counts: tuple[int, ...]) -> None:
-        """Score the next layer, whose heads hold `counts` tokens besides padding."""
-        # A token that is neither has slid out of this layer's window, and goes first.
+        """Scores the next layer, whose heads hold `counts` tokens besides padding."""
+        # A token that is neither a candidate nor protected is padding, or out of a sliding window.
         tiers = (layer.candidates.to(torch.int8) + DROP).masked_fill_(protected, KEEP)
         self._add(layer, checked_scores(self._scorer, layer), tiers, counts)
 
@@ -84,54 +89,52 @@ class Selection(ABC):
         return DenseKV(layer.keys, values, layer.positions)
 
     def counts(self) -> list[Tensor]:
-        """What the host must read from the device before `kept`."""
+        """Returns the tensors whose values the host must read and pass to `kept`."""
         return []
 
     @abstractmethod
     def kept(self, counts: list[list[int]]) -> list[PackedKV]: ...
 
 
-class _Ranked(NamedTuple):
+class _RankedLayer(NamedTuple):
     kv: DenseKV
     ranks: Tensor  # [heads, tokens]
     counts: tuple[int, ...]
 
-    def best(self, count: int) -> "_Ranked":
-        columns = self.ranks.topk(min(count, self.kv.tokens), sorted=False).indices.sort().values
-        counts = tuple(min(count, own) for own in self.counts)
-        return _Ranked(self.kv.take(columns), self.ranks.gather(1, columns), counts)
+    def best(self, limits: list[int]) -> "_RankedLayer":
+        """Returns a copy with each head's best tokens, up to its limit."""
+        width, is_ragged = min(max(limits), self.kv.tokens), min(limits) < max(limits)
+        columns = self.ranks.topk(width, sorted=is_ragged).indices
+        if is_ragged:  # Columns past a head's limit sort to its front, where `counts` omits them.
+            places = torch.arange(width, device=columns.device)
+            columns *= places < to_device(limits, columns.device)[:, None]
+        columns = columns.sort().values
+        counts = tuple(map(min, limits, self.counts))
+        return _RankedLayer(self.kv.take(columns), self.ranks.gather(1, columns), counts)
 
 
 class EqualHeads(Selection):
-    """The heads of a layer keep as many as each other."""
+    """Every head of a layer keeps the same number of tokens."""
 
-    def __init__(
-        self,
-        scorer: Scorer,
-        specs: list[LayerSpec],
-        budget: int,
-        seen: int,
-        new: int,
-        pinned: tuple[range, ...],
-    ) -> None:
-        super().__init__(scorer, specs, budget, seen, new, pinned)
-        self._layers: list[_Ranked] = []
-        self._preferences: list[float] = []
-        self._caps: list[int] = []
+    _layers: tuple[_RankedLayer, ...] = ()
+    _preferences: tuple[float, ...] = ()
+    _caps: tuple[int, ...] = ()
 
     def _add(self, layer: Layer, scores: Tensor, tiers: Tensor, counts: tuple[int, ...]) -> None:
         ranks = in_tiers(ranks_of(scores), tiers)
         if min(counts) < max(counts):
             ranks.masked_fill_(layer.positions == PAD, LOWEST_RANK)
-        self._layers.append(_Ranked(self._kv_of(layer), ranks, counts))
+        layers = [*self._layers, _RankedLayer(self._kv_of(layer), ranks, counts)]
+        self._layers = ()
         for index, budget in enumerate(self._budgets(layer)):
-            count = min(budget, self.longest)
             # The new layer is copied in any case, since it may be a view of something longer.
-            if count < self._layers[index].kv.tokens or index == layer.index:
-                self._layers[index] = self._layers[index].best(count)
+            if min(budget, self._longest) < layers[index].kv.tokens or index == layer.index:
+                limits = (budget - self._shortfalls).clip(max=self._longest)
+                layers[index] = layers[index].best(limits.repeat(self._specs[index].heads).tolist())
+        self._layers = tuple(layers)
 
     def kept(self, counts: list[list[int]]) -> list[PackedKV]:
-        layers, self._layers = self._layers, []
+        layers, self._layers = self._layers, ()
         return [PackedKV.of(layer.kv, layer.counts).compact() for layer in layers]
 
     def _budgets(self, layer: Layer) -> list[int]:
@@ -141,8 +144,8 @@ class EqualHeads(Selection):
         if not 0 <= preference < math.inf:
             self.checks.verify(self.checks.results().tolist())
             raise KvsiftError(f"Layer {layer.index} has a preference of {preference}.")
-        self._preferences.append(preference)
-        self._caps.append(max(0, layer.keys.shape[1] - self._least))
+        self._preferences += (preference,)
+        self._caps += (max(0, layer.keys.shape[1] - self._least),)
         spare = sum(self.plan) - self._least * len(self.plan)
         shares = proportional_shares(spare, self._preferences, self._caps)
         if len(shares) == len(self.plan):
@@ -154,23 +157,12 @@ class EqualHeads(Selection):
 class UnequalHeads(Selection):
     """Tokens compete across heads. Ties go to the earlier layer, head and token."""
 
-    def __init__(
-        self,
-        scorer: Scorer,
-        specs: list[LayerSpec],
-        budget: int,
-        seen: int,
-        new: int,
-        pinned: tuple[range, ...],
-    ) -> None:
-        super().__init__(scorer, specs, budget, seen, new, pinned)
-        sharing = traits(scorer).sharing
-        assert sharing is not None
-        self._sharing = sharing
-        self._contests: list[Survivors] = []  # One for each layer, or one for all.
+    _contests: tuple[Survivors, ...] = ()  # There is one for each layer, or one for all layers.
 
     def _add(self, layer: Layer, scores: Tensor, tiers: Tensor, counts: tuple[int, ...]) -> None:
-        if not self._sharing.across_layers:
+        sharing = traits(self._scorer).sharing
+        assert sharing is not None
+        if not sharing.across_layers:
             if self._scorer.preference(layer) is not None:
                 raise KvsiftError(
                     "ada needs each layer's budget in advance, and this scorer's layers share "
@@ -180,26 +172,32 @@ class UnequalHeads(Selection):
         elif not self._contests:
             self._begin_contest(slice(None), layer.keys)
         survivors = self._contests[-1]
-        plain = ranks_of(scores, survivors.offered)
-        ranks = in_tiers(plain, tiers)
-        # Each head is sure of its floor, and of one token even if none is in reach.
-        sure = self._least + int(self._sharing.floor * (layer.budget - self._least))
-        stays = among_best(ranks, sure) & (tiers != DROP)
+        by_score = ranks_of(scores.reshape(len(self._cuts), -1), survivors.offered).view_as(scores)
+        ranks = in_tiers(by_score, tiers)
+        # Each head is guaranteed its floor, and one token even if none is within its window.
+        floor = self._least + int(sharing.floor * (layer.budget - self._least))
+        stays = among_best(ranks, floor) & (tiers != DROP)
         stays |= ranks == ranks.amax(dim=1, keepdim=True)
-        ranks = in_tiers(plain, tiers.masked_fill(stays, KEEP))
-        if ranks.shape[1] > self.longest:
-            ranks = ranks.where(among_best(ranks, self.longest), LOWEST_RANK)
+        ranks = in_tiers(by_score, tiers.masked_fill(stays, KEEP))
+        if ranks.shape[1] > self._longest:
+            ranks = ranks.where(among_best(ranks, self._longest), LOWEST_RANK)
         survivors.offer(self._kv_of(layer), ranks)
 
     def counts(self) -> list[Tensor]:
         return [survivors.counts() for survivors in self._contests]
 
     def kept(self, counts: list[list[int]]) -> list[PackedKV]:
-        return [layer for own in counts for layer in self._contests.pop(0).layers(own)]
+        contests, self._contests = self._contests, ()
+        return [layer for layers in map(Survivors.layers, contests, counts) for layer in layers]
 
     def _begin_contest(self, layers: slice, keys: Tensor) -> None:
-        specs = self._specs[layers]
-        planned = sum(spec.heads * own for spec, own in zip(specs, self.plan[layers], strict=True))
-        slots = min(planned, sum(spec.heads * spec.reachable(self._seen) for spec in specs))
+        specs, plan = self._specs[layers], self.plan[layers]
+        capacities = [
+            min(
+                sum(spec.heads * (n - shortfall) for spec, n in zip(specs, plan, strict=True)),
+                sum(spec.heads * spec.reachable(cut.length) for spec in specs),
+            )
+            for cut, shortfall in zip(self._cuts, self._shortfalls.tolist(), strict=True)
+        ]
         dims = max(spec.key_dim for spec in specs), max(spec.value_dim for spec in specs)
-        self._contests.append(Survivors(slots, *dims, like=keys))
+        self._contests += (Survivors(capacities, *dims, like=keys),)

@@ -19,7 +19,9 @@ class _Competing(Wrapper):
     def __post_init__(self) -> None:
         require_number("floor", self.floor, 0, 1)
         sharing = BudgetSharing(self._across_layers, self.floor)
-        self._inherit(_traits=traits(as_scorer(self.base))._replace(sharing=sharing))
+        self._inherit(
+            _traits=traits(as_scorer(self.base))._replace(sharing=sharing, is_headwise=False)
+        )
 
     def score(self, layer: Layer) -> Tensor:
         return checked_scores(self.base, layer)

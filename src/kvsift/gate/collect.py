@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvsift.engine.stock import StockEngine
 from kvsift.errors import KvsiftError
 from kvsift.gate.shards import Labelled, intact, write_tensors
 from kvsift.models.capture import CaptureSpec
@@ -54,11 +53,10 @@ def label(
     loaded: Loaded, sequences: list[list[int]], wanted: CaptureSpec
 ) -> tuple[dict[int, Tensor], Tensor | None]:
     """[tokens, width] states for each layer, and [tokens] losses."""
-    stock = StockEngine(loaded.model)
     states: dict[int, list[Tensor]] = {layer: [] for layer in wanted.layers}
     losses = []
     for ids in sequences:
-        seen = stock.glance(ids, wanted)
+        seen = loaded.model.activations(ids, wanted)
         for layer, state in seen.states.items():
             # bfloat16, since some states overflow float16.
             states[layer].append(state[1:].to("cpu", torch.bfloat16))

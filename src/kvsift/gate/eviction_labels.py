@@ -8,14 +8,14 @@ import safetensors
 import torch
 from torch import Tensor
 
-from kvsift.engine.engine import PrefillJob
 from kvsift.engine.prompt import Prompt
+from kvsift.engine.request import Request
+from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.scorer import Layer, gate_inputs
 from kvsift.eviction.scorers import Recital
 from kvsift.gate.shards import Labelled, intact, write_tensors
-from kvsift.paged.engine import PagedEngine
 from kvsift.workers.local import Loaded, Progress, Workers
 
 _RECITAL = Recital()
@@ -61,11 +61,11 @@ def label(loaded: Loaded, sequences: list[list[int]]) -> dict[str, Tensor]:
             return scores
 
     policy, prompts = Policy.of(Noting(), _RECITAL.window + _RECITAL.sinks), loaded.prompts
-    engine = PagedEngine(loaded.model, policy, prompts)
+    engine = loaded.model.engine(policy, must_cut=True)
     longest = engine.context.length and engine.context.length // _SHARE_OF_CONTEXT
     for ids in sequences:
         text = [token for token in ids[:longest] if token not in prompts.marker_ids]
-        engine.prefill([PrefillJob(Prompt(prompts.opening + text))])
+        Scheduler(engine).prefill([Request(Prompt(prompts.opening + text))])
     tensors = {name: torch.cat(parts, dim=1) for name, parts in found.items()}
     if not all(own.isfinite().all() for own in tensors.values()):
         raise KvsiftError("The model's keys overflowed. Use --dtype bfloat16 or float32.")

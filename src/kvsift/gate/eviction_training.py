@@ -14,7 +14,7 @@ from kvsift.gate.recipe import Recipe
 from kvsift.gate.shards import Labelled
 from kvsift.gate.splits import Split
 from kvsift.gate.training import describe_training
-from kvsift.identity.gate_search import adapter_of, compared
+from kvsift.identity.gate_search import compared
 from kvsift.identity.model import Identity
 from kvsift.probe.eviction_gate import LayerGate, candidates
 from kvsift.workers.local import Loaded, Progress, Workers
@@ -71,7 +71,7 @@ def train_eviction_gate(
 
 
 def _identity_and_adapter(loaded: Loaded) -> tuple[Identity, str | None]:
-    return Identity.of_weights(loaded.model), adapter_of(loaded.model)
+    return loaded.model.identity(with_tokenizer=False), loaded.model.adapter
 
 
 def _fit(inputs: Tensor, targets: Tensor, recipe: Recipe) -> LayerGate:

@@ -15,7 +15,7 @@ from kvsift.gate.recall import Recall, by_gate, by_rarity, chance
 from kvsift.gate.recipe import DEFAULT_TAU, Recipe
 from kvsift.gate.shards import Labelled
 from kvsift.gate.splits import Split
-from kvsift.identity.gate_search import adapter_of, compared
+from kvsift.identity.gate_search import compared
 from kvsift.workers.local import Loaded, Progress, Workers
 
 _CURVE_DIVISORS = (8, 4, 2)
@@ -113,4 +113,4 @@ def describe_training(recipe: Recipe, dtype: str, splits: dict[str, Split]) -> d
 
 
 def _adapter(loaded: Loaded) -> str | None:
-    return adapter_of(loaded.model)
+    return loaded.model.adapter

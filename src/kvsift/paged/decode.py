@@ -4,7 +4,6 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -18,23 +17,14 @@ from kvsift.attention.params import AttentionParams
 from kvsift.cache.paged import PagedKV
 from kvsift.cache.ranges import Ints
 from kvsift.cache.transfer import to_device
-from kvsift.engine.engine import WarmUp
-from kvsift.engine.sequence import PagedSequence
+from kvsift.engine.engine import DecodeOptions, WarmUp
 from kvsift.errors import KvsiftError
 from kvsift.models.pass_through import PassThrough
 from kvsift.models.runner import ModelRunner, Output, Prepared
 from kvsift.native.layers import MOST_ROWS
 from kvsift.paged.compiled_layers import CompiledLayers, CompileError, activity, why_not_compiled
 from kvsift.paged.graphs import Graphs, is_cuda
-
-
-@dataclass(frozen=True, kw_only=True)
-class DecodeOptions:
-    compile: bool = False
-    cuda_graphs: bool = True
-
-
-DEFAULT_DECODING = DecodeOptions()
+from kvsift.paged.sequence import PagedSequence
 
 
 def bucket_of(rows: int) -> int:

@@ -1,10 +1,12 @@
-"""Prefill and decode over the paged KV cache."""
+"""The paged engine's extend, decode and cut."""
 
 import dataclasses
 import sys
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -13,28 +15,37 @@ from torch import Tensor
 from kvsift.cache.manager import KVCacheManager
 from kvsift.cache.paged import allocated_bytes
 from kvsift.cache.snapshot import RecurrentState, Snapshot
-from kvsift.cache.spec import full_bytes
-from kvsift.cache.transfer import Tokens
-from kvsift.engine.engine import Engine, Pause, PrefillJob
+from kvsift.cache.spec import full_bytes, layer_bytes
+from kvsift.cache.transfer import Tokens, to_device
+from kvsift.engine.capabilities import Capabilities
+from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions, Engine, Extended, Extension, Pause
 from kvsift.engine.prompt import Prompt
-from kvsift.engine.sequence import FIRST_ROOM, MOST_GROWTH, PagedSequence, Usage
-from kvsift.engine.stats import Stats
+from kvsift.engine.sequence import Stats, Usage
+from kvsift.eviction.budget import Budget
 from kvsift.eviction.evictor import Evictor, finish_all
-from kvsift.eviction.policy import Policy
+from kvsift.eviction.policy import KEEP_ALL, Policy
 from kvsift.eviction.scorer import traits
-from kvsift.models.runner import Output
+from kvsift.models.pass_through import placed
+from kvsift.models.runner import ModelRunner, Output
 from kvsift.models.running import running, unwrap
-from kvsift.paged.decode import DEFAULT_DECODING, DecodeOptions, Decoder
-from kvsift.paged.live_state import LiveState, unchanged_batch
-from kvsift.paged.memory_plan import Sizes
-from kvsift.paged.packed_prefill import pack_tokens, prefill_all
+from kvsift.models.support import Context, require_supported
+from kvsift.models.tuning import mlp_tokens
+from kvsift.paged.cut import cut_all
+from kvsift.paged.decode import Decoder
+from kvsift.paged.memory_plan import Sizes, resident_bytes
+from kvsift.paged.packed_prefill import can_be_packed, prefill_packed
 from kvsift.paged.prefill import Prefill, PrefillSetup
+from kvsift.paged.sequence import FIRST_ROOM, LiveState, PagedSequence, unchanged_batch
+from kvsift.paged.uncut_prefill import pass_tokens_for, prefill_in_place, prefills_in_place
+from kvsift.probe.layers import layer_specs
 from kvsift.text.prompts import Prompts
 
-_KEEP_ALL = Policy.of("full", 1)
+_SAMPLE_SPARE_TOKENS = 8
 
 
 class PagedEngine(Engine[PagedSequence]):
+    model: Any
+
     def __init__(
         self,
         model: Any,
@@ -43,78 +54,62 @@ class PagedEngine(Engine[PagedSequence]):
         options: DecodeOptions = DEFAULT_DECODING,
     ) -> None:
         """A policy that replays the text needs `prompts`."""
-        model = unwrap(model)
-        self.setup = PrefillSetup(model, policy, prompts)
-        super().__init__(model, self.setup.context)
-        self.policy, self.runner, self.manager = policy, self.setup.runner, KVCacheManager()
+        self.model = model = unwrap(model)
+        require_supported(model.config, type(model))
+        super().__init__(policy, Context.of(model.config), prompts)
+        self.runner, self.manager = ModelRunner.of(model), KVCacheManager()
+        self.specs = specs = layer_specs(self.runner)
+        self.capabilities = Capabilities(
+            name=f"this {model.config.model_type} model",
+            rotary=all(spec.rope is not None for spec in specs),
+            cache_bits=(8,) if any(s.key_dim % 2 or s.value_dim % 2 for s in specs) else (8, 4),
+            shared_prefill=not (self.context.rope_switch or self.context.rope_stretch),
+        )
+        self.require(policy)
+        self._setup = PrefillSetup(self.runner, specs, self.context, prompts)
         self.decoder = Decoder(self.runner, options, self.warmup)
         self.looks_ahead = self.runner.device.type == "cuda" and not self.context.rope_switch
-        self.pack_tokens = pack_tokens(self.setup)
+        self.pack_tokens = mlp_tokens(self.runner.device) if self._setup.is_plain else 0
 
-    @property
-    def compiled(self) -> bool:  # type: ignore[override]
-        return self.decoder.compiled
-
-    @cached_property
-    def sizes(self) -> Sizes | None:
-        """The model's shapes, for predicting memory. None if its configuration does not tell."""
-        dtype = self.model.get_input_embeddings().weight.dtype
-        return Sizes.of(self.model.config, dtype, self.runner.device)
-
-    def prefill(
-        self, jobs: list[PrefillJob], pause: Pause = None
-    ) -> list[tuple[PagedSequence, Output]]:
+    def extend(self, jobs: list[Extension], pause: Pause = None) -> list[Extended]:
+        results: dict[int, Extended] = {}  # Until it is stored, a sequence is its evictor.
+        schedules = [self.schedule(job.policy, job.prompt) for job in jobs]
+        setup, packed, whole = self._setup, {}, {}
         with self.runner.prefilling():
-            policies = [job.policy or self.policy for job in jobs]
-            staged = [
-                dataclasses.replace(job, policy=self.setup.first_stage(own))
-                if job.answer_tokens
-                else job
-                for job, own in zip(jobs, policies, strict=True)
-            ]
-            rows, outputs = prefill_all(self.setup, self.manager, staged, self.pack_tokens, pause)
-            sequences = {at: row for at, row in enumerate(rows) if isinstance(row, PagedSequence)}
-            if evictors := {at: row for at, row in enumerate(rows) if isinstance(row, Evictor)}:
-                adopted = self.adopt(
-                    finish_all(list(evictors.values())),
-                    [policies[at] for at in evictors],
-                    [jobs[at].answer_tokens for at in evictors],
+            for row, (job, schedule) in enumerate(zip(jobs, schedules, strict=True)):
+                prefill, start = Prefill(setup, job, schedule, pause), job.start
+                is_short = len(jobs) > 1 and 2 * len(job.prompt.ids) <= self.pack_tokens
+                if job.prompt.is_partial:
+                    results[row] = Extended(
+                        prefill.run_partial(), prefill.output, prefill.activations
+                    )
+                elif start and start.origin and start.ids == job.prompt.ids:
+                    whole[row] = prefill
+                elif is_short and can_be_packed(job, schedule):
+                    self.context.require_fits(len(job.prompt.ids))
+                    packed[row] = prefill
+                elif prefills_in_place(setup, job, schedule):
+                    results[row] = prefill_in_place(setup, self.manager, job, schedule, pause)
+                else:
+                    results[row] = Extended(prefill.run(), prefill.output, prefill.activations)
+            results |= prefill_packed(setup, packed, self.pack_tokens, pause)
+            for _, group in groupby(whole, lambda row: jobs[row].start.origin):
+                rows = list(group)
+                start = jobs[rows[0]].start
+                state = start.take_state()
+                if any(schedules[row].replays(start.length) for row in rows):
+                    whole[rows[0]].replay(state, start.ids)
+                results |= {row: Extended(whole[row].evictor(state), start.output) for row in rows}
+                state.evict_with([results[row].sequence for row in rows])
+            if rows := [row for row, done in results.items() if isinstance(done.sequence, Evictor)]:
+                sequences = self._store(
+                    finish_all([results[row].sequence for row in rows]),
+                    [jobs[row].policy or self.policy for row in rows],
+                    [jobs[row].answer_tokens for row in rows],
                 )
-                sequences.update(zip(evictors, adopted, strict=True))
-        return [(sequences[at], output) for at, output in enumerate(outputs)]
-
-    def adopt(
-        self, snapshots: list[Snapshot], policies: list[Policy], answer_tokens: list[int]
-    ) -> list[PagedSequence]:
-        """Move these into the block pool."""
-        policies = [policy.in_one_stage for policy in policies]
-        room = [
-            min(FIRST_ROOM, count, self._next_eviction(policy, own.prefilled, own) - len(own.ids))
-            for own, policy, count in zip(snapshots, policies, answer_tokens, strict=True)
-        ]
-        with running(self.model):
-            caches = self.manager.store(snapshots, [max(0, slots) for slots in room])
-        sequences = list(map(PagedSequence, snapshots, caches, policies))
-        for sequence, count in zip(sequences, answer_tokens, strict=True):
-            sequence.expect(count)
-        return sequences
-
-    def make_room(self, sequence: PagedSequence) -> None:
-        if sequence.kv.can_append and sequence.length < self._eviction_of(sequence):
-            return
-        with running(self.model):
-            if sequence.length >= self._eviction_of(sequence):
-                self._evict(sequence)
-            growth = max(FIRST_ROOM, min(sequence.kv.decoded, MOST_GROWTH))
-            sequence.kv.make_room(min(growth, self._steps_left(sequence)))
-
-    def settle(self, sequence: PagedSequence) -> None:
-        """Make its late cut now, if the answer has ended before that was due."""
-        if sequence.is_wide:
-            sequence.longest = sequence.length
-            with running(self.model):
-                self._evict(sequence)
-            sequence.longest = None
+                for row, sequence in zip(rows, sequences, strict=True):
+                    results[row] = results[row]._replace(sequence=sequence)
+        return [results[row] for row in range(len(jobs))]
 
     def decode(
         self, sequences: list[PagedSequence], tokens: Tokens, hidden_states: bool = False
@@ -123,76 +118,119 @@ class PagedEngine(Engine[PagedSequence]):
         self.context.require_one_rotation(lengths, 1)
         if self.context.switches(lengths[0], lengths[0] + 1):
             return self._prefill_again(sequences, tokens.tolist(), hidden_states)
+        self.cut(sequences)
         with running(self.model):
             for sequence in sequences:
-                self.make_room(sequence)
+                sequence.make_room()
             output = self._step(sequences, tokens.tensor, hidden_states)
             for row, sequence in enumerate(sequences):
                 sequence.append(tokens, row)
         return output
 
+    def cut(self, sequences: list[PagedSequence], answers_ended: bool = False) -> None:
+        due = [s for s in sequences if (s.is_wide if answers_ended else s.length >= s.next_cut)]
+        if not due:
+            return
+        with self.runner.prefilling():
+            for rows, snapshots in cut_all(self._setup, due):
+                for row in rows:
+                    if any(table.pool.limit < sys.maxsize for table in row.kv.tables):
+                        row.kv.free()  # A fixed pool may lack room for both old and new blocks.
+                steps = [0 if answers_ended else row.steps_expected for row in rows]
+                stored = self._store(snapshots, [row.schedule.policy for row in rows], steps)
+                for row, sequence in zip(rows, stored, strict=True):
+                    row.become(sequence)
+
     def logits_after(self, sequence: PagedSequence, tokens: list[int]) -> Tensor:
         ids, past, logits = sequence.ids + tokens, sequence.past(), []
         with self.runner.prefilling():
-            if sequence.is_wide and (due := self._eviction_of(sequence)) < len(ids):
-                earlier = sequence.past(sequence.kv.prefilled)
-                prefill = Prefill(self.setup, self._evicting(sequence, due), lambda _: earlier)
-                evictor, output = prefill.finish(
-                    Prompt(ids[:due], question=0), due - sequence.length
-                )
-                past, logits = finish_all([evictor])[0].drain(), [output.logits[0]]
-            prefill = Prefill(self.setup, _KEEP_ALL, lambda _: past)
-            logits.append(prefill.finish(Prompt(ids), len(ids) - len(past.ids))[1].logits[0])
-        return torch.cat(logits)[-len(tokens) :]
+            if sequence.is_wide and (due := sequence.next_cut) < len(ids):
+                job = Extension(Prompt(ids[:due], question=0), logits=due - sequence.length)
+                earlier, kept = sequence.past(sequence.kv.prefilled), sequence.kept_by_a_cut(due)
+                prefill = Prefill(self._setup, job, sequence.schedule, None, earlier, kept)
+                past, logits = finish_all([prefill.run()])[0].drain(), [prefill.output.logits[0]]
+            job = Extension(Prompt(ids), logits=len(ids) - len(past.ids))
+            (prefill := Prefill(self._setup, job, self.schedule(KEEP_ALL), past=past)).run()
+        return torch.cat([*logits, prefill.output.logits[0]])[-len(tokens) :]
+
+    def export(self, sequence: PagedSequence) -> Snapshot:
+        past = sequence.past()
+        layers = [layer.compact() for layer in past.layers]
+        return Snapshot(
+            past.ids, past.prefilled, layers, past.shift, past.replayed, state=past.state
+        )
+
+    def restore(self, snapshot: Snapshot) -> PagedSequence:
+        with running(self.model):
+            pairs = zip(snapshot.layers, self.specs, strict=True)
+            layers = [layer.to(spec.device) for layer, spec in pairs]
+            state = placed(snapshot.state, self.model)
+            snapshot = dataclasses.replace(snapshot, layers=layers, state=state)
+            return self._store([snapshot], [self.policy], [0])[0]
+
+    def require(self, policy: Policy) -> None:
+        super().require(policy)
+        if policy.scorer is not None and traits(policy.scorer).asks_gate:
+            self.specs[0].gate(self.specs[0].device)  # It raises if the model has no gate.
 
     def usage(self, sequence: PagedSequence) -> Usage:
-        kv, per_token = sequence.kv, self.setup.token_bytes
-        kept, held = kv.kept_tokens, kv.token_bytes
-        if sequence.is_wide:
-            kept = min(kept, self._evicting(sequence, kv.length).tokens(kv.length, per_token))
-        whole = full_bytes(self.setup.specs, kv.length)
-        left, state = round(held * kept / kv.kept_tokens), self.runner.wiring.state_bytes
-        return Usage(kv.length, round(kept), left, whole, held, state)
+        kv = sequence.kv
+        held, held_bytes = kv.kept_tokens, kv.token_bytes
+        kept = min(held, sequence.kept_by_a_cut()) if sequence.is_wide else held
+        sizes = round(held_bytes * kept / held), full_bytes(self.specs, kv.length), held_bytes
+        return Usage(kv.length, round(kept), *sizes, self.runner.wiring.state_bytes)
 
     def stats(self, sequences: list[PagedSequence]) -> Stats:
         caches = [sequence.kv for sequence in sequences]
         cache_bytes, position_bytes = allocated_bytes(caches)
-        scores = {id(layer): layer.nbytes for own in sequences for layer in own.replayed}
+        scores = {id(layer): layer.nbytes for sequence in sequences for layer in sequence.replayed}
         return Stats(
             seen_tokens=tuple(kv.length for kv in caches),
             kept_tokens=tuple(kv.kept_tokens for kv in caches),
             cache_bytes=cache_bytes,
             position_bytes=position_bytes + sum(scores.values()),
-            full_cache_bytes=sum(full_bytes(self.setup.specs, kv.length) for kv in caches),
-            state_bytes=sum(own.state_bytes for own in sequences),
+            full_cache_bytes=sum(full_bytes(self.specs, kv.length) for kv in caches),
+            state_bytes=sum(sequence.state_bytes for sequence in sequences),
             compiled=self.compiled,
             warmup_s=self.warmup.seconds,
         )
 
-    def warm_up(self, rows: int = 1) -> float:
-        before = self.warmup.seconds
-        if self.policy.scorer and traits(self.policy.scorer).asks_copying:
-            self.setup.specs[0].copying()
-        if self.decoder.needs_warm_up:
-            with running(self.model):
-                self.decoder.warm_up(self._sample_sequence(), rows)
-        return self.warmup.seconds - before
-
     @property
-    def token_bytes(self) -> int:
-        return self.setup.token_bytes
+    def devices(self) -> list[torch.device]:
+        return list(dict.fromkeys([self.runner.device, *(spec.device for spec in self.specs)]))
+
+    @cached_property
+    def layer_bytes(self) -> tuple[int, ...]:
+        return layer_bytes(self.specs, self.policy.mode.cache_bits)
 
     @property
     def state_bytes(self) -> int:
         return 3 * self.runner.wiring.state_bytes  # A changed batch is built beside the last.
 
-    def paused(self) -> AbstractContextManager[None]:
-        return self.runner.paused()
+    def full_bytes(self, tokens: int) -> int:
+        return full_bytes(self.specs, tokens, self.policy.mode.cache_bits)
+
+    def used_bytes(self, running: list[PagedSequence]) -> int:
+        return self.manager.used_bytes
+
+    @cached_property
+    def sizes(self) -> Sizes | None:
+        """The model's shapes, for predicting memory. None if its configuration does not tell."""
+        dtype = self.model.get_input_embeddings().weight.dtype
+        return Sizes.of(self.model.config, dtype, self.runner.device)
+
+    def predicted_bytes(self, policy: Policy, lengths: list[int], cached: int = 0) -> int | None:
+        if self.sizes is None:
+            return None
+        # Only a prompt that is written in place shares its parent's blocks.
+        shared = cached if pass_tokens_for(self._setup, policy, max(lengths)) else 0
+        return resident_bytes(self.sizes, policy, lengths) - shared * self.token_bytes
+
+    def pass_tokens(self, length: int) -> int | None:
+        return pass_tokens_for(self._setup, self.policy, length)
 
     def preallocate(self, total_bytes: int, reclaim: Callable[[], bool]) -> None:
-        tables = self._sample_sequence().kv.tables
-        heads = {table.pool: len(table.kept) for table in tables}
-        del tables
+        heads = {table.pool: len(table.kept) for table in self._sample().kv.tables}
         one_block_each = sum(count * pool.block_bytes for pool, count in heads.items())
         with running(self.model):
             for pool, count in heads.items():
@@ -200,19 +238,57 @@ class PagedEngine(Engine[PagedSequence]):
                 if len(heads) == 1:  # Layers compete, so one of several may outgrow its share.
                     pool.limit, pool.reclaim = share, reclaim
 
+    @property
+    def compiled(self) -> bool:
+        return self.decoder.compiled
+
+    @property
+    def needs_warm_up(self) -> bool:
+        return self.decoder.needs_warm_up
+
+    def warm_up(self, rows: int = 1) -> float:
+        before, policy = self.warmup.seconds, self.policy
+        if policy.scorer and traits(policy.scorer).asks_copying:
+            self.specs[0].copying()
+        if self.needs_warm_up:
+            with running(self.model):
+                self.decoder.warm_up(self._sample(), rows)
+            if policy.late_cut or policy.mode.hold:
+                self._warm_up_cuts()
+        return self.warmup.seconds - before
+
+    def running(self) -> AbstractContextManager[None]:
+        return running(self.model)
+
+    def paused(self) -> AbstractContextManager[None]:
+        return self.runner.paused()
+
+    def _store(
+        self, snapshots: list[Snapshot], policies: list[Policy], answer_tokens: list[int]
+    ) -> list[PagedSequence]:
+        """Moves the snapshots into the block pool, with room for the start of their answers."""
+        sequences = list(map(PagedSequence, snapshots, map(self.schedule, policies), answer_tokens))
+        room = [
+            max(0, min(FIRST_ROOM, steps, sequence.next_cut - len(snapshot.ids)))
+            for sequence, snapshot, steps in zip(sequences, snapshots, answer_tokens, strict=True)
+        ]
+        for sequence, kv in zip(sequences, self.manager.store(snapshots, room), strict=True):
+            sequence.kv = kv
+        return sequences
+
     def _step(self, sequences: list[PagedSequence], tokens: Tensor, hidden_states: bool) -> Output:
-        wiring = self.runner.wiring
-        if wiring.reads_length and len({own.length - own.shift for own in sequences}) > 1:
+        wiring, positions = self.runner.wiring, {s.length - s.shift for s in sequences}
+        if wiring.reads_length and len(positions) > 1:
             rows = zip(sequences, tokens.split(1), strict=True)
-            return Output.of_rows([self._step([own], token, hidden_states) for own, token in rows])
+            return Output.of_rows([self._step([row], token, hidden_states) for row, token in rows])
         if not wiring.state_bytes:
             cache = self.runner.new_cache(length=sequences[0].length - sequences[0].shift)
             return self.decoder.step(sequences, tokens, hidden_states, cache=cache)
-        batch = unchanged_batch([own.current_state for own in sequences])
+        batch = unchanged_batch([sequence.current_state for sequence in sequences])
         if batch is None:
             batch = self.runner.new_cache(list(map(self._state_of, sequences)))
         for sequence in sequences:
-            sequence.live = None  # A step that fails leaves it half written.
+            sequence.live = None  # A step that fails leaves the state half written.
         output = self.decoder.step(sequences, tokens, hidden_states, cache=batch)
         lengths = [sequence.length + 1 for sequence in sequences]
         for sequence, live in zip(sequences, LiveState.of_rows(batch, lengths), strict=True):
@@ -224,64 +300,40 @@ class PagedEngine(Engine[PagedSequence]):
         if len(past.ids) == sequence.length:
             return past.state
         with self.runner.prefilling():
-            prefill = Prefill(self.setup, _KEEP_ALL, lambda _: past)
-            return prefill.finish(Prompt(sequence.ids))[0].state
+            job, schedule = Extension(Prompt(sequence.ids)), self.schedule(KEEP_ALL)
+            return Prefill(self._setup, job, schedule, past=past).run().rows[0].state
 
-    def _sample_sequence(self) -> PagedSequence:
-        ((sequence, _),) = self.prefill([PrefillJob(Prompt([0, 0]), answer_tokens=1)])
-        self.make_room(sequence)
+    def _sample(self, length: int = 2, policy: Policy | None = None) -> PagedSequence:
+        """Returns a short sequence that is ready to decode."""
+        job = Extension(Prompt([0] * length), policy=policy, answer_tokens=1)
+        sequence: PagedSequence = self.extend([job])[0].sequence
+        with running(self.model):
+            sequence.make_room()
         return sequence
 
-    def _next_eviction(self, policy: Policy, prefilled: int, own: Snapshot | PagedSequence) -> int:
-        """The length at which a late cut, `hold` or `renumber` evicts."""
-        if own.is_wide and policy.late_cut:
-            return prefilled + policy.late_cut.steps
-        if due := policy.next_cut(prefilled, self.setup.token_bytes):
-            return due
-        context = self.setup.model_context.length
-        return context + own.shift if context and policy.mode.renumber else sys.maxsize
-
-    def _eviction_of(self, sequence: PagedSequence) -> int:
-        return self._next_eviction(sequence.policy, sequence.kv.prefilled, sequence)
-
-    def _steps_left(self, sequence: PagedSequence) -> int:
-        expected = sequence.longest if (sequence.longest or 0) > sequence.length else None
-        return max(1, min(self._eviction_of(sequence), expected or sys.maxsize) - sequence.length)
-
-    def _evict(self, sequence: PagedSequence) -> None:
-        """Its latest tokens are prefilled again, which shows the scorer their queries.
-
-        So a decode step records nothing, and its graph stays valid. No other sequence is touched.
-        """
-        policy, kv = sequence.policy, sequence.kv
-        again = max(policy.least, policy.stride(self.setup.token_bytes))
-        past = sequence.past(max(kv.prefilled, kv.length - again))
-        with self.runner.prefilling():
-            prefill = Prefill(self.setup, self._evicting(sequence, kv.length), lambda _: past)
-            if kv.decoded:
-                evictor = prefill.finish(Prompt(sequence.ids, question=0), logits=0)[0]
-            else:
-                evictor = prefill.evict_again(sequence.ids)
-            snapshots = finish_all([evictor])
-        if any(table.pool.limit < sys.maxsize for table in kv.tables):
-            kv.free()  # A fixed pool need not have room for the old blocks beside the new.
-        room = FIRST_ROOM if sequence.longest is None else sequence.longest - sequence.length
-        sequence.become(self.adopt(snapshots, [policy], [room])[0])
-
-    def _evicting(self, sequence: PagedSequence, length: int) -> Policy:
-        prompt, policy = sequence.kv.prefilled, sequence.policy
-        per_token = self.setup.token_bytes
-        return policy.last_stage(prompt, length - prompt, per_token) if sequence.is_wide else policy
+    def _warm_up_cuts(self) -> None:
+        """Takes a short answer through a cut, and continues it, which builds their kernels."""
+        budget, started = self.policy.least + _SAMPLE_SPARE_TOKENS, time.perf_counter()
+        if 2 * budget > (self.context.length or sys.maxsize):
+            return
+        policy = dataclasses.replace(self.policy, budget=Budget.parse(budget))
+        sequence, before = self._sample(budget + _SAMPLE_SPARE_TOKENS, policy), self.warmup.seconds
+        for _ in range(sequence.next_cut - sequence.length + 1):
+            self.decode([sequence], Tokens(to_device([0], self.runner.device), [0]))
+        self.logits_after(sequence, [0, 0])
+        self.warmup.seconds = before + time.perf_counter() - started
 
     def _prefill_again(
         self, sequences: list[PagedSequence], tokens: list[int], hidden_states: bool
     ) -> Output:
-        """For the token at which LongRoPE changes the rotation of all those before it."""
+        """Decodes the token at which LongRoPE changes the rotation of all those before it."""
         jobs = [
-            PrefillJob(Prompt([*own.ids, token]), policy=own.policy, hidden_states=hidden_states)
-            for own, token in zip(sequences, tokens, strict=True)
+            Extension(
+                Prompt([*s.ids, token]), policy=s.schedule.policy, hidden_states=hidden_states
+            )
+            for s, token in zip(sequences, tokens, strict=True)
         ]
-        results = self.prefill(jobs)
-        for sequence, (again, _) in zip(sequences, results, strict=True):
-            sequence.become(again)
-        return Output.of_rows([output for _, output in results])
+        results = self.extend(jobs)
+        for sequence, result in zip(sequences, results, strict=True):
+            sequence.become(result.sequence)
+        return Output.of_rows([result.output for result in results])

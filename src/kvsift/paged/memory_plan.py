@@ -9,13 +9,14 @@ import torch
 
 from kvsift.attention.torch_prefill import weights_per_block
 from kvsift.cache.block_pool import BLOCK_SIZE
+from kvsift.engine.prompt import REPLAY_TOKENS
 from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
 from kvsift.eviction.policy import Policy
+from kvsift.eviction.schedule import CutSchedule
 from kvsift.eviction.scorer import QUESTION_TOKENS
 from kvsift.models.support import without_weights
 from kvsift.models.tuning import mlp_tokens
 from kvsift.native.int16 import convertible
-from kvsift.paged.replay import REPLAY_TOKENS
 from kvsift.paged.uncut_prefill import uncut_pass_tokens
 from kvsift.probe.cache_shapes import CachedLayer, cache_shapes
 
@@ -63,9 +64,10 @@ class Sizes:
     def dim(self) -> int:
         return max(layer.numbers for layer in self.layers) // 2
 
-    def token_bytes(self, bits: int | None) -> int:
-        """In all the layers."""
-        return sum(layer.heads * self._slot_bytes(layer, bits) for layer in self.layers)
+    def schedule(self, policy: Policy, context: int | None = None) -> CutSchedule:
+        bits = policy.mode.cache_bits
+        layer_bytes = tuple(layer.heads * self._slot_bytes(layer, bits) for layer in self.layers)
+        return CutSchedule(policy, layer_bytes, context)
 
     def held(self, tokens: int, bits: int | None) -> int:
         """With their positions."""
@@ -96,9 +98,8 @@ class Footprint(NamedTuple):
 
 
 def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 2) -> Footprint:
-    mode, per_token = policy.mode, sizes.token_bytes(policy.mode.cache_bits)
-    last = policy.tokens(tokens, per_token)
-    kept = policy.first_stage(None).tokens(tokens, per_token) if answer > 1 or mode.chunk else last
+    mode, schedule = policy.mode, sizes.schedule(policy)
+    last, kept = schedule.held(tokens), schedule.held(tokens, wide=answer > 1 or bool(mode.chunk))
     new = min(tokens, mode.chunk + QUESTION_TOKENS) if mode.chunk else tokens
     if not (sizes.state_bytes or any(tokens >= (layer.window or inf) for layer in sizes.layers)):
         new = min(new, uncut_pass_tokens(policy, sizes.device) or new)
@@ -111,15 +112,15 @@ def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 2) -> Foo
     if new < tokens and policy.shares_across_layers:
         survivors += held(kept)  # The layers not yet reached hold what the last chunk kept.
     reading = survivors + _one_layer(sizes, policy, new, keys, kept)
-    if policy.replays(tokens, per_token):
+    if schedule.replays(tokens):
         again = min(new, REPLAY_TOKENS)
         replaying = _one_layer(sizes, policy, again, keys + again, kept)
         first = _one_layer(sizes, policy, new, keys, kept)
         reading = held(keys, None) + max(first, replaying)
     room = answer + BLOCK_SIZE // 2
     if mode.hold:
-        room = min(room, policy.stride(per_token) + BLOCK_SIZE // 2)
-    written = held(last) + (room + BLOCK_SIZE // 2) * per_token
+        room = min(room, schedule.stride + BLOCK_SIZE // 2)
+    written = held(last) + (room + BLOCK_SIZE // 2) * schedule.token_bytes
     # Eviction while decoding builds the new blocks beside the old.
     copies = 2.5 if mode.hold and answer > room else 1 + 1 / len(sizes.layers)
     decoding = int(copies * written) + 2 * _FLOAT32 * sizes.vocabulary

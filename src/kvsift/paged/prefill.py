@@ -1,226 +1,241 @@
-"""One sequence's prefill: in one forward pass or several, in chunks, and with a replay."""
+"""Runs one sequence's prefill: in one forward pass or several, in chunks, and with a replay."""
 
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.snapshot import Past
-from kvsift.cache.spec import token_bytes
+from kvsift.cache.spec import LayerSpec
 from kvsift.cache.transfer import to_device
-from kvsift.engine.engine import Pause
-from kvsift.engine.prompt import Prompt
+from kvsift.engine.engine import Extension, Pause
+from kvsift.engine.prompt import early_chunks, focus_guide, replay_size
+from kvsift.engine.sequence import longest_parent
 from kvsift.errors import KvsiftError
 from kvsift.eviction.evictor import Evictor, finish_all
 from kvsift.eviction.marks import tokens_in
-from kvsift.eviction.policy import Policy
+from kvsift.eviction.query_stats import Observer
+from kvsift.eviction.schedule import CutSchedule
 from kvsift.models.attention_hook import AttentionHandler
-from kvsift.models.capture import Activations, CaptureSpec, capture
+from kvsift.models.capture import Activations, capture
 from kvsift.models.runner import ModelRunner, Output
-from kvsift.models.support import Context, require_supported
-from kvsift.paged.chunks import ChunkOutputs, early_chunks, focus_guide, with_blanks
-from kvsift.paged.prefill_pass import PrefillPass, StopForwardError
-from kvsift.paged.replay import replay, replay_size
-from kvsift.paged.validate import document_policy, validate_policy
-from kvsift.probe.layers import layer_specs
+from kvsift.models.support import Context
+from kvsift.paged.prefill_pass import PartialSequence, PrefillPass, StopForwardError
+from kvsift.paged.replay import replay
 from kvsift.text.prompts import Prompts
 
 _NO_OUTPUT = Output(torch.empty(1, 0, 0))
 
 
+@dataclass(frozen=True)
 class PrefillSetup:
-    """What all the prefills of one engine have in common. They share the mode of `policy`."""
+    """What all the prefills of one engine have in common."""
 
-    def __init__(self, model: Any, policy: Policy, prompts: Prompts | None) -> None:
-        require_supported(model.config, type(model))
-        self.runner, self.policy, self._prompts = ModelRunner.of(model), policy, prompts
-        self.specs = layer_specs(self.runner)
-        validate_policy(policy, model.config, self.specs)
-        self.token_bytes = token_bytes(self.specs, policy.mode.cache_bits)
-        self.model_context = Context.of(model.config)
-        self.context = self.model_context.under(policy.mode)
-
-    @property
-    def prompts(self) -> Prompts:
-        assert self._prompts is not None
-        return self._prompts
+    runner: ModelRunner
+    specs: list[LayerSpec]
+    context: Context
+    prompts: Prompts | None
+    """Only a policy that replays the text needs these."""
 
     @property
     def is_plain(self) -> bool:
         """Whether tokens may be grouped into forward passes in any way, with the same result."""
+        runner = self.runner
         # Some models choose one rotation for a whole forward pass.
         one_rotation = self.context.rope_switch or self.context.rope_stretch
-        return self.runner.selects_logits and not (one_rotation or self.runner.wiring.why_not_plain)
-
-    def first_stage(self, policy: Policy) -> Policy:
-        return policy.first_stage(self.model_context.length)
-
-    def policy_for(self, prompt: Prompt, default: Policy | None = None) -> Policy:
-        policy = prompt.policy or default or self.policy
-        if not prompt.awaits_questions or self._prompts is None:
-            return policy
-        tokens, config = len(prompt.ids), self.runner.model.config
-        return document_policy(policy, tokens, self._prompts, config, self.token_bytes)
+        return runner.selects_logits and not (one_rotation or runner.wiring.why_not_plain)
 
 
 class Prefill:
-    """It works within `ModelRunner.prefilling`."""
+    """One job's forward passes. Its methods must be called within `ModelRunner.prefilling`."""
 
     def __init__(
         self,
         setup: PrefillSetup,
-        policy: Policy | None,
-        past_of: Callable[[list[int]], Past | None],
+        job: Extension,
+        schedule: CutSchedule,
         pause: Pause = None,
+        past: Past | None = None,
+        kept: int | None = None,
     ) -> None:
-        """`past_of` gives what some ids continue. It never covers the last of them."""
-        self._setup, self._policy, self._past_of, self._pause = setup, policy, past_of, pause
-        self._context = setup.context
-        self.started: list[int] = []
-        """What `start` has prefilled."""
-        self._pass: PrefillPass | None = None
-        self._output = _NO_OUTPUT
+        """`past` overrides the job's parents, and `kept` overrides the schedule's last cut."""
+        self._setup, self._job, self._schedule, self._pause = setup, job, schedule, pause
+        self._prompt, self._context, self._past = job.prompt, setup.context, past
+        length, is_answered = len(job.prompt.ids), job.answer_tokens > 0
+        self._kept = schedule.kept(length, wide=is_answered) if kept is None else kept
+        self._is_wide = is_answered and schedule.cuts_late(length)
+        self.output = _NO_OUTPUT
+        self.activations: Activations | None = None
 
-    def start(
-        self, ids: list[int], wanted: CaptureSpec, reuse: int = 0, last: bool = False
-    ) -> Activations:
-        """See `PrefillStart`."""
-        prompt, runner = Prompt.document(ids) if last else Prompt(ids), self._setup.runner
-        own = self._begin(prompt, self._past_of(ids[: reuse + 1]))
-        if last:
-            own.end_with(ids)
-        own.tally = torch.zeros(len(ids), device=runner.device) if wanted.attention else None
+    def run(self) -> Evictor:
+        """Prefills the prompt. Returns the evictor, which has then been given every layer."""
+        ids, job, context = self._prompt.ids, self._job, self._context
+        context.require_fits(len(ids))
+        if self._schedule.replays(len(ids)):
+            assert self._setup.prompts is not None
+            replay_size(len(ids), self._setup.prompts, context.length)  # Refuses before any work.
+        outputs = _ChunkOutputs(len(ids), job.logits)
+        state = self._resumed() or self._after_early_chunks(outputs)
+        guide = focus_guide(self._prompt, self._schedule.policy) if self._kept < len(ids) else []
+        if not context.has_room_for_a_guide(len(ids), len(guide)):
+            guide = []
+        state.end_with(self.evictor(state, len(guide)))
+        is_one_pass = guide or context.switches(state.position, len(ids))
+        self._to_the_end(state, guide, None if is_one_pass else job.pass_tokens)
+        self.output = outputs.ending_with(self.output, len(guide))
+        return self._evicted(state)
 
-        def run(logits: int) -> Output:
-            self._output = self._run(own, ids[own.position :], logits, False)
-            return self._output
-
-        seen = capture(runner.model, run, ids, own.position, wanted)
-        if own.tally is not None:
-            seen.attention, own.tally = own.tally.cpu(), None
-        self.started, self._pass = ids, own
-        return seen
-
-    def finish(
-        self, prompt: Prompt, logits: int = 1, hidden_states: bool = False, call: int | None = None
-    ) -> tuple[Evictor, Output]:
-        """Prefill what is left, in passes of at most `call` tokens. The evictor has every layer."""
-        ids, own, done, setup = prompt.ids, self._pass, len(self.started), self._setup
+    def run_partial(self) -> PartialSequence:
+        """Prefills the prompt and keeps every layer whole, with its query statistics."""
+        ids, start = self._prompt.ids, self._job.start
         self._context.require_fits(len(ids))
-        if own is not None and own.evictor is not None and own.evictor.ids == ids:
-            return self._evicted(own), self._output
-        policy = setup.policy_for(prompt, self._policy)
-        if policy.replays(len(ids), setup.token_bytes):
-            replay_size(len(ids), setup.prompts, self._context.length)  # Refuses before any work.
-        outputs = ChunkOutputs(len(ids), logits)
-        continues = done < len(ids) and ids[:done] == self.started
-        if prompt.marks.pinned and own is not None and own.first:
-            continues = False  # What it continued may have lost them.
-        if own is None or not (continues and self._context.can_resume(done, len(ids))):
-            own = self._pass = None  # Frees what `start` holds.
-            own = self._up_to_the_last_chunk(prompt, outputs, hidden_states)
-        self._pin(own, prompt)
-        guide = self._last_guide(prompt, policy)
-        own.end_with(ids, prompt.forget, guide=len(guide))
-        own.wants_output, output = logits > 0, _NO_OUTPUT
-        tokens, wanted = ids + guide, logits and logits + len(guide)
-        if call is None or guide or self._context.switches(own.position, len(ids)):
-            call = len(tokens)
-        while (first := own.position) < len(tokens):
-            with suppress(StopForwardError):
-                output = self._run(own, tokens[first : first + call], wanted, hidden_states)
-        return self._evicted(own), outputs.ending_with(output, len(guide))
+        state = self._resumed() or self._begin(self._longest_past())
+        self._to_the_end(state, [], None)
+        if start and start.origin and ids[: start.length] == start.ids:
+            start.origin.become_a_view_of(state, len(ids))
+        return PartialSequence(ids, state, self.output)
 
-    def _last_guide(self, prompt: Prompt, policy: Policy) -> list[int]:
-        guide, tokens = focus_guide(prompt, policy), len(prompt.ids)
-        evicts = policy.tokens(tokens, self._setup.token_bytes) < tokens
-        return guide if evicts and self._context.has_room_for_a_guide(tokens, len(guide)) else []
-
-    def evict_again(self, ids: list[int]) -> Evictor:
-        """For a past that holds all of `ids`. Their last is prefilled as a guide, for its query."""
-        own = self._begin(Prompt(ids), self._past_of(ids))
-        own.end_with(ids, guide=1)
-        own.wants_output = False
+    def cut_again(self) -> Evictor:
+        """Cuts a past that holds the whole prompt. Its last token is prefilled again as a guide."""
+        state = self._begin(self._past)
+        state.end_with(self.evictor(state, guide=1))
+        state.wants_output = False
         with suppress(StopForwardError):
-            self._forward(own, own, ids[-1:], own.position - own.shift - 1)
-        return self._evicted(own)
+            self._forward(state, state, self._prompt.ids[-1:], state.position - state.shift - 1)
+        return self._evicted(state)
 
-    def _up_to_the_last_chunk(
-        self, prompt: Prompt, outputs: ChunkOutputs, hidden_states: bool
-    ) -> PrefillPass:
-        ids, policy = prompt.ids, self._setup.policy_for(prompt, self._policy)
-        own = self._begin(prompt, self._past_of(ids))
-        budget = self._setup.first_stage(policy).tokens(len(ids), self._setup.token_bytes)
-        for stop, guide in early_chunks(prompt, own.position, policy, budget):
+    def evictor(self, state: PrefillPass, guide: int = 0) -> Evictor:
+        """Returns the evictor of the prompt's last cut."""
+        ids = self._prompt.ids
+        row = state.snapshot(ids)
+        row.is_wide = self._is_wide
+        return Evictor(
+            self._schedule,
+            self._setup.specs,
+            [row],
+            [self._kept],
+            turn_tokens=len(ids) - state.first if state.first else 0,
+            guide=guide,
+            forget=self._prompt.forget,
+        )
+
+    def replay(self, state: PrefillPass, ids: list[int]) -> None:
+        assert self._setup.prompts is not None
+        replay(state, ids, self._setup.prompts, self._context.length, partial(self._forward, state))
+
+    def _resumed(self) -> PrefillPass | None:
+        """Returns the state of the job's partial prompt, if this prompt can continue it."""
+        if (start := self._job.start) is None:
+            return None
+        ids, state = self._prompt.ids, start.take_state()
+        is_prefix = start.length < len(ids) and ids[: start.length] == start.ids
+        may_lack_marks = self._prompt.marks.pinned and state.first
+        if may_lack_marks or not (is_prefix and self._context.can_resume(start.length, len(ids))):
+            return None
+        self._pin(state)
+        return state
+
+    def _longest_past(self) -> Past | None:
+        prompt = self._prompt
+        if self._past is not None:
+            return self._past
+        ids = prompt.ids[: prompt.most_reused + 1] if prompt.capture else prompt.ids
+        parent, shared = longest_parent(self._job.parents, ids)
+        return None if parent is None else parent.past(shared)
+
+    def _after_early_chunks(self, outputs: "_ChunkOutputs") -> PrefillPass:
+        ids, schedule, hidden_states = self._prompt.ids, self._schedule, self._job.hidden_states
+        state, kept = self._begin(self._longest_past()), schedule.kept(len(ids), wide=True)
+        for stop, guide in early_chunks(self._prompt, state.position, schedule, kept):
             if not self._context.can_resume(stop, len(ids)):
                 raise KvsiftError(
                     f"This model rotates a prompt of {len(ids):,} tokens differently from its "
                     "start alone, so it cannot be read in chunks."
                 )
-            start = own.position
-            own.end_with(ids[:stop], whole=len(ids), guide=len(guide))
+            start, rows = state.position, [state.snapshot(ids[:stop])]
+            state.end_with(Evictor(schedule, self._setup.specs, rows, [kept], guide=len(guide)))
             wanted = outputs.wanted(start, stop)
-            logits = wanted + len(guide) if wanted else 1
-            own.wants_output = bool(wanted or hidden_states)
+            state.wants_output = bool(wanted or hidden_states)
             with suppress(StopForwardError):
-                output = self._run(own, ids[start:stop] + guide, logits, hidden_states)
+                output = self._run(
+                    state, ids[start:stop] + guide, wanted + len(guide) if wanted else 1
+                )
                 outputs.add(output, start, stop, len(guide))
-            own = self._begin(prompt, finish_all([self._evicted(own)])[0].drain())
-        return own
+            state = self._begin(finish_all([self._evicted(state)])[0].drain())
+        return state
 
-    def _evicted(self, own: PrefillPass) -> Evictor:
-        assert own.evictor is not None
-        own.evictor.state = own.state
-        if own.awaits_replay:
-            self._replay(own, own.evictor.ids)
-            own.evict_after_replay()
-        return own.evictor
+    def _to_the_end(self, state: PrefillPass, guide: list[int], pass_tokens: int | None) -> None:
+        tokens, logits, wanted = self._prompt.ids + guide, self._job.logits, self._prompt.capture
+        state.wants_output = logits > 0
 
-    def _replay(self, own: PrefillPass, ids: list[int]) -> None:
-        replay(own, ids, self._setup.prompts, self._context.length, partial(self._forward, own))
+        def run(logits: int) -> Output:
+            while (first := state.position) < len(tokens):
+                with suppress(StopForwardError):
+                    self.output = self._run(state, tokens[first:][:pass_tokens], logits)
+            return self.output
 
-    def _begin(self, prompt: Prompt, past: Past | None) -> PrefillPass:
+        if wanted is None:
+            run(logits and logits + len(guide))
+            return
+        runner = self._setup.runner
+        state.tally = torch.zeros(len(tokens), device=runner.device) if wanted.attention else None
+        self.activations = capture(runner.model, run, tokens, state.position, wanted)
+        if state.tally is not None:
+            self.activations.attention, state.tally = state.tally.cpu(), None
+
+    def _evicted(self, state: PrefillPass) -> Evictor:
+        evictor = state.evictor
+        assert evictor is not None
+        evictor.rows[0].state = state.recurrent
+        if state.awaits_replay:
+            self.replay(state, evictor.rows[0].ids)
+            state.evict_with([evictor])
+        return evictor
+
+    def _begin(self, past: Past | None) -> PrefillPass:
+        prompt, marked = self._prompt, self._prompt.marks.pinned
         if past and self._context.switches(len(past.ids), len(prompt.ids)):
             past = None  # Its keys were rotated for a shorter sequence.
-        marked = prompt.marks.pinned
-        if past and any(own.start < past.prefilled and own not in past.pinned for own in marked):
-            past = None  # They may have been evicted.
-        setup = self._setup
-        policy = setup.policy_for(prompt, self._policy)
-        own = PrefillPass(past, policy, setup.specs, setup.model_context.length)
-        self._pin(own, prompt)
-        return own
+        if past and any(span.start < past.prefilled and span not in past.pinned for span in marked):
+            past = None  # The marked tokens may have been evicted from it.
+        scorer = self._schedule.policy.scorer
+        scorers = prompt.observers or ([] if scorer is None else [scorer])
+        state = PrefillPass(past, Observer.of(scorers), self._setup.specs)
+        self._pin(state)
+        return state
 
-    def _pin(self, own: PrefillPass, prompt: Prompt) -> None:
-        if any(span.stop > len(prompt.ids) for span in prompt.marks.pinned):
-            raise KvsiftError(f"A mark reaches past the prompt's {len(prompt.ids):,} tokens.")
-        own.pinned = tuple(dict.fromkeys(own.pinned + prompt.marks.pinned))
-        policy, per_token = self._setup.policy_for(prompt, self._policy), self._setup.token_bytes
-        policy.require_room_for(tokens_in(own.pinned), len(prompt.ids), per_token)
+    def _pin(self, state: PrefillPass) -> None:
+        length, marked = len(self._prompt.ids), self._prompt.marks.pinned
+        if any(span.stop > length for span in marked):
+            raise KvsiftError(f"A mark reaches past the prompt's {length:,} tokens.")
+        state.pinned = tuple(dict.fromkeys(state.pinned + marked))
+        self._schedule.require_room_for_marks(tokens_in(state.pinned), length)
 
-    def _run(self, own: PrefillPass, tokens: list[int], logits: int, hidden_states: bool) -> Output:
-        first = own.position - own.shift
+    def _run(self, state: PrefillPass, tokens: list[int], logits: int) -> Output:
+        first, hidden_states = state.position - state.shift, self._job.hidden_states
         if not self._setup.runner.wiring.state_bytes:
-            return self._forward(own, own, tokens, first, logits, hidden_states)
-        # Every layer must see the text, and none may remember a guide.
-        guide, wants_output = own.evictor.guide if own.evictor else 0, own.wants_output
-        text, own.wants_output = tokens[: len(tokens) - guide], True
+            return self._forward(state, state, tokens, first, logits, hidden_states)
+        # Every recurrent layer must see the text, and none may remember a guide.
+        guide, wants_output = state.evictor.guide if state.evictor else 0, state.wants_output
+        text, state.wants_output = tokens[: len(tokens) - guide], True
         wanted = logits and max(1, logits - guide) if wants_output else 1
-        output = self._forward(own, own, text, first, wanted, hidden_states, remembers=True)
+        output = self._forward(state, state, text, first, wanted, hidden_states, remembers=True)
         if not guide:
             return output
-        own.wants_output = False
+        state.wants_output = False
         with suppress(StopForwardError):
-            self._forward(own, own, tokens[len(text) :], first + len(text))
-        return with_blanks(output, guide)
+            self._forward(state, state, tokens[len(text) :], first + len(text))
+        # Blanks stand for the guide, as if it had been in the same forward pass.
+        padded = partial(torch.nn.functional.pad, pad=(0, 0, 0, guide))
+        states = output.hidden_states
+        return Output(padded(output.logits), states and tuple(map(padded, states)))
 
     def _forward(
         self,
-        own: PrefillPass,
+        state: PrefillPass,
         handler: AttentionHandler,
         tokens: list[int],
         first: int,
@@ -228,15 +243,47 @@ class Prefill:
         hidden_states: bool = False,
         remembers: bool = False,
     ) -> Output:
-        """The recurrent layers go on from `own`, which only `remembers` where they end if told."""
-        runner, queries = self._setup.runner, own.queries_wanted if handler is own else 0
+        """Recurrent layers start from `state`, which is updated only if the pass `remembers`."""
+        runner, queries = self._setup.runner, state.queries_wanted if handler is state else 0
         ids, handler = to_device([tokens], runner.device), pausing(handler, self._pause)
         positions = torch.arange(first, first + len(tokens), device=ids.device)[None]
-        cache = runner.new_cache([own.state], first)
+        cache = runner.new_cache([state.recurrent], first)
         output = runner.forward(handler, ids, positions, logits, hidden_states, cache, queries)
         if remembers:
-            own.state = cache.state_of(0)
+            state.recurrent = cache.state_of(0)
         return output
+
+
+class _ChunkOutputs:
+    """Joins the chunks' outputs into what one forward pass of the whole prompt would give."""
+
+    def __init__(self, tokens: int, logits: int) -> None:
+        self._first_wanted = tokens - logits
+        self._logits: list[Tensor] = []
+        self._states: list[list[Tensor]] = []
+
+    def wanted(self, start: int, stop: int) -> int:
+        """Returns how many of the tokens from `start` to `stop` need their logits."""
+        return max(0, stop - max(start, self._first_wanted))
+
+    def add(self, output: Output, start: int, stop: int, guide: int) -> None:
+        end = output.logits.shape[1] - guide
+        if wanted := self.wanted(start, stop):
+            self._logits.append(output.logits[:, end - wanted : end])
+        if output.hidden_states is not None:
+            self._states.append([state[:, : stop - start] for state in output.hidden_states])
+
+    def ending_with(self, last: Output, guide: int) -> Output:
+        logits, states = last
+        if guide:
+            logits = logits[:, :-guide]
+            states = states and tuple(state[:, :-guide] for state in states)
+        if self._logits:
+            logits = torch.cat([*self._logits, logits], dim=1)
+        if self._states:
+            layers = zip(*self._states, states or (), strict=True)
+            states = tuple(torch.cat(layer, dim=1) for layer in layers)
+        return Output(logits, states)
 
 
 def pausing(handler: AttentionHandler, pause: Pause) -> AttentionHandler:

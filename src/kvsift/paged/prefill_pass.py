@@ -1,6 +1,8 @@
-"""Attention for one sequence's prefill: each layer attends, observes its queries and evicts."""
+"""The attention of a prefill, in which each layer attends, observes its queries and evicts."""
 
+import copy
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,72 +11,78 @@ from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.dense import DenseKV
 from kvsift.cache.packed import PackedKV
-from kvsift.cache.snapshot import Past
+from kvsift.cache.snapshot import Past, Snapshot
 from kvsift.cache.spec import LayerSpec
+from kvsift.engine.sequence import Sequence
 from kvsift.eviction.evictor import Evictor, PrefilledLayer
-from kvsift.eviction.policy import Policy
 from kvsift.eviction.query_stats import Observer, QueryStats
+from kvsift.models.runner import Output
 
 
 class StopForwardError(Exception):
-    """Stops a forward pass once the last layer's keys are stored, where its output is unused."""
+    """Stops a forward pass whose output is unused, once the last layer's keys are stored."""
 
 
 class PrefillPass:
-    """Copies what it needs of `past`, so a failure loses nothing."""
+    """A sequence in the middle of its prefill, and the attention handler of its forward passes.
 
-    def __init__(
-        self, past: Past | None, policy: Policy, specs: list[LayerSpec], context: int | None = None
-    ) -> None:
+    It copies what it needs of `past`, so a failure loses nothing.
+    """
+
+    def __init__(self, past: Past | None, observer: Observer, specs: list[LayerSpec]) -> None:
         self.first = self.position = len(past.ids) if past else 0
         self.shift = past.shift if past else 0
         self.layers: dict[int, PackedKV] = {}
-        """Those that are whole, since more tokens or a replay are to come."""
+        """The layers that are held uncut, because more tokens or a replay will follow."""
         self.stats: list[QueryStats] = [{} for _ in specs]
-        self.params: dict[int, AttentionParams] = {}
         self.evictor: Evictor | None = None
         self.tally: Tensor | None = None
         """[tokens]: if set, the attention that each position receives is added to it."""
         self.awaits_replay = False
-        """Whether eviction is left to `evict_after_replay`."""
+        """Whether eviction waits for a replay, and so for `evict_with`."""
         self.wants_output = True
-        """If not, the forward pass ends in `StopForwardError`."""
+        """If not set, the forward pass ends in `StopForwardError`."""
         self.replayed = past.replayed if past else ()
         self.replayed_until = past.prefilled if past and past.replayed else 0
         self.pinned = past.pinned if past else ()
-        self.state = past.state if past else {}
-        self._open: dict[int, PrefilledLayer] = {}  # Those that this forward pass still needs.
+        self.recurrent = past.state if past else {}
+        self._params: dict[int, AttentionParams] = {}
+        self._open: dict[int, PrefilledLayer] = {}  # This forward pass still reads these layers.
         self._calls, self._calls_in_a_pass = 0, sum(1 + spec.readers for spec in specs)
         self._past: Iterator[PackedKV] = past.layers if past else iter(())
-        self._policy, self._specs, self._context = policy, specs, context
-        self._observer = Observer.of(policy)
-        self._positions: Tensor | None = None  # Of this forward pass.
+        self._observer, self._specs = observer, specs
 
-    def end_with(
-        self, ids: list[int], forget: range = range(0), whole: int | None = None, guide: int = 0
-    ) -> Evictor:
-        """Name the whole sequence, before its last forward pass. Until then nothing is evicted."""
-        self.evictor = Evictor(
-            ids,
-            self._policy if whole is None else self._policy.first_stage(self._context),
-            self._specs,
-            shift=self.shift,
-            forget=forget,
-            first=self.first,
-            whole=whole,
-            guide=guide,
-            context=self._context,
-            pinned=self.pinned,
-        )
-        if self.evictor.scores:
-            self.awaits_replay = "replayed" in self._policy.needs
+    def snapshot(self, ids: list[int]) -> Snapshot:
+        """Returns the sequence as an `Evictor` takes it, with no layers yet."""
+        return Snapshot(ids, len(ids), [], self.shift, pinned=self.pinned, state=self.recurrent)
+
+    def end_with(self, evictor: Evictor) -> None:
+        """Sets the cut that the last forward pass makes. Until then nothing is evicted."""
+        self.evictor = evictor
+        if evictor.scores:
+            self.awaits_replay = "replayed" in evictor.policy.needs
         else:
             self._observer, self.stats = Observer(), [{} for _ in self._specs]
-        return self.evictor
+
+    def evict_with(self, evictors: list[Evictor]) -> None:
+        """Gives each uncut layer to all the evictors, which share its window's attention."""
+        for index in range(len(self._specs)):
+            held, stats, self.stats[index] = self.layers.pop(index), self.stats[index], {}
+            layer = PrefilledLayer(held.dense(), held.counts, self._params[index], stats)
+            for evictor in evictors:
+                evictor.add(index, layer)
+
+    def fork(self) -> Self:
+        """Returns a copy that shares its tensors. A later pass replaces them and writes to none."""
+        twin = copy.copy(self)
+        vars(twin).update(
+            layers=dict(self.layers), stats=list(self.stats), _params=dict(self._params), _open={}
+        )
+        return twin
 
     @property
     def queries_wanted(self) -> int:
-        """How many of the last tokens' queries it must see in every layer. 0 is all."""
+        """How many of the last tokens' queries it must see in every layer. 0 means all."""
         sums = self.tally is not None or "received" in self._observer.needs
         return 0 if sums else max(1, self._observer.window)
 
@@ -82,73 +90,97 @@ class PrefillPass:
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
         queries = query[0].unflatten(0, (key.shape[1], -1))  # [heads, group, new, dim]
-        if own := self._open.get(layer):
-            queries = queries.to(own.kv.keys.device)
-            own.stats.update(self._observer.observe_reader(own.stats, queries, self._calls))
+        if held := self._open.get(layer):
+            queries = queries.to(held.kv.keys.device)
+            held.stats.update(self._observer.observe_reader(held.stats, queries, self._calls))
         else:
-            own = self._open[layer] = self._extended(layer, queries, key, value, params)
+            held = self._open[layer] = self._extended(layer, queries, key, value, params)
         self._calls += 1
         end, is_last = self.position + key.shape[2], self._calls == self._calls_in_a_pass
         stops_here = is_last and not self.wants_output
-        if not stops_here or "received" in own.stats:
-            output = self._attend(queries, own.kv, own.params, own.stats.get("received"))
-        del own
-        # Layers close in order, and none before the last that reads it.
-        if is_last or not any(self._specs[at].readers for at in self._open):
-            for at in list(self._open):
-                self._close(at, end)
+        if not stops_here or "received" in held.stats:
+            output = self._attend(queries, held)
+        del held
+        # Layers close in order, and none closes before the last layer that reads its keys.
+        if is_last or not any(self._specs[index].readers for index in self._open):
+            for index in list(self._open):
+                self._close(index, end)
         if is_last:
             self.position, self._calls = end, 0
         if stops_here:
             raise StopForwardError
         return output.flatten(1, 2)[None].to(query.device)
 
+    def _positions(self, key: Tensor) -> Tensor:
+        """Returns the positions of the new tokens, as [new] or [heads, new]."""
+        span = self.position, self.position + key.shape[2]
+        return torch.arange(*span, dtype=torch.int32, device=key.device)
+
     def _extended(
         self, layer: int, queries: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> PrefilledLayer:
         heads, new = key.shape[1:3]
-        if layer == 0 or self._positions is None or self._positions.device != key.device:
-            span = self.position, self.position + new
-            self._positions = torch.arange(*span, dtype=torch.int32, device=key.device)
-        kv = DenseKV.of_new_tokens(key, value, self._positions, queries.dtype)
+        kv = DenseKV.of_new_tokens(key, value, self._positions(key), queries.dtype)
         counts = (new,) * heads
         if past := self.layers.pop(layer, None) or next(self._past, None):
-            counts = tuple(new + held for held in past.counts)
+            counts = tuple(new + count for count in past.counts)
             params = params._replace(padding=past.padding)
             kv = past.to(key.device).dense(queries.dtype).followed_by(kv)
         del past
         first, rope = self.position - self.shift, self._specs[layer].rope
-        known = {name: own.to(key.device) for name, own in self.stats[layer].items()}
-        stats = self._observer.observe(known, queries, kv.tokens, first, rope)
+        stats = self._observer.observe(self.stats[layer], queries, kv.tokens, first, rope)
         return PrefilledLayer(kv, counts, params, stats)
 
-    def _close(self, layer: int, end: int) -> None:
-        own, evictor = self._open.pop(layer), self.evictor
-        if evictor and end == len(evictor.ids) + evictor.guide and not self.awaits_replay:
-            self.stats[layer] = {}
-            evictor.add(layer, own)
+    def _close(self, index: int, end: int) -> None:
+        layer, evictor = self._open.pop(index), self.evictor
+        if evictor and end == len(evictor.rows[0].ids) + evictor.guide and not self.awaits_replay:
+            self.stats[index] = {}
+            evictor.add(index, layer)
         else:
-            self.layers[layer] = PackedKV.of(own.kv, own.counts)
-            self.stats[layer], self.params[layer] = own.stats, own.params
+            self.layers[index] = PackedKV.of(layer.kv, layer.counts)
+            self.stats[index], self._params[index] = layer.stats, layer.params
 
-    def evict_after_replay(self) -> None:
-        assert self.evictor is not None
-        self.awaits_replay = False
-        for layer in range(len(self._specs)):
-            held, stats, self.stats[layer] = self.layers.pop(layer), self.stats[layer], {}
-            whole = PrefilledLayer(held.dense(), held.counts, self.params[layer], stats)
-            self.evictor.add(layer, whole)
-
-    def _attend(
-        self, queries: Tensor, kv: DenseKV, params: AttentionParams, received: Tensor | None
-    ) -> Tensor:
-        backend = backend_for(queries.device)
+    def _attend(self, queries: Tensor, layer: PrefilledLayer) -> Tensor:
+        backend, kv, received = backend_for(queries.device), layer.kv, layer.stats.get("received")
         if self.tally is None:
-            return backend.prefill(queries, kv, params, received)
+            return backend.prefill(queries, kv, layer.params, received)
         fresh = torch.zeros_like(kv.positions, dtype=torch.float32)
-        output = backend.prefill(queries, kv, params, fresh)
-        positions, amounts = (own.flatten().to(self.tally.device) for own in (kv.positions, fresh))
+        output = backend.prefill(queries, kv, layer.params, fresh)
+        positions, amounts = (t.flatten().to(self.tally.device) for t in (kv.positions, fresh))
         self.tally.index_add_(0, positions.clamp(min=0), amounts, alpha=1 / len(fresh))
         if received is not None:
             received += fresh
         return output
+
+
+class PartialSequence(Sequence):
+    """A partial prompt. Its layers are uncut, and lie outside the block pool."""
+
+    def __init__(self, ids: list[int], state: PrefillPass, output: Output) -> None:
+        self._ids, self._states, self.output = ids, [state], output
+        self.origin: PartialSequence | None = None
+        """The sequence that this one was forked from."""
+
+    @property
+    def ids(self) -> list[int]:
+        return self._ids
+
+    @property
+    def nbytes(self) -> int:
+        layers = self._states[0].layers.values()
+        return sum(part.nbytes for layer in layers for part in layer.slots.tensors)
+
+    def take_state(self) -> PrefillPass:
+        """Hands the state over, so that its layers are freed as the prefill replaces them."""
+        return self._states.pop()
+
+    def fork(self) -> "PartialSequence":
+        twin = PartialSequence(self._ids, self._states[0].fork(), self.output)
+        twin.origin = self
+        return twin
+
+    def become_a_view_of(self, longer: PrefillPass, length: int) -> None:
+        """Shares the layers of a fork that grew to `length`, if it grew little, to save memory."""
+        if 4 * (added := length - self.length) <= self.length:
+            views = {index: layer.without_last(added) for index, layer in longer.layers.items()}
+            self._states[0].layers = views

@@ -8,16 +8,11 @@ from torch import Tensor
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.dense import PAD, DenseKV
-from kvsift.errors import KvsiftError
+from kvsift.engine.prompt import REPLAY_ALL, REPLAY_LEAD_TOKENS, REPLAY_PART, replay_size
 from kvsift.io.texts import common_length
 from kvsift.paged.prefill_pass import PrefillPass
 from kvsift.text.prompts import Prompts
 
-_ASK_FOR_ALL = "\n\nRepeat the text above exactly."
-_ASK_FOR_PART = "\n\nRepeat the text above exactly, starting after: "
-REPLAY_TOKENS = 2048
-_FEWEST_REPLAY_TOKENS = 16
-_LEAD_TOKENS = 8
 _SINKS = 4
 
 
@@ -33,25 +28,13 @@ def replay(
     `run` passes some tokens through the model, from a position on.
     """
     first = max(prefill.replayed_until, min(common_length(ids, prompts.opening), len(ids) - 1))
-    whole, part = map(prompts.following, (_ASK_FOR_ALL, _ASK_FOR_PART))
+    whole, part = map(prompts.following, (REPLAY_ALL, REPLAY_PART))
     size = replay_size(len(ids), prompts, context)
     for start in range(first, len(ids), size):
         text = range(start, min(len(ids), start + size))
-        cue = whole if start == first else part + ids[start - _LEAD_TOKENS : start]
+        cue = whole if start == first else part + ids[start - REPLAY_LEAD_TOKENS : start]
         handler = ReplayPass(prefill, len(ids), first, text)
         run(handler, cue + prompts.closing + ids[text.start : text.stop], len(ids) - prefill.shift)
-
-
-def replay_size(tokens: int, prompts: Prompts, context: int | None) -> int:
-    """How many tokens are replayed at once, behind a prompt of `tokens`."""
-    asking = len(prompts.following(_ASK_FOR_PART)) + _LEAD_TOKENS + len(prompts.closing)
-    size = REPLAY_TOKENS if context is None else min(REPLAY_TOKENS, context - tokens - asking)
-    if size < _FEWEST_REPLAY_TOKENS:
-        raise KvsiftError(
-            f"The prompt's {tokens:,} tokens leave no room in the model's context for this "
-            "policy's replay. Shorten it, or use another policy."
-        )
-    return size
 
 
 class ReplayPass:

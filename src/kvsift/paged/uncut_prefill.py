@@ -19,14 +19,14 @@ from kvsift.cache.dense import DenseKV
 from kvsift.cache.manager import KVCacheManager
 from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.transfer import to_device
-from kvsift.engine.engine import Pause, PrefillJob
-from kvsift.engine.prompt import Prompt
-from kvsift.engine.sequence import FIRST_ROOM, PagedSequence, longest_parent
+from kvsift.engine.engine import Extended, Extension, Pause
+from kvsift.engine.sequence import longest_parent
 from kvsift.eviction.policy import Policy
-from kvsift.models.runner import Output
+from kvsift.eviction.schedule import CutSchedule
 from kvsift.models.tuning import mlp_tokens
 from kvsift.paged.prefill import PrefillSetup, pausing
 from kvsift.paged.prefill_pass import StopForwardError
+from kvsift.paged.sequence import FIRST_ROOM, PagedSequence
 
 
 def uncut_pass_tokens(policy: Policy, device: torch.device) -> int | None:
@@ -43,25 +43,31 @@ def pass_tokens_for(setup: PrefillSetup, policy: Policy, tokens: int) -> int | N
     return None
 
 
-def prefills_in_place(setup: PrefillSetup, job: PrefillJob, prompt: Prompt) -> bool:
+def prefills_in_place(setup: PrefillSetup, job: Extension, schedule: CutSchedule) -> bool:
     """Whether `prefill_in_place` can run this job, and gains by it."""
-    length = pass_tokens_for(setup, job.policy or setup.policy, len(prompt.ids))
+    prompt = job.prompt
+    length = pass_tokens_for(setup, schedule.policy, len(prompt.ids))
     cuts_itself = prompt.policy is not None or bool(prompt.forget)
-    if length is None or cuts_itself or job.logits != 1 or job.hidden_states:
+    wants_more = job.logits != 1 or job.hidden_states or prompt.capture
+    if length is None or cuts_itself or wants_more or job.start:
         return False
     parent, _ = longest_parent(job.parents, prompt.ids)
     return len(prompt.ids) > length if parent is None else parent.is_uncut
 
 
 def prefill_in_place(
-    setup: PrefillSetup, manager: KVCacheManager, job: PrefillJob, prompt: Prompt, pause: Pause
-) -> tuple[PagedSequence, Output]:
+    setup: PrefillSetup,
+    manager: KVCacheManager,
+    job: Extension,
+    schedule: CutSchedule,
+    pause: Pause,
+) -> Extended:
     """Returns the sequence and its last token's logits. It needs `ModelRunner.prefilling`."""
-    ids, runner, policy = prompt.ids, setup.runner, job.policy or setup.policy
+    ids, runner = job.prompt.ids, setup.runner
     setup.context.require_fits(len(ids))
-    length = pass_tokens_for(setup, policy, len(ids))
+    length = pass_tokens_for(setup, schedule.policy, len(ids))
     assert length is not None
-    length, room = min(length, job.call_tokens or length), min(FIRST_ROOM, job.answer_tokens)
+    length, room = min(length, job.pass_tokens or length), min(FIRST_ROOM, job.answer_tokens)
     parent, shared = longest_parent(job.parents, ids)
     writer = (
         NewSequenceWriter(manager, len(ids), room)
@@ -76,10 +82,10 @@ def prefill_in_place(
         tokens = to_device([ids[start:stop]], runner.device)
         with suppress(StopForwardError):
             output = runner.forward(handler, tokens, torch.arange(start, stop)[None])
-    snapshot = Snapshot(ids, len(ids), [], pinned=prompt.marks.pinned)
-    sequence = PagedSequence(snapshot, writer.finish(), policy)
-    sequence.expect(job.answer_tokens)
-    return sequence, output
+    snapshot = Snapshot(ids, len(ids), [], pinned=job.prompt.marks.pinned)
+    sequence = PagedSequence(snapshot, schedule, job.answer_tokens)
+    sequence.kv = writer.finish()
+    return Extended(sequence, output)
 
 
 def _attend(

@@ -6,26 +6,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
-from kvsift.engine.create import create_engine
-from kvsift.engine.engine import PrefillJob
+from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions
 from kvsift.engine.full_cache import check_full_cache
-from kvsift.engine.prompt import PrefillStart, Prompt
+from kvsift.engine.model import Model
+from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
+from kvsift.engine.scheduler import Scheduler
 from kvsift.engine.sequence import longest_parent
-from kvsift.integrations.transformers.beams import write_answers
-from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.io.texts import Markup
-from kvsift.models.generating import stop_tokens
-from kvsift.paged.decode import DecodeOptions
-from kvsift.paged.engine import PagedEngine
+from kvsift.models.capture import Activations
 from kvsift.reader.answer import Answer
 from kvsift.reader.marking import AskOptions, Quotes
 from kvsift.reader.plan import Plan
 from kvsift.repeat.layout import Layout
-from kvsift.repeat.methods import Full
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.selectors import Scores
 from kvsift.text.output_stream import ChatStream, Delta, OutputStream, stop_texts
@@ -36,7 +30,7 @@ OnText = Callable[[str], object] | None
 
 @dataclass
 class TurnBuilder:
-    """A `PromptBuilder` for one turn. It chooses the repetition while the turn is prefilled."""
+    """The `PromptSource` of one turn. It chooses the repetition while the turn is prefilled."""
 
     repeater: Repeater
     layout: Layout
@@ -46,10 +40,14 @@ class TurnBuilder:
     rewritten: Rewritten | None = None
     quotes: Quotes = field(default_factory=Quotes)
 
-    def __call__(self, prefill_start: PrefillStart) -> Prompt:
-        self.rewritten = self.repeater.rewrite(self.layout, prefill_start, self.earlier)
+    @property
+    def preview(self) -> Prompt | None:
+        return self.repeater.preview(self.layout, self.earlier)
+
+    def resolve(self, activations: Activations | None) -> Prompt:
+        self.rewritten = self.repeater.rewrite(self.layout, activations, self.earlier)
         prompt = self.rewritten.prompt
-        marks = self.quotes.found_in(prompt.ids, self.repeater.planner.prompts)
+        marks = self.quotes.found_in(prompt.ids, self.repeater.prompts)
         return dataclasses.replace(prompt, question=self.question, marks=marks)
 
     @property
@@ -65,10 +63,10 @@ class Answered(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, model: Any, prompts: Prompts, plan: Plan, options: DecodeOptions) -> None:
-        self.prompts = prompts
-        self.engine = create_engine(model, plan.policy, plan.evicts, self.prompts, options)
-        self.repeater = Repeater(plan.method, self.engine.model, self.prompts, plan.policy.mode)
+    def __init__(self, model: Model, plan: Plan, options: DecodeOptions = DEFAULT_DECODING) -> None:
+        self.model, self.prompts = model, model.prompts
+        self.engine = model.engine(plan.policy, plan.evicts, options)
+        self.repeater = Repeater(plan.method, model, plan.policy.mode)
 
     def turn(
         self, turn: Turn, earlier: Scores | None = None, question: str | None = None
@@ -109,7 +107,7 @@ class Pipeline:
             stop_texts(sampling.pop("stop", ())),
             sampling.pop("on_reasoning", None),
         )
-        params, engine, tokenizer = SamplingParams.of(sampling), self.engine, self.prompts.tokenizer
+        params, engine = SamplingParams.of(sampling), self.engine
         if not turns:
             return Answered([], [], [])
         for turn in turns:
@@ -118,22 +116,24 @@ class Pipeline:
         most = engine.context.room_after(max(lengths), params.max_new_tokens)
         engine.context.require_one_rotation(lengths, most - 1)  # Refuses before any work.
         self.check_memory([turn.layout for turn in turns], parents)
-        stops, fed = stop_tokens(engine.model, tokenizer), params.max_new_tokens - 1
         streams = [self._stream(turn.layout, ends, on_text, on_reasoning) for turn in turns]
-        requests = [Request(None, params, stops, stream) for stream in streams]
-        with hooked(engine.model):
+        requests = [
+            Request(turn, params, self.model.stop_tokens, stream, parents=parents)
+            for turn, stream in zip(turns, streams, strict=True)
+        ]
+        with self.model.in_use():
             started, before = time.perf_counter(), dataclasses.replace(engine.warmup)
-            results = engine.prefill([PrefillJob(own, parents, answer_tokens=fed) for own in turns])
-            logits = torch.cat([output.logits[:, -1] for _, output in results])
-            logits[0, 0].item()  # Waits for the device.
+            logits = (scheduler := Scheduler(engine)).prefill(requests)
+            logits[0, 0].item()  # This waits for the device, so that the clock is right.
             first_token = time.perf_counter()
-            wide = [own.fork() for own, _ in results if keeps_wide and own.is_wide]
-            sequences = write_answers(engine, requests, [own for own, _ in results], logits)
+            wide = [r.sequence.fork() for r in requests if keeps_wide and r.sequence.is_wide]
+            scheduler.begin(requests, logits)
+            scheduler.run()
 
         warmup_s = engine.warmup.seconds - before.seconds
-        steps = max(len(own.tokens) for own in requests) - 1 - (engine.warmup.steps - before.steps)
+        steps = max(len(r.tokens) for r in requests) - 1 - (engine.warmup.steps - before.steps)
         tokens_per_s = max(0, steps) / (time.perf_counter() - first_token - warmup_s)
-        copies = 1 if isinstance(engine, PagedEngine) else params.num_beams  # Beams share blocks.
+        copies = 1 if engine.capabilities.cuts else params.num_beams  # Beams share blocks.
         answers = [
             Answer(
                 text=stream.text,
@@ -155,15 +155,15 @@ class Pipeline:
             )
             for turn, request, stream in zip(turns, requests, streams, strict=True)
         ]
-        return Answered(answers, sequences, wide)
+        return Answered(answers, [request.sequence for request in requests], wide)
 
     def check_memory(self, layouts: list[Layout], parents: Sequence[Any] = ()) -> None:
         """Refuses prompts that nothing is evicted from, if their cache will not fit."""
-        method = self.repeater.planner.method
+        method = self.repeater.method
         if method.evicts:
             return
-        is_doubled = isinstance(method, Full)  # The other repetitions add little.
-        tokens = [len(layout.plain) + is_doubled * len(layout.span) for layout in layouts]
+        # The other repetitions add little.
+        tokens = [len(layout.plain) + method.doubles * len(layout.span) for layout in layouts]
         cached = sum(longest_parent(parents, layout.plain)[1] for layout in layouts)
         check_full_cache(self.engine, tokens, cached)
 

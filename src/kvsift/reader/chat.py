@@ -1,12 +1,12 @@
 """A conversation."""
 
 import dataclasses
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, Unpack
 
-from kvsift.engine.reuse import Reuse, require_reuse
-from kvsift.engine.stats import Stats
-from kvsift.identity.stamp import Stamp
+from kvsift.engine.sampling_params import Reuse, require_reuse
+from kvsift.engine.sequence import Stats
 from kvsift.io.texts import require_text
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
@@ -27,7 +27,7 @@ class Chat:
         reuse: Reuse,
         document: str | None = None,
         scores: Scores | None = None,
-        stamp: Stamp | None = None,
+        require_same_model: Callable[[str], None] | None = None,
     ) -> None:
         require_reuse(reuse)
         self.messages = messages
@@ -35,7 +35,7 @@ class Chat:
         self._pipeline, self._sequences, self._prompts = pipeline, sequences, prompts
         self._reuse, self._wide = reuse, list[Any]()
         self._parents = sequences
-        self._stamp = stamp  # The model as it was when it filled the parents' cache.
+        self._require_same_model = require_same_model
         self._document, self._scores = document, scores
         # By place in the history: what the user said, and what the model read in its place.
         self._rewritten: dict[int, tuple[Message, tuple[str, ...]]] = {}
@@ -46,22 +46,22 @@ class Chat:
             turn, scores = user_message(self._document, message), self._scores
         builder = self._pipeline.turn(self._prompts.turn([*self._as_read(), turn]), scores)
         pipeline, keeps_wide = self._pipeline, self._reuse == "wide"
-        if self._parents and self._stamp is not None:
-            self._stamp.require_current(pipeline.engine.model, "chat")
+        if self._parents and self._require_same_model is not None:
+            self._require_same_model("chat")
         (reply,), sequences, wide = pipeline.answer(
             [builder], self._parents, options, on_text, keeps_wide
         )
+        pipeline.engine.cut(sequences, answers_ended=True)
         for sequence in sequences:
-            pipeline.engine.settle(sequence)
-            sequence.is_narrowed = False
+            sequence.can_be_continued = True
         assert builder.rewritten is not None
         self._rewritten[len(self.messages)] = dict(turn), builder.rewritten.parts
         self.messages += [turn, {"role": "assistant", "content": reply.text}]
         # Only now, so that a turn which fails leaves no trace.
         self._sequences, self._wide = sequences, wide
         self._parents = [] if self._reuse == "none" else wide or sequences
-        if self._parents and self._stamp is None:
-            self._stamp = Stamp.of(pipeline.engine.model)
+        if self._parents and self._require_same_model is None:
+            self._require_same_model = pipeline.model.watch()
         return reply
 
     def stats(self) -> Stats:

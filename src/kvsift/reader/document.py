@@ -2,28 +2,23 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Unpack
 
-from kvsift.engine.engine import PrefillJob
+from kvsift.engine.engine import DecodeOptions
 from kvsift.engine.full_cache import check_full_cache
-from kvsift.engine.prompt import PrefillStart, Prompt
-from kvsift.engine.reuse import Reuse
-from kvsift.engine.stats import Stats
+from kvsift.engine.request import Request
+from kvsift.engine.sampling_params import Reuse
+from kvsift.engine.scheduler import Scheduler
+from kvsift.engine.sequence import Stats
 from kvsift.errors import KvsiftError
 from kvsift.eviction.names import built_in_policy, policy_text
 from kvsift.eviction.policy import PolicyLike
-from kvsift.identity.fingerprint import Fingerprint
-from kvsift.identity.stamp import Stamp
-from kvsift.integrations.transformers.generate_hooks import hooked
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.io.texts import require_text
-from kvsift.models.pass_through import placed
-from kvsift.models.running import running
-from kvsift.paged.decode import DecodeOptions
-from kvsift.paged.engine import PagedEngine
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
 from kvsift.reader.chat import Chat
@@ -34,6 +29,8 @@ from kvsift.repeat.methods import Method
 from kvsift.repeat.selectors import Scores, with_gate_of
 from kvsift.text.prompts import Prompts
 
+_NO_SAVING = ", nor save or load their cache"
+
 
 @dataclass(frozen=True)
 class PrefilledText:
@@ -43,29 +40,27 @@ class PrefilledText:
     scores: Scores | None
     prompts: Prompts
     """With the date on which the text was read."""
-    stamp: Stamp
-    """The model as it was when it read the text."""
-
-    def require_same_model(self) -> None:
-        self.stamp.require_current(self.pipeline.engine.model, "document")
+    require_same_model: Callable[[str], None]
+    """Refuses the model if it has changed since it read the text."""
 
     def as_saved(
         self, path: Path, loading: dict[str, str | None], sources: list[str] | None = None
     ) -> Saved:
-        engine, selector = _paged_engine(self.pipeline), self.pipeline.repeater.selector
-        self.require_same_model()
+        engine, selector = self.pipeline.engine, self.pipeline.repeater.selector
+        engine.capabilities.require_cuts(_NO_SAVING)
+        self.require_same_model("document")
         assert self.prompts.now is not None
         return Saved(
             text=self.text,
             read_at=self.prompts.now,
             template_args=self.prompts.arguments,
-            snapshot=self.sequence.snapshot(),
+            snapshot=engine.export(self.sequence),
             policy=policy_text(engine.policy.scorer),
             budget=str(engine.policy.budget),
             mode=engine.policy.mode,
             selector=selector.label if selector else None,
             scores=self.scores,
-            fingerprint=Fingerprint.of(engine.model, self.prompts.tokenizer),
+            fingerprint=self.pipeline.model.fingerprint(),
             loading=loading,
             sources=sources,
             path=path,
@@ -92,7 +87,7 @@ class Document:
     def chat(self, *, reuse: Reuse = "wide") -> Chat:
         """Start a conversation, whose first message is a question about this text."""
         read = self._prefilled
-        read.require_same_model()
+        read.require_same_model("document")
         return Chat(
             read.pipeline,
             [],
@@ -101,7 +96,7 @@ class Document:
             reuse,
             read.text,
             read.scores,
-            read.stamp,
+            read.require_same_model,
         )
 
     def stats(self) -> Stats:
@@ -109,7 +104,7 @@ class Document:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the cache, its settings and the whole text to one file."""
-        name = self._prefilled.pipeline.engine.model.config.name_or_path or None
+        name = self._prefilled.pipeline.model.name or None
         self._prefilled.as_saved(Path(path), {"model": name}).write()
 
     @staticmethod
@@ -133,13 +128,13 @@ class Document:
         plan = saved_plan(saved, policy, repeat)
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
         prompts = saved.prompts(Prompts(tokenizer, thinking, template_args))
-        return Document(restored(saved, Pipeline(model, prompts, plan, options)))
+        return Document(restored(saved, Pipeline(TransformersModel(model, prompts), plan, options)))
 
     def _answer(
         self, questions: Iterable[str], options: AskOptions, on_text: OnText
     ) -> list[Answer]:
         read = self._prefilled
-        read.require_same_model()
+        read.require_same_model("document")
         pairs = [(read.text, question) for question in questions]
         turns = read.pipeline.questions(pairs, read.prompts, read.scores)
         return read.pipeline.answer(turns, [read.sequence], options, on_text).answers
@@ -151,15 +146,11 @@ def read_document(pipeline: Pipeline, text: str) -> PrefilledText:
     ids = prompts.before_question(text)
     engine.context.require_fits(len(ids))
     check_full_cache(engine, [len(ids)])
-    scores: list[Scores | None] = []
-
-    def build(prefill_start: PrefillStart) -> Prompt:
-        scores.append(pipeline.repeater.score_opening(prefill_start, ids))
-        return Prompt.document(ids)
-
-    with hooked(engine.model):
-        ((sequence, _),) = engine.prefill([PrefillJob(build)])
-    return PrefilledText(pipeline, text, sequence, scores[0], prompts, Stamp.of(engine.model))
+    request = Request(pipeline.repeater.document(ids))
+    with pipeline.model.in_use():
+        Scheduler(engine).prefill([request])
+    scores = pipeline.repeater.document_scores(ids, request.activations)
+    return PrefilledText(pipeline, text, request.sequence, scores, prompts, pipeline.model.watch())
 
 
 def saved_plan(saved: Saved, policy: PolicyLike | None, repeat: str | Method | None) -> Plan:
@@ -174,9 +165,10 @@ def saved_plan(saved: Saved, policy: PolicyLike | None, repeat: str | Method | N
 
 
 def restored(saved: Saved, pipeline: Pipeline) -> PrefilledText:
-    engine, prompts = _paged_engine(pipeline), pipeline.prompts.on(saved.read_at)
-    name = engine.model.config.name_or_path or engine.model.config.model_type
-    saved.require_no(saved.fingerprint.difference(engine.model, prompts.tokenizer), name)
+    model, prompts = pipeline.model, pipeline.prompts.on(saved.read_at)
+    pipeline.engine.capabilities.require_cuts(_NO_SAVING)
+    name = model.name or model.architecture
+    saved.require_no(model.difference_from(saved.fingerprint), name)
     if prompts.before_question(saved.text) != saved.snapshot.ids:
         saved.require_no("another tokenizer or chat template, or other arguments for it", name)
     selector = pipeline.repeater.selector
@@ -185,18 +177,5 @@ def restored(saved: Saved, pipeline: Pipeline) -> PrefilledText:
             f"{saved.path} lacks the scores that this repetition picks by. Compress the text with "
             "the same repetition."
         )
-    with running(engine.model):
-        pairs = zip(saved.snapshot.layers, engine.setup.specs, strict=True)
-        layers = [own.to(spec.device) for own, spec in pairs]
-        state = placed(saved.snapshot.state, engine.model)
-        snapshot = dataclasses.replace(saved.snapshot, layers=layers, state=state)
-        (sequence,) = engine.adopt([snapshot], [engine.policy], [0])
-    scores = saved.scores if selector else None
-    return PrefilledText(pipeline, saved.text, sequence, scores, prompts, Stamp.of(engine.model))
-
-
-def _paged_engine(pipeline: Pipeline) -> PagedEngine:
-    if not isinstance(engine := pipeline.engine, PagedEngine):
-        kind = engine.model.config.model_type
-        raise KvsiftError(f"kvsift cannot evict from {kind} models, nor save or load their cache.")
-    return engine
+    sequence, scores = pipeline.engine.restore(saved.snapshot), saved.scores if selector else None
+    return PrefilledText(pipeline, saved.text, sequence, scores, prompts, model.watch())

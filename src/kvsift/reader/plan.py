@@ -7,7 +7,7 @@ from kvsift.errors import KvsiftError
 from kvsift.eviction.budget import DEFAULT_BUDGET
 from kvsift.eviction.mode import PLAIN, Mode
 from kvsift.eviction.policy import Policy, PolicyLike
-from kvsift.repeat.methods import Echo, FullH2O, Lingua, Method, PartRep, Summary, parse_method
+from kvsift.repeat.methods import Method, parse_method
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Plan:
                 "echo, full-h2o and full-trail cut the cache by their own rule, and take no policy "
                 "or budget. To choose those yourself, use the repetition 'full'."
             )
-        if isinstance(method, Echo | FullH2O) and mode.in_use:
+        if mode.in_use and not method.takes_a_mode:
             raise KvsiftError(f"echo and full-h2o cut by their own rule, without {mode.in_use[0]}.")
-        if mode.chunk and isinstance(method, PartRep | Summary | Lingua):
+        if mode.chunk and method.reads_whole_prompt:
             raise KvsiftError(
                 f"This repetition reads the whole prompt to choose from it, which {mode.in_use[0]} "
                 "is there to avoid. Use the repetition 'full', or none."

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
-from kvsift.engine.reuse import Reuse
+from kvsift.engine.engine import DecodeOptions
+from kvsift.engine.sampling_params import Reuse
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import PolicyLike
-from kvsift.paged.decode import DecodeOptions
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.reader.answer import Answer
 from kvsift.reader.answering import OnText, Pipeline
 from kvsift.reader.chat import Chat, new_chat
@@ -50,7 +51,8 @@ class Reader:
         mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
         plan = Plan.of(policy, budget, repeat, mode)
-        self._pipeline = Pipeline(model, Prompts(tokenizer, thinking, template_args), plan, options)
+        prompts = Prompts(tokenizer, thinking, template_args)
+        self._pipeline = Pipeline(TransformersModel(model, prompts), plan, options)
 
     def ask(
         self,

@@ -8,19 +8,10 @@ from kvsift.gate.recipe import share_of
 from kvsift.io.texts import common_length
 from kvsift.models.support import Context, ContextError
 from kvsift.repeat.connectors import BLANK_LINE, Connector
-from kvsift.repeat.methods import (
-    Full,
-    FullIfItFits,
-    LinguaAppended,
-    Method,
-    PartRep,
-    Summary,
-)
+from kvsift.repeat.methods import Method, PartRep
+from kvsift.repeat.picker import Picker
 from kvsift.repeat.pieces import Splitter
-from kvsift.repeat.selection import Selection
 from kvsift.text.prompts import Prompts, Turn
-
-_ROOM_TO_ANSWER = 256
 
 
 @dataclass(frozen=True)
@@ -56,20 +47,18 @@ class Planner:
         self.context.require_not_far_past([turn.text], self.prompts)
         plain = turn.encode(turn.text)
         self.context.require_fits(len(plain))
-        if not isinstance(self.method, PartRep | Full | Summary | LinguaAppended):
+        if not self.method.appends:
             return Layout(turn, plain, plain, 0)
         # A token can span a boundary, so each is found by trying two texts beyond it.
         joined = turn.encode(self.connector.joining(turn.text, "Q"))
         head = joined[: common_length(joined, turn.encode((turn.text, BLANK_LINE, "\u00a7")))]
         start = min(common_length(head, turn.encode(other)) for other in "Q(")
         layout = Layout(turn, plain, head, start)
-        limit = self.context.length
-        if limit is not None and isinstance(self.method, FullIfItFits):
-            limit -= min(_ROOM_TO_ANSWER, limit // 8)
+        limit = self.context.length and self.method.token_limit(self.context.length)
         # A repetition's own tokens are at most twice the text's: a space may part each two.
         if limit is not None and len(joined) + 2 * len(layout.span) > limit:
-            needed = len(joined) - 1 + self._expected_tokens(layout)
-            if needed > limit and isinstance(self.method, FullIfItFits):
+            needed = len(joined) - 1 + self.method.expected_tokens(self, layout)
+            if needed > limit and self.method.is_optional:
                 return Layout(turn, plain, plain, len(plain))
             if needed > limit:
                 raise ContextError(
@@ -78,8 +67,8 @@ class Planner:
                 )
         return layout
 
-    def selection(self, layout: Layout, window: str) -> Selection:
-        return Selection(self._splitter.split(layout.head, layout.span), window)
+    def picker(self, layout: Layout, window: str) -> Picker:
+        return Picker(self._splitter.split(layout.head, layout.span), window)
 
     def tokens_in(self, repeated: str) -> int:
         """As it is tokenised behind the connector."""
@@ -90,18 +79,13 @@ class Planner:
         """An upper bound that needs no tokenising: a token is at least a byte."""
         return 8 + len("".join(self.connector.joining("", repeated)).encode())
 
-    def cap(self, method: PartRep, selection: Selection) -> int | None:
+    def cap(self, method: PartRep, picker: Picker) -> int | None:
         cap = method.cap
-        return cap if cap is None or isinstance(cap, int) else share_of(selection.tokens, cap)
+        return cap if cap is None or isinstance(cap, int) else share_of(picker.tokens, cap)
 
-    def _expected_tokens(self, layout: Layout) -> int:
-        method = self.method
-        if isinstance(method, Summary | LinguaAppended):
-            return share_of(len(layout.span), method.tau)
-        if not isinstance(method, PartRep):
-            return self.tokens_in(self.prompts.words_of(layout.turn.text))
-        # Windows grow a random pick about as they will grow the real one.
-        selection = self.selection(layout, method.window)
+    def tokens_of_a_random_pick(self, method: PartRep, layout: Layout) -> int:
+        """Estimates PartRep's length. Windows grow a random pick about as much as a real one."""
+        picker = self.picker(layout, method.window)
         scores = torch.rand(len(layout.head), generator=torch.Generator().manual_seed(0))
-        tokens = self.tokens_in(selection.text(selection.best(scores.tolist(), method.tau)))
-        return min(tokens, self.cap(method, selection) or tokens)
+        tokens = self.tokens_in(picker.text(picker.best(scores.tolist(), method.tau)))
+        return min(tokens, self.cap(method, picker) or tokens)

@@ -12,6 +12,7 @@ from kvsift.models.attention_hook import CACHE_ARGUMENT
 from kvsift.models.loading import Checkpoint
 from kvsift.models.running import running
 from kvsift.models.support import Context
+from kvsift.probe.flops import Flops
 
 _SEGMENT = 200  # LLMLingua's default.
 
@@ -27,6 +28,7 @@ class Compressor:
         from llmlingua import PromptCompressor
 
         self.model, self._tokenizer = checkpoint.load(), checkpoint.tokenizer
+        self.flops = Flops(self.model)
         self._tokenizer.model_max_length = 2**30  # It slides over longer texts, so no warning.
         # Its constructor trusts remote code, and downloads an OpenAI tokenizer only to print costs.
         self._lingua = PromptCompressor.__new__(PromptCompressor)

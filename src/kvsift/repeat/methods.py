@@ -1,21 +1,48 @@
-"""The ways to repeat a prompt, their options, and the text that names them."""
+"""The repetition methods: each one's options and behaviour, and the text that names it.
 
+Importing this does not import torch, so that a command can refuse a misspelt name at once.
+"""
+
+import dataclasses
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
-from kvsift.gate.recipe import DEFAULT_TAU
+from kvsift.gate.recipe import DEFAULT_TAU, share_of
 from kvsift.io.option_text import build
-from kvsift.repeat.connectors import Connector
+from kvsift.repeat.connectors import BLANK_LINE, Connector
+
+if TYPE_CHECKING:
+    from kvsift.repeat.layout import Layout, Planner
+    from kvsift.repeat.repeater import Repeater
 
 SELECTORS = ("gate", "surprisal", "low-loss", "random", "attention")
 WINDOWS = ("none", "word", "neighbours")
+_ROOM_TO_ANSWER = 256
+_ASK_FOR_SUMMARY = "Do not answer yet. Summarise the key facts of the text above in a few words."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
+    """By itself it repeats nothing. A subclass overrides what it does otherwise."""
+
+    repeats: ClassVar[bool] = True
+    appends: ClassVar[bool] = True
+    """The model reads the text and then the repetition. Otherwise that replaces the text."""
+    is_optional: ClassVar[bool] = False
+    """It repeats nothing, rather than fail, where the context lacks the room."""
+    doubles: ClassVar[bool] = False
+    evicts: ClassVar[bool] = False
+    """It cuts the cache by a rule of its own."""
+    cut_policy: ClassVar[str | None] = None
+    takes_a_mode: ClassVar[bool] = True
+    reads_whole_prompt: ClassVar[bool] = False
+    """It must see the whole prompt to choose from it, which rules out chunks."""
+    is_slow: ClassVar[bool] = False
+    """It runs a model to write its text, which would stall a server's other streams."""
+
     def __post_init__(self) -> None:
         if hasattr(self, "tau"):
             require_number("tau", self.tau, 0, 1, above=True)
@@ -23,13 +50,40 @@ class Method:
             Connector.of(self.connector)
 
     @property
-    def evicts(self) -> bool:
-        """Whether it cuts the cache by a rule of its own."""
-        return isinstance(self, Echo | FullH2O | FullTrail)
+    def partrep(self) -> "PartRep | None":
+        """The options of its selector, if it picks tokens by their scores."""
+        return None
+
+    @property
+    def compressor_name(self) -> str | None:
+        return None
 
     def without_its_cut(self) -> "Method":
-        """For where something else cuts the cache, or nothing can. Only `auto` gives way."""
+        """Returns the method to use where a policy cuts the cache, or where nothing can."""
         return self
+
+    def token_limit(self, context: int) -> int:
+        """Returns the most tokens that the prompt may have with its repetition."""
+        return context
+
+    def expected_tokens(self, planner: "Planner", layout: "Layout") -> int:
+        return planner.tokens_in(planner.prompts.words_of(layout.turn.text))
+
+    def text(self, repeater: "Repeater", layout: "Layout") -> str:
+        """Returns what to repeat, for a method with no selector."""
+        return ""
+
+    def cut_budget(self, layout: "Layout", tokens: int) -> int | None:
+        """Returns the budget of `cut_policy`, for a prompt of `tokens` with its repetition."""
+        return None
+
+    def forgotten(self, layout: "Layout") -> range:
+        """Returns the positions to drop from the cache after the prefill."""
+        return range(0)
+
+    def writing_flops(self, repeater: "Repeater", prompt: int, repeated: int) -> int:
+        """Returns the FLOPs of `text`, for a prompt and a repetition of so many tokens."""
+        return 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +103,8 @@ class PartRep(Method):
     connector: str = "natural"
     """A connector's name, or your own text, with {} where the repeated tokens go."""
     seed: int = 0
-    """For the random selector."""
+    """The seed of the random selector."""
+    reads_whole_prompt = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,20 +119,40 @@ class PartRep(Method):
             require_number("cap, as a fraction,", self.cap, 0, 1, above=True)
         require_count("seed", self.seed, 0)
 
+    @property
+    def partrep(self) -> "PartRep":
+        return self
+
+    def with_gate(self, gate: str | os.PathLike[str]) -> "PartRep":
+        return dataclasses.replace(self, gate=gate)
+
+    def expected_tokens(self, planner: "Planner", layout: "Layout") -> int:
+        return planner.tokens_of_a_random_pick(self, layout)
+
 
 @dataclass(frozen=True, kw_only=True)
 class NoRepetition(Method):
-    pass
+    repeats = appends = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Full(Method):
     connector: str = "none"
+    doubles = True
+
+    def text(self, repeater: "Repeater", layout: "Layout") -> str:
+        is_skipped = self.is_optional and not layout.span
+        return "" if is_skipped else repeater.prompts.words_of(layout.turn.text)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Echo(Full):
-    """Drops the first copy's cache once both are read."""
+    """Drops the first copy's cache once both copies are prefilled."""
+
+    evicts, takes_a_mode = True, False
+
+    def forgotten(self, layout: "Layout") -> range:
+        return layout.span
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +160,10 @@ class FullH2O(Full):
     """Cuts both copies by H2O, to the prompt's length and tau more."""
 
     tau: float = DEFAULT_TAU
+    evicts, takes_a_mode, cut_policy = True, False, "h2o"
+
+    def cut_budget(self, layout: "Layout", tokens: int) -> int:
+        return len(layout.plain) + share_of(len(layout.span), self.tau)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,21 +171,29 @@ class FullTrail(Full):
     """Cuts both copies by `trail`, to no more than the prompt would take alone."""
 
     keep: float = 0.6
-    """Nor more than this share of what was read."""
+    """The cut also keeps no more than this share of the two copies."""
+    evicts, cut_policy = True, "trail"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_number("keep", self.keep, 0, 1, above=True)
 
+    def cut_budget(self, layout: "Layout", tokens: int) -> int | None:
+        is_repeated = tokens > len(layout.plain)
+        return min(len(layout.plain), share_of(tokens, self.keep)) if is_repeated else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class FullIfItFits(Full):
-    """Repeats nothing where the context has no room for a second copy."""
+    is_optional = True
+
+    def token_limit(self, context: int) -> int:
+        return context - min(_ROOM_TO_ANSWER, context // 8)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Auto(FullIfItFits, FullTrail):
-    """It takes no options, so that a later release may choose otherwise."""
+class AutoRepetition(FullIfItFits, FullTrail):
+    """The repetition `auto`. It takes no options, so that a later release may choose otherwise."""
 
     connector: str = field(default="none", init=False)
     keep: float = field(default=FullTrail.keep, init=False)
@@ -116,15 +203,49 @@ class Auto(FullIfItFits, FullTrail):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Summary(Method):
+class _Shortening(Method):
+    """Has a model write a version of the text that is about `tau` of its length."""
+
     tau: float = DEFAULT_TAU
-    connector: str = "Summary: {}"
+    reads_whole_prompt = is_slow = True
+
+    def expected_tokens(self, planner: "Planner", layout: "Layout") -> int:
+        return share_of(len(layout.span), self.tau)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lingua(Method):
-    tau: float = DEFAULT_TAU
+class SelfSummary(_Shortening):
+    connector: str = "Summary: {}"
+
+    def text(self, repeater: "Repeater", layout: "Layout") -> str:
+        request = layout.turn.encode((layout.turn.text, BLANK_LINE, _ASK_FOR_SUMMARY))
+        return repeater.generate(request, self.expected_tokens(repeater.planner, layout))
+
+    def writing_flops(self, repeater: "Repeater", prompt: int, repeated: int) -> int:
+        flops = repeater.model.flops
+        return flops.reading(prompt + repeated) + flops.head * repeated
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lingua(_Shortening):
     compressor: str = "openai-community/gpt2"
+    copies: ClassVar[int] = 1
+    """How many copies of the text are compressed together."""
+
+    @property
+    def compressor_name(self) -> str:
+        return self.compressor
+
+    def text(self, repeater: "Repeater", layout: "Layout") -> str:
+        words = repeater.prompts.words_of(layout.turn.text)
+        short = repeater.compressor(BLANK_LINE.join([words] * self.copies), self.tau)
+        if not (short or self.appends):
+            raise KvsiftError("LLMLingua left nothing of this prompt. Raise tau.")
+        return short
+
+    def writing_flops(self, repeater: "Repeater", prompt: int, repeated: int) -> int:
+        flops, tokens = repeater.compressor.flops, prompt * self.copies
+        return flops.reading(tokens) + flops.head * tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,13 +257,15 @@ class LinguaAppended(Lingua):
 class LinguaOfFull(Lingua):
     """The model reads only a compression of the prompt said twice."""
 
+    appends, copies = False, 2
+
 
 METHODS: dict[str, type[Method]] = {
-    "auto": Auto,
+    "auto": AutoRepetition,
     "partrep": PartRep,
     "none": NoRepetition,
     "full": Full,
-    "summary": Summary,
+    "summary": SelfSummary,
     "llmlingua": LinguaAppended,
     "llmlingua-full": LinguaOfFull,
     "echo": Echo,

@@ -1,127 +1,113 @@
-"""Rewriting one turn by one method."""
+"""Rewrites the user's turn by one repetition method, on one model."""
 
 import copy
 import dataclasses
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from kvsift.engine.prompt import PrefillStart, Prompt
-from kvsift.errors import KvsiftError
+from kvsift.engine.model import Model
+from kvsift.engine.prompt import Prompt
+from kvsift.engine.request import Request
+from kvsift.engine.sampling_params import SamplingParams
+from kvsift.engine.scheduler import Scheduler
 from kvsift.eviction.mode import PLAIN, Mode
+from kvsift.eviction.names import parse_policy
 from kvsift.eviction.policy import Policy
-from kvsift.eviction.scorers import H2O, Trail
-from kvsift.gate.recipe import share_of
-from kvsift.models.generating import continuation, stop_tokens
-from kvsift.models.running import input_device
-from kvsift.models.support import Context
-from kvsift.repeat.connectors import BLANK_LINE
+from kvsift.models.capture import Activations
 from kvsift.repeat.layout import Layout, Planner
 from kvsift.repeat.lingua import Compressor
-from kvsift.repeat.methods import (
-    Echo,
-    Full,
-    FullH2O,
-    FullIfItFits,
-    FullTrail,
-    Lingua,
-    LinguaOfFull,
-    Method,
-    PartRep,
-    Summary,
-)
-from kvsift.repeat.selection import Selection
+from kvsift.repeat.methods import Method, PartRep
 from kvsift.repeat.selectors import Scores, Selector
-from kvsift.text.prompts import Prompts
-
-_ASK_FOR_SUMMARY = "Do not answer yet. Summarise the key facts of the text above in a few words."
 
 
 @dataclass(frozen=True)
 class Rewritten:
     parts: tuple[str, ...]
-    """What stands in place of the turn's text."""
+    """The texts that replace the turn's."""
     prompt: Prompt
     repeated_tokens: int
     positions: Sequence[int] = ()
-    """Of the tokens that PartRep repeats."""
+    """The positions of the tokens that PartRep repeats."""
 
 
 class Repeater:
-    def __init__(self, method: Method, model: Any, prompts: Prompts, mode: Mode = PLAIN) -> None:
-        tokenizer = prompts.tokenizer
-        self.planner = Planner(method, prompts, Context.of(model.config).under(mode))
-        self._method, self.model, self._tokenizer = method, model, tokenizer
-        self._mode = mode
-        self.selector = Selector(method, model, tokenizer) if isinstance(method, PartRep) else None
-        if isinstance(method, Lingua):
-            self.compress = Compressor(method.compressor, input_device(model))
+    def __init__(self, method: Method, model: Model, mode: Mode = PLAIN) -> None:
+        self.method, self.model, self.prompts, self._mode = method, model, model.prompts, mode
+        self.planner = Planner(method, model.prompts, model.context.under(mode))
+        self.selector = Selector(method.partrep, model) if method.partrep else None
+        self.cut_scorer = parse_policy(method.cut_policy or "full")
+        """The scorer of the method's own cut, if it has one."""
+        if method.compressor_name is not None:
+            self.compressor = Compressor(method.compressor_name, model.device)
 
     def within(self, tokens: int) -> "Repeater":
-        """For prompts that may take only so much of the model's context."""
-        own = copy.copy(self)
-        own.planner = copy.copy(self.planner)
-        own.planner.context = dataclasses.replace(self.planner.context, length=tokens)
-        return own
+        """Returns a repeater for prompts that may take only so much of the model's context."""
+        limited = copy.copy(self)
+        limited.planner = copy.copy(self.planner)
+        limited.planner.context = dataclasses.replace(self.planner.context, length=tokens)
+        return limited
 
-    def score_opening(self, prefill_start: PrefillStart, ids: list[int]) -> Scores | None:
-        """For a document that is read before its question, and so before its repetition."""
-        return (
-            self.selector.scores(prefill_start, ids, 0, None, last=True) if self.selector else None
-        )
+    def preview(self, layout: Layout, earlier: Scores | None = None) -> Prompt | None:
+        """Returns the partial prompt whose activations `rewrite` needs, if it needs any.
+
+        `earlier` has the scores of a document that is already cached.
+        """
+        if self.selector is None or not layout.span:
+            return None
+        return self.selector.preview(layout.head, layout.start, earlier)
 
     def rewrite(
-        self, layout: Layout, prefill_start: PrefillStart, earlier: Scores | None = None
+        self, layout: Layout, activations: Activations | None, earlier: Scores | None = None
     ) -> Rewritten:
-        method, planner, turn = self._method, self.planner, layout.turn
-        if isinstance(method, LinguaOfFull):
-            words = planner.prompts.words_of(turn.text)
-            if not (short := self.compress(words + BLANK_LINE + words, method.tau)):
-                raise KvsiftError("LLMLingua left nothing of this prompt. Raise tau.")
-            return Rewritten((short,), Prompt(turn.encode(short)), 0)
-        if isinstance(method, PartRep):
-            selection = planner.selection(layout, method.window)
-            picked = self._picked(method, selection, layout, prefill_start, earlier)
-            repeated, positions = selection.text(picked), selection.positions(picked)
+        method, planner, turn = self.method, self.planner, layout.turn
+        positions: list[int] = []
+        if method.partrep and self.selector and layout.span:
+            scores = self.selector.scores(layout.head, activations, earlier)
+            repeated, positions = self._picked(method.partrep, layout, scores)
         else:
-            repeated, positions = self._repeated(layout), []
+            repeated = method.text(self, layout)
+        if repeated and not method.appends:
+            return Rewritten((repeated,), Prompt(turn.encode(repeated)), 0)
         parts = planner.connector.joining(turn.text, repeated)
-        ids = turn.encode(parts) if repeated else layout.plain
-        policy = None
-        if isinstance(method, FullH2O):
-            budget = len(layout.plain) + share_of(len(layout.span), method.tau)
-            policy = Policy.of("h2o", max(H2O.window, budget))
-        if isinstance(method, FullTrail) and repeated:
-            budget = min(len(layout.plain), share_of(len(ids), method.keep))
-            policy = Policy.of("trail", max(Trail.window, budget), self._mode)
-        forget = layout.span if isinstance(method, Echo) else range(0)
-        return Rewritten(parts, Prompt(ids, policy, forget), planner.tokens_in(repeated), positions)
+        ids, policy = turn.encode(parts) if repeated else layout.plain, None
+        if self.cut_scorer and (budget := method.cut_budget(layout, len(ids))) is not None:
+            policy = Policy.of(self.cut_scorer, max(self.cut_scorer.window, budget), self._mode)
+        prompt = Prompt(ids, policy, method.forgotten(layout))
+        return Rewritten(parts, prompt, planner.tokens_in(repeated), positions)
 
-    def _repeated(self, layout: Layout) -> str:
-        method, words = self._method, self.planner.prompts.words_of(layout.turn.text)
-        if isinstance(method, Lingua):
-            return self.compress(words, method.tau)
-        if isinstance(method, Summary):
-            return self._summary(layout, share_of(len(layout.span), method.tau))
-        if isinstance(method, FullIfItFits) and not layout.span:
-            return ""
-        return words if isinstance(method, Full) else ""
+    def rewrite_alone(self, layout: Layout) -> Rewritten:
+        """Rewrites a turn that will not be prefilled here, running as few layers as it can."""
+        preview, activations = self.preview(layout), None
+        if preview and preview.capture:
+            activations = self.model.activations(preview.ids, preview.capture)
+        return self.rewrite(layout, activations)
 
-    def _picked(
-        self,
-        method: PartRep,
-        selection: Selection,
-        layout: Layout,
-        prefill_start: PrefillStart,
-        earlier: Scores | None,
-    ) -> Sequence[int]:
+    def document(self, ids: list[int]) -> Prompt:
+        """Returns a document's prompt, which captures what the selector will score it by."""
+        capture = self.selector.capture if self.selector else None
+        return dataclasses.replace(Prompt.document(ids), capture=capture)
+
+    def document_scores(self, ids: list[int], activations: Activations | None) -> Scores | None:
+        return self.selector.scores(ids, activations, None) if self.selector else None
+
+    def generate(self, ids: list[int], tokens: int) -> str:
+        """Returns the model's greedy continuation, from a full cache."""
+        self.planner.context.require_fits(len(ids) + tokens - 1)
+        request = Request(
+            Prompt(ids), SamplingParams(max_new_tokens=tokens), self.model.stop_tokens
+        )
+        with self.model.in_use():
+            Scheduler(self.model.engine()).run([request])
+        text = self.prompts.tokenizer.decode(request.tokens, skip_special_tokens=True)
+        return text.rstrip("\ufffd").strip()
+
+    def _picked(self, method: PartRep, layout: Layout, scores: Scores) -> tuple[str, list[int]]:
+        """Returns the text to repeat, and the positions of its tokens."""
         planner = self.planner
-        if not (selection.tokens and self.selector):
-            return []
-        scores = self.selector.scores(prefill_start, layout.head, layout.start, earlier)
-        picked = selection.best(scores.values.tolist(), method.tau)
-        cap, limit = planner.cap(method, selection), planner.context.length
+        picker = planner.picker(layout, method.window)
+        best = picker.best(scores.values.tolist(), method.tau) if picker.tokens else []
+        cap, limit = planner.cap(method, picker), planner.context.length
 
         def within_cap(text: str) -> bool:
             return cap is None or planner.tokens_in(text) <= cap
@@ -132,16 +118,8 @@ class Repeater:
             parts = planner.connector.joining(layout.turn.text, text)
             return len(layout.turn.encode(parts)) <= limit
 
-        if within_context(selection.text(capped := selection.most_that(picked, within_cap))):
-            return capped
-        # It was expected to fit, and the prompt has been read by now.
-        warnings.warn("The repetition was shortened to fit the model's context.", stacklevel=2)
-        return selection.most_that(picked, lambda text: within_cap(text) and within_context(text))
-
-    def _summary(self, layout: Layout, tokens: int) -> str:
-        request = layout.turn.encode((layout.turn.text, BLANK_LINE, _ASK_FOR_SUMMARY))
-        self.planner.context.require_fits(len(request) + tokens - 1)
-        stops = stop_tokens(self.model, self._tokenizer)
-        summary = continuation(self.model, request, stops, max_new_tokens=tokens, num_beams=1)
-        text = self._tokenizer.decode(summary, skip_special_tokens=True)
-        return text.rstrip("\ufffd").strip()
+        if not within_context(picker.text(picked := picker.most_that(best, within_cap))):
+            # The repetition was expected to fit, and the prompt has been prefilled by now.
+            warnings.warn("The repetition was shortened to fit the model's context.", stacklevel=2)
+            picked = picker.most_that(best, lambda text: within_cap(text) and within_context(text))
+        return picker.text(picked), picker.positions(picked)

@@ -1,17 +1,10 @@
 """A rewritten prompt as text, for any engine."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, overload
 
-from kvsift.engine.stock import StockEngine
 from kvsift.errors import KvsiftError
-from kvsift.eviction.policy import Policy
-from kvsift.integrations.transformers.generate_hooks import hooked
-from kvsift.models.capture import Activations, CaptureSpec
-from kvsift.models.running import unwrap
-from kvsift.models.support import CannotEvictError
-from kvsift.paged.prefill import Prefill, PrefillSetup
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.repeat.methods import Method, PartRep, parse_method
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.text.prompts import Message, Prompts, Turn, last_user_turn
@@ -38,7 +31,7 @@ def rewrite(
     A text is taken for a user's message, or with `raw` for a prompt that needs no chat template.
     Of a list of messages, the last of the user's is rewritten.
     """
-    repeater = Repeater(text_method(repeat), unwrap(model), Prompts(tokenizer))
+    repeater = Repeater(text_method(repeat), TransformersModel(model, Prompts(tokenizer)))
     return with_text(prompt, "".join(rewritten(repeater, prompt, raw).parts))
 
 
@@ -65,21 +58,7 @@ def with_text(prompt: str | list[Message], text: str) -> str | list[Message]:
 
 
 def rewritten(repeater: Repeater, prompt: str | list[Message], raw: bool) -> Rewritten:
-    model = repeater.model
-    stock = StockEngine(model)
-    layout = repeater.planner.lay_out(turn_of(repeater.planner.prompts, prompt, raw))
-
-    def prefill_start(
-        ids: list[int], wanted: CaptureSpec, reuse: int = 0, last: bool = False
-    ) -> Activations:
-        if wanted.attention:  # kvsift's own attention sums it without a tokens x tokens matrix.
-            with suppress(CannotEvictError), hooked(model):
-                setup = PrefillSetup(model, Policy.of("full", 1), None)
-                with setup.runner.prefilling():
-                    return Prefill(setup, None, lambda _: None).start(ids, wanted)
-        return stock.glance(ids, wanted)
-
-    return repeater.rewrite(layout, prefill_start)
+    return repeater.rewrite_alone(repeater.planner.lay_out(turn_of(repeater.prompts, prompt, raw)))
 
 
 def _as_message(text: str) -> Message:

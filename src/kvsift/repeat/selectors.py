@@ -1,20 +1,20 @@
 """How much each token deserves repeating."""
 
-import dataclasses
 import shlex
 import warnings
 import zlib
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from kvsift.engine.prompt import PrefillStart
+from kvsift.engine.model import Model
+from kvsift.engine.prompt import Prompt
 from kvsift.errors import KvsiftError
 from kvsift.gate import registry
 from kvsift.gate.file import Gate, load
-from kvsift.identity.gate_search import adapter_of, announce
+from kvsift.identity.gate_search import announce
 from kvsift.identity.model import Identity
 from kvsift.models.capture import Activations, CaptureSpec
 from kvsift.repeat.methods import Method, PartRep
@@ -41,12 +41,11 @@ def with_gate_of(method: Method, label: str | None) -> Method:
 
     A saved document thus keeps its gate after a better one has been trained.
     """
-    if label is None or not isinstance(method, PartRep):
-        return method
-    if method.gate is not None or method.selector not in (None, "gate"):
+    options = method.partrep
+    if label is None or options is None or options.gate or options.selector not in (None, "gate"):
         return method
     gate = registry.with_checksum(label)
-    return method if gate is None else dataclasses.replace(method, gate=gate.source)
+    return method if gate is None else options.with_gate(gate.source)
 
 
 def _gate_for(method: PartRep, model: Identity, adapter: str | None) -> Gate | None:
@@ -71,11 +70,11 @@ def _how_to_train(model: Identity) -> str:
 
 
 class Selector:
-    def __init__(self, method: PartRep, model: Any, tokenizer: Any) -> None:
+    def __init__(self, method: PartRep, model: Model) -> None:
         self._seed, self.gate = method.seed, None
         if method.selector in (None, "gate"):
-            identity = Identity.of(model.config, tokenizer, model)
-            self.gate = _gate_for(method, identity, adapter_of(model))
+            identity = model.identity()
+            self.gate = _gate_for(method, identity, model.adapter)
             if self.gate is None:
                 warnings.warn(
                     f"No gate fits {identity.name}, so partrep selects by surprisal. "
@@ -85,46 +84,53 @@ class Selector:
         self._name = method.selector or ("gate" if self.gate else "surprisal")
         self.label = self.gate.checksum if self.gate else self._name
         """Selectors of one label can go on from each other's scores."""
-        self.wanted = CaptureSpec(
-            layers=(self.gate.layer,) if self.gate else (),
-            losses=self._name in ("surprisal", "low-loss"),
-            attention=self._name == "attention",
-        )
+        self.capture: CaptureSpec | None = None
+        if self._name != "random":
+            self.capture = CaptureSpec(
+                layers=(self.gate.layer,) if self.gate else (),
+                losses=self._name in ("surprisal", "low-loss"),
+                attention=self._name == "attention",
+            )
+
+    def preview(self, ids: list[int], start: int, earlier: Scores | None) -> Prompt | None:
+        """Returns the partial prompt whose activations score `ids` from `start` on."""
+        # A token's loss comes from the token before it, so that one must be prefilled too.
+        reused = min(len(earlier.values) if earlier else max(0, start - 1), len(ids) - 1)
+        if self.capture is None:
+            return None
+        return Prompt(ids, is_partial=True, capture=self.capture, most_reused=reused)
 
     def scores(
-        self,
-        prefill_start: PrefillStart,
-        ids: list[int],
-        start: int,
-        earlier: Scores | None,
-        last: bool = False,
+        self, ids: list[int], activations: Activations | None, earlier: Scores | None
     ) -> Scores:
-        """Score `ids` from `start` on. `earlier` has the scores of the tokens already cached."""
-        if self._name == "random":
+        """Scores `ids`. `earlier` has the scores of the tokens that were already cached."""
+        if self._name == "random" or activations is None:
             return self._random(ids)
-        # A token's loss comes from the one before it, so that one must pass too.
-        reuse = len(earlier.values) if earlier else max(0, start - 1)
-        seen = prefill_start(ids, self.wanted, min(reuse, len(ids) - 1), last)
-        if earlier is None or seen.first != len(earlier.values):
-            earlier = Scores(torch.zeros(seen.first))
-        if seen.attention is not None:
-            seen.attention[: seen.first] += earlier.values
-            return Scores(seen.attention)
-        values = torch.cat([earlier.values, self._of_passed(seen, ids, earlier)])
+        if earlier is None or activations.first != len(earlier.values):
+            earlier = Scores(torch.zeros(activations.first))
+        if self._name == "attention" and activations.attention is not None:
+            return Scores(
+                activations.attention + F.pad(earlier.values, (0, len(ids) - activations.first))
+            )
+        values = torch.cat([earlier.values, self._of_passed(activations, ids, earlier)])
         values[0] = -torch.inf  # Nothing predicts the first token.
-        return Scores(values, seen.next_losses)
+        return Scores(values, activations.next_losses)
 
     def _random(self, ids: list[int]) -> Scores:
         seed = zlib.crc32(f"{self._seed} {ids}".encode())
         return Scores(torch.rand(len(ids), generator=torch.Generator().manual_seed(seed)))
 
-    def _of_passed(self, seen: Activations, ids: list[int], earlier: Scores) -> Tensor:
+    def _of_passed(self, activations: Activations, ids: list[int], earlier: Scores) -> Tensor:
         if self.gate is not None:
-            states = seen.states[self.gate.layer]
+            states = activations.states[self.gate.layer]
             # The gate never saw a first token's state, which is huge, and would sway the others'.
-            skipped = int(seen.first == 0 and len(states) > 1)
+            skipped = int(activations.first == 0 and len(states) > 1)
             return torch.cat([torch.zeros(skipped), self.gate.logits(states[skipped:])])
-        assert seen.losses is not None
-        first = 0.0 if earlier.next_losses is None else float(earlier.next_losses[ids[seen.first]])
-        losses = torch.cat([torch.tensor([first]), seen.losses])
+        assert activations.losses is not None
+        first = (
+            0.0
+            if earlier.next_losses is None
+            else float(earlier.next_losses[ids[activations.first]])
+        )
+        losses = torch.cat([torch.tensor([first]), activations.losses])
         return -losses if self._name == "low-loss" else losses

@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from kvsift.engine.engine import Engine
+from kvsift.engine.model import Model
 from kvsift.engine.serving import ServingScheduler
 from kvsift.errors import KvsiftError
 from kvsift.io.texts import Markup
@@ -29,7 +30,6 @@ from kvsift.serve.protocol import ChatRequest, CompletionRequest, DetokenizeRequ
 from kvsift.serve.replies import Reply
 from kvsift.serve.settings import Defaults, Limits
 from kvsift.serve.token_scores import TokenScores
-from kvsift.text.prompts import Prompts
 
 _CLIENT_LEFT = 499  # As nginx logs it. Nobody receives it.
 _TOKENISED_AT_ONCE = 4  # A text takes a hundred times its size while it is tokenised.
@@ -42,13 +42,13 @@ B = TypeVar("B", bound=Body)
 
 class Service:
     def __init__(
-        self, name: str, engine: Engine[Any], prompts: Prompts, defaults: Defaults, limits: Limits
+        self, name: str, model: Model, engine: Engine[Any], defaults: Defaults, limits: Limits
     ) -> None:
         self.scheduler = ServingScheduler(engine, limits.cache_bytes, limits.batch)
         self.metrics = Metrics(self.scheduler)
-        self._intake = Intake(self.scheduler, prompts, defaults, limits, self.metrics)
-        self._name, self._limits, self._prompts = name, limits, prompts
-        self._scores = TokenScores(prompts.tokenizer)
+        self._intake = Intake(self.scheduler, model, defaults, limits, self.metrics)
+        self._name, self._limits, self._prompts = name, limits, model.prompts
+        self._scores = TokenScores(model.prompts.tokenizer)
         self._stopping: ApiError | None = None
         self._card = {
             "id": name,
@@ -179,9 +179,9 @@ async def _on_error(_: Request, error: Exception) -> Response:
 def build_app(service: Service, key: str | None, origins: Sequence[str]) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        service.scheduler.start()
+        service.scheduler.open()
         yield
-        await run_in_threadpool(service.scheduler.stop)
+        await run_in_threadpool(service.scheduler.close)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.add_middleware(Guard, key=key, metrics=service.metrics)

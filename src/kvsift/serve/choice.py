@@ -3,17 +3,14 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from kvsift.engine.engine import PrefillJob
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.serving import ServedRequest
 from kvsift.errors import KvsiftError
-from kvsift.eviction.policy import Policy
-from kvsift.serve.builders import ServedTurn
 from kvsift.serve.errors import ApiError, as_api_error
 from kvsift.serve.grammar import Grammar
 from kvsift.serve.metrics import Metrics
+from kvsift.serve.prompts import ServedPrompt
 from kvsift.serve.token_scores import Scored, TextScores
 from kvsift.text.call_forms import Ending, ToolCall
 from kvsift.text.output_stream import ChatStream, OutputStream
@@ -39,19 +36,8 @@ class Piece:
 Event = Piece | ApiError
 
 
-class Placed(NamedTuple):
-    """A prompt, with what it may take of the cache."""
-
-    turn: ServedTurn
-    policy: Policy
-    settings: object
-    """Requests share a cache only if theirs are equal."""
-    reuse: str
-    document: list[int]
-    reserved_bytes: int
-
-
 class Choice(ServedRequest):
+    prompt: ServedPrompt
     stream: OutputStream
     writes = True
     """If not, only its prompt is wanted."""
@@ -62,7 +48,7 @@ class Choice(ServedRequest):
     def __init__(
         self,
         index: int,
-        placed: Placed,
+        prompt: ServedPrompt,
         params: SamplingParams,
         stops: list[int],
         stream: OutputStream,
@@ -70,13 +56,8 @@ class Choice(ServedRequest):
         metrics: Metrics,
         tell: Callable[[Event], None],
     ) -> None:
-        self.turn, self.policy, self.settings, self.reuse, self.document, self.reserved_bytes = (
-            placed
-        )
-        job = PrefillJob(self.turn, policy=self.policy, answer_tokens=params.max_new_tokens - 1)
-        super().__init__(job, params, stops, stream)
-        self.index, self.prompt_ids = index, self.turn.layout.plain
-        self.marks = self.turn.quotes
+        super().__init__(prompt, params, stops, stream)
+        self.index, self.prompt_ids, self.marks = index, prompt.layout.plain, prompt.quotes
         self.sampler.constraint = self._grammar = grammar
         self._metrics, self._tell = metrics, tell
         self._arrived, self._sent = time.perf_counter(), (0, 0, 0)
@@ -84,15 +65,15 @@ class Choice(ServedRequest):
     @property
     def reads_the_cache(self) -> bool:
         """A token from the cache has no log-probability."""
-        return self.turn.likeliest is None
+        return self.prompt.likeliest is None
 
     @property
     def reusable(self) -> bool:
         """A client's history does not hold the repetition."""
-        return self.writes and not self.turn.repeated_tokens
+        return self.writes and not self.prompt.repeated_tokens
 
     def decode(self, ids: list[int]) -> str:
-        return self.turn.repeater.planner.prompts.decode(ids)
+        return self.prompt.repeater.prompts.decode(ids)
 
     def put(self, token: int) -> None:
         if is_first := not self.tokens:
@@ -109,7 +90,7 @@ class Choice(ServedRequest):
         if self._grammar and self._grammar.error:
             self.finish_reason = None
             return self.fail(KvsiftError(f"The schema could not be held to: {self._grammar.error}"))
-        if self.ends_at_a_call and self.stream.calls and not self.over:
+        if self.ends_at_a_call and self.stream.calls and not self.is_over:
             assert isinstance(self.stream, ChatStream)
             self.stream.take_the_rest(as_a_call=False)  # This drops the opening of a second call.
             self.finish("stop")

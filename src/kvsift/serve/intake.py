@@ -2,24 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import product
 
+from kvsift.engine.model import Model
 from kvsift.engine.sampling_params import SamplingParams
-from kvsift.engine.serving import SHORTEST_DOCUMENT, ServingScheduler
+from kvsift.engine.serving import ServingScheduler
 from kvsift.errors import KvsiftError
-from kvsift.io.texts import common_length
-from kvsift.models.generating import stop_tokens
-from kvsift.paged.engine import PagedEngine
-from kvsift.paged.validate import validate_policy
 from kvsift.reader.marking import Quotes
 from kvsift.reader.plan import Plan
-from kvsift.repeat.layout import Layout
-from kvsift.repeat.methods import NoRepetition
 from kvsift.repeat.repeater import Repeater
-from kvsift.serve.admission import Admission, tokens_read
+from kvsift.serve.admission import Admission
 from kvsift.serve.bodies import unsupported
-from kvsift.serve.builders import ServedTurn
-from kvsift.serve.choice import Choice, Event, Placed
+from kvsift.serve.choice import Choice, Event
 from kvsift.serve.conversation import (
     callable_tools,
     messages_of,
@@ -30,13 +23,13 @@ from kvsift.serve.conversation import (
 from kvsift.serve.errors import ApiError, as_api_error
 from kvsift.serve.grammar import Grammar, Grammars
 from kvsift.serve.metrics import Metrics
+from kvsift.serve.prompts import ServedPrompt, chat_turn, completion_turns
 from kvsift.serve.protocol import ChatRequest, CompletionRequest, Generation
 from kvsift.serve.settings import Defaults, Limits
 from kvsift.serve.strict_tools import StrictTools
 from kvsift.serve.token_scores import TextScores
-from kvsift.serve.turns import Asked, chat_turn, completion_turns
 from kvsift.text.output_stream import ChatStream, OutputStream, stop_texts
-from kvsift.text.prompts import Prompts
+from kvsift.text.prompts import Prompts, Turn
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 _SMALLEST_TOP_P = 1e-9  # OpenAI's 0 means the likeliest token alone.
@@ -46,21 +39,21 @@ class Intake:
     def __init__(
         self,
         scheduler: ServingScheduler,
-        prompts: Prompts,
+        model: Model,
         defaults: Defaults,
         limits: Limits,
         metrics: Metrics,
     ) -> None:
         self._scheduler, self._defaults, self._limits = scheduler, defaults, limits
-        self._engine, self._prompts, self._metrics = scheduler.engine, prompts, metrics
-        model, mode = self._engine.model, defaults.plan.policy.mode
+        self._engine, self._prompts, self._metrics = scheduler.engine, model.prompts, metrics
+        prompts, mode = model.prompts, defaults.plan.policy.mode
         self._admission = Admission(self._engine, limits)
-        self._vocabulary = model.config.get_text_config().vocab_size
-        self._ends = stop_tokens(model, prompts.tokenizer)
+        self._vocabulary = model.vocabulary
+        self._ends = model.stop_tokens
         added = prompts.tokenizer.added_tokens_decoder
         self._special_tokens = {id for id, token in added.items() if token.special}
         self._grammars = Grammars(prompts.tokenizer, self._vocabulary, self._ends)
-        self._repeater = lru_cache(16)(lambda method: Repeater(method, model, prompts, mode))
+        self._repeater = lru_cache(16)(lambda method: Repeater(method, model, mode))
         self._repeater(defaults.plan.method)
 
     def require_room(self, choices: int = 1) -> None:
@@ -106,8 +99,8 @@ class Intake:
         else:
             for ids in (own for own in asked.prompt if isinstance(own, list)):
                 self.require_tokens("prompt", ids)
-            turns = completion_turns(asked, prompts, context, _repeats(plan))
-        placed = [self._placed(asked, own, prompts, plan, most) for own in turns]
+            turns = completion_turns(asked, prompts, context, plan.method.repeats)
+        served = [self._prompt(asked, turn, prompts, plan) for turn, _ in turns]
         # Only now, since a template that leaves the tools out has been refused for that.
         format = prompts.response_format
         if may_call and not (required or (format and format.calls)):
@@ -121,8 +114,8 @@ class Intake:
             start = prompts.turn_start(messages_of(chat))
         stops = asked.stop_token_ids + ([] if asked.ignore_eos and not matcher else self._ends)
 
-        def choice(index: int, prompt: Placed, nth: int) -> Choice:
-            texts, ids = stop_texts(asked.stop), prompt.turn.layout.plain
+        def choice(index: int, prompt: ServedPrompt, nth: int) -> Choice:
+            texts, ids = stop_texts(asked.stop), prompt.layout.plain
             stream = (
                 ChatStream(prompts, texts, start=start, accepts=strict.accepts)
                 if chat
@@ -142,18 +135,25 @@ class Intake:
                 made.text_scores = TextScores(stream, self._special_tokens)
             return made
 
-        return [choice(at, *each) for at, each in enumerate(product(placed, range(asked.n)))]
+        defaults, choices = self._defaults, list[Choice]()
+        reuse = (asked.reuse or defaults.reuse) if self._engine.capabilities.cuts else "none"
+        apart = defaults.reuse_documents if asked.reuse_documents is None else asked.reuse_documents
+        for prompt, (_, before_question) in zip(served, turns, strict=True):
+            document = prompt.document(before_question) if apart else []
+            policy, document, reserved = self._admission.reserve(
+                plan.policy, prompt, document, most
+            )
+            for nth in range(asked.n):
+                choices.append(made := choice(len(choices), prompt, nth))
+                made.policy, made.document, made.reserved_bytes = policy, document, reserved
+                made.settings, made.reuse = (plan, prompt.tools, asked.cache_salt), reuse
+        return choices
 
     def _plan(self, asked: Generation) -> Plan:
-        plan, engine = (
-            self._defaults.overridden(asked.policy, asked.budget, asked.repeat),
-            self._engine,
-        )
-        if isinstance(engine, PagedEngine):
-            validate_policy(plan.policy, engine.model.config, engine.setup.specs)
-        elif plan.evicts or (asked.budget is not None and asked.policy != "full"):
-            kind = engine.model.config.model_type
-            raise KvsiftError(f"kvsift cannot evict from {kind} models. Use the policy full.")
+        plan = self._defaults.overridden(asked.policy, asked.budget, asked.repeat)
+        if plan.evicts or (asked.budget is not None and asked.policy != "full"):
+            self._engine.capabilities.require_cuts(". Use the policy full")
+        self._engine.require(plan.policy)
         return plan
 
     def _most_tokens(self, asked: Generation) -> int:
@@ -164,47 +164,20 @@ class Intake:
             1, min(self._limits.new_tokens, usual if asked.max_tokens is None else asked.max_tokens)
         )
 
-    def _placed(
-        self, asked: Generation, own: Asked, prompts: Prompts, plan: Plan, most: int
-    ) -> Placed:
-        repeater, admission, defaults = self._repeater(plan.method), self._admission, self._defaults
-        layout = repeater.planner.lay_out(own.turn)
-        turn = ServedTurn(repeater, layout, quotes=Quotes.of(asked.keep, asked.focus))
+    def _prompt(self, asked: Generation, said: Turn, prompts: Prompts, plan: Plan) -> ServedPrompt:
+        layout = (repeater := self._repeater(plan.method)).planner.lay_out(said)
+        turn = ServedPrompt(repeater, layout, quotes=Quotes.of(asked.keep, asked.focus))
         if isinstance(asked, ChatRequest) and plan.evicts:
             turn.tools = tool_span(prompts, messages_of(asked), layout.plain)
         if isinstance(asked, CompletionRequest) and asked.echo and asked.logprobs is not None:
-            if _repeats(plan) or plan.policy.mode.chunk:
+            if plan.method.repeats or plan.policy.mode.chunk:
                 raise KvsiftError(
                     "A prompt's logprobs need it read whole, with no chunks or repeat."
                 )
             turn.likeliest = asked.logprobs
-        if plan != defaults.plan:
-            admission.require_allowed(plan.policy, tokens_read(turn))
-        apart = defaults.reuse_documents if asked.reuse_documents is None else asked.reuse_documents
-        is_plain = repeater.selector is None and not turn.tools and turn.likeliest is None
-        document = _document(layout, own.before_question) if apart and is_plain else []
-        policy = admission.with_room_for_tools(plan.policy, turn)
-        reuse = asked.reuse or defaults.reuse if isinstance(self._engine, PagedEngine) else "none"
-        return Placed(
-            turn,
-            admission.within_the_cap(policy),
-            (plan, turn.tools, asked.cache_salt),
-            reuse,
-            *admission.reservation(policy, turn, document, most),
-        )
-
-
-def _repeats(plan: Plan) -> bool:
-    return not isinstance(plan.method, NoRepetition)
-
-
-def _document(layout: Layout, before_question: str) -> list[int]:
-    if not before_question:
-        return []
-    # A token can span the boundary, so it is found by trying both a letter and a sign.
-    others = (type(layout.turn.text)(before_question + start) for start in "Q(")
-    shared = min(common_length(layout.stem, layout.turn.encode(other)) for other in others)
-    return layout.plain[:shared] if shared >= SHORTEST_DOCUMENT else []
+        if plan != self._defaults.plan:
+            self._admission.require_allowed(plan.policy, turn.most_tokens)
+        return turn
 
 
 def _sampling_params(asked: Generation, nth: int, most: int, has_grammar: bool) -> SamplingParams:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from kvsift.engine.reuse import Reuse
+from kvsift.engine.sampling_params import Reuse
 from kvsift.serve.bodies import UNSUPPORTED, Body, Items, Json, Name, Strict
 from kvsift.serve.messages import ChatMessage, Conversation
 

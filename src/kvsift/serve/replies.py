@@ -107,7 +107,7 @@ class Reply:
             text = (prompt if isinstance(prompt, str) else self._prompts.decode(prompt)) + text
         if asked.logprobs is None:
             return {"text": text}
-        found = [*map(Scored, choice.turn.logprobs if echoes else []), *piece.logprobs]
+        found = [*map(Scored, choice.prompt.logprobs if echoes else []), *piece.logprobs]
         first = choice.prompt_ids[0] if echoes else None
         scores = self._scores.in_completion(found, self._offsets[piece.choice], first)
         self._offsets[piece.choice] += sum(map(len, scores["tokens"]))
@@ -123,7 +123,7 @@ class Reply:
             "total_tokens": prompt + written,
             "prompt_tokens_details": {
                 "cached_tokens": sum(own.reused_tokens for own in each_prompt),
-                "repeated_tokens": sum(own.turn.repeated_tokens for own in each_prompt),
+                "repeated_tokens": sum(own.prompt.repeated_tokens for own in each_prompt),
                 "kept_tokens": sum(own.usage.kept_tokens for own in each_prompt),
                 "cache_bytes": sum(own.usage.cache_bytes for own in each_prompt),
                 "held_bytes": sum(own.usage.held_bytes for own in each_prompt),

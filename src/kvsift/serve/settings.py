@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from kvsift.engine.reuse import require_reuse
+from kvsift.engine.sampling_params import require_reuse
 from kvsift.errors import KvsiftError, require_count
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.names import requested_policy
 from kvsift.eviction.policy import DEFAULT_POLICY
 from kvsift.eviction.scorer import Scorer
 from kvsift.reader.plan import Plan
-from kvsift.repeat.methods import Lingua, Method, PartRep, Summary, parse_method
+from kvsift.repeat.methods import Method, parse_method
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class Defaults:
 
     def __post_init__(self) -> None:
         require_reuse(self.reuse)
-        if isinstance(self.repeat, Summary | Lingua):
+        if self.repeat.is_slow:
             raise KvsiftError("summary and llmlingua would stall every other stream of a server.")
 
     def overridden(
@@ -57,8 +57,8 @@ class Defaults:
 
 def _requested_method(text: str) -> Method:
     method = parse_method(text)
-    if isinstance(method, Summary | Lingua):
+    if method.is_slow:
         raise KvsiftError("The server does not offer summary or llmlingua.")
-    if isinstance(method, PartRep) and method.gate is not None:
+    if method.partrep and method.partrep.gate is not None:
         raise KvsiftError("A request may not name a gate.")
     return method

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvsift.eviction.policy import Policy
+from kvsift.eviction.schedule import CutSchedule
 from kvsift.vllm.settings import Settings
 
 
@@ -37,18 +38,9 @@ class CutPlan(NamedTuple):
     def cuts(self) -> Iterator[Cut]:
         """Each keeps the budget, and what else fills its first block."""
         evicted = since = 0
-        for at, kept in self._stages():
+        for at, kept in CutSchedule(self.policy).cuts(self.prompt):
             if at + 1 >= self.longest:  # No later step would read the cache.
                 return
             if (whole_blocks := (at - kept) // self.block * self.block) > evicted:
                 yield Cut(at, evicted := whole_blocks, since)
             since = at
-
-    def _stages(self) -> Iterator[tuple[int, int]]:
-        policy, at = self.policy, self.prompt
-        yield at, policy.first_stage(None).tokens(at, 1)
-        if late := policy.late_cut:
-            at += late.steps
-            yield at, policy.last_stage(self.prompt, late.steps, 1).tokens(at, 1)
-        while due := policy.next_cut(at, 1):
-            yield (at := due), policy.tokens(due, 1)

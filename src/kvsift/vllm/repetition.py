@@ -7,11 +7,10 @@ from typing import Any
 
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.eviction.scorers import Trail
-from kvsift.gate.recipe import share_of
 from kvsift.models.support import Context
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.repeat.layout import Planner
-from kvsift.repeat.methods import FullTrail, parse_method
+from kvsift.repeat.methods import parse_method
 from kvsift.text.prompts import Message, Prompts, last_user_turn
 from kvsift.vllm.settings import BUDGET, POLICY, REPEAT
 
@@ -42,9 +41,8 @@ def _repeated(
         return messages, {}
     parts = planner.connector.joining(turn.text, turn.text)
     messages = [*messages[:at], messages[at] | {"content": "".join(parts)}, *messages[at + 1 :]]
-    if not isinstance(method, FullTrail):
+    if (kept := method.cut_budget(layout, len(turn.encode(parts)))) is None:
         return messages, {}
-    kept = min(len(layout.plain), share_of(len(turn.encode(parts)), method.keep))
     return messages, {POLICY: "even:trail", BUDGET: max(kept, Trail.window)}
 
 

@@ -4,18 +4,25 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from kvsift.engine.capabilities import Capabilities
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.names import parse_policy, policy_text, requested_policy
 from kvsift.eviction.policy import DEFAULT_POLICY, Policy
-from kvsift.eviction.scorer import Scorer, Wrapper, traits
+from kvsift.eviction.scorer import Scorer
 from kvsift.eviction.scorers import Auto
-from kvsift.eviction.unequal import Even
 
 DEFAULT_BUDGET = 1024
 POLICY, BUDGET, REPEAT = "kvsift_policy", "kvsift_budget", "kvsift_repeat"
 _LONGEST_TEXT = 200
+_VLLM = Capabilities(
+    name="vLLM",
+    unequal_heads=False,
+    replays_and_gates=False,
+    holds_any_scorer=False,
+    byte_budgets=False,
+)
 
 
 class Settings(NamedTuple):
@@ -37,10 +44,7 @@ class Settings(NamedTuple):
         text = policy if isinstance(policy, str) else policy_text(policy)
         if text is None:
             raise KvsiftError("vLLM's workers import a scorer of your own. Name it as module:name.")
-        scorer = scorer_of(text)
-        Policy.of(scorer or "full", _budget(budget), Mode(hold=hold))
-        if hold and scorer and scorer.needs:
-            raise KvsiftError(f"{text} needs every query of a prompt, so it cannot hold in vLLM.")
+        _VLLM.require(Policy.of(scorer_of(text) or "full", budget, Mode(hold=hold)), text)
         return cls(text, str(budget), hold)
 
     def overridden(self, extra: Mapping[str, Any] | None) -> "Settings":
@@ -79,39 +83,12 @@ def check_request(extra: Mapping[str, Any] | None) -> None:
         require_choice("argument", name, (POLICY, BUDGET))
         if len(str(value)) > _LONGEST_TEXT or (name == POLICY and not isinstance(value, str)):
             raise KvsiftError(f"{name} must be a text of at most {_LONGEST_TEXT} characters.")
-    budget = _budget(given.get(BUDGET, 1.0))
-    if POLICY in given:
-        requested_policy(given[POLICY])
-        Policy.of(scorer_of(given[POLICY]) or "full", budget)
+    text = given.get(POLICY, "full")
+    requested_policy(text)
+    _VLLM.require(Policy.of(scorer_of(text) or "full", given.get(BUDGET, 1.0)), text)
 
 
 @lru_cache(256)
 def scorer_of(text: str) -> Scorer | None:
     scorer = parse_policy(text)
-    if isinstance(scorer, Auto):
-        return parse_policy(f"even:{scorer.stands_for}")
-    if scorer is None:
-        return None
-    if "replayed" in scorer.needs or traits(scorer).asks_gate:
-        raise KvsiftError(f"{text} needs a replay or a gate, and kvsift has neither inside vLLM.")
-    if traits(scorer).sharing or not _has_equal_layers(scorer):
-        raise KvsiftError(
-            f"{text} keeps more in some heads or layers than in others, and vLLM has one block "
-            f"table for all. Use even:{text}."
-        )
-    return scorer
-
-
-def _has_equal_layers(scorer: Scorer) -> bool:
-    if isinstance(scorer, Wrapper):
-        return isinstance(scorer, Even) or _has_equal_layers(scorer.base)
-    shares = scorer.allocate(DEFAULT_BUDGET, 8 * DEFAULT_BUDGET, 32)
-    return set(shares) == {DEFAULT_BUDGET} and type(scorer).preference is Scorer.preference
-
-
-def _budget(budget: Any) -> str:
-    if Budget.parse(budget).unit == "bytes":
-        raise KvsiftError(
-            "Inside vLLM a budget is a number of tokens, or a fraction of the prompt."
-        )
-    return str(budget)
+    return parse_policy(f"even:{scorer.stands_for}") if isinstance(scorer, Auto) else scorer

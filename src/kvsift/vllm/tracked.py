@@ -9,11 +9,13 @@ from torch import Tensor
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.dense import DenseKV
+from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.spec import LayerSpec
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.evictor import Evictor, PrefilledLayer, finish_all
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.query_stats import Observer, QueryStats
+from kvsift.eviction.schedule import CutSchedule
 from kvsift.eviction.unequal import Even
 from kvsift.vllm.cuts import CutPlan
 
@@ -77,7 +79,12 @@ class Tracked:
     def cut(self, table: Tensor) -> None:
         assert self.due is not None
         (at, evicted, _), specs = self.due, [own.spec for own in self._layers]
-        evictor = Evictor([0] * at, Policy(self._scorer, Budget.parse(at - evicted)), specs)
+        evictor = Evictor(
+            CutSchedule(Policy(self._scorer, Budget.parse(1))),
+            specs,
+            [Snapshot([0] * at, at, [])],
+            [at - evicted],
+        )
         window = torch.stack(self._window, dim=2) if self._window else None
         for index, own in enumerate(self._layers):
             kv, stats = self._held(index, at, table), self._stats[index]

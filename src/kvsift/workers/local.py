@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeVar
 
+from kvsift.engine.model import Description, Model
 from kvsift.errors import KvsiftError, require_count, require_extra
-from kvsift.identity.model import Identity, weights_digest
-from kvsift.integrations.transformers.generate_hooks import unwrap
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.models.loading import Checkpoint
-from kvsift.models.running import input_device
 from kvsift.text.prompts import Prompts
 
 T = TypeVar("T")
@@ -24,26 +23,21 @@ Progress = Callable[[str, int, int], None]
 class Loaded:
     """What a worker keeps between jobs."""
 
-    model: Any
-    prompts: Prompts
+    model: Model
     kept: dict[object, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Loaded":
-        return cls(unwrap(checkpoint.load()), checkpoint.prompts)
+        return cls(TransformersModel.load(checkpoint))
+
+    @property
+    def prompts(self) -> Prompts:
+        return self.model.prompts
 
     def once(self, key: object, make: Callable[[], T]) -> T:
         if key not in self.kept:
             self.kept[key] = make()
         return self.kept[key]
-
-
-@dataclass(frozen=True)
-class Description:
-    identity: Identity
-    weights: str
-    dtype: str
-    device: str
 
 
 class Workers(ABC):
@@ -88,10 +82,4 @@ def open_workers(
 
 
 def _describe(loaded: Loaded) -> Description:
-    model = loaded.model
-    return Description(
-        Identity.of(model.config, loaded.prompts.tokenizer, model),
-        weights_digest(model),
-        str(model.dtype).removeprefix("torch."),
-        input_device(model).type,
-    )
+    return loaded.model.describe()

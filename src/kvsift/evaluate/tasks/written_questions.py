@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 
 from kvsift.evaluate.words import terms
-from kvsift.paged.decode import DEFAULT_DECODING
 from kvsift.reader.answering import Pipeline
 from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
@@ -30,7 +29,8 @@ def write_questions(
     """Returns `known` and more, from passages drawn at random, up to `count` if the model can."""
     off = dict.fromkeys(thinking_switches(loaded.prompts.tokenizer), False)
     prompts, draws = loaded.prompts.given(off), random.Random(repr((seed, len(known))))
-    pipeline = Pipeline(loaded.model, prompts, Plan.of("full", None, None), DEFAULT_DECODING)
+    pipeline = Pipeline(loaded.model, Plan.of("full", None, None))
+    pipeline.prompts = prompts
 
     def ask(pairs: Sequence[tuple[str, str]], options: AskOptions) -> list[str]:
         if not pairs:

@@ -26,7 +26,7 @@ class Trail(Scorer):
     """The tokens over which a trail fades to half."""
     strength: float = 0.2
     """What the next token inherits, in a head of the greatest sharpness."""
-    _traits = Traits(BudgetSharing(across_layers=True, floor=0))
+    _traits = Traits(BudgetSharing(across_layers=True, floor=0), is_headwise=True)
 
     def __post_init__(self) -> None:
         require_count("window", self.window, 1)

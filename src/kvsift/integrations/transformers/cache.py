@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 import transformers
 from torch import Tensor
 
-from kvsift.engine.sequence import PagedSequence
-from kvsift.engine.stats import Stats
+from kvsift.engine.sequence import Stats
 from kvsift.errors import KvsiftError
 from kvsift.eviction.marks import UNMARKED, Marks
 from kvsift.paged.engine import PagedEngine
+from kvsift.paged.sequence import PagedSequence
 
 
 @dataclass
@@ -22,10 +22,6 @@ class CacheState:
     first_logits: Tensor | None = None
     """[rows, vocabulary]. Set where the prompts that `generate` is given are already prefilled."""
     marks: Marks = UNMARKED
-
-    def settle(self) -> None:
-        for sequence in self.sequences:
-            self.engine.settle(sequence)
 
     def select(self, rows: list[int]) -> None:
         """A row that is named again is forked, which copies nothing."""
@@ -58,7 +54,7 @@ class Cache(transformers.Cache):
 
         Where heads are unequal, one that holds fewer begins with -1.
         """
-        sequences, layers = self._state.sequences, len(self._state.engine.setup.specs)
+        sequences, layers = self._state.sequences, len(self._state.engine.specs)
         if not (0 <= row < len(sequences) and 0 <= layer < layers):
             raise KvsiftError(
                 f"There is no layer {layer}, row {row}: the cache has {layers} layers "

@@ -14,16 +14,17 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kvsift.cache.transfer import Tokens
-from kvsift.engine.engine import PrefillJob
+from kvsift.engine.engine import Extension
 from kvsift.engine.full_cache import check_full_cache
 from kvsift.engine.prompt import Prompt
-from kvsift.engine.sequence import PagedSequence, longest_parent
+from kvsift.engine.sequence import longest_parent
 from kvsift.errors import KvsiftError
 from kvsift.integrations.transformers.cache import Cache, CacheState, state_of
 from kvsift.models.attention_hook import CACHE_ARGUMENT, CACHE_ARGUMENTS
 from kvsift.models.patches import Patches
 from kvsift.models.runner import ModelRunner, Output
 from kvsift.models.running import lock_of, unwrap
+from kvsift.paged.sequence import PagedSequence
 
 _NOT_TRACEABLE = "kvsift's cache cannot be traced. Leave the model uncompiled; use compile=True."
 # A model may be saved with these. They change only its speed, so a kvsift cache overrides them.
@@ -58,7 +59,8 @@ class GenerateHooks:
                 if getattr(model.generation_config, name, None) is not None:
                     kwargs.setdefault(name, None)
             output = own_generate(*args, **kwargs)
-            state_of(cache).settle()
+            state = state_of(cache)
+            state.engine.cut(state.sequences, answers_ended=True)
             return output
 
         # Only `_prefill` sees the whole history, and where a prompt ends.
@@ -95,7 +97,7 @@ class GenerateHooks:
             if new > 1:
                 _require_plain_positions(arguments.get("position_ids"), real, parents)
             jobs = [
-                PrefillJob(
+                Extension(
                     Prompt(_history(own) + tokens, marks=state.marks),
                     own,
                     logits=count,
@@ -131,32 +133,31 @@ class GenerateHooks:
         options = {
             "answer_tokens": max(0, steps),
             "hidden_states": hidden,
-            "call_tokens": None if hidden else config.prefill_chunk_size,
+            "pass_tokens": None if hidden else config.prefill_chunk_size,
         }
         jobs = [
-            PrefillJob(Prompt(p, marks=state.marks), own, **options)
+            Extension(Prompt(p, marks=state.marks), own, **options)
             for p, own in zip(prompts, parents, strict=True)
         ]
         last = real.new_ones(len(jobs), 1)
         return _padded_output(cache, self._run(state, jobs), last, real if hidden else None)
 
-    def _run(self, state: CacheState, jobs: list[PrefillJob]) -> list[Output]:
+    def _run(self, state: CacheState, jobs: list[Extension]) -> list[Output]:
         """Make the cache hold these prompts. Beams repeat theirs, which is prefilled once."""
         self.prefills += 1
-        distinct: list[PrefillJob] = []
+        distinct: list[Extension] = []
         lengths, cached = [], 0
         for job in jobs:
-            assert isinstance(job.prompt, Prompt)
             state.engine.context.require_fits(len(job.prompt.ids))
             if job not in distinct:
                 distinct.append(job)
                 lengths.append(len(job.prompt.ids))
                 cached += longest_parent(job.parents, job.prompt.ids)[1]
         check_full_cache(state.engine, lengths, cached)
-        results, rows = state.engine.prefill(distinct), list(map(distinct.index, jobs))
-        state.sequences = [sequence for sequence, _ in results]
+        results, rows = state.engine.extend(distinct), list(map(distinct.index, jobs))
+        state.sequences = [result.sequence for result in results]
         state.select(rows)
-        return [results[row][1] for row in rows]
+        return [results[row].output for row in rows]
 
 
 def _history(parents: list[PagedSequence]) -> list[int]:

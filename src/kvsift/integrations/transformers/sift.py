@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions
 from kvsift.errors import KvsiftError
 from kvsift.eviction.marks import Marks
 from kvsift.eviction.mode import Mode
@@ -12,7 +13,6 @@ from kvsift.eviction.policy import Policy, PolicyLike
 from kvsift.integrations.transformers.cache import Cache, CacheState
 from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.attention_hook import CACHE_ARGUMENT
-from kvsift.paged.decode import DEFAULT_DECODING, DecodeOptions
 from kvsift.paged.engine import PagedEngine
 
 

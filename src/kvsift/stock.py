@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from statistics import fmean
 from typing import Any, Self
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from kvsift.cache.transfer import Tokens
-from kvsift.engine.engine import Engine, Pause, PrefillJob
-from kvsift.engine.prompt import Prompt
-from kvsift.engine.sequence import Sequence, Usage
-from kvsift.engine.stats import Stats
+from kvsift.engine.capabilities import Capabilities
+from kvsift.engine.engine import Engine, Extended, Extension, Pause
+from kvsift.engine.sequence import Sequence, Stats, Usage
 from kvsift.errors import KvsiftError
+from kvsift.eviction.policy import KEEP_ALL
 from kvsift.models import tuning
 from kvsift.models.attention_hook import CACHE_ARGUMENTS, attention_setting
 from kvsift.models.capture import Activations, CaptureSpec, capture, in_this_thread, text_layers
@@ -58,16 +58,18 @@ class StockSequence(Sequence):
     def fork(self) -> Self:
         return copy.deepcopy(self)
 
-    def end_at(self, length: int) -> None:
-        """It keeps no room, and is never fed ahead."""
-
 
 class StockEngine(Engine[StockSequence]):
     """Each sequence has its own cache and takes its own step, so nothing is padded."""
 
+    model: Any
+
     def __init__(self, model: Any) -> None:
         require_decoder_only(model.config)
-        super().__init__(model, Context.of(model.config))
+        super().__init__(KEEP_ALL, Context.of(model.config), None)
+        name = f"{model.config.model_type} models"
+        self.model = model
+        self.capabilities = Capabilities(name=name, cuts=False, shared_prefill=False)
         self._takes = inspect.signature(model.forward).parameters
         names = (*CACHE_ARGUMENTS, "cache_params", "state")
         self._cache_name = next((name for name in names if name in self._takes), "")
@@ -77,17 +79,29 @@ class StockEngine(Engine[StockSequence]):
             kind.endswith("attention") and not kind.startswith("linear") for kind in kinds
         )
 
-    def prefill(
-        self, jobs: list[PrefillJob], pause: Pause = None
-    ) -> list[tuple[StockSequence, Output]]:
-        def one(job: PrefillJob) -> tuple[StockSequence, Output]:
-            prefill = StockPrefill(self, job.parents)
-            prompt = job.prompt if isinstance(job.prompt, Prompt) else job.prompt(prefill.start)
-            sequence, output = prefill.finish(prompt)
-            return sequence, Output(output.logits)
-
+    def extend(self, jobs: list[Extension], pause: Pause = None) -> list[Extended]:
         with self.prefilling():
-            return list(map(one, jobs))
+            return list(map(self._extend, jobs))
+
+    def _extend(self, job: Extension) -> Extended:
+        prompt, ids, past = job.prompt, job.prompt.ids, job.start
+        self.context.require_fits(len(ids))
+        if past is None or not self.leads_to(past, ids):
+            most = prompt.most_reused if prompt.capture else len(ids)
+            usable = (p for p in job.parents if p.length <= most and self.leads_to(p, ids))
+            past = parent.fork() if (parent := next(usable, None)) else StockSequence([])
+        result: Any = None
+
+        def run(logits: int) -> Any:
+            nonlocal result
+            result = self.run(past, ids, logits)
+            return result[1]
+
+        if prompt.capture:
+            activations = self.captured(run, ids, past.length, prompt.capture)
+        else:
+            activations, _ = None, run(1)
+        return Extended(result[0], Output(result[1].logits), activations)
 
     def decode(self, sequences: list[StockSequence], tokens: Tokens) -> Output:
         logits = []
@@ -125,8 +139,15 @@ class StockEngine(Engine[StockSequence]):
         )
 
     @property
-    def token_bytes(self) -> int:
-        return max(1, self._sizes[1] - self._sizes[0])
+    def devices(self) -> list[torch.device]:
+        return [input_device(self.model)]
+
+    def running(self) -> AbstractContextManager[None]:
+        return running(self.model)
+
+    @property
+    def layer_bytes(self) -> tuple[int, ...]:
+        return (max(1, self._sizes[1] - self._sizes[0]),)
 
     @property
     def state_bytes(self) -> int:
@@ -210,38 +231,3 @@ class StockEngine(Engine[StockSequence]):
             )
         seen.attention = tally
         return seen
-
-
-class StockPrefill:
-    """One prompt, in one forward pass or two. It leaves `pasts` as they are."""
-
-    def __init__(self, stock: StockEngine, pasts: list[StockSequence]) -> None:
-        self._stock, self._pasts = stock, pasts
-        self._row = StockSequence([])
-        self._output: Any = None
-
-    def start(
-        self, ids: list[int], wanted: CaptureSpec, reuse: int = 0, last: bool = False
-    ) -> Activations:
-        past = self._past_of(ids, reuse)
-
-        def run(logits: int) -> Any:
-            self._row, self._output = self._stock.run(past, ids, logits)
-            return self._output
-
-        return self._stock.captured(run, ids, len(past.ids), wanted)
-
-    def finish(self, prompt: Prompt) -> tuple[StockSequence, Any]:
-        ids = prompt.ids
-        self._stock.context.require_fits(len(ids))
-        if self._row.ids == ids:
-            return self._row, self._output
-        if not self._stock.leads_to(self._row, ids):
-            self._row = self._past_of(ids, len(ids))
-        return self._stock.run(self._row, ids)
-
-    def _past_of(self, ids: list[int], most: int) -> StockSequence:
-        for row in self._pasts:
-            if len(row.ids) <= most and self._stock.leads_to(row, ids):
-                return row.fork()
-        return StockSequence([])

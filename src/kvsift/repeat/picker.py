@@ -18,7 +18,7 @@ WORD = regex.compile(rf"(?V1)(?={_UNSPACED})\X|{_LETTER}+(?:(?:{_INSIDE_A_WORD})
 _TWO_LETTERS = regex.compile(rf"(?V1){_LETTER}{{2}}")
 
 
-class Selection:
+class Picker:
     def __init__(self, pieces: Sequence[Piece], window: str) -> None:
         self._pieces, self._window = pieces, window
         self._edges = [0, *accumulate(len(piece.text) for piece in pieces)]

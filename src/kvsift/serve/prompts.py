@@ -1,0 +1,113 @@
+"""The prompts of an HTTP request. All the choices of one prompt share its prefill."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+import torch
+
+from kvsift.engine.prompt import Prompt
+from kvsift.engine.serving import SHORTEST_DOCUMENT
+from kvsift.errors import KvsiftError
+from kvsift.io.texts import Markup, common_length
+from kvsift.models.capture import Activations, CaptureSpec
+from kvsift.models.logprobs import Logprobs, logprobs_of
+from kvsift.models.support import Context
+from kvsift.reader.answering import TurnBuilder
+from kvsift.repeat.connectors import BLANK_LINE
+from kvsift.repeat.formatted import turn_within
+from kvsift.serve.conversation import messages_of
+from kvsift.serve.protocol import MOST_CHOICES, ChatRequest, CompletionRequest
+from kvsift.text.prompts import Prompts, Turn, last_user_turn
+
+_CONNECTOR_TOKENS = 32
+
+
+@dataclass
+class ServedPrompt(TurnBuilder):
+    tools: range = range(0)
+    """The positions of the tools' definitions in the plain prompt. They are never evicted."""
+    likeliest: int | None = None
+    """If set, `logprobs` is filled in, with so many alternatives for each token."""
+    logprobs: list[Logprobs] = field(default_factory=list)
+    """The log-probabilities of the prompt's tokens after its first."""
+
+    @property
+    def most_tokens(self) -> int:
+        """An upper bound on its length with its repetition."""
+        layout = self.layout
+        repeated = len(layout.span) + _CONNECTOR_TOKENS if layout.head != layout.plain else 0
+        return len(layout.plain) + repeated
+
+    def document(self, before_question: str) -> list[int]:
+        """Returns the tokens up to the end of that text, if they can be cached on their own."""
+        layout = self.layout
+        if (
+            not before_question
+            or self.repeater.selector
+            or self.tools
+            or self.likeliest is not None
+        ):
+            return []
+        # A token can span the boundary, so it is found by trying both a letter and a sign.
+        others = (type(layout.turn.text)(before_question + start) for start in "Q(")
+        shared = min(common_length(layout.stem, layout.turn.encode(other)) for other in others)
+        return layout.plain[:shared] if shared >= SHORTEST_DOCUMENT else []
+
+    @property
+    def preview(self) -> Prompt | None:
+        if self.likeliest is None or len(self.layout.plain) < 2:
+            return super().preview
+        capture = CaptureSpec(losses=True, likeliest=self.likeliest)
+        return Prompt(self.layout.plain[:-1], is_partial=True, capture=capture)
+
+    def resolve(self, activations: Activations | None) -> Prompt:
+        prompt = super().resolve(activations)
+        ids, plain, tools = prompt.ids, self.layout.plain, self.tools
+        if self.likeliest is not None and activations and activations.next_losses is not None:
+            logits = -activations.next_losses[None]
+            last = logprobs_of(logits, torch.tensor(ids[-1:]), self.likeliest)
+            self.logprobs = activations.logprobs + last
+        if not tools:
+            return prompt
+        if tools.stop > common_length(ids, plain):  # The tools follow a repetition.
+            added = len(ids) - len(plain)
+            tools = range(tools.start + added, tools.stop + added)
+        marks = dataclasses.replace(prompt.marks, keep=(tools, *prompt.marks.keep))
+        return dataclasses.replace(prompt, marks=marks)
+
+
+def chat_turn(asked: ChatRequest, prompts: Prompts, context: Context) -> tuple[Turn, str]:
+    """Returns the user's last turn, and its text up to where a question would begin."""
+    messages = messages_of(asked)
+    context.require_not_far_past(
+        [own["content"] for own in messages if own["role"] != "assistant"], prompts
+    )
+    turn, parts = prompts.turn(messages), asked.messages[last_user_turn(messages)].content
+    if len(parts) > 1:
+        return turn, turn.text.removesuffix(parts[-1].text)
+    return turn, _before_last_paragraph(turn.text)
+
+
+def completion_turns(
+    asked: CompletionRequest, prompts: Prompts, context: Context, repeats: bool
+) -> list[tuple[Turn, str]]:
+    if len(asked.prompt) * asked.n > MOST_CHOICES:
+        raise KvsiftError(f"A request may ask for at most {MOST_CHOICES} choices in all.")
+
+    def of(prompt: str | list[int]) -> tuple[Turn, str]:
+        if isinstance(prompt, list):
+            if repeats:
+                raise KvsiftError("Token ids are read as they are. Send text, or repeat: none.")
+            return Turn(Markup(""), lambda _: list(prompt)), ""
+        turn = prompts.raw_turn(prompt)
+        if repeats:
+            context.require_not_far_past([prompt], prompts)
+            turn = turn_within(prompts, turn.encode(turn.text)) or turn
+        return turn, _before_last_paragraph(turn.text)
+
+    return list(map(of, asked.prompt))
+
+
+def _before_last_paragraph(text: str) -> str:
+    document, gap, _ = text.rstrip().rpartition(BLANK_LINE)
+    return document + gap
