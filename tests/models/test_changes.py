@@ -15,7 +15,7 @@ from support.models import FAMILIES, UNUSUAL, assert_equal, generate, multimodal
 
 
 def last(model):
-    """Returns the last layer. What follows its keys and values can change without staling any."""
+    """Returns the last layer. A change after its key and value projections stales no cache."""
     return model.model.layers[-1]
 
 

@@ -61,7 +61,8 @@ def _norm_agrees(module: nn.Module) -> bool:
 
 
 def fused_ropes(model: nn.Module) -> Iterator[Patch]:
-    forwards = {kind: _with_fused_rope(kind.forward) for kind in set(map(type, model.modules()))}
+    kinds = {type(module) for module in model.modules()}
+    forwards = {kind: _with_fused_rope(kind.forward) for kind in kinds}
     for module in model.modules():
         if (forward := forwards[type(module)]) and "forward" not in vars(module):
             yield module, "forward", MethodType(forward, module)

@@ -15,7 +15,8 @@ _HARMLESS_HOOKS = ("kvsift.", "transformers.")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # `generate` sets a multimodal model's `rope_deltas` in each call, but kvsift passes positions.
-_UNWATCHED = (vars(nn.Module()).keys() - {"training"}) | {"rope_deltas"}
+_UNWATCHED = (vars(nn.Module()).keys() - {"training"}) | {"rope_deltas", "_is_hf_initialized"}
+_UNREAD_BY_LINEAR = {"training", "in_features", "out_features"}
 _SCALARS = (int, float, str, type(None))
 
 
@@ -28,25 +29,26 @@ class ModelState:
     def __init__(self, model: nn.Module) -> None:
         # The model and its `__dict__` are not held, so that the model can be freed.
         self._model = weakref.ref(model)
-        root, *self._modules = map(vars, model.modules())
+        _, *submodules = model.modules()
+        root, modules = vars(model), list(map(vars, submodules))
         self._classes = list(set(map(type, model.modules())))
-        members = (module[kind] for module in (root, *self._modules) for kind in _MEMBERS)
+        members = (module[kind] for module in (root, *modules) for kind in _MEMBERS)
         self._members = [member.values() for member in members if member]
         tensors = chain(model.parameters(), model.buffers())
         self._tensors = [tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter)]
-        self._hooks = [module[kind] for module in self._modules for kind in _HOOKS]
+        self._hooks = [module[kind] for module in modules for kind in _HOOKS]
         self._hooks += [vars(torch_module)[f"_global{kind}"] for kind in _HOOKS]
 
         # An attribute is watched as its owner's `__dict__` and its name.
-        watched = [(m, name) for m in self._modules for name in m.keys() - _UNWATCHED]
+        watched = [(vars(m), name) for m in submodules for name in _watched_names(m)]
         values = chain(root.values(), (owner[name] for owner, name in watched))
         configs = {id(v): vars(v) for v in values if isinstance(v, PreTrainedConfig)}.values()
         # A config's private settings only choose implementations, and `generate` switches some.
         watched += [(config, name) for config in configs for name in config if name[0] != "_"]
-        self._namespaces = [*self._modules, *configs]
-        self._owners, self._names = [o for o, _ in watched], [name for _, name in watched]
+        self._namespaces = [*modules, *configs]
+        self._owners, self._names = zip(*watched, strict=True)
         # PEFT, for one, changes its adapters' scales and switches inside lists and dicts.
-        containers = (o[name] for o, name in watched if isinstance(o[name], list | dict | set))
+        containers = (d[name] for d, name in watched if isinstance(d[name], list | dict | set))
         self._contents = [c.values() if isinstance(c, dict) else c for c in containers]
 
         # The objects themselves are held, so that no new object can take the id of one.
@@ -87,9 +89,15 @@ class ModelState:
 
     def _layout(self) -> list[list[Any]]:
         """Returns each namespace's size, which shows a new attribute, and each tensor's layout."""
-        readers: tuple[Callable[..., Any], ...] = Tensor.data_ptr, Tensor.size, Tensor.stride
+        readers: tuple[Callable[..., Any], ...] = Tensor.data_ptr, Tensor.numel, Tensor.stride
         layouts = (list(map(read, self._tensors)) for read in readers)
         return [list(map(len, self._namespaces)), *layouts]
+
+
+def _watched_names(module: nn.Module) -> set[str]:
+    names = vars(module).keys() - _UNWATCHED
+    # Most modules are plain linear layers, so skipping those makes a comparison cheaper.
+    return set() if type(module) is nn.Linear and names == _UNREAD_BY_LINEAR else names
 
 
 def _identical(first: list[object], second: list[object]) -> bool:

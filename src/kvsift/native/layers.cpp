@@ -10,12 +10,11 @@ namespace {
 
 // MAX_ROWS rows are multiplied at once, which is as many as have room for their sums in registers.
 #ifdef __AVX512F__
-constexpr int LANES = 16, MAX_ROWS = 4;
+constexpr int LANES = 16, MAX_ROWS = 4, PREFETCH_FLOATS = 512;
 #else
-constexpr int LANES = 8, MAX_ROWS = 2;
+constexpr int LANES = 8, MAX_ROWS = 3, PREFETCH_FLOATS = 64;
 #endif
 constexpr int STREAMS = 4;  // A core reads memory faster from several places at once.
-constexpr int PREFETCH_FLOATS = 512;
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 
@@ -33,19 +32,24 @@ inline float sum(Floats x) {
   return (total[0] + total[2]) + (total[1] + total[3]);
 }
 
-// Computes the STREAMS output features that `features` lists, for ROWS inputs.
+// Computes the STREAMS output features that `features` lists, for ROWS inputs. Meanwhile it
+// prefetches from `prefetch` floats past the start of each feature's weights, in steps of `step`.
 template <int ROWS>
 void dot_products(const float* inputs, const float* weight, const float* bias, float* result,
-                  const int64_t* features, int outputs, int width) {
+                  const int64_t* features, int outputs, int width, int64_t prefetch, int step) {
   Floats sums[ROWS][STREAMS] = {};
-  for (int column = 0; column < width; column += LANES) {
+  for (int column = 0; column < width; column += LANES, prefetch += step) {
 #pragma GCC unroll 4
     for (int stream = 0; stream < STREAMS; ++stream) {
-      const float* weights = weight + features[stream] * width + column;
-      __builtin_prefetch(weights + PREFETCH_FLOATS);
+      const float* start = weight + features[stream] * width;
+      __builtin_prefetch(start + prefetch);
+      Floats weights = load(start + column);
+#ifdef __FMA__
+      asm("" : "+v"(weights));  // Without this, the compiler loads them again for each row.
+#endif
 #pragma GCC unroll 4
       for (int row = 0; row < ROWS; ++row)
-        sums[row][stream] += load(weights) * load(inputs + row * width + column);
+        sums[row][stream] += weights * load(inputs + row * width + column);
     }
   }
 #pragma GCC unroll 4
@@ -56,29 +60,33 @@ void dot_products(const float* inputs, const float* weight, const float* bias, f
           sum(sums[row][stream]) + (bias ? bias[features[stream]] : 0);
 }
 
+constexpr decltype(&dot_products<1>) KERNELS[] = {dot_products<1>, dot_products<2>, dot_products<3>,
+                                                  dot_products<MAX_ROWS>};
+
 }  // namespace
 
 struct Linear {
   const float *inputs, *weight, *bias;  // [rows, width], [outputs, width], and [outputs] or null
   float* result;                        // [rows, outputs]
-  int rows, outputs, width, threads;    // The width is a multiple of 16.
+  int rows, outputs, width, threads;    // There is at least one row, and 16 divides the width.
 };
 
 extern "C" void linear(const Linear* call) {
   const int rows = call->rows, outputs = call->outputs, width = call->width;
   const int64_t length = (outputs + STREAMS - 1) / STREAMS;
+  const int passes = (rows + MAX_ROWS - 1) / MAX_ROWS;
+  const int step = (LANES + passes - 1) / passes;
 #pragma omp parallel for num_threads(call->threads)
   for (int64_t first = 0; first < length; ++first) {
     int64_t features[STREAMS];
     for (int stream = 0; stream < STREAMS; ++stream)
       features[stream] = first + stream * length < outputs ? first + stream * length : first;
-    for (int row = 0; row < rows;) {
-      const int count = rows - row >= MAX_ROWS ? MAX_ROWS : std::min(2, rows - row);
-      const auto kernel =
-          count == 1 ? dot_products<1> : count == 2 ? dot_products<2> : dot_products<MAX_ROWS>;
-      kernel(call->inputs + row * width, call->weight, call->bias, call->result + row * outputs,
-             features, outputs, width);
-      row += count;
+    for (int pass = 0, row = 0; pass < passes; ++pass, row += MAX_ROWS) {
+      // Several passes each prefetch a share of the next weights, so that memory is never idle.
+      const int prefetch = passes > 1 ? width + pass * width / passes : PREFETCH_FLOATS;
+      KERNELS[std::min(MAX_ROWS, rows - row) - 1](call->inputs + row * width, call->weight,
+                                                  call->bias, call->result + row * outputs,
+                                                  features, outputs, width, prefetch, step);
     }
   }
 }

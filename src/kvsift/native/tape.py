@@ -45,9 +45,8 @@ class Tape(TorchDispatchMode):
             call()
 
     def _add_kernel(self, function: Any, arguments: bytes, tensors: object) -> None:
-        self._pending.extend(
-            ctypes.cast(x, ctypes.c_void_p).value or 0 for x in (function, arguments)
-        )
+        for pointer in (function, ctypes.c_char_p(arguments)):
+            self._pending.append(ctypes.cast(pointer, ctypes.c_void_p).value or 0)
         self._kept_alive.append((arguments, tensors))
 
     def _flush_kernels(self) -> None:
