@@ -1,13 +1,17 @@
 """The replacements for linear layers on a CPU, and the cache of built kernels."""
 
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoTokenizer
 
 import kvsift
 from kvsift.models import tuning
+from kvsift.models.loading import Checkpoint
 from kvsift.native.build import library
 from support.models import assert_equal, generate, tiny, tokens
 
@@ -74,6 +78,26 @@ def test_new_prompt_lengths_bring_onednn_no_new_shapes(
 
     first = shapes(20, 40, 100)
     assert set() < shapes(31, 47, 64, 101, 128, 150, 301, 384) <= first
+
+
+@pytest.mark.download
+@pytest.mark.compiles
+def test_int16_errs_as_the_docs_say():
+    page = (Path(__file__).parents[2] / "docs" / "command.md").read_text()
+    stated = float(re.search(r"differ from float32's by under ([\d.]+)%", page)[1]) / 100
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    exact, rounded = (
+        Checkpoint.open(name, device="cpu", dtype="float32", quantize=quantize).load()
+        for quantize in (None, "int16")
+    )
+    errors = []
+    for text in ("The capital of France is", "<|im_start|>user\nWhy?<|im_end|>", page[:300]):
+        with torch.no_grad():
+            ids = tokenizer(text, return_tensors="pt").input_ids
+            expected = exact(ids).logits
+            errors.append((rounded(ids).logits - expected).norm() / expected.norm())
+    assert stated / 4 < max(errors) < stated
 
 
 def test_a_damaged_kernel_is_built_again(tmp_path, monkeypatch):
