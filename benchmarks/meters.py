@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.plan import STEPS
+
 
 def now(device: torch.device) -> float:
     if device.type == "cuda":
@@ -52,21 +54,28 @@ class TokenClock:
         self._device, self._batch, self._tokens, self._limit = device, batch, tokens, limit
         self._calls = 0
         self._paused = 0.0
-        self._times = [now(device)]
+        self._start, self._times = now(device), dict[int, float]()
 
     def __call__(self, _: object, scores: Tensor) -> Tensor:
         self._calls += 1
-        if self._calls in (1, self._tokens):
-            self._times.append(now(self._device))
+        if self._calls in (1, 1 + STEPS, self._tokens):
+            self._times[self._calls - 1] = now(self._device) - self._paused
         elif self._limit is not None and self._calls % 8 == 0:
             # Memory bandwidth drifts by the second, so the limit is taken between the steps.
             self._paused += self._limit.sample()
         return scores
 
+    def speed(self, steps: int) -> float:
+        """Returns the tokens a second over the first `STEPS` steps, or over all of them."""
+        return self._batch * steps / (self._times[steps] - self._times[0])
+
     def figures(self) -> dict[str, float]:
-        start, first, last = self._times
-        tokens = self._batch * (self._tokens - 1)
-        return {"ttft_s": first - start, "tokens_per_s": tokens / (last - first - self._paused)}
+        steps = self._tokens - 1
+        return {
+            "ttft_s": self._times[0] - self._start,
+            "tokens_per_s": self.speed(min(STEPS, steps)),
+            "long_tokens_per_s": self.speed(steps),
+        }
 
 
 class PeakMemory:

@@ -11,7 +11,7 @@ from transformers import DynamicCache, StaticCache
 from transformers.integrations import sdpa_attention
 
 from benchmarks.meters import PeakMemory, TokenClock, now
-from benchmarks.plan import BUDGET, NEW_TOKENS
+from benchmarks.plan import BUDGET, LONG_STEPS, NEW_TOKENS, STEPS
 
 
 def _cache_argument(model: Any) -> str:
@@ -66,17 +66,28 @@ def measure(model: Any, ids: Tensor, press: bool) -> dict[str, Any]:
     cache, logits = prefill(model, ids, press)
     _decode(_stepper(model, model, cache, seen, held), logits, clock, NEW_TOKENS)
     figures: dict[str, Any] = clock.figures() | {"peak_mib": memory.mib()}
-    return figures | compiled(model, cache, logits, seen, held) if press else figures
+    if not press:
+        return figures
+    # A static cache is attended to whole, so each length of answer gets one of its own size.
+    (short, warmup_s), (long, _) = (
+        compiled(model, cache, logits, seen, held, steps) for steps in (STEPS, LONG_STEPS)
+    )
+    speeds = {"compiled_tokens_per_s": short, "compiled_long_tokens_per_s": long}
+    return figures | speeds | {"warmup_s": warmup_s}
 
 
-def compiled(model: Any, cache: Any, logits: Tensor, seen: int, held: int) -> dict[str, float]:
-    """kvpress cannot press a static cache, so what it kept is moved into one."""
+def compiled(
+    model: Any, cache: Any, logits: Tensor, seen: int, held: int, steps: int = STEPS
+) -> tuple[float, float]:
+    """Returns tokens a second, and the seconds spent compiling.
+
+    kvpress cannot press a static cache, so what it kept is copied into one.
+    """
     warm_steps = 3
-    static = StaticCache(config=model.config, max_cache_len=held + warm_steps + NEW_TOKENS)
+    static = StaticCache(config=model.config, max_cache_len=held + warm_steps + steps + 1)
     slots = {"cache_position": torch.arange(held, device=model.device)}
     for index, layer in enumerate(cache.layers):
         static.update(layer.keys[:, :, :held], layer.values[:, :, :held], index, slots)
-        layer.keys = layer.values = None
     if model.device.type == "cuda":
         forward = torch.compile(model.forward, mode="reduce-overhead", dynamic=False)
     else:
@@ -89,6 +100,6 @@ def compiled(model: Any, cache: Any, logits: Tensor, seen: int, held: int) -> di
     for index in range(warm_steps):
         logits = step(logits.argmax(dim=-1), index).clone()
     warmup_s = now(model.device) - start
-    clock = TokenClock(model.device, len(logits), NEW_TOKENS)
-    _decode(lambda tokens, index: step(tokens, warm_steps + index), logits, clock, NEW_TOKENS)
-    return {"compiled_tokens_per_s": clock.figures()["tokens_per_s"], "warmup_s": warmup_s}
+    clock = TokenClock(model.device, len(logits), steps + 1)
+    _decode(lambda tokens, index: step(tokens, warm_steps + index), logits, clock, steps + 1)
+    return clock.speed(steps), warmup_s

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 BUDGET = 512
-NEW_TOKENS = 65  # The first, and 64 timed steps.
+STEPS, LONG_STEPS = 64, 256  # Both are timed, so that the late cut's share shows.
+NEW_TOKENS = 1 + LONG_STEPS
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 PEERS = ("stock", "kvpress")

@@ -18,9 +18,11 @@ TITLES = {
     f"{BASELINE}auto": "the baseline's `auto`",
     f"{BASELINE}auto-chunked": "the baseline's `auto`, `chunk=768`",
 }
-DECODE, FIRST, PEAK = "tokens_per_s", "ttft_s", "peak_mib"
+DECODE, LONG, FIRST, PEAK = "tokens_per_s", "long_tokens_per_s", "ttft_s", "peak_mib"
 FIGURES = {
     DECODE: "Decode speed",
+    LONG: "Decode speed over 256 steps",
+    "compiled_long_tokens_per_s": "compiled",
     FIRST: "Time to first token",
     PEAK: "Peak memory",
     "compiled_tokens_per_s": "compiled",
@@ -34,17 +36,20 @@ RATIOS = [
     (DECODE, "trail", "kvpress"),
     (DECODE, "auto-compiled", "kvpress"),
     (DECODE, "auto-compiled", "kvpress", "compiled_tokens_per_s"),
+    (LONG, "auto", "stock"),
+    (LONG, "auto", "kvpress"),
+    (LONG, "auto-compiled", "kvpress", "compiled_long_tokens_per_s"),
     (DECODE, "auto-compiled", "auto-compiled", "limit_tokens_per_s"),
     *((FIRST, name, "stock") for name in ("auto", "auto-chunked", "h2o")),
     *((PEAK, name, "kvpress") for name in ("auto", "auto-chunked")),
     *(
         (figure, name, BASELINE + name)
-        for figure in (DECODE, FIRST, PEAK)
+        for figure in (DECODE, LONG, FIRST, PEAK)
         for name in ("auto", "auto-chunked")
     ),
     *(
         (figure, f"auto{mode}", f"trail{mode}")
-        for figure in (DECODE, FIRST, PEAK)
+        for figure in (DECODE, LONG, FIRST, PEAK)
         for mode in ("", "-chunked")
     ),
 ]

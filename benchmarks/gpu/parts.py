@@ -44,7 +44,7 @@ def decode(bench: Bench, rows: int, budget: int) -> Figures:
 def decode_under_generate(bench: Bench) -> Figures:
     ids, steps, budget = bench.ids(1, 8192), bench.tokens(512), bench.budget()
     for count in (3, steps):
-        speed = ours.generate(bench.model, ids, count, budget=budget)[0]["tokens_per_s"]
+        speed = ours.generate(bench.model, ids, count, budget=budget)[0]["long_tokens_per_s"]
     return {"ratio": speed * bench.least_step_seconds(1, budget + steps / 2), "tokens_per_s": speed}
 
 
@@ -94,8 +94,7 @@ def compiled_peer(bench: Bench) -> Figures:
     """kvpress decodes with transformers' own code, so this is its speed without installing it."""
     ids = bench.ids(1, 512)
     cache, logits = peers.prefill(bench.model, ids, press=False)
-    figures = peers.compiled(bench.model, cache, logits, ids.shape[1], ids.shape[1])
-    speed = figures["compiled_tokens_per_s"]
+    speed, _ = peers.compiled(bench.model, cache, logits, ids.shape[1], ids.shape[1])
     torch.compiler.reset()
     return {"ratio": speed * bench.least_step_seconds(1, ids.shape[1]), "tokens_per_s": speed}
 
