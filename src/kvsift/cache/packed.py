@@ -55,16 +55,15 @@ class PackedKV(NamedTuple):
                 return part[self.starts[0] :].as_strided((*shape, *part.shape[1:]), steps)
 
             return DenseKV(*self.slots.map(view).dequantised(dtype).tensors)
-        starts, counts = to_device([self.starts, self.counts], self.device)[..., None]
-        slots = starts + counts + torch.arange(-self.longest, 0, device=self.device)
-        padded = slots < starts
-        gathered = self.slots.select(slots.flatten().clamp(min=0)).dequantised(dtype)
-        keys, values, positions = (part.unflatten(0, slots.shape) for part in gathered.tensors)
-        return DenseKV(
-            keys.masked_fill_(padded[..., None], 0),
-            values.masked_fill_(padded[..., None], 0),
-            positions.masked_fill_(padded, PAD),
-        )
+        ends = to_device(np.add(self.starts, self.counts), self.device)[:, None]
+        slots = ends + torch.arange(-self.longest, 0, device=self.device)
+        parts = self.slots.select(slots.flatten().clamp_(min=0)).dequantised(dtype).tensors
+        # Filling by index is several times faster than filling by a broadcast mask.
+        head_starts = np.arange(len(self.counts)) * self.longest
+        padding = to_device(ranges(head_starts, self.longest - np.array(self.counts)), self.device)
+        for part, blank in zip(parts, (0, 0, PAD), strict=True):
+            part.index_fill_(0, padding, blank)
+        return DenseKV(*(part.unflatten(0, slots.shape) for part in parts))
 
     def columns_among(self, positions: Tensor) -> Tensor:
         """[sum(counts)]: each token's column in [heads, more] positions that include it."""
