@@ -143,7 +143,7 @@ def test_ask_with_no_budget_gives_stocks_answer_and_names_tune(run, model, token
 def test_chunks_that_ask_chooses_itself_evict_nothing(run, monkeypatch):
     question = "ask", "doc.txt", "Who?", "--max-new-tokens=9", "--json"
     expected = json.loads(run(*question)[1])
-    monkeypatch.setattr("kvsift.cli.fitting.free_bytes", lambda _: 3_000_000)
+    monkeypatch.setattr("kvsift.cli.checks.free_bytes", lambda _: 3_000_000)
     _, out, err = run(*question)
     assert "Reading it in chunks" in err
     found = json.loads(out)
@@ -151,7 +151,7 @@ def test_chunks_that_ask_chooses_itself_evict_nothing(run, monkeypatch):
 
 
 def test_ask_refuses_in_one_line_before_it_reads(run, monkeypatch):
-    for module in ("kvsift.cli.fitting", "kvsift.engine.full_cache"):
+    for module in ("kvsift.cli.checks", "kvsift.engine.full_cache"):
         monkeypatch.setattr(f"{module}.free_bytes", lambda _: 1000)
     status, out, err = run("ask", "doc.txt", "Who?")
     assert (status, out, "Reading" in err) == (1, "", False)

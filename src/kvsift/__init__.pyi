@@ -22,7 +22,7 @@ from kvsift.eviction.unequal import AdaKV as AdaKV
 from kvsift.eviction.unequal import Global as Global
 from kvsift.integrations.transformers.cache import Cache as Cache
 from kvsift.integrations.transformers.sift import sift as sift
-from kvsift.reader.answer import Answer as Answer
+from kvsift.reader.answering import Answer as Answer
 from kvsift.reader.chat import Chat as Chat
 from kvsift.reader.document import Document as Document
 from kvsift.reader.reader import Reader as Reader

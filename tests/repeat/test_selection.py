@@ -11,8 +11,7 @@ import kvsift
 from kvsift import KvsiftError, PartRep, Reader
 from kvsift.repeat.connectors import NAMED
 from kvsift.repeat.methods import WINDOWS, parse_method
-from kvsift.repeat.picker import Picker
-from kvsift.repeat.pieces import Splitter
+from kvsift.repeat.picker import Picker, Splitter
 from support.models import byte_tokenizer, sentencepiece_tokenizer, tiny
 from support.repeating import CUE, TEXT
 

@@ -5,8 +5,13 @@ import math
 from contextlib import AbstractContextManager
 
 from kvsift.cli import options as shared
-from kvsift.cli.checks import check_method, check_policy, check_prompt
-from kvsift.cli.fitting import chunked_if_need_be, document_cut_by
+from kvsift.cli.checks import (
+    check_method,
+    check_policy,
+    check_prompt,
+    chunked_if_need_be,
+    document_cut_by,
+)
 from kvsift.cli.terminal import layer_progress, say
 from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions
 from kvsift.engine.model import Model

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvsift.cache.transfer import to_device
 from kvsift.engine.sampling_params import SamplingParams
-from kvsift.models.logprobs import Logprobs, logprobs_of
+from kvsift.models.capture import Logprobs, logprobs_of
 
 _COLDEST = 1e-20  # Anything lower rounds to 0 in float32 arithmetic.
 _FIRST_RANKED = 320  # A CPU sorts only so many, unless `top_p` reaches past them.

@@ -16,12 +16,11 @@ from kvsift.evaluate.shared_prefill import SharedPrefill
 from kvsift.eviction.graphkv import GraphKV
 from kvsift.eviction.mode import PLAIN
 from kvsift.eviction.policy import KEEP_ALL, Policy
-from kvsift.reader.answer import Answer
-from kvsift.reader.answering import Pipeline, TurnBuilder
+from kvsift.reader.answering import Answer, Pipeline, TurnBuilder
 from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import PartRep
-from kvsift.repeat.pieces import Piece, Splitter
+from kvsift.repeat.picker import Piece, Splitter
 from kvsift.repeat.repeater import Repeater
 
 ROUNDS = 4  # From 0, as in the paper's figure.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,26 @@ from torch import Tensor, nn
 
 from kvsift.cache.transfer import to_device
 from kvsift.errors import KvsiftError
-from kvsift.models.logprobs import Logprobs, logprobs_of
 from kvsift.models.running import caller, input_device
+
+
+class Logprobs(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+def logprobs_of(logits: Tensor, tokens: Tensor, top: int) -> list[Logprobs]:
+    """logits is [rows, vocabulary], and tokens [rows]."""
+    chances = logits.float().log_softmax(dim=-1)
+    own, (values, ids) = chances.gather(1, tokens[:, None])[:, 0], chances.topk(top)
+    return [
+        Logprobs(token, logprob, list(zip(*best, strict=True)))
+        for token, logprob, *best in zip(
+            tokens.tolist(), own.tolist(), ids.tolist(), values.tolist(), strict=True
+        )
+    ]
+
 
 _LOGITS_PER_BLOCK = {"cpu": 2**24}
 _LOGITS_PER_GPU_BLOCK = 2**27

@@ -8,8 +8,7 @@ from typing import Any, Unpack
 from kvsift.engine.sampling_params import Reuse, require_reuse
 from kvsift.engine.sequence import Stats
 from kvsift.io.texts import require_text
-from kvsift.reader.answer import Answer
-from kvsift.reader.answering import OnText, Pipeline
+from kvsift.reader.answering import Answer, OnText, Pipeline
 from kvsift.reader.marking import AskOptions
 from kvsift.repeat.selectors import Scores
 from kvsift.text.prompts import Message, Prompts, system_messages, user_message

@@ -19,8 +19,7 @@ from kvsift.eviction.names import built_in_policy, policy_text
 from kvsift.eviction.policy import PolicyLike
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.io.texts import require_text
-from kvsift.reader.answer import Answer
-from kvsift.reader.answering import OnText, Pipeline
+from kvsift.reader.answering import Answer, OnText, Pipeline
 from kvsift.reader.chat import Chat
 from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan

@@ -8,8 +8,7 @@ from kvsift.engine.sampling_params import Reuse
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import PolicyLike
 from kvsift.integrations.transformers.model import TransformersModel
-from kvsift.reader.answer import Answer
-from kvsift.reader.answering import OnText, Pipeline
+from kvsift.reader.answering import Answer, OnText, Pipeline
 from kvsift.reader.chat import Chat, new_chat
 from kvsift.reader.document import Document, read_document
 from kvsift.reader.marking import AskOptions

@@ -9,8 +9,7 @@ from kvsift.io.texts import common_length
 from kvsift.models.support import Context, ContextError
 from kvsift.repeat.connectors import BLANK_LINE, Connector
 from kvsift.repeat.methods import Method, PartRep
-from kvsift.repeat.picker import Picker
-from kvsift.repeat.pieces import Splitter
+from kvsift.repeat.picker import Picker, Splitter
 from kvsift.text.prompts import Prompts, Turn
 
 

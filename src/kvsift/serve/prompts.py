@@ -9,8 +9,7 @@ from kvsift.engine.prompt import Prompt
 from kvsift.engine.serving import SHORTEST_DOCUMENT
 from kvsift.errors import KvsiftError
 from kvsift.io.texts import Markup, common_length
-from kvsift.models.capture import Activations, CaptureSpec
-from kvsift.models.logprobs import Logprobs, logprobs_of
+from kvsift.models.capture import Activations, CaptureSpec, Logprobs, logprobs_of
 from kvsift.models.support import Context
 from kvsift.reader.answering import TurnBuilder
 from kvsift.repeat.connectors import BLANK_LINE
