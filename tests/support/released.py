@@ -24,8 +24,10 @@ MODES = {
     "whole": ("llama", {}),
     "chunks": ("llama", {"chunk": 50, "hold": True}),
     "windows": ("gemma3_text", {"chunk": 50}),
+    "renumbered": ("llama", {"chunk": 50, "renumber": True}),
 }
-CASES = [f"{policy} {mode}" for policy in POLICIES for mode in MODES]
+CASES = [f"{policy} {mode}" for policy in POLICIES for mode in ("whole", "chunks", "windows")]
+CASES += [f"{policy} {mode}" for policy in ("linger", "even:linger") for mode in MODES]
 CASES += ["knorm whole", *(f"{policy} reader" for policy in ("kvzip", "recital"))]
 
 
@@ -37,7 +39,7 @@ def result_of(case):
         return {"tokens": list(reader.read(TEXT).ask("Where?", max_new_tokens=20).token_ids)}
     family, options = MODES[mode]
     model = tiny(family)
-    with kvsift.sift(model, policy, budget=24, **options) as cache:
+    with kvsift.sift(model, policy, budget=48 if "linger" in policy else 24, **options) as cache:
         answer = generate(model, tokens(200), cache, new=20)[0][0, 200:]
     kept = [cache.kept_positions(layer).tolist() for layer in range(3)]
     return {"tokens": answer.tolist(), "kept": zlib.crc32(json.dumps(kept).encode())}
