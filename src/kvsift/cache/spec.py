@@ -23,6 +23,8 @@ class LayerSpec:
     """None where the layer's positions are not a rotation that kvsift knows."""
     readers: int = 0
     """How many later layers attend to these keys too, and keep none of their own."""
+    quantisable: bool = True
+    """False if the keys have so large a bias that `cache_bits` must leave this layer alone."""
     copying: Callable[[], Tensor] = field(compare=False, repr=False)
     """Gives [heads]: how much each copies from the text. The first call runs the model."""
     gate: Callable[[torch.device], Any] = field(compare=False, repr=False)
@@ -32,12 +34,18 @@ class LayerSpec:
         """How many of the last `tokens` the next query can see."""
         return tokens if self.window is None else min(tokens, max(1, self.window - 1))
 
+    def stored_bits(self, cache_bits: int | None) -> int | None:
+        return cache_bits if self.quantisable else None
+
 
 def layer_bytes(specs: list[LayerSpec], bits: int | None) -> tuple[int, ...]:
     """Returns one token's bytes in each layer. A quantised vector has one more, for its scale."""
-    if bits:
-        return tuple(s.heads * ((s.key_dim + s.value_dim) * bits // 8 + 2) for s in specs)
-    return tuple(spec.bytes_per_token for spec in specs)
+    return tuple(
+        spec.heads * ((spec.key_dim + spec.value_dim) * bits // 8 + 2)
+        if bits and spec.quantisable
+        else spec.bytes_per_token
+        for spec in specs
+    )
 
 
 def full_bytes(specs: list[LayerSpec], tokens: int, bits: int | None = None) -> int:

@@ -79,7 +79,8 @@ class Evictor:
     def add(self, index: int, layer: PrefilledLayer) -> None:
         stop = layer.kv.tokens - self.guide
         # A token that has left the sliding window can never be attended to again.
-        reach = self._specs[index].reachable(stop)
+        spec = self._specs[index]
+        reach = spec.reachable(stop)
         columns, kv = slice(stop - reach, stop), layer.kv.span(stop - reach, stop)
         if self._selection is None:
             packed = PackedKV.of(layer.kv, layer.counts).without_last(self.guide).last(reach)
@@ -87,7 +88,7 @@ class Evictor:
                 positions = kv.positions[0]  # With no scoring, every head holds the same tokens.
                 stays = (positions < self._forget.start) | (positions >= self._forget.stop)
                 packed = PackedKV.of(kv.take(stays.nonzero().T.expand(len(layer.counts), -1)))
-            self.keep(packed.compact().quantised(self.policy.mode.cache_bits))
+            self.keep(packed.compact().quantised(spec.stored_bits(self.policy.mode.cache_bits)))
             return
         counts = tuple(min(reach, count - self.guide) for count in layer.counts)
         with torch.autocast(kv.keys.device.type, enabled=False):  # Scores are float32.
@@ -128,7 +129,7 @@ class Evictor:
         if mode.renumber:  # In every head, the next token's position then equals the budget.
             row.shift = len(row.ids) - self._cuts[0].kept
         for index, spec in enumerate(self._specs):
-            layers[index] = layers[index].quantised(mode.cache_bits)
+            layers[index] = layers[index].quantised(spec.stored_bits(mode.cache_bits))
             if mode.renumber:
                 assert spec.rope is not None
                 before, step = self._positions_before[index], old_shift - row.shift

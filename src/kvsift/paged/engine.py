@@ -217,7 +217,12 @@ class PagedEngine(Engine[PagedSequence]):
     def sizes(self) -> Sizes | None:
         """The model's shapes, for predicting memory. None if its configuration does not tell."""
         dtype = self.model.get_input_embeddings().weight.dtype
-        return Sizes.of(self.model.config, dtype, self.runner.device)
+        sizes = Sizes.of(self.model.config, dtype, self.runner.device)
+        if sizes is None or len(sizes.layers) != len(self.specs):
+            return sizes
+        pairs = zip(sizes.layers, self.specs, strict=True)
+        layers = [layer._replace(quantisable=spec.quantisable) for layer, spec in pairs]
+        return dataclasses.replace(sizes, layers=layers)
 
     def predicted_bytes(self, policy: Policy, lengths: list[int], cached: int = 0) -> int | None:
         if self.sizes is None:

@@ -77,7 +77,9 @@ class Sizes:
         )
 
     def _slot_bytes(self, layer: CachedLayer, bits: int | None) -> int:
-        return layer.numbers * bits // 8 + 2 if bits else layer.numbers * self.number
+        if bits and layer.quantisable:
+            return layer.numbers * bits // 8 + 2
+        return layer.numbers * self.number
 
 
 class Footprint(NamedTuple):

@@ -97,8 +97,8 @@ class _PackedPass:
 
     def _keep(self, layer: int, kv: DenseKV) -> None:
         """Gives each row a view of the same tensors, so device work does not grow with the rows."""
-        whole = PackedKV.of(kv).quantised(self._evictors[0].policy.mode.cache_bits)
-        spec = self._setup.specs[layer]
+        spec, mode = self._setup.specs[layer], self._evictors[0].policy.mode
+        whole = PackedKV.of(kv).quantised(spec.stored_bits(mode.cache_bits))
         for evictor, (start, stop) in zip(self._evictors, pairwise(self._bounds), strict=True):
             reach = spec.reachable(stop - start)
             starts = tuple(head + stop - reach for head in whole.starts)

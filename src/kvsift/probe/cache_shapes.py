@@ -20,6 +20,8 @@ class CachedLayer(NamedTuple):
     heads: int
     numbers: int
     """The key dimension plus the value dimension of one head."""
+    quantisable: bool = True
+    """As in `LayerSpec`. Only the weights can show that a layer is not."""
 
 
 class CacheShapes(NamedTuple):

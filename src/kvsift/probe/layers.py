@@ -1,15 +1,18 @@
 """Finds each layer's spec with trial runs, and refuses a model that kvsift cannot run exactly."""
 
 from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from kvsift.cache.rope import Rope
 from kvsift.cache.snapshot import state_bytes
 from kvsift.cache.spec import LayerSpec
+from kvsift.models.capture import in_this_thread
 from kvsift.models.pass_through import STATE_KINDS
 from kvsift.models.runner import ModelRunner
 from kvsift.models.running import running
@@ -21,6 +24,7 @@ from kvsift.probe.rope_search import FAR, TOLERANCE, relative_error, rope_of, ro
 from kvsift.probe.trial_run import Call, TrialRun
 
 _LONG_CONTEXT = 2**20
+_LARGE_BIAS = 3  # As a multiple of the norm of the rest of a head's key.
 
 
 def layer_specs(runner: ModelRunner) -> list[LayerSpec]:
@@ -58,6 +62,7 @@ def _probe(runner: ModelRunner) -> tuple[list[LayerSpec], Wiring]:
         is_chunked=any(call.params.chunked for call in calls),
     )
     _require_state_is_carried(runner, trial)
+    biased = _layers_with_large_key_bias(runner)
 
     def spec(layer: int, call: Call) -> LayerSpec:
         key, value = call.key, call.value
@@ -73,11 +78,39 @@ def _probe(runner: ModelRunner) -> tuple[list[LayerSpec], Wiring]:
             window=call.params.window,
             rope=rope_of(key[:, :, 0].float(), ropes, distance),
             readers=readers[layer] - 1,
+            quantisable=layer not in biased,
             copying=partial(copying_of, runner, layer),
             gate=partial(layer_gate, runner, layer),
         )
 
     return [spec(layer, call) for layer, call in enumerate(cached)], wiring
+
+
+def _layers_with_large_key_bias(runner: ModelRunner) -> set[int]:
+    """Returns the layers in which some head's keys are mostly a bias, as in a few of Qwen2.5's.
+
+    Quantisation's error grows with a key's norm, so there it swamps what tells the keys apart.
+    Subtracting a constant would not do, since RoPE rotates the bias with the position.
+    """
+    linears = [m for m in runner.model.modules() if isinstance(m, nn.Linear | Conv1D)]
+    if all(linear.bias is None for linear in linears):
+        return set()
+
+    def keys() -> list[Tensor]:
+        # The first token becomes an attention sink, whose keys are unlike any other's.
+        calls = TrialRun(runner, attends=True).run([[0, 1, 2, 3]])
+        return [call.key[0, :, 1:].flatten(1).float() for call in calls if call.cached]
+
+    with ExitStack() as hooks:
+        zero_input = in_this_thread(lambda _, inputs: (torch.zeros_like(inputs[0]), *inputs[1:]))
+        for linear in linears:
+            hooks.enter_context(linear.register_forward_pre_hook(zero_input))
+        biases = keys()
+    return {
+        layer
+        for layer, (key, bias) in enumerate(zip(keys(), biases, strict=True))
+        if (bias.norm(dim=1) > _LARGE_BIAS * (key - bias).norm(dim=1)).any()
+    }
 
 
 def _owners(config: Any, calls: list[Call]) -> list[int]:

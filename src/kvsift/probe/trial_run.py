@@ -1,11 +1,13 @@
-"""Runs a token or two through a model, and records the inputs of each attention call."""
+"""Runs a few tokens through a model, and records the inputs of each attention call."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvsift.attention.backend import TORCH
 from kvsift.attention.params import AttentionParams
+from kvsift.cache.dense import DenseKV
 from kvsift.errors import KvsiftError, first_line
 from kvsift.models.attention_hook import MaskRequest, inspector
 from kvsift.models.pass_through import PassThrough
@@ -33,11 +35,20 @@ class Call(NamedTuple):
 class TrialRun(PassThrough):
     logits: Tensor
 
-    def __init__(self, runner: ModelRunner, length: int = 0, returns_basis: bool = False) -> None:
-        """With `returns_basis`, `update` returns unit vectors in place of the cached latents."""
+    def __init__(
+        self,
+        runner: ModelRunner,
+        length: int = 0,
+        returns_basis: bool = False,
+        attends: bool = False,
+    ) -> None:
+        """With `returns_basis`, `update` returns unit vectors in place of the cached latents.
+
+        Unless `attends` is set, every attention output is zero.
+        """
         super().__init__(runner.model.config, length)
         self._runner, self._config = runner, runner.model.config
-        self._returns_basis = returns_basis
+        self._returns_basis, self._attends = returns_basis, attends
         self._calls: list[Call] = []
         self._pending_updates: list[tuple[Tensor, Tensor]] = []
 
@@ -45,6 +56,7 @@ class TrialRun(PassThrough):
         position_ids = torch.tensor(positions, device=self._runner.device)
         vocab_size = self._config.get_text_config().vocab_size
         ids = torch.full_like(position_ids, min(_PLAIN_TOKEN, vocab_size - 1))
+        ids -= torch.arange(ids.shape[1], device=ids.device)  # The tokens of a row all differ.
         token = inspector.set(self._inspect)
         try:
             self.logits = self._runner.forward(self._attend, ids, position_ids, cache=self).logits
@@ -81,6 +93,11 @@ class TrialRun(PassThrough):
     ) -> Tensor:
         cached = self._pending_updates.pop() if self._pending_updates else None
         self._calls.append(Call(query, key, value, params, cached))
+        if self._attends:
+            positions = torch.arange(key.shape[2], device=key.device)
+            kv = DenseKV.of_new_tokens(key, value, positions, query.dtype)
+            queries = query[0].unflatten(0, (key.shape[1], -1))
+            return TORCH.prefill(queries, kv, params).flatten(1, 2)[None]
         return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[-1])
 
     def _inspect(self, mask: object, options: dict[str, Any]) -> None:
