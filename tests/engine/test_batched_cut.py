@@ -3,10 +3,9 @@
 from unittest import mock
 
 import pytest
-import torch
 
 import kvsift
-from benchmarks.operators import counting_operators
+from benchmarks import cuts
 from kvsift.engine.engine import DecodeOptions
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
@@ -15,7 +14,6 @@ from kvsift.engine.scheduler import Scheduler
 from kvsift.eviction.marks import Marks
 from kvsift.eviction.mode import Mode
 from kvsift.eviction.policy import Policy
-from kvsift.models.attention_hook import CACHE_ARGUMENT
 from kvsift.paged import cut
 from kvsift.paged.engine import PagedEngine
 from support.models import tiny, tokens
@@ -117,22 +115,9 @@ def test_a_row_whose_cut_fails_does_not_fail_the_others(model):
     assert (len(bad.tokens), good.tokens) == (16, answered(engine, plain_rows([150]))[0][0])
 
 
-@pytest.mark.parametrize("loop", ["scheduler", "sift"])
-def test_sixteen_rows_take_under_three_times_the_operators_of_one(model, loop):
-    def operators(rows):
-        lengths = range(600, 600 + rows)  # Each is too long to be packed with another.
-        with counting_operators(PagedEngine, "cut") as counts:
-            if loop == "scheduler":
-                answered(PagedEngine(model, Policy.of("auto", 40)), plain_rows(lengths))
-            else:
-                ids = torch.cat([tokens(600, seed) for seed in range(rows)])
-                with kvsift.sift(model, budget=40) as cache:
-                    model.generate(
-                        ids, **{CACHE_ARGUMENT: cache}, min_new_tokens=18, max_new_tokens=18
-                    )
-        return sum(counts)
-
-    assert 0 < operators(16) <= 3 * operators(1)
+@pytest.mark.parametrize("operators", [cuts.in_the_scheduler, cuts.under_sift])
+def test_sixteen_rows_take_under_three_times_the_operators_of_one(model, operators):
+    assert 0 < operators(model, 16) <= 3 * operators(model, 1)
 
 
 @pytest.mark.compiles
