@@ -1,4 +1,4 @@
-"""The `kvsift` model type of lm-evaluation-harness: its `hf` type, reading through our cache."""
+"""The `kvsift` model type of lm-evaluation-harness: the `hf` type with a kvsift cache."""
 
 import dataclasses
 from collections import defaultdict
@@ -35,7 +35,7 @@ Scored = tuple[float, bool]
 
 
 @dataclasses.dataclass
-class _AllButTheLast:
+class _WithoutLastToken:
     """A prompt without its last token, whose logits must come from after the cut."""
 
     source: PromptSource
@@ -53,7 +53,7 @@ class _AllButTheLast:
 
 @register_model("kvsift")
 class HarnessModel(HFLM):  # type: ignore[misc]
-    """It takes the `hf` type's arguments, and a `Reader`'s for what is kept and repeated."""
+    """Takes the arguments of the `hf` type, and a `Reader`'s for eviction and repetition."""
 
     def __init__(
         self,
@@ -95,41 +95,41 @@ class HarnessModel(HFLM):  # type: ignore[misc]
     def _loglikelihood_tokens(
         self, requests: list[Any], disable_tqdm: bool = False, override_bs: int | None = None
     ) -> list[Scored]:
-        """Each request is its texts, its context's ids and its continuation's."""
-        sharing: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for at, (_, context, continuation) in enumerate(requests):
+        """Scores requests of the form (texts, context ids, continuation ids)."""
+        by_context: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for index, (_, context, continuation) in enumerate(requests):
             room = max(1, self.max_length + 1 - len(continuation))
-            sharing[tuple(context[-room:])].append(at)
+            by_context[tuple(context[-room:])].append(index)
         results: dict[int, Scored] = {}
-        for context, places in tqdm(sharing.items(), "Contexts", disable=disable_tqdm):
-            scored = self._scored(list(context), [requests[at][2] for at in places])
-            for at, result in zip(places, scored, strict=True):
-                results[at] = result
-                if (texts := requests[at][0]) is not None:
+        for context, indices in tqdm(by_context.items(), "Contexts", disable=disable_tqdm):
+            scored = self._scored(list(context), [requests[index][2] for index in indices])
+            for index, result in zip(indices, scored, strict=True):
+                results[index] = result
+                if (texts := requests[index][0]) is not None:
                     self.cache_hook.add_partial("loglikelihood", texts, result)
-        return [results[at] for at in range(len(requests))]
+        return [results[index] for index in range(len(requests))]
 
     def _scored(self, context: list[int], continuations: list[list[int]]) -> list[Scored]:
         last, after = context[-1:], max(map(len, continuations)) - 1
 
-        def alone(ids: list[int]) -> Tensor:
+        def uncached(ids: list[int]) -> Tensor:
             return self._model_call(torch.tensor([ids], device=self.device))[0]
 
-        follow: Callable[[list[int]], Tensor] = alone
+        logits_after: Callable[[list[int]], Tensor] = uncached
         if len(context) > 1:
-            request = Request(prompt := _AllButTheLast(self._prompt(context, after)))
+            request = Request(prompt := _WithoutLastToken(self._prompt(context, after)))
             self._prefill([request], [context])
             self._engine.context.require_fits(request.sequence.length + 1 + after)
-            last, follow = [prompt.last], partial(self._engine.logits_after, request.sequence)
+            last, logits_after = [prompt.last], partial(self._engine.logits_after, request.sequence)
         # Choices of one token each all come from the same logits.
-        leads = dict.fromkeys(tuple(last + own[:-1]) for own in continuations)
-        logits = {lead: follow(list(lead)) for lead in leads}
-        return [_score(logits[tuple(last + own[:-1])], own) for own in continuations]
+        inputs = dict.fromkeys(tuple(last + ids[:-1]) for ids in continuations)
+        logits = {fed: logits_after(list(fed)) for fed in inputs}
+        return [_score(logits[tuple(last + ids[:-1])], ids) for ids in continuations]
 
     def _model_generate(
         self, context: Tensor, max_length: int, stop: list[str], **options: Any
     ) -> Tensor:
-        """context is [rows, tokens]. Returns that, followed by the new tokens."""
+        """Returns the [rows, tokens] context followed by the generated tokens."""
         real = options.pop("attention_mask", torch.ones_like(context)).bool()
         rows = [row[keep].tolist() for row, keep in zip(context, real, strict=True)]
         engine, new = self._engine, max_length - context.shape[1]
@@ -150,6 +150,6 @@ class HarnessModel(HFLM):  # type: ignore[misc]
 
 
 def _score(logits: Tensor, tokens: list[int]) -> Scored:
-    """logits is [tokens, vocabulary]."""
-    chances = logits.float().log_softmax(dim=-1)
-    return chances[range(len(tokens)), tokens].sum().item(), chances.argmax(-1).tolist() == tokens
+    """Scores `tokens` by their [tokens, vocabulary] logits."""
+    logprobs = logits.float().log_softmax(dim=-1)
+    return logprobs[range(len(tokens)), tokens].sum().item(), logprobs.argmax(-1).tolist() == tokens

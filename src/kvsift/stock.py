@@ -1,10 +1,10 @@
-"""Running any causal model by its own attention and its own cache, which evicts nothing."""
+"""The engine for any causal model: it uses transformers' attention and cache, and never evicts."""
 
 import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from kvsift.cache.transfer import Tokens
 from kvsift.engine.capabilities import Capabilities
 from kvsift.engine.engine import Engine, Extended, Extension, Pause
+from kvsift.engine.prompt import Prompt
 from kvsift.engine.sequence import Sequence, Stats, Usage
 from kvsift.errors import KvsiftError
 from kvsift.eviction.policy import KEEP_ALL
@@ -27,19 +28,20 @@ from kvsift.models.support import Context, require_decoder_only
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
-    """A model's cache may be of any class."""
+    """Yields every tensor inside `value`, since a model's cache may be of any class."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, dict | list | tuple):
-        for own in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(own)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
     elif not isinstance(value, nn.Module | type):
         yield from _tensors_in(getattr(value, "__dict__", []))
 
 
 class StockSequence(Sequence):
-    def __init__(self, ids: list[int], cache: Any = None) -> None:
-        self.tokens, self.cache = ids, cache
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.cache: Any = None
 
     @property
     def ids(self) -> list[int]:
@@ -60,7 +62,7 @@ class StockSequence(Sequence):
 
 
 class StockEngine(Engine[StockSequence]):
-    """Each sequence has its own cache and takes its own step, so nothing is padded."""
+    """Gives each sequence a separate cache and forward pass, so nothing is padded."""
 
     model: Any
 
@@ -70,53 +72,48 @@ class StockEngine(Engine[StockSequence]):
         name = f"{model.config.model_type} models"
         self.model = model
         self.capabilities = Capabilities(name=name, cuts=False, shared_prefill=False)
-        self._takes = inspect.signature(model.forward).parameters
+        self._parameters = inspect.signature(model.forward).parameters
         names = (*CACHE_ARGUMENTS, "cache_params", "state")
-        self._cache_name = next((name for name in names if name in self._takes), "")
-        # A recurrent layer may go on from its state by only one token at a time.
+        self._cache_name = next((name for name in names if name in self._parameters), "")
+        # Some recurrent layers can continue from their state only one token at a time.
         kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
-        self._resumes = not getattr(model, "_is_stateful", False) and all(
+        self._can_resume = not getattr(model, "_is_stateful", False) and all(
             kind.endswith("attention") and not kind.startswith("linear") for kind in kinds
         )
 
     def extend(self, jobs: list[Extension], pause: Pause = None) -> list[Extended]:
-        with self.prefilling():
+        with self._prefilling():
             return list(map(self._extend, jobs))
 
     def _extend(self, job: Extension) -> Extended:
         prompt, ids, past = job.prompt, job.prompt.ids, job.start
         self.context.require_fits(len(ids))
-        if past is None or not self.leads_to(past, ids):
-            most = prompt.most_reused if prompt.capture else len(ids)
-            usable = (p for p in job.parents if p.length <= most and self.leads_to(p, ids))
-            past = parent.fork() if (parent := next(usable, None)) else StockSequence([])
-        result: Any = None
+        if past is None or not self._can_continue(past, ids):
+            longest = prompt.most_reused if prompt.capture else len(ids)
+            usable = (p for p in job.parents if p.length <= longest and self._can_continue(p, ids))
+            past = parent.fork() if (parent := next(usable, None)) else StockSequence()
+        outputs: list[Output] = []
 
-        def run(logits: int) -> Any:
-            nonlocal result
-            result = self.run(past, ids, logits)
-            return result[1]
+        def run(logits: int) -> Output:
+            outputs.append(self._forward(past, ids, logits))
+            return outputs[0]
 
-        if prompt.capture:
-            activations = self.captured(run, ids, past.length, prompt.capture)
-        else:
-            activations, _ = None, run(1)
-        return Extended(result[0], Output(result[1].logits), activations)
+        if not prompt.capture:
+            return Extended(past, run(1))
+        activations = self._capture(run, ids, past.length, prompt.capture)
+        return Extended(past, outputs[0], activations)
 
     def decode(self, sequences: list[StockSequence], tokens: Tokens) -> Output:
-        logits = []
+        rows = zip(sequences, tokens.tolist(), strict=True)
         with running(self.model):
-            for sequence, token in zip(sequences, tokens.tolist(), strict=True):
-                after, output = self.run(sequence, [*sequence.ids, token])
-                sequence.tokens, sequence.cache = after.tokens, after.cache
-                logits.append(output.logits[:, -1:])
+            logits = [self._forward(row, [*row.ids, token]).logits[:, -1:] for row, token in rows]
         return Output(torch.cat(logits))
 
     def logits_after(self, sequence: StockSequence, tokens: list[int]) -> Tensor:
         ids = sequence.ids + tokens
-        past = sequence.fork() if self.leads_to(sequence, ids) else StockSequence([])
-        with self.prefilling():
-            return self.run(past, ids, len(tokens))[1].logits[0, -len(tokens) :]
+        past = sequence.fork() if self._can_continue(sequence, ids) else StockSequence()
+        with self._prefilling():
+            return self._forward(past, ids, len(tokens)).logits[0, -len(tokens) :]
 
     def usage(self, sequence: StockSequence) -> Usage:
         parts = sequence.keys_and_values
@@ -155,79 +152,74 @@ class StockEngine(Engine[StockSequence]):
 
     @cached_property
     def _sizes(self) -> list[int]:
-        """Of a cache of two tokens, and of three."""
-        with self.prefilling():
-            return [self.run(StockSequence([]), [0] * count)[0].nbytes for count in (2, 3)]
+        """The bytes of a cache of two tokens, and of a cache of three."""
+        results = self.extend([Extension(Prompt([0] * count)) for count in (2, 3)])
+        return [result.sequence.nbytes for result in results]
 
     @contextmanager
-    def prefilling(self) -> Iterator[None]:
+    def _prefilling(self) -> Iterator[None]:
         with running(self.model), Patches(tuning.for_prefill(self.model)):
             yield
 
-    def leads_to(self, row: StockSequence, ids: list[int]) -> bool:
-        """Whether `ids` can continue `row`. A stock cache cannot be wound back."""
-        read = len(row.ids)
+    def _can_continue(self, past: StockSequence, ids: list[int]) -> bool:
+        """Returns whether `ids` can continue all of `past`, whose cache cannot be truncated."""
         return (
-            self._resumes
-            and row.cache is not None
-            and read < len(ids)
-            and ids[:read] == row.ids
-            and self.context.can_resume(read, len(ids))
+            self._can_resume
+            and past.cache is not None
+            and past.length < len(ids)
+            and ids[: past.length] == past.ids
+            and self.context.can_resume(past.length, len(ids))
         )
 
-    def run(
-        self, past: StockSequence, ids: list[int], logits: int = 1, keep: bool = True
-    ) -> tuple[StockSequence, Any]:
-        """Continue `past`, whose cache this writes to."""
+    def _forward(
+        self, past: StockSequence, ids: list[int], logits: int = 1, use_cache: bool = True
+    ) -> Output:
+        """Extends `past` in place, so that it holds `ids`."""
         first, device = 0 if past.cache is None else len(past.ids), input_device(self.model)
-        offered = {
+        optional = {
             "position_ids": torch.arange(first, len(ids), device=device)[None],
             "logits_to_keep": logits,
-            "use_cache": keep,
+            "use_cache": use_cache,
             self._cache_name: past.cache,
         }
-        arguments = {name: value for name, value in offered.items() if name in self._takes}
+        arguments = {name: value for name, value in optional.items() if name in self._parameters}
         output = self.model(input_ids=torch.tensor([ids[first:]], device=device), **arguments)
-        return StockSequence(ids, getattr(output, self._cache_name, None)), output
+        past.tokens, past.cache = ids, getattr(output, self._cache_name, None)
+        return Output(output.logits)
 
-    def glance(self, ids: list[int], wanted: CaptureSpec) -> Activations:
-        """Run only as many layers as `wanted` needs, and keep no cache."""
-        with self.prefilling():
-            return self.captured(
-                lambda logits: self.run(StockSequence([]), ids, logits, keep=False)[1],
-                ids,
-                0,
-                wanted,
-                stop_early=True,
-            )
+    def activations(self, ids: list[int], spec: CaptureSpec) -> Activations:
+        """Runs only as many layers as `spec` needs, and keeps no cache."""
+        run = partial(self._forward, StockSequence(), ids, use_cache=False)
+        with self._prefilling():
+            return self._capture(run, ids, 0, spec, stop_early=True)
 
-    def captured(
+    def _capture(
         self,
-        run: Callable[[int], Any],
+        run: Callable[[int], Output],
         ids: list[int],
         first: int,
-        wanted: CaptureSpec,
+        spec: CaptureSpec,
         stop_early: bool = False,
     ) -> Activations:
-        if not wanted.attention:
-            return capture(self.model, run, ids, first, wanted, stop_early)
-        tally = torch.zeros(len(ids))
+        if not spec.attention:
+            return capture(self.model, run, ids, first, spec, stop_early)
+        received = torch.zeros(len(ids))
 
         def add(_: nn.Module, __: Any, output: Any) -> None:
             weights = output[1] if isinstance(output, tuple) and len(output) > 1 else None
             if isinstance(weights, Tensor) and weights.ndim == 4:  # [1, heads, queries, keys]
-                tally[-weights.shape[3] :] += weights[0].float().sum(dim=1).mean(dim=0).cpu()
+                received[-weights.shape[3] :] += weights[0].float().sum(dim=1).mean(dim=0).cpu()
 
         with ExitStack() as stack:
             stack.enter_context(attention_setting(self.model, "eager"))
             for layer in text_layers(self.model):
                 for module in layer.children():
                     stack.enter_context(module.register_forward_hook(in_this_thread(add)))
-            seen = capture(self.model, run, ids, first, wanted)
-        if not tally.any():
+            activations = capture(self.model, run, ids, first, spec)
+        if not received.any():
             raise KvsiftError(
                 f"{self.model.config.model_type} models show no attention weights. "
                 "Use another selector."
             )
-        seen.attention = tally
-        return seen
+        activations.attention = received
+        return activations

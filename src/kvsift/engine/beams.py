@@ -13,10 +13,10 @@ from kvsift.engine.request import Request
 
 class _Beam(NamedTuple):
     score: float
-    """The sum of its tokens' log-probabilities. Once it has ended, their mean."""
+    """The sum of the tokens' log-probabilities, or their mean once the beam has ended."""
     tokens: list[int]
     sequence: Any
-    """The sequence, which has yet to be fed the last token."""
+    """The engine's sequence, which holds every token but the last."""
 
 
 @dataclass
@@ -33,7 +33,7 @@ class _Search:
         if length <= request.params.min_tokens:
             scores[:, list(stops)] = -torch.inf
         scores += scores.new_tensor([beam.score for beam in self.running])[:, None]
-        # There are enough candidates that `width` go on, even if every beam picks every stop.
+        # This many candidates leave `width` beams running, even if every beam picks every stop.
         best = scores.flatten().topk(min(scores.numel(), (1 + len(stops)) * width))
         running: list[_Beam] = []
         candidates = zip(best.values.tolist(), best.indices.tolist(), strict=True)
@@ -42,20 +42,17 @@ class _Search:
             tokens, sequence = [*self.running[row].tokens, token], self.running[row].sequence
             if token in stops or length >= request.most_tokens:
                 if rank < width:
-                    self.ended.append(_Beam(score / length, tokens, sequence.fork()))
+                    # Only the best needs its cache. The others' scores tell when to stop.
+                    is_best = all(score / length > beam.score for beam in self.ended)
+                    fork = sequence.fork() if is_best else None
+                    self.ended.append(_Beam(score / length, tokens, fork))
             elif len(running) < width:
                 is_taken = any(beam.sequence is sequence for beam in running)
                 running.append(_Beam(score, tokens, sequence.fork() if is_taken else sequence))
         self.ended.sort(key=lambda beam: -beam.score)
-        # Only the best needs its cache. The others' scores tell when the search can stop.
         self.ended[1:] = [beam._replace(sequence=None) for beam in self.ended[1:width]]
-        if (
-            len(self.ended) == width
-            and running
-            and running[0].score / length <= self.ended[-1].score
-        ):
-            running = []
-        self.running = running
+        to_beat = self.ended[-1].score if len(self.ended) == width else -torch.inf
+        self.running = running if running and running[0].score / length > to_beat else []
 
 
 def search_beams(engine: Engine[Any], requests: list[Request], logits: Tensor) -> None:
@@ -69,8 +66,8 @@ def search_beams(engine: Engine[Any], requests: list[Request], logits: Tensor) -
         if not (active := [search for search in active if search.running]):
             break
         beams = [beam for search in active for beam in search.running]
-        fed = [beam.tokens[-1] for beam in beams]
-        tokens = Tokens(to_device(fed, engine.devices[0]), fed)
+        last_tokens = [beam.tokens[-1] for beam in beams]
+        tokens = Tokens(to_device(last_tokens, engine.devices[0]), last_tokens)
         logits = engine.decode([beam.sequence for beam in beams], tokens).logits[:, -1]
     for search in searches:
         _, answer, search.request.sequence = search.ended[0]

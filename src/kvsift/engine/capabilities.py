@@ -1,4 +1,4 @@
-"""States what an engine can do, and words the refusal of a policy that needs more."""
+"""States what an engine can do, and refuses a policy that needs more."""
 
 from dataclasses import dataclass
 
@@ -13,17 +13,17 @@ _SAMPLE_BUDGET, _SAMPLE_LAYERS = 1024, 32
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
     name: str
-    """The engine as a refusal names it, such as "vLLM"."""
+    """The engine's name in error messages, such as "vLLM"."""
     cuts: bool = True
-    """It can evict, wind a sequence back, save it, and fork it without copying its cache."""
+    """The engine can evict, truncate and export, and a fork shares its parent's memory."""
     unequal_heads: bool = True
     """Heads and layers can keep different numbers of tokens."""
     replays_and_gates: bool = True
     holds_any_scorer: bool = True
-    """It can `hold` with a scorer that needs more queries than its window's."""
+    """`hold` works with a scorer that needs queries from before its window."""
     byte_budgets: bool = True
     rotary: bool = True
-    """It knows the rotary embedding, which `renumber` and a forecast of queries need."""
+    """The engine knows the rotary embedding, which `renumber` and forecast queries need."""
     cache_bits: tuple[int, ...] = (8, 4)
     shared_prefill: bool = True
     """Forks of one partial prompt can be cut by different policies, and decoded as a batch."""
@@ -33,7 +33,7 @@ class Capabilities:
             raise KvsiftError(f"kvsift cannot evict from {self.name}{otherwise}.")
 
     def require(self, policy: Policy, text: str = "This policy") -> None:
-        """Refuses a policy that the engine cannot run. `text` is how the user named it."""
+        """Refuses a policy that the engine cannot run. `text` is the user's name for the policy."""
         scorer, mode, name = policy.scorer, policy.mode, self.name
         if scorer is not None or mode.in_use:
             self.require_cuts(". Use the policy full")

@@ -32,13 +32,13 @@ class Extension:
 
     prompt: Prompt
     parents: list[Any] = field(default_factory=list)
-    """The one that holds most of the prompt is continued. All are left unchanged."""
+    """The parent with the longest prefix of the prompt is continued. No parent is changed."""
     policy: Policy | None = None
     """Overrides the engine's default policy."""
     answer_tokens: int = 0
     """The most tokens that will be decoded. If 0, no late cut is planned and no room is made."""
     start: Any = None
-    """The sequence of a partial prompt. It is preferred to the parents, and is used up."""
+    """A partial prompt's sequence, to continue in preference to the parents. It is consumed."""
     logits: int = 1
     """How many of the last tokens' logits to return."""
     hidden_states: bool = False
@@ -63,28 +63,28 @@ DEFAULT_DECODING = DecodeOptions()
 
 @dataclass
 class WarmUp:
-    """The time and the decode steps spent on compiling and on capturing graphs."""
+    """The time and the decode steps spent on compiling and on capturing CUDA graphs."""
 
     seconds: float = 0.0
     steps: int = 0
 
 
 class Engine(ABC, Generic[S]):
-    """Callers read `capabilities`, and never ask which engine they hold."""
+    """Runs one model over its KV cache. Callers read `capabilities`, never the engine's class."""
 
     model: object
-    """The engine's own form of the model. Nothing above the engines looks inside it."""
+    """The underlying model, which is opaque to callers."""
     capabilities: Capabilities
 
     def __init__(self, policy: Policy, context: Context, prompts: Prompts | None) -> None:
-        self.policy, self.prompts, self.warmup = policy, prompts, WarmUp()
+        self.prompts, self.warmup, self.policy = prompts, WarmUp(), policy
         """The default policy. Any policy that overrides it has the same mode."""
         self.context = context.under(policy.mode)
         self._model_context = context.length
         self.pack_tokens = 0
-        """Prompts with this many tokens in all may share one forward pass."""
+        """Short prompts may share one forward pass, up to this many tokens in total."""
         self.looks_ahead = False
-        """Whether a step is best queued before the host has read the last step's tokens."""
+        """Whether to queue each decode step before the host has read the last step's tokens."""
 
     @abstractmethod
     def extend(self, jobs: list[Extension], pause: Pause = None) -> list[Extended]:
@@ -99,10 +99,10 @@ class Engine(ABC, Generic[S]):
 
     @abstractmethod
     def logits_after(self, sequence: S, tokens: list[int]) -> Tensor:
-        """Returns the [tokens, vocabulary] logits if these were decoded, but changes nothing."""
+        """Returns the [tokens, vocabulary] logits of decoding `tokens`. `sequence` is unchanged."""
 
     def export(self, sequence: S) -> Snapshot:
-        """Copies a sequence out of the cache. It needs `capabilities.cuts`, as `restore` does."""
+        """Copies a sequence out of the cache. This and `restore` need `capabilities.cuts`."""
         raise NotImplementedError
 
     def restore(self, snapshot: Snapshot) -> S:
@@ -115,7 +115,7 @@ class Engine(ABC, Generic[S]):
             self.schedule(policy).require_possible()
 
     def schedule(self, policy: Policy | None = None, prompt: Prompt | None = None) -> CutSchedule:
-        """Returns the schedule of a sequence under `policy`, or of that prompt's own cut."""
+        """Returns the cut schedule for `policy`. A policy that `prompt` carries comes first."""
         policy = (prompt and prompt.policy) or policy or self.policy
         schedule = CutSchedule(policy, self.layer_bytes, self._model_context)
         if prompt and prompt.is_document and self.prompts:
@@ -145,7 +145,7 @@ class Engine(ABC, Generic[S]):
     @property
     @abstractmethod
     def state_bytes(self) -> int:
-        """The most that a sequence's recurrent state takes while it decodes."""
+        """The peak bytes of one sequence's recurrent state while it decodes."""
 
     def full_bytes(self, tokens: int) -> int:
         """Returns the bytes of a sequence's cache with nothing evicted."""
@@ -156,7 +156,7 @@ class Engine(ABC, Generic[S]):
         return sum(self.usage(sequence).held_bytes for sequence in running)
 
     def predicted_bytes(self, policy: Policy, lengths: list[int], cached: int = 0) -> int | None:
-        """Predicts a batch's peak memory, if it can. Parents hold `cached` of the tokens."""
+        """Predicts a batch's peak bytes, or returns None. `cached` tokens come from parents."""
         return None
 
     def pass_tokens(self, length: int) -> int | None:
@@ -175,12 +175,12 @@ class Engine(ABC, Generic[S]):
         return False
 
     def warm_up(self, rows: int = 1) -> float:
-        """Compiles and captures for batches of up to so many rows. Returns the seconds taken."""
+        """Compiles, and captures graphs, for batch sizes up to `rows`. Returns the seconds."""
         return 0.0
 
     @abstractmethod
     def running(self) -> AbstractContextManager[None]:
-        """Takes the model's lock, switches gradients off, and words out-of-memory errors."""
+        """Takes the model's lock, switches gradients off, and explains out-of-memory errors."""
 
     def paused(self) -> AbstractContextManager[None]:
         """Lets other sequences use the model, within a `Pause`."""

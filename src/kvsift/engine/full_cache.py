@@ -1,4 +1,4 @@
-"""What a user who evicts nothing is told: whether the cache fits, and what a budget would save."""
+"""Checks that an uncut cache will fit in memory, and tells the user what a budget would save."""
 
 import dataclasses
 import logging
@@ -15,7 +15,7 @@ from kvsift.eviction.policy import DEFAULT_POLICY, Policy
 from kvsift.io.sizes import size
 from kvsift.models.free_memory import free_bytes, release_unused_memory
 
-_LONG_PROMPT = 8_000  # The example for a user whose own prompt is too short to gain.
+_LONG_PROMPT = 8_000  # The length to quote when the user's prompt is within the budget.
 _log = logging.getLogger("kvsift")
 _models_advised: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -35,7 +35,7 @@ def check_full_cache(engine: Engine[Any], prompt_tokens: list[int], cached: int 
 
 
 def what_a_budget_saves(engine: Engine[Any], tokens: int = 0) -> str:
-    """Returns one line for a user who chose no budget, about a prompt of `tokens` if it is long."""
+    """Returns a line of advice about a prompt of `tokens`, or a long one if that is short."""
     if tokens <= DEFAULT_BUDGET:
         tokens = min(_LONG_PROMPT, engine.context.length or _LONG_PROMPT)
     full, kept = engine.full_bytes(tokens), engine.full_bytes(min(tokens, DEFAULT_BUDGET))

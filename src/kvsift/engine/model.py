@@ -20,7 +20,7 @@ from kvsift.text.prompts import Prompts
 
 @dataclass(frozen=True)
 class Description:
-    """What a run's folder records of its model."""
+    """The facts about a model that an evaluation records in its folder."""
 
     identity: Identity
     weights: str
@@ -30,10 +30,10 @@ class Description:
 
 class Model(ABC):
     name: str
-    """The name or folder that it was loaded from. It is empty for a model built in memory."""
+    """The Hub name or folder that the model came from, or "" for a model built in memory."""
     architecture: str
     prompts: Prompts
-    """Its tokenizer and chat template."""
+    """The tokenizer and the chat template."""
     context: Context
     vocabulary: int
 
@@ -44,7 +44,7 @@ class Model(ABC):
         must_cut: bool = False,
         options: DecodeOptions = DEFAULT_DECODING,
     ) -> Engine[Any]:
-        """Makes an engine with a cache of its own. It is cheap, after the model's first."""
+        """Returns a new engine with an empty cache. Only a model's first engine is slow to make."""
 
     @property
     @abstractmethod
@@ -56,11 +56,11 @@ class Model(ABC):
 
     @abstractmethod
     def in_use(self) -> AbstractContextManager[object]:
-        """Wraps a stretch of work on a model that the user's other threads may also call."""
+        """Returns a context in which other threads' calls on the model wait for kvsift's."""
 
     @abstractmethod
     def activations(self, ids: list[int], capture: CaptureSpec) -> Activations:
-        """Runs only as many layers as `capture` needs, and keeps no cache."""
+        """Returns the activations of `ids`. It runs as few layers as it can, and keeps no cache."""
 
     @abstractmethod
     def counting_layers(self, on_layer: Callable[[], None]) -> AbstractContextManager[int]:
@@ -72,7 +72,7 @@ class Model(ABC):
 
     @abstractmethod
     def identity(self, with_tokenizer: bool = True) -> Identity:
-        """Returns what a gate is matched by, which no precision or quantisation changes."""
+        """Returns the identity that gates are matched by. Dtype and quantisation do not count."""
 
     @property
     @abstractmethod
@@ -91,7 +91,7 @@ class Model(ABC):
 
     @abstractmethod
     def difference_from(self, fingerprint: Fingerprint) -> str | None:
-        """Names the first thing that the fingerprint has and this model does not."""
+        """Returns the first way in which this model differs from `fingerprint`, if any."""
 
     @abstractmethod
     def watch(self) -> Callable[[str], None]:

@@ -1,4 +1,8 @@
-"""A prompt, and the extra forward passes that cutting it takes: chunks, guides and replays."""
+"""A prompt, and the extra forward passes that cutting it may take: chunks, guides and replays.
+
+A guide is a copy of the question. It is prefilled so that its queries score the keys before it,
+and is then dropped.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -25,7 +29,7 @@ class PromptSource(Protocol):
 
     @property
     def preview(self) -> "Prompt | None":
-        """The partial prompt to prefill first, for its activations."""
+        """The partial prompt to prefill first for its activations, or None if none are needed."""
 
     def resolve(self, activations: Activations | None) -> "Prompt":
         """Returns the whole prompt, given the preview's activations."""
@@ -37,19 +41,19 @@ class Prompt:
     policy: Policy | None = None
     """Overrides the sequence's policy, for this prompt's cut alone."""
     forget: range = range(0)
-    """Positions to drop after the prefill, where no policy evicts."""
+    """Positions to drop after the prefill. This is for prompts that no policy cuts."""
     question: int | None = None
     """How many of the last tokens are the question: 0 if there is none, None if unknown."""
     is_document: bool = False
-    """Whether it is cut now, for questions that come later."""
+    """Whether the prompt is cut before its questions are known."""
     marks: Marks = UNMARKED
     is_partial: bool = False
     """If set, nothing is cut. The sequence can only be forked, or given as a later `start`."""
     observers: tuple[Scorer, ...] | None = None
-    """For a partial prompt whose forks will be cut by different policies: all their scorers."""
+    """The scorers of all the policies that will cut forks of this partial prompt."""
     capture: CaptureSpec | None = None
     most_reused: int = 0
-    """With `capture`, the most tokens that a parent may supply. Those have no activations."""
+    """With `capture`, the longest prefix to take from a parent. It will have no activations."""
 
     @classmethod
     def document(cls, ids: list[int]) -> "Prompt":
@@ -82,7 +86,7 @@ def focus_guide(prompt: Prompt, policy: Policy) -> list[int]:
 
 
 def early_chunks(prompt: Prompt, start: int, schedule: CutSchedule, kept: int) -> Iterator[Chunk]:
-    """Yields every chunk from `start` on but the last, which holds the whole question."""
+    """Yields the chunks from `start` on, except the last, which holds the whole question."""
     guide = focus_guide(prompt, schedule.policy)
     if not guide and _takes_a_guide(schedule.policy) and prompt.question != 0:
         guide = prompt.ids[-schedule.tail(prompt.question) :]
@@ -91,7 +95,7 @@ def early_chunks(prompt: Prompt, start: int, schedule: CutSchedule, kept: int) -
 
 
 def replay_size(length: int, prompts: Prompts, context: int | None) -> int:
-    """Returns how many tokens one pass replays after a prompt of `length`, or refuses it."""
+    """Returns how many tokens one pass replays after a prompt of `length`. Raises if too few."""
     cue = len(prompts.following(REPLAY_PART)) + REPLAY_LEAD_TOKENS + len(prompts.closing)
     size = REPLAY_TOKENS if context is None else min(REPLAY_TOKENS, context - length - cue)
     if size < _FEWEST_REPLAY_TOKENS:
@@ -103,7 +107,7 @@ def replay_size(length: int, prompts: Prompts, context: int | None) -> int:
 
 
 def document_schedule(schedule: CutSchedule, length: int, prompts: Prompts) -> CutSchedule:
-    """Returns the schedule for a document. `auto` replays one, if the context has room to."""
+    """Returns the schedule for a document. `auto` replays it if the context has the room."""
     policy = schedule.policy
     if policy.scorer is None or (scorer := traits(policy.scorer).for_documents) is None:
         return schedule

@@ -18,9 +18,9 @@ class Request:
     sequence: Any = None
     """The engine's sequence, once the prompt is prefilled."""
     activations: Activations | None = None
-    """What the prompt asked to capture."""
+    """The activations that the prompt's `capture` named."""
     usage: Usage
-    """What the sequence held when decoding began."""
+    """The size of the sequence's cache when decoding began."""
 
     def __init__(
         self,
@@ -33,7 +33,10 @@ class Request:
         policy: Policy | None = None,
         start: Any = None,
     ) -> None:
-        """The keywords are an `Extension`'s. Requests with the same `prompt` share a prefill."""
+        """`Extension` describes the keywords.
+
+        Requests with the same `prompt` object share a prefill, which uses the first's keywords.
+        """
         self.prompt, self.params, self.stream, self.stops = prompt, params, stream, stops
         self.parents, self.policy, self.start = list(parents), policy, start
         self.sampler = SamplerState(params, stops)
@@ -51,12 +54,12 @@ class Request:
     def put(self, token: int) -> None:
         self.tokens.append(token)
         self.sampler.put(token)
-        stream, stops = self.stream, token in self.stops
-        if stream is not None and not stops:
+        stream, stopped = self.stream, token in self.stops
+        if stream is not None and not stopped:
             stream.stop.is_armed = len(self.tokens) > self.params.min_tokens
             stream.put(token)
-            stops = stream.stop.stopped
-        if stops or self.sampler.is_done:
+            stopped = stream.stop.stopped
+        if stopped or self.sampler.is_done:
             self.finish("stop")
         elif len(self.tokens) >= self.most_tokens:
             self.finish("length")
@@ -68,5 +71,5 @@ class Request:
         self.finish_reason = reason
 
     def fail(self, error: Exception) -> None:
-        """By default, one request's failure ends the whole batch."""
+        """Raises the error, which ends the whole batch. A subclass may fail only this request."""
         raise error

@@ -1,4 +1,4 @@
-"""The options of an answer: how it is decoded, and what a later turn reuses of its cache."""
+"""The options for decoding an answer, and for reusing its cache in a later turn."""
 
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict, get_args
@@ -41,7 +41,7 @@ class SamplingParams:
     min_tokens: int = 0
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None
-    """If set, each token's log-probability is noted, with those of so many of the likeliest."""
+    """If set, each token's log-probability is recorded, with this many top alternatives."""
 
     @classmethod
     def of(cls, options: Options) -> "SamplingParams":

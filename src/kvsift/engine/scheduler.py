@@ -25,8 +25,8 @@ class Scheduler:
         self.engine = engine
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self._latest: _Step | None = None  # Its tokens are the next step's input.
-        self._undelivered: _Step | None = None
+        self._latest: _Step | None = None  # The sampled tokens that the next step takes as input.
+        self._undelivered: _Step | None = None  # A step whose tokens the host has yet to read.
 
     def run(self, requests: Iterable[Request] = ()) -> None:
         """Adds these requests, and steps until every request is over."""
@@ -48,28 +48,30 @@ class Scheduler:
 
     def prefill(self, requests: list[Request], pause: Pause = None) -> Tensor:
         """Gives each request its sequence. Returns the [rows, vocabulary] logits that follow."""
-        firsts = {id(request.prompt): request for request in reversed(requests)}
+        leaders: dict[int, Request] = {}  # Later requests with the same prompt fork the first's.
         results: dict[Request, Extended] = {}
-        plain: dict[Request, Extension] = {}
-        for request in dict.fromkeys(firsts[id(request.prompt)] for request in requests):
+        batch: dict[Request, Extension] = {}
+        for request in requests:
+            if leaders.setdefault(id(request.prompt), request) is not request:
+                continue
             if (preview := request.prompt.preview) is None:
-                plain[request] = _extension(request, request.prompt.resolve(None))
+                batch[request] = _extension(request, request.prompt.resolve(None))
                 continue
             # A partial prompt is held uncut, so each is finished before the next is begun.
             (partial,) = self.engine.extend([_extension(request, preview)], pause)
             request.start, prompt = partial.sequence, request.prompt.resolve(partial.activations)
             (results[request],) = self.engine.extend([_extension(request, prompt)], pause)
-        if plain:
-            results.update(zip(plain, self.engine.extend([*plain.values()], pause), strict=True))
+        if batch:
+            results.update(zip(batch, self.engine.extend([*batch.values()], pause), strict=True))
         logits = []
         for request in requests:
-            sequence, output, request.activations = results[first := firsts[id(request.prompt)]]
-            request.sequence = sequence if request is first else sequence.fork()
+            sequence, output, request.activations = results[leader := leaders[id(request.prompt)]]
+            request.sequence = sequence if request is leader else sequence.fork()
             logits.append(output.logits[:, -1])
         return torch.cat(logits)
 
     def feed(self, requests: list[Request], tokens: list[int]) -> Tensor:
-        """Decodes a given token after each prefilled prompt. Returns the logits that follow."""
+        """Decodes one given token for each request. Returns the [rows, vocabulary] logits."""
         step = Tokens(to_device(tokens, self.engine.devices[0]), tokens)
         return self.engine.decode([request.sequence for request in requests], step).logits[:, -1]
 
@@ -80,7 +82,7 @@ class Scheduler:
             request.usage = engine.usage(request.sequence)
             request.most_tokens = engine.context.room_after(length, request.most_tokens)
             if request.params.repetition_penalty != 1:
-                request.sampler.seen.update(request.sequence.ids)
+                request.sampler.seen_tokens.update(request.sequence.ids)
         steps = max(request.most_tokens for request in requests) - 1
         engine.context.require_one_rotation(lengths, steps)
         with engine.running():
@@ -108,27 +110,27 @@ class Scheduler:
         previous, self._undelivered = self._undelivered, self._latest if batch else None
         self._deliver(previous)
         if not self.engine.looks_ahead or any(
-            request.sampler.needs_its_last_token for request in batch
+            request.sampler.needs_last_token for request in batch
         ):
-            self._catch_up()
+            self._deliver_pending()
         self._release()
         return len(batch)
 
     def released(self, request: Request) -> None:
-        """Called when a request has left the batch."""
+        """Finishes with a request that has left the batch. A subclass may keep its sequence."""
         if request.finish_reason is not None:
             request.sequence.truncate(request.usage.tokens + len(request.tokens) - 1)
 
     def _next_batch(self) -> list[Request]:
-        batch = self._wanting_a_step()
+        batch = self._unfinished()
         if self._undelivered is not None and self._undelivered.requests != batch:
-            self._catch_up()
-            batch = self._wanting_a_step()
+            self._deliver_pending()
+            batch = self._unfinished()
         self._release()
         try:
             self.engine.cut([request.sequence for request in batch])
         except Exception:
-            for request in batch:  # Cut one by one, only the request at fault fails.
+            for request in batch:  # Cut them one by one, so that only the request at fault fails.
                 try:
                     self.engine.cut([request.sequence])
                 except Exception as error:
@@ -136,7 +138,7 @@ class Scheduler:
                     return self._next_batch()
         return batch
 
-    def _wanting_a_step(self) -> list[Request]:
+    def _unfinished(self) -> list[Request]:
         return [
             request
             for request in self.running
@@ -151,14 +153,12 @@ class Scheduler:
             values = [request.tokens[-1] for request in batch]
             tokens = Tokens(to_device(values, self.engine.devices[0]), values)
         with self.engine.running():
-            logits = self.engine.decode([request.sequence for request in batch], tokens).logits[
-                :, -1
-            ]
-            sampled = Tokens(sample(logits, [request.sampler for request in batch]))
+            output = self.engine.decode([request.sequence for request in batch], tokens)
+            sampled = Tokens(sample(output.logits[:, -1], [request.sampler for request in batch]))
         sampled.prefetch()
         self._latest = _Step(batch, sampled)
 
-    def _catch_up(self) -> None:
+    def _deliver_pending(self) -> None:
         step, self._undelivered = self._undelivered, None
         self._deliver(step)
 
@@ -171,7 +171,7 @@ class Scheduler:
     def _release(self) -> None:
         if leaving := [request for request in self.running if request.is_over]:
             self.running = [request for request in self.running if request not in leaving]
-            self._catch_up()
+            self._deliver_pending()
             self._latest = None
             for request in leaving:
                 self.released(request)

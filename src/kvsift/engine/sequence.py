@@ -8,7 +8,7 @@ from typing import NamedTuple, Self, TypeVar
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """What a cache holds now. The tuples have an entry for each row of the batch."""
+    """Describes what a cache holds. The tuples have an entry for each row of the batch."""
 
     seen_tokens: tuple[int, ...]
     kept_tokens: tuple[float, ...]
@@ -19,32 +19,32 @@ class Stats:
     full_cache_bytes: int
     """What keys and values would take with nothing evicted and no padding."""
     state_bytes: int = 0
-    """The state of recurrent and convolutional layers. It is extra, and is never evicted."""
+    """Recurrent and convolutional layers' state, which is never evicted. Not in `cache_bytes`."""
     wide_bytes: int = 0
-    """A chat's cache from before its late cut, which the next turn continues. It is extra."""
+    """The extra cache that a chat keeps from before its late cut, for its next turn."""
     compiled: bool
-    """Whether decoding is compiled, which it is if that was asked for and is possible."""
+    """Whether the decode step is compiled."""
     warmup_s: float
     """The time spent so far on compiling and on capturing CUDA graphs."""
 
 
 class Usage(NamedTuple):
-    """What one sequence holds, without the free slots of its blocks."""
+    """The size of one sequence's cache, without the free slots of its blocks."""
 
     tokens: int
     kept_tokens: int
     cache_bytes: int
     full_cache_bytes: int
     held_bytes: int
-    """Before a late cut, this is more than `cache_bytes`, which is what that cut will leave."""
+    """The bytes held at present. Before a late cut, `cache_bytes` is what that cut will leave."""
     state_bytes: int = 0
 
 
 class Sequence(ABC):
     is_wide = False
-    """Whether it holds more than its budget, until a late cut."""
+    """Whether the sequence holds more than its budget, because its late cut is still to come."""
     can_be_continued = True
-    """A late cut clears this, since it keeps only what one answer needs."""
+    """Whether a later prompt may reuse this cache. A late cut keeps only what one answer needs."""
 
     @property
     @abstractmethod
@@ -57,7 +57,7 @@ class Sequence(ABC):
     @property
     @abstractmethod
     def nbytes(self) -> int:
-        """The bytes that it takes, free slots and recurrent state included."""
+        """The bytes that the sequence takes, free slots and recurrent state included."""
 
     def shared_with(self, ids: list[int]) -> int:
         """Returns how many leading tokens of `ids` this cache can supply.
@@ -68,17 +68,17 @@ class Sequence(ABC):
 
     @abstractmethod
     def fork(self) -> Self:
-        """Returns a copy that can be extended or decoded on its own."""
+        """Returns a copy that can be extended or decoded independently."""
 
     def truncate(self, length: int) -> None:  # noqa: B027
-        """Ends decoding. Drops any token fed past `length`, and the room kept for more."""
+        """Ends decoding. Drops any token past `length`, and frees the slots reserved for more."""
 
 
 S = TypeVar("S", bound=Sequence)
 
 
 def longest_parent(parents: abc.Sequence[S], ids: list[int]) -> tuple[S | None, int]:
-    """Returns the parent that supplies the most of `ids`, if any does, and how many.
+    """Returns the parent with the longest reusable prefix of `ids`, or None, and that length.
 
     The last of `ids` is left out, since it must pass through the model for its logits.
     """

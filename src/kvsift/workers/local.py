@@ -1,4 +1,4 @@
-"""Work that needs the loaded model, done in this process or spread over a Ray cluster."""
+"""Runs jobs that need the loaded model, in this process or on a Ray cluster."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -16,12 +16,12 @@ from kvsift.text.prompts import Prompts
 T = TypeVar("T")
 
 Progress = Callable[[str, int, int], None]
-"""Called with what is being done, how much is done, and how much there is."""
+"""A callback that takes a task's description, the amount done and the total."""
 
 
 @dataclass
 class Loaded:
-    """What a worker keeps between jobs."""
+    """The model, and anything else that a worker keeps between jobs."""
 
     model: Model
     kept: dict[object, Any] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Workers(ABC):
     def map(
         self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]
     ) -> Iterator[tuple[int, T]]:
-        """Yield each job's number and `function(loaded, *job)`, in any order."""
+        """Yields each job's index and `function(loaded, *job)`, in any order."""
 
     def call(self, function: Callable[..., T], *job: Any) -> T:
         ((_, result),) = self.map(function, [job])
@@ -62,13 +62,13 @@ class ThisProcess(Workers):
     def map(
         self, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]
     ) -> Iterator[tuple[int, T]]:
-        return ((at, function(self._load(), *job)) for at, job in enumerate(jobs))
+        return ((index, function(self._load(), *job)) for index, job in enumerate(jobs))
 
 
 def open_workers(
     checkpoint: Checkpoint, ray: str | None, count: int | None
 ) -> AbstractContextManager[Workers]:
-    """The weights load with the first job."""
+    """Opens this process or a Ray cluster as the workers. The weights load with the first job."""
     if count is not None:
         require_count("--workers", count, 1)
     if ray is None:

@@ -1,1 +1,1 @@
-"""Eviction under a model's own `forward` and `generate`."""
+"""Runs eviction under a transformers model's `forward` and `generate`."""

@@ -15,31 +15,29 @@ from kvsift.paged.sequence import PagedSequence
 
 @dataclass
 class CacheState:
-    """What is behind a `Cache`, whose own attributes would be public."""
+    """The state of a `Cache`, held apart so that the cache has no public attributes."""
 
     engine: PagedEngine
     sequences: list[PagedSequence] = field(default_factory=list)
     first_logits: Tensor | None = None
-    """[rows, vocabulary]. Set where the prompts that `generate` is given are already prefilled."""
+    """The [rows, vocabulary] logits after prompts that were prefilled before `generate`."""
     marks: Marks = UNMARKED
 
     def select(self, rows: list[int]) -> None:
-        """A row that is named again is forked, which copies nothing."""
+        """Keeps these rows, in this order. A repeated row is forked, which copies no blocks."""
         chosen = [self.sequences[row] for row in rows]
-        self.sequences = [
-            own.fork() if own in chosen[:at] else own for at, own in enumerate(chosen)
-        ]
+        self.sequences = [row.fork() if row in chosen[:i] else row for i, row in enumerate(chosen)]
 
     def parents_of(self, batch: int) -> list[list[PagedSequence]]:
-        """What each row of a batch continues. `generate` repeats rows for beams and samples."""
+        """Returns the parents of each row. `generate` repeats rows for beams and samples."""
         rows = len(self.sequences)
         if rows and batch % rows:
             raise KvsiftError(f"The cache holds {rows} sequences, and cannot continue {batch}.")
-        return [[self.sequences[at * rows // batch]] if rows else [] for at in range(batch)]
+        return [[self.sequences[row * rows // batch]] if rows else [] for row in range(batch)]
 
 
 class Cache(transformers.Cache):
-    """Made by `sift`. Holds what the policy kept, and each token's position."""
+    """The KV cache that `sift` yields. It holds the tokens that were kept, and their positions."""
 
     def __init__(self, state: CacheState) -> None:
         # With no layers this is falsy, so Phi-3's `generate` does not swap it for a full cache.
@@ -50,9 +48,9 @@ class Cache(transformers.Cache):
         return self._state.engine.stats(self._state.sequences)
 
     def kept_positions(self, layer: int, row: int = 0) -> Tensor:
-        """[KV heads, tokens]: the positions that a layer holds, rising. Padding has none.
+        """Returns the [KV heads, tokens] positions that a layer holds, in ascending order.
 
-        Where heads are unequal, one that holds fewer begins with -1.
+        Padding has no position. A head that holds fewer tokens than the others begins with -1s.
         """
         sequences, layers = self._state.sequences, len(self._state.engine.specs)
         if not (0 <= row < len(sequences) and 0 <= layer < layers):
@@ -63,14 +61,12 @@ class Cache(transformers.Cache):
         return sequences[row].kv.gather(layer).dense().positions.long()
 
     def fork(self) -> "Cache":
-        """An independent copy. It shares the blocks until one of the two writes to them."""
-        state = self._state
-        return Cache(
-            CacheState(state.engine, [own.fork() for own in state.sequences], marks=state.marks)
-        )
+        """Returns an independent copy, which shares blocks until either cache writes to them."""
+        forks = [sequence.fork() for sequence in self._state.sequences]
+        return Cache(CacheState(self._state.engine, forks, marks=self._state.marks))
 
     def reset(self) -> None:
-        """Forget everything, and free the storage."""
+        """Empties the cache, and frees its memory."""
         self._state.sequences = []
 
     __copy__ = fork
@@ -90,7 +86,7 @@ class Cache(transformers.Cache):
     # The rest is what transformers asks of a cache.
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return max((own.length for own in self._state.sequences), default=0)
+        return max((row.length for row in self._state.sequences), default=0)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._state.select(beam_idx.tolist())

@@ -1,6 +1,6 @@
-"""How a model's own `forward` and `generate` reach the engine when they are given a kvsift cache.
+"""Routes a model's `forward` and `generate` to the engine when they are given a kvsift cache.
 
-Every other call goes to the model's own code.
+Every other call goes to the model's original code.
 """
 
 import inspect
@@ -28,15 +28,15 @@ from kvsift.paged.sequence import PagedSequence
 
 _NOT_TRACEABLE = "kvsift's cache cannot be traced. Leave the model uncompiled; use compile=True."
 # A model may be saved with these. They change only its speed, so a kvsift cache overrides them.
-_NEED_THEIR_OWN_CACHE = ("cache_implementation", "prompt_lookup_num_tokens", "assistant_early_exit")
+_OVERRIDDEN_SETTINGS = ("cache_implementation", "prompt_lookup_num_tokens", "assistant_early_exit")
 
 
 class GenerateHooks:
     def __init__(self, model: Any) -> None:
         self.blocks = self.prefills = 0
         self._model, self._lock = model, lock_of(model)
-        self._own_forward: Callable[..., Any] = model.forward
-        self._own_prefill: Callable[..., Any] = model._prefill
+        self._stock_forward: Callable[..., Any] = model.forward
+        self._stock_prefill: Callable[..., Any] = model._prefill
         self._positional = list(inspect.signature(model.forward).parameters)
         self._allowed = {"input_ids", "attention_mask", "position_ids"}
         if model.config.get_text_config() is not model.config:
@@ -48,24 +48,26 @@ class GenerateHooks:
         def forward(*args: Any, **kwargs: Any) -> Any:
             return untraced(args, kwargs)
 
-        own_generate = model.generate
+        stock_generate = model.generate
 
-        @wraps(own_generate)
+        @wraps(stock_generate)
         def generate(*args: Any, **kwargs: Any) -> Any:
             given = map(kwargs.get, CACHE_ARGUMENTS)
-            if (cache := next((each for each in given if isinstance(each, Cache)), None)) is None:
-                return own_generate(*args, **kwargs)
-            for name in _NEED_THEIR_OWN_CACHE:
+            if (
+                cache := next((value for value in given if isinstance(value, Cache)), None)
+            ) is None:
+                return stock_generate(*args, **kwargs)
+            for name in _OVERRIDDEN_SETTINGS:
                 if getattr(model.generation_config, name, None) is not None:
                     kwargs.setdefault(name, None)
-            output = own_generate(*args, **kwargs)
+            output = stock_generate(*args, **kwargs)
             state = state_of(cache)
             state.engine.cut(state.sequences, answers_ended=True)
             return output
 
         # Only `_prefill` sees the whole history, and where a prompt ends.
-        stand_ins = {"forward": forward, "generate": generate, "_prefill": self._prefill}
-        self.patches = Patches((model, name, own) for name, own in stand_ins.items())
+        hooks = {"forward": forward, "generate": generate, "_prefill": self._prefill}
+        self.patches = Patches((model, name, hook) for name, hook in hooks.items())
 
     def _cache_in(self, arguments: Mapping[str, Any]) -> Cache | None:
         for cache in map(arguments.get, CACHE_ARGUMENTS):
@@ -81,37 +83,33 @@ class GenerateHooks:
         cache = self._cache_in(arguments)
         if cache is None:
             with self._lock:
-                return self._own_forward(*args, **kwargs)
+                return self._stock_forward(*args, **kwargs)
         ids, hidden = arguments["input_ids"], bool(arguments.get("output_hidden_states"))
         state, (rows, new) = state_of(cache), ids.shape
         if new == 1 and len(state.sequences) == rows:
             step = state.engine.decode(state.sequences, Tokens(ids[:, 0].clone()), hidden)
             output = _output(cache, *step)
         else:
-            real, parents = (
-                _real_tokens(ids, arguments.get("attention_mask")),
-                state.parents_of(rows),
-            )
-            wanted = real[:, -(arguments.get("logits_to_keep") or new) :]
-            counts = wanted.sum(dim=1).clamp(min=1).tolist()
+            real = _real_tokens(ids, arguments.get("attention_mask"))
+            parents = state.parents_of(rows)
+            logit_mask = real[:, -(arguments.get("logits_to_keep") or new) :]
+            counts = logit_mask.sum(dim=1).clamp(min=1).tolist()
             if new > 1:
                 _require_plain_positions(arguments.get("position_ids"), real, parents)
+            prompts = _after_history(parents, _unpadded(ids, real))
             jobs = [
-                Extension(
-                    Prompt(_history(own) + tokens, marks=state.marks),
-                    own,
-                    logits=count,
-                    hidden_states=hidden,
-                )
-                for tokens, own, count in zip(_unpadded(ids, real), parents, counts, strict=True)
+                Extension(Prompt(prompt, marks=state.marks), past, logits=n, hidden_states=hidden)
+                for prompt, past, n in zip(prompts, parents, counts, strict=True)
             ]
-            output = _padded_output(cache, self._run(state, jobs), wanted, real if hidden else None)
+            output = _padded_output(
+                cache, self._run(state, jobs), logit_mask, real if hidden else None
+            )
         return output.to_tuple() if arguments.get("return_dict") is False else output
 
-    def _prefill(self, ids: Tensor, config: Any, arguments: dict[str, Any], **more: Any) -> Any:
+    def _prefill(self, ids: Tensor, config: Any, arguments: dict[str, Any], **kwargs: Any) -> Any:
         cache = self._cache_in(arguments)
         if cache is None:
-            return self._own_prefill(ids, config, arguments, **more)
+            return self._stock_prefill(ids, config, arguments, **kwargs)
         arguments["use_cache"] = True  # Some fine-tuned models were saved with it off.
         state = state_of(cache)
         if (logits := state.first_logits) is not None:
@@ -126,7 +124,7 @@ class GenerateHooks:
         parents = state.parents_of(len(ids)) if only_new else [state.sequences] * len(ids)
         _require_plain_positions(arguments.get("position_ids"), real, parents if only_new else [[]])
         if only_new:
-            prompts = [_history(own) + new for own, new in zip(parents, prompts, strict=True)]
+            prompts = _after_history(parents, prompts)
         else:
             state.engine.context.require_one_rotation(list(map(len, prompts)), steps)
         hidden = bool(config.output_hidden_states)
@@ -136,14 +134,14 @@ class GenerateHooks:
             "pass_tokens": None if hidden else config.prefill_chunk_size,
         }
         jobs = [
-            Extension(Prompt(p, marks=state.marks), own, **options)
-            for p, own in zip(prompts, parents, strict=True)
+            Extension(Prompt(prompt, marks=state.marks), past, **options)
+            for prompt, past in zip(prompts, parents, strict=True)
         ]
         last = real.new_ones(len(jobs), 1)
         return _padded_output(cache, self._run(state, jobs), last, real if hidden else None)
 
     def _run(self, state: CacheState, jobs: list[Extension]) -> list[Output]:
-        """Make the cache hold these prompts. Beams repeat theirs, which is prefilled once."""
+        """Prefills the jobs into the cache. A prompt that beams repeat is prefilled once."""
         self.prefills += 1
         distinct: list[Extension] = []
         lengths, cached = [], 0
@@ -160,8 +158,9 @@ class GenerateHooks:
         return [results[row].output for row in rows]
 
 
-def _history(parents: list[PagedSequence]) -> list[int]:
-    return parents[0].ids if parents else []
+def _after_history(parents: list[list[PagedSequence]], rows: list[list[int]]) -> list[list[int]]:
+    """Returns each row's new tokens, preceded by the tokens that its parent has seen."""
+    return [(past[0].ids if past else []) + new for past, new in zip(parents, rows, strict=True)]
 
 
 def _refuse_other_inputs(arguments: Mapping[str, Any], allowed: set[str]) -> None:
@@ -173,7 +172,7 @@ def _refuse_other_inputs(arguments: Mapping[str, Any], allowed: set[str]) -> Non
 
 
 def _real_tokens(ids: Tensor, mask: Tensor | None) -> Tensor:
-    """[rows, new], bool: which of `ids` are not padding."""
+    """Returns a [rows, new] mask of the tokens in `ids` that are not padding."""
     if mask is None:
         return torch.ones_like(ids, dtype=torch.bool)
     if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.shape[1] < ids.shape[1]:
@@ -190,13 +189,15 @@ def _unpadded(ids: Tensor, real: Tensor) -> list[list[int]]:
 
 
 def _require_plain_positions(
-    given: Tensor | None, real: Tensor, parents: list[list[PagedSequence]]
+    position_ids: Tensor | None, real: Tensor, parents: list[list[PagedSequence]]
 ) -> None:
-    if given is None:
+    if position_ids is None:
         return
-    seen = torch.tensor([[own[0].length if own else 0] for own in parents], device=real.device)
-    given = given[..., -real.shape[1] :].to(real.device)
-    if (real & (given != seen + real.cumsum(dim=1) - 1)).any():
+    lengths = torch.tensor(
+        [[past[0].length if past else 0] for past in parents], device=real.device
+    )
+    position_ids = position_ids[..., -real.shape[1] :].to(real.device)
+    if (real & (position_ids != lengths + real.cumsum(dim=1) - 1)).any():
         raise KvsiftError(
             "These position_ids do not count the tokens that the kvsift cache has seen. "
             "Pass the whole history, and leave position_ids out."
@@ -213,7 +214,7 @@ def _output(cache: Cache, logits: Tensor, hidden_states: Any) -> CausalLMOutputW
 
 
 def _padded_output(cache: Cache, rows: list[Output], logits: Tensor, hidden: Tensor | None) -> Any:
-    """Lay rows' outputs out as a batch. The masks mark the columns that they belong in."""
+    """Pads the rows' outputs into a batch. The two masks mark the columns to fill."""
     states = None
     if hidden is not None:
         layers = zip(*(row.hidden_states or () for row in rows), strict=True)
@@ -222,13 +223,13 @@ def _padded_output(cache: Cache, rows: list[Output], logits: Tensor, hidden: Ten
 
 
 def _padded(rows: list[Tensor], real: Tensor) -> Tensor:
-    """[1, tokens, width] each -> [rows, columns, width], zero where nothing was computed."""
+    """Scatters [1, tokens, width] rows into a [rows, columns, width] batch of zeros."""
     width = real.shape[1]
     if all(row.shape[1] >= width for row in rows) and real.all():
         return rows[0][:, -width:] if len(rows) == 1 else torch.cat([r[:, -width:] for r in rows])
     batch = rows[0].new_zeros(*real.shape, rows[0].shape[-1])
-    for target, row, marks in zip(batch, rows, real.to(batch.device), strict=True):
-        columns = marks.nonzero()[-row.shape[1] :, 0]
+    for target, row, mask in zip(batch, rows, real.to(batch.device), strict=True):
+        columns = mask.nonzero()[-row.shape[1] :, 0]
         target[columns] = row[0, row.shape[1] - len(columns) :]
     return batch
 
@@ -238,9 +239,9 @@ _installed: dict[int, GenerateHooks] = {}
 
 @contextmanager
 def hooked(model: Any) -> Iterator[GenerateHooks]:
-    """The hooks stay until the last block on the model, in any thread, has ended.
+    """Installs the hooks until the last block on the model, in any thread, has ended.
 
-    They also make other threads' plain calls wait, while kvsift's attention is in the model.
+    The hooks also make other threads' plain calls wait while the model runs kvsift's attention.
     """
     model = unwrap(model)
     lock = lock_of(model)

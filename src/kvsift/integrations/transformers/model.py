@@ -1,4 +1,4 @@
-"""The handle of a transformers model, which runs on the paged engine or else on its own cache."""
+"""The handle of a transformers model, which runs on the paged engine or else the stock one."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -64,7 +64,7 @@ class TransformersModel(Model):
     ) -> dict[str, Any]:
         """Returns the arguments with which `generate` continues these prefilled prompts.
 
-        On the model's own cache there are none, and `generate` prefills the prompts again.
+        For the stock engine there are none, and `generate` prefills the prompts again.
         """
         if not isinstance(engine, PagedEngine):
             return {}
@@ -85,7 +85,7 @@ class TransformersModel(Model):
 
     def activations(self, ids: list[int], capture: CaptureSpec) -> Activations:
         if not capture.attention:
-            return StockEngine(self.module).glance(ids, capture)
+            return StockEngine(self.module).activations(ids, capture)
         # The paged engine sums attention without a tokens x tokens matrix.
         with self.in_use():
             job = Extension(Prompt(ids, is_partial=True, capture=capture))

@@ -1,4 +1,4 @@
-"""Eviction under a model's own `generate`."""
+"""`sift`, the context manager that evicts under a transformers model's `generate`."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ def sift(
     keep: range | Sequence[range] = (),
     focus: range | None = None,
 ) -> Iterator[Cache]:
-    """Give a cache that cuts each prompt to `budget`.
+    """Yields a cache that cuts each prompt to `budget`.
 
         with kvsift.sift(model, budget=512) as cache:
             output = model.generate(**inputs, cache=cache)
@@ -40,11 +40,11 @@ def sift(
     sequence. Nothing is evicted unless a budget, a policy, `chunk`, `hold` or `renumber` is given.
     The policy then defaults to "auto", and the budget to 512.
 
-    In place of a policy, give an earlier block's cache to go on with it. Calls without the cache
+    In place of a policy, pass an earlier block's cache to continue it. Calls without the cache
     run as they always do, and the block leaves the model as it was.
 
-    `chunk` also cuts after each so many tokens of a prompt, and `hold` while decoding. `renumber`
-    reads past the model's context. `cache_bits` stores what is kept in 8 or 4 bits.
+    `chunk=n` also cuts after every n tokens of a prompt, and `hold` also cuts while decoding.
+    `renumber` reads past the model's context. `cache_bits` stores what is kept in 8 or 4 bits.
 
     `keep` marks token positions that must stay, and `focus` those of the question.
 
