@@ -5,6 +5,7 @@ import torch
 
 import kvsift
 from kvsift import KvsiftError, PartRep, Reader
+from kvsift.paged.decode import Decoder
 from kvsift.repeat.connectors import NAMED
 from kvsift.repeat.methods import _ASK_FOR_SUMMARY, SELECTORS
 from support.models import FAMILIES, SEAMLESS, assert_equal, byte_tokenizer, generate, tiny
@@ -131,6 +132,18 @@ def test_the_summary_is_the_models_own(model, tokenizer):
     summary = tokenizer.decode(written, skip_special_tokens=True).rstrip("\ufffd").strip()
     rewritten = kvsift.rewrite(model, tokenizer, SAID, "summary(tau=0.5)")
     assert rewritten == f"{SAID}\n\nSummary: {summary}"
+
+
+def test_a_summary_captures_no_graphs_when_they_are_switched_off(model, tokenizer, monkeypatch):
+    requested, construct = [], Decoder.__init__
+
+    def recording(decoder, runner, options, *rest):
+        requested.append(options.cuda_graphs)
+        construct(decoder, runner, options, *rest)
+
+    monkeypatch.setattr(Decoder, "__init__", recording)
+    Reader(model, tokenizer, repeat="summary", cuda_graphs=False).ask(TEXT, QUESTION, **SHORT)
+    assert requested == [False, False]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4_text"])

@@ -39,7 +39,7 @@ def top_five(scores):
     ],
 )
 def test_surprisal_is_the_models_true_loss(family, changes, tokenizer, monkeypatch):
-    monkeypatch.setattr(capture, "_LOGITS_PER_BLOCK", {"cpu": 7 * 260})
+    monkeypatch.setattr(capture, "_LOGITS_PER_CPU_BLOCK", 7 * 260)
     model, ids = tiny(family, **changes), templated(tokenizer, SIGNS)
     logits = model(ids).logits[0]
     losses = [0] + [-logits[t - 1].log_softmax(0)[ids[0, t]] for t in range(1, ids.shape[1])]
@@ -49,7 +49,7 @@ def test_surprisal_is_the_models_true_loss(family, changes, tokenizer, monkeypat
 
 @pytest.mark.parametrize("selector", ["surprisal", "attention"])
 def test_no_matrix_of_the_prompt_by_the_vocabulary_or_by_itself(selector, tokenizer, monkeypatch):
-    monkeypatch.setattr(capture, "_LOGITS_PER_BLOCK", {"cpu": 16 * 4000})
+    monkeypatch.setattr(capture, "_LOGITS_PER_CPU_BLOCK", 16 * 4000)
     monkeypatch.setattr("kvsift.attention.torch_prefill._WEIGHTS_PER_BLOCK", {"cpu": 2**16})
     model = tiny("llama", vocab_size=4000)
     reader = Reader(model, tokenizer, repeat=PartRep(selector=selector))

@@ -1,4 +1,4 @@
-"""Running the frozen model over the shards, for each token's loss and hidden states."""
+"""Runs the frozen model over the shards, and saves each token's loss and hidden states."""
 
 import shutil
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from kvsift.workers.local import Loaded, Progress, Workers
 def collect(
     workers: Workers, shards: Sequence[Labelled], layers: list[int], width: int, progress: Progress
 ) -> None:
-    """Shards that an earlier run finished are left as they are."""
+    """Labels the shards, except for those that an earlier run finished."""
     missing = {shard: _missing(shard, layers) for shard in shards}
     needed = sum(2 * width * len(parts) * shard.shard.tokens for shard, parts in missing.items())
     folder = shards[0].shard.folder
@@ -35,12 +35,12 @@ def collect(
         )
         for shard in waiting
     )
-    for at, (states, losses) in workers.map(label, jobs):
+    for index, (states, losses) in workers.map(label, jobs):
         for layer, state in states.items():
-            write_tensors(waiting[at].path(layer), {"states": state})
+            write_tensors(waiting[index].path(layer), {"states": state})
         if losses is not None:
-            write_tensors(waiting[at].path("losses"), {"losses": losses})
-        done += waiting[at].shard.tokens
+            write_tensors(waiting[index].path("losses"), {"losses": losses})
+        done += waiting[index].shard.tokens
         progress("Labelling tokens", done, total)
 
 
@@ -50,17 +50,17 @@ def _missing(shard: Labelled, layers: list[int]) -> list[int]:
 
 
 def label(
-    loaded: Loaded, sequences: list[list[int]], wanted: CaptureSpec
+    loaded: Loaded, sequences: list[list[int]], spec: CaptureSpec
 ) -> tuple[dict[int, Tensor], Tensor | None]:
-    """[tokens, width] states for each layer, and [tokens] losses."""
-    states: dict[int, list[Tensor]] = {layer: [] for layer in wanted.layers}
+    """Returns each layer's [tokens, width] states, and the [tokens] losses."""
+    states: dict[int, list[Tensor]] = {layer: [] for layer in spec.layers}
     losses = []
     for ids in sequences:
-        seen = loaded.model.activations(ids, wanted)
-        for layer, state in seen.states.items():
-            # bfloat16, since some states overflow float16.
+        activations = loaded.model.activations(ids, spec)
+        for layer, state in activations.states.items():
+            # Some states overflow float16, so they are saved in bfloat16.
             states[layer].append(state[1:].to("cpu", torch.bfloat16))
-        losses += [] if seen.losses is None else [seen.losses]
+        losses += [] if activations.losses is None else [activations.losses]
     whole = {layer: _finite(parts) for layer, parts in states.items()}
     return whole, _finite(losses) if losses else None
 

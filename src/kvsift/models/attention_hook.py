@@ -29,14 +29,14 @@ CACHE_ARGUMENT = next(
 
 @dataclass(frozen=True)
 class MaskRequest:
-    """Stands where the model expects its mask. The real one comes from the slots' positions."""
+    """Stands in for the model's mask. The real mask is built from the cached positions."""
 
     window: int | None
     pattern: Callable[..., Tensor]
     chunked: bool = False
 
     def __getitem__(self, queries: object) -> "MaskRequest":
-        """Layers that share keys may take only the last queries."""
+        """Ignores slicing, which layers that share keys do to take only the last queries."""
         return self
 
 
@@ -44,20 +44,20 @@ class AttentionHandler(Protocol):
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
-        """[rows, heads, new, dim] each -> [rows, new, query heads, dim]"""
+        """Attends over [rows, heads, new, dim] inputs. Returns [rows, new, heads, dim]."""
 
 
 running_pass: ContextVar[tuple[AttentionHandler, Iterator[int]]] = ContextVar("kvsift pass")
-"""The handler, and the numbers of the layers to come."""
+"""The handler of the running forward pass, and the indices of its remaining layers."""
 inspector: ContextVar[Callable[[object, dict[str, Any]], None] | None] = ContextVar(
     "kvsift inspector", default=None
 )
-"""Set while a model is probed, to see the mask and the options that a handler is not given."""
+"""While a model is probed, this receives the mask and options that a handler is not given."""
 
 
 @contextmanager
 def handled_by(handler: AttentionHandler, layers: Sequence[int] = ()) -> Iterator[None]:
-    """For one forward pass. Its calls of attention are numbered by `layers`, or else from 0."""
+    """Sends one forward pass's attention to `handler`, indexed by `layers` or else from 0."""
     token = running_pass.set((handler, iter(layers) if layers else count()))
     try:
         yield
@@ -100,13 +100,13 @@ def _attention(
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, *params: Any) -> Tensor:
-    found = running_pass.get(None)
-    if found is None:
+    if (current := running_pass.get(None)) is None:
         raise KvsiftError(
             "Another thread began to sift this model's attention in the middle of this call. "
             "Open the sift block before starting the threads."
         )
-    return found[0](next(found[1]), query, key, value, AttentionParams(*params))
+    handler, layers = current
+    return handler(next(layers), query, key, value, AttentionParams(*params))
 
 
 def _mask(

@@ -1,4 +1,4 @@
-"""Hidden states and losses, taken from a forward pass of any causal model as it runs."""
+"""Captures hidden states, losses and log-probabilities from any causal model's forward pass."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -19,51 +19,51 @@ class Logprobs(NamedTuple):
     token: int
     logprob: float
     top: list[tuple[int, float]]
+    """The likeliest tokens at this position, with their log-probabilities."""
 
 
 def logprobs_of(logits: Tensor, tokens: Tensor, top: int) -> list[Logprobs]:
-    """logits is [rows, vocabulary], and tokens [rows]."""
-    chances = logits.float().log_softmax(dim=-1)
-    own, (values, ids) = chances.gather(1, tokens[:, None])[:, 0], chances.topk(top)
+    """Returns the log-probabilities of [rows] tokens under [rows, vocabulary] logits."""
+    logprobs = logits.float().log_softmax(dim=-1)
+    chosen, (values, ids) = logprobs.gather(1, tokens[:, None])[:, 0], logprobs.topk(top)
     return [
         Logprobs(token, logprob, list(zip(*best, strict=True)))
         for token, logprob, *best in zip(
-            tokens.tolist(), own.tolist(), ids.tolist(), values.tolist(), strict=True
+            tokens.tolist(), chosen.tolist(), ids.tolist(), values.tolist(), strict=True
         )
     ]
 
 
-_LOGITS_PER_BLOCK = {"cpu": 2**24}
-_LOGITS_PER_GPU_BLOCK = 2**27
+_LOGITS_PER_CPU_BLOCK, _LOGITS_PER_GPU_BLOCK = 2**24, 2**27
 
 
 @dataclass(frozen=True, kw_only=True)
 class CaptureSpec:
     layers: tuple[int, ...] = ()
-    """Counted from 1: layer n's state is what n layers have made."""
+    """The layers whose hidden states to capture. They count from 1: n is the nth layer's output."""
     losses: bool = False
     attention: bool = False
     likeliest: int | None = None
-    """With `losses`: note each token's log-probability, beside those of so many others."""
+    """With `losses`, also record each token's `Logprobs`, with this many top alternatives."""
 
 
 @dataclass
 class Activations:
     first: int
-    """The position of the first token that passed. Earlier ones came from a cache."""
+    """The position of the first new token. Earlier tokens came from a cache."""
     states: dict[int, Tensor] = field(default_factory=dict)
-    """[passed, width] for each wanted layer."""
+    """[new, width] for each captured layer."""
     losses: Tensor | None = None
-    """[passed - 1], float32: -log p of each token after the first that passed."""
+    """[new - 1], float32: -log p of each new token after the first."""
     logprobs: list[Logprobs] = field(default_factory=list)
-    """Of the same tokens."""
+    """The log-probabilities of the same tokens as `losses`."""
     next_losses: Tensor | None = None
-    """[vocabulary]: the same for whatever token comes next."""
+    """[vocabulary]: the loss of each token that could come next."""
     attention: Tensor | None = None
-    """[tokens]: what each position received from those that passed, summed over the layers."""
+    """[tokens]: the attention that each position got from the new tokens, summed over layers."""
 
     def followed_by(self, later: "Activations", ids: list[int]) -> "Activations":
-        """As if `ids` had passed in one call."""
+        """Joins two passes' activations, as if `ids` had been prefilled in one."""
         states = {n: torch.cat([state, later.states[n]]) for n, state in self.states.items()}
         whole = Activations(self.first, states, next_losses=later.next_losses)
         if self.losses is not None and self.next_losses is not None and later.losses is not None:
@@ -74,12 +74,12 @@ class Activations:
         return whole
 
 
-class _EnoughError(Exception):
+class _StopEarlyError(Exception):
     """Ends a pass whose remaining layers are not needed."""
 
 
 def text_layers(model: Any) -> nn.ModuleList:
-    """The language model's layers, without those of any vision or audio tower."""
+    """Returns the language model's layers, without those of any vision or audio tower."""
     count = model.config.get_text_config().num_hidden_layers
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
@@ -88,7 +88,7 @@ def text_layers(model: Any) -> nn.ModuleList:
 
 
 def in_this_thread(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """A hook belongs to the whole model, which another thread, or a decode step, may be calling."""
+    """Wraps a hook so that it ignores other threads, and decode steps within a prefill."""
     owner = caller()
     return lambda *args: hook(*args) if caller() == owner else None
 
@@ -98,11 +98,11 @@ def capture(
     run: Callable[[int], Any],
     ids: list[int],
     first: int,
-    wanted: CaptureSpec,
+    spec: CaptureSpec,
     stop_early: bool = False,
 ) -> Activations:
-    """`run(logits_to_keep)` passes `ids[first:]` through the model, and returns its output."""
-    seen, head = Activations(first), model.get_output_embeddings()
+    """Captures from `run(logits_to_keep)`, which runs the model on `ids[first:]`."""
+    activations, head = Activations(first), model.get_output_embeddings()
     at_head: dict[str, Tensor] = {}
 
     def keep_state(layer: int, _: nn.Module, __: Any, output: Any) -> None:
@@ -110,13 +110,13 @@ def capture(
         state = state[0] if state.ndim == 4 else state  # Gemma 3n carries several streams.
         if state.shape[:-1] != (1, len(ids) - first):
             raise KvsiftError(f"A {model.config.model_type} layer has no one state for each token.")
-        # Cloned, since the next layer may add to it in place.
-        seen.states[layer] = state[0].clone()
-        if stop_early and not wanted.losses and len(seen.states) == len(wanted.layers):
-            raise _EnoughError
+        # The next layer may add to the state in place, so it is cloned.
+        activations.states[layer] = state[0].clone()
+        if stop_early and not spec.losses and len(activations.states) == len(spec.layers):
+            raise _StopEarlyError
 
     def only_the_last(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
-        if wanted.losses:
+        if spec.losses:
             at_head["states"] = inputs[0]
         return (inputs[0][:, -1:],)
 
@@ -124,7 +124,7 @@ def capture(
         at_head["logits"] = logits.clone()
 
     with ExitStack() as hooks:
-        for layer in wanted.layers:
+        for layer in spec.layers:
             hook = in_this_thread(partial(keep_state, layer))
             hooks.enter_context(text_layers(model)[layer - 1].register_forward_hook(hook))
         hooks.enter_context(head.register_forward_pre_hook(in_this_thread(only_the_last)))
@@ -132,35 +132,36 @@ def capture(
         try:
             # Every position is asked for, or Gemma 4's later layers would skip all but the last.
             output = run(0)
-        except _EnoughError:
-            return seen
-    if wanted.losses:
+        except _StopEarlyError:
+            return activations
+    if spec.losses:
         last = output.logits[0, -1].float()
-        bare = torch.equal(last.cpu(), at_head["logits"][0, -1].float().cpu())
-        logits_of = head if bare else partial(_as_the_model_would, model)
+        is_plain_head = torch.equal(last.cpu(), at_head["logits"][0, -1].float().cpu())
+        logits_of = head if is_plain_head else partial(_final_logits, model)
         losses = [last.new_empty(0)]
         for logits, labels in _in_blocks(logits_of, at_head["states"], ids[first + 1 :], len(last)):
             losses.append(F.cross_entropy(logits, labels, reduction="none"))
-            if wanted.likeliest is not None:
-                seen.logprobs += logprobs_of(logits, labels, wanted.likeliest)
-        seen.losses = torch.cat(losses).cpu()
-        seen.next_losses = -last.log_softmax(dim=0).cpu()
-    return seen
+            if spec.likeliest is not None:
+                activations.logprobs += logprobs_of(logits, labels, spec.likeliest)
+        activations.losses = torch.cat(losses).cpu()
+        activations.next_losses = -last.log_softmax(dim=0).cpu()
+    return activations
 
 
 def _in_blocks(
     logits_of: Callable[[Tensor], Tensor], states: Tensor, targets: list[int], vocabulary: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Logits and labels of [1, tokens, width] states, with no tokens x vocabulary matrix held."""
-    rows = max(1, _LOGITS_PER_BLOCK.get(states.device.type, _LOGITS_PER_GPU_BLOCK) // vocabulary)
+    """Yields logits and labels for [1, tokens, width] states in blocks, to bound memory."""
+    rows = max(1, (_LOGITS_PER_CPU_BLOCK if states.is_cpu else _LOGITS_PER_GPU_BLOCK) // vocabulary)
     for start in range(0, len(targets), rows):
         block = targets[start : start + rows]
         logits = logits_of(states[:, start : start + len(block)])[0].float()
         yield logits, to_device(block, logits.device)
 
 
-def _as_the_model_would(model: Any, states: Tensor) -> Tensor:
-    """Some models cap or scale their logits. One token's pass carries a block through that code."""
+def _final_logits(model: Any, states: Tensor) -> Tensor:
+    """Returns the states' logits after any capping or scaling that the model applies."""
+    # The model runs on one dummy token, and the hook swaps the states in at its head.
     swap = in_this_thread(lambda *_: (states,))
     with model.get_output_embeddings().register_forward_pre_hook(swap):
         token = torch.zeros(1, 1, dtype=torch.long, device=input_device(model))

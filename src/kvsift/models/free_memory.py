@@ -1,4 +1,4 @@
-"""How much more a device can hold."""
+"""Measures a device's free memory."""
 
 import ctypes
 import gc
@@ -12,7 +12,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """None where the system does not say."""
+    """Returns the device's free bytes, or None if the system does not say."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -34,7 +34,7 @@ def release_unused_memory() -> None:
 
 def _number_in(path: Path, pattern: str) -> int | None:
     try:
-        found = re.search(f"(?m)^{pattern}", path.read_text())
+        match = re.search(f"(?m)^{pattern}", path.read_text())
     except OSError:
         return None
-    return int(found[1]) if found else None
+    return int(match[1]) if match else None

@@ -1,4 +1,4 @@
-"""Loading a model for the commands: first what is small and can be checked, then the weights."""
+"""Loads a model for the commands: first its configuration and tokenizer, then its weights."""
 
 import os
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ class Checkpoint:
     config: Any
     prompts: Prompts
     asked: dict[str, str]
-    """The device and the dtype as given, since another machine settles "auto" for itself."""
+    """The device and dtype as the user gave them, so that each Ray worker resolves "auto"."""
 
     @classmethod
     def open(
@@ -66,15 +66,15 @@ class Checkpoint:
         if quantize in _BITSANDBYTES:
             require_extra("--quantize", "quantize", "bitsandbytes", "accelerate")
         placement = _placement(device)
-        at = f" at revision {revision!r}" if revision else ""
-        with _loading("model", name, at):
+        suffix = f" at revision {revision!r}" if revision else ""
+        with _loading("model", name, suffix):
             config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         if (model_class := model_class_of(config)) is None:
             raise KvsiftError(f"{name!r} is a {config.model_type}, not a causal language model.")
         require_decoder_only(config)
         if evicts:
             require_supported(config, model_class)
-        with _loading("tokenizer of", name, at):
+        with _loading("tokenizer of", name, suffix):
             tokenizer = with_markers(
                 AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
             )
@@ -88,18 +88,18 @@ class Checkpoint:
 
             with _loading("adapter", adapter):
                 PeftConfig.from_pretrained(adapter)
-        # Most CPUs read a prompt several times slower in 16 bits.
+        # Most CPUs prefill several times slower in 16 bits.
         on_cpu = placement is not None and placement.type == "cpu"
-        saved = torch.float32 if on_cpu else config.dtype or torch.float32
+        default_dtype = torch.float32 if on_cpu else config.dtype or torch.float32
         if quantize == "int16":
-            require_int16(placement, DTYPES.get(dtype, saved))
+            require_int16(placement, DTYPES.get(dtype, default_dtype))
         return cls(
             name=name,
             revision=revision,
             adapter=adapter,
             quantize=quantize,
             device=placement,
-            dtype=DTYPES.get(dtype, saved),
+            dtype=DTYPES.get(dtype, default_dtype),
             config=config,
             prompts=Prompts(tokenizer, thinking, template_args),
             asked={"device": device, "dtype": dtype},
@@ -111,11 +111,11 @@ class Checkpoint:
 
     @property
     def commit(self) -> str | None:
-        """The revision that the Hub gave. None for a folder."""
+        """The commit that the Hub resolved the revision to, or None for a local folder."""
         if Path(self.name).exists():
             return None
-        found = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
-        return Path(found).parent.name if isinstance(found, str) else None
+        path = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        return Path(path).parent.name if isinstance(path, str) else None
 
     def load(self) -> Any:
         options: dict[str, Any] = {"revision": self.revision, "dtype": self.dtype}
@@ -132,7 +132,7 @@ class Checkpoint:
             model: Any = auto_class_of(self.config).from_pretrained(self.name, **options)
             if "device_map" not in options:
                 model.to(self.device)
-        linears = convertible(model)  # Not an adapter's.
+        linears = convertible(model)  # Listed first, so that an adapter's layers are left out.
         if self.adapter is not None:
             from peft import PeftModel
 
@@ -168,15 +168,15 @@ def _placement(name: str) -> torch.device | None:
 
 
 @contextmanager
-def _loading(what: str, name: str, at: str = "") -> Iterator[None]:
+def _loading(what: str, name: str, suffix: str = "") -> Iterator[None]:
     if name.startswith(("/", ".", os.sep)) and not Path(name).exists():
         raise KvsiftError(f"Cannot load the {what} {name!r}: there is no such folder.")
-    with hub.failing_as(f"Cannot load the {what} {name!r}{at}", is_local=Path(name).exists()):
+    with hub.failing_as(f"Cannot load the {what} {name!r}{suffix}", is_local=Path(name).exists()):
         yield
 
 
 def quieten(progress_bars: bool) -> None:
-    """Keeps the Hub's chatter and bars off standard error. Its waits and weights' warnings show."""
+    """Keeps the Hub's logs off standard error, except for retries and warnings on weights."""
     hub.log_only_waits()
     if not progress_bars:
         transformers.logging.disable_progress_bar()

@@ -15,7 +15,7 @@ STATE_KINDS = ("conv", "recurrent")
 
 
 class PassThrough(transformers.Cache):
-    """With no `config` it has no layers, so a model that keeps other state fails the probe."""
+    """A cache that stores no keys. With no `config` it holds no recurrent state either."""
 
     def __init__(self, config: Any = None, length: int = 0) -> None:
         """`length` counts the tokens before this forward pass."""
@@ -30,26 +30,26 @@ class PassThrough(transformers.Cache):
         return self._length
 
     def state_of(self, row: int) -> RecurrentState:
-        """Views, which the next forward pass with this cache writes over."""
-        return {name: own[row : row + 1] for name, own in self._tensors()}
+        """Returns views of one row's state, which the next forward pass overwrites."""
+        return {name: tensor[row : row + 1] for name, tensor in self._tensors()}
 
     def load(self, states: Sequence[RecurrentState]) -> None:
-        """Begin from a copy of these, a row each."""
+        """Sets the recurrent state to a copy of `states`, which has one entry for each row."""
         for name in states[0] if states else ():
             layer, kind, index = name.split(".")
-            batch = torch.cat([own[name] for own in states])
+            batch = torch.cat([state[name] for state in states])
             getattr(self, f"update_{kind}_state")(batch, int(layer), state_idx=int(index))
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for at, layer in enumerate(self.layers):
+        for layer_index, layer in enumerate(self.layers):
             for kind in STATE_KINDS:
-                for index, own in getattr(layer, f"{kind}_states", {}).items():
-                    if own is not None:
-                        yield f"{at}.{kind}.{index}", own
+                for index, tensor in getattr(layer, f"{kind}_states", {}).items():
+                    if tensor is not None:
+                        yield f"{layer_index}.{kind}.{index}", tensor
 
 
 class LatentPassThrough(PassThrough):
-    """Notes what each layer would have cached."""
+    """Also remembers the latents that the latest layer would have cached."""
 
     latest: tuple[Tensor, Tensor]
 
@@ -59,10 +59,10 @@ class LatentPassThrough(PassThrough):
 
 
 def placed(state: RecurrentState, model: Any) -> RecurrentState:
-    """With each tensor on the device of its layer."""
+    """Returns the state with each tensor moved to the device of its layer."""
 
     def device(name: str) -> torch.device:
-        own = next(text_layers(model)[int(name.partition(".")[0])].parameters()).device
-        return input_device(model) if own.type == "meta" else own
+        weight = next(text_layers(model)[int(name.partition(".")[0])].parameters())
+        return input_device(model) if weight.is_meta else weight.device
 
-    return {name: own.to(device(name)) for name, own in state.items()}
+    return {name: tensor.to(device(name)) for name, tensor in state.items()}

@@ -1,4 +1,4 @@
-"""What each call on a model needs: its lock, no gradients, and a clear error if memory runs out."""
+"""Wraps each call on a model: its lock, no gradients, and a clear error if memory runs out."""
 
 import threading
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from kvsift.errors import KvsiftError, first_line
 
 
 def unwrap(model: Any) -> Any:
-    """The transformers model behind a PEFT or torch.compile wrapper."""
+    """Returns the transformers model inside a PEFT or torch.compile wrapper."""
     model = getattr(model, "_orig_mod", model)
     if hasattr(model, "get_base_model"):
         if model.active_peft_config.is_prompt_learning:
@@ -35,9 +35,8 @@ def unwrap(model: Any) -> Any:
 
 _locks: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
-
 aside = ContextVar("kvsift aside", default=False)
-"""Set for decode steps that run between two layers of a prefill, on the same thread."""
+"""True during decode steps that run between two layers of a prefill, on the same thread."""
 
 
 def caller() -> tuple[int, bool]:
@@ -45,12 +44,12 @@ def caller() -> tuple[int, bool]:
 
 
 def lock_of(model: nn.Module) -> threading.RLock:
-    """The attention setting belongs to the whole model, so its calls take turns."""
+    """Returns the model's lock. Calls take turns, since they share its attention setting."""
     return _locks.setdefault(model, threading.RLock())
 
 
 def input_device(model: Any) -> torch.device:
-    """Where token ids go."""
+    """Returns the device that the model takes its token ids on."""
     device: torch.device = model.get_input_embeddings().weight.device
     # An offloaded model's own hooks move its inputs.
     return torch.device("cpu") if device.type == "meta" else device
@@ -58,7 +57,7 @@ def input_device(model: Any) -> torch.device:
 
 @contextmanager
 def running(model: nn.Module) -> Iterator[None]:
-    # Not inference mode, whose tensors could not be written to by a later call outside it.
+    # Inference mode is off, because a later call outside it could not write to its tensors.
     with lock_of(model), torch.inference_mode(False), torch.no_grad():
         try:
             yield

@@ -1,4 +1,4 @@
-"""What a model's configuration says about it, before any weights are loaded."""
+"""Reads from a model's configuration whether kvsift supports it, and how long its context is."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -13,10 +13,11 @@ from kvsift.text.prompts import Prompts
 
 
 def model_class_of(config: Any) -> Any:
-    """None if it writes no text."""
+    """Returns the transformers class for this configuration, or None if it generates no text."""
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return next((own[type(config)] for own in (causal, multimodal) if type(config) in own), None)
+    kind = type(config)
+    return next((mapping[kind] for mapping in (causal, multimodal) if kind in mapping), None)
 
 
 def auto_class_of(config: Any) -> Any:
@@ -30,14 +31,14 @@ def without_weights(config: Any, dtype: torch.dtype, **options: Any) -> Any:
         return auto_class_of(config).from_config(config, dtype=dtype, **options)
 
 
-_ATTENDING = {
+_ATTENTION_LAYERS = {
     "full_attention",
     "sliding_attention",
     "chunked_attention",
     "hybrid",
     "hybrid_sliding",
 }
-_CHARACTERS_A_TOKEN = 8  # Twice what prose has.
+_CHARACTERS_PER_TOKEN = 8  # This is twice the average of prose.
 _OTHER_LAYERS = {"linear_attention", "conv", "moe", "mlp"}
 
 
@@ -46,7 +47,7 @@ class ContextError(KvsiftError):
 
 
 class CannotEvictError(KvsiftError):
-    """The model can still answer from its own cache."""
+    """kvsift cannot evict from this model, which can still run on transformers' cache."""
 
 
 def unsupported(config: Any, reason: str) -> KvsiftError:
@@ -67,9 +68,9 @@ def require_decoder_only(config: Any) -> None:
 def require_supported(config: Any, model_class: Any) -> None:
     kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
     require_decoder_only(config)
-    if others := kinds - _ATTENDING - _OTHER_LAYERS:
+    if others := kinds - _ATTENTION_LAYERS - _OTHER_LAYERS:
         raise unsupported(config, f"it has {' and '.join(sorted(others))} layers")
-    if kinds and kinds.isdisjoint(_ATTENDING):
+    if kinds and kinds.isdisjoint(_ATTENTION_LAYERS):
         raise unsupported(config, "it has only recurrent layers, and so no keys")
     if not (model_class._supports_attention_backend or model_class._can_set_attn_implementation()):
         raise unsupported(config, "its attention bypasses transformers' attention interface")
@@ -77,13 +78,13 @@ def require_supported(config: Any, model_class: Any) -> None:
 
 @dataclass(frozen=True)
 class Context:
-    """How far a model's positions reach."""
+    """A model's context length, and the lengths at which its rotary embedding changes."""
 
     length: int | None
     rope_switch: int | None
     """LongRoPE (Phi-3) rotates a sequence longer than this differently, from its first token."""
     rope_stretch: int | None
-    """Dynamic scaling rotates each call that ends past this by where it ends."""
+    """Past this length, dynamic RoPE scaling depends on where each forward pass ends."""
 
     @classmethod
     def of(cls, config: Any) -> "Context":
@@ -111,26 +112,28 @@ class Context:
 
     def require_not_far_past(self, texts: list[str], prompts: Prompts) -> None:
         """Refuses a huge prompt before all of it is tokenised."""
-        if self.length is not None and sum(map(len, texts)) > _CHARACTERS_A_TOKEN * self.length:
+        if self.length is not None and sum(map(len, texts)) > _CHARACTERS_PER_TOKEN * self.length:
             self.require_fits(max(1, prompts.fewest_tokens(texts, self.length)), counted_all=False)
 
-    def room_after(self, tokens: int, wanted: int) -> int:
-        """How many of the `wanted` new tokens fit. The last one needs no position."""
-        return wanted if self.length is None else max(1, min(wanted, self.length - tokens + 1))
+    def room_after(self, tokens: int, new_tokens: int) -> int:
+        """Returns how many of `new_tokens` fit after `tokens`. The last needs no position."""
+        return (
+            new_tokens if self.length is None else max(1, min(new_tokens, self.length - tokens + 1))
+        )
 
     def switches(self, shorter: int, longer: int) -> bool:
         return self.rope_switch is not None and shorter <= self.rope_switch < longer
 
-    def can_resume(self, read: int, whole: int) -> bool:
-        """Whether prefilling a prompt in two calls rotates its keys as one call would."""
-        return not self.switches(read, whole) and whole <= (self.rope_stretch or whole)
+    def can_resume(self, cached: int, total: int) -> bool:
+        """Returns whether prefilling a prompt in two passes rotates its keys as one would."""
+        return not self.switches(cached, total) and total <= (self.rope_stretch or total)
 
     def has_room_for_a_guide(self, tokens: int, guide: int) -> bool:
-        whole = tokens + guide
-        return whole <= (self.length or whole) and self.can_resume(tokens, whole)
+        total = tokens + guide
+        return total <= (self.length or total) and self.can_resume(tokens, total)
 
     def require_one_rotation(self, lengths: list[int], steps: int) -> None:
-        """transformers chooses one rotation for a whole batch, by its longest row."""
+        """Refuses rows that need different LongRoPE rotations, since a batch has only one."""
         if min(lengths) < max(lengths) and self.switches(min(lengths), max(lengths) + steps):
             raise KvsiftError(
                 f"This model's longrope rotation changes past {self.rope_switch:,} tokens, and the "

@@ -1,4 +1,4 @@
-"""How a model's layers use the cache, where they do more than attend to their own keys."""
+"""Describes layers that do more than plain attention: shared keys, latents or recurrence."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,25 +21,25 @@ class Expansion(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Wiring:
     owners: tuple[int, ...] = ()
-    """Where layers share keys: for each call of attention, the cached layer that it reads."""
+    """If layers share keys, the index of the cached layer that each attention call reads."""
     expansions: dict[int, Expansion] = field(default_factory=dict)
-    """Of the layers with latent attention."""
+    """The expansion of each layer that has latent attention, by layer index."""
     state_bytes: int = 0
-    """What one sequence's recurrent and convolutional layers carry."""
+    """The size of one sequence's recurrent and convolutional state."""
     reads_length: bool = False
-    """Whether it scales queries by the cache's length, of which a batch has only one."""
+    """Whether the model scales queries by the cache's length, which a whole batch shares."""
     is_chunked: bool = False
 
     @property
     def why_eager(self) -> str | None:
-        """Why no graph can replay its decode step, if none can."""
+        """The reason that the decode step cannot be replayed as a graph, or None if it can."""
         reasons = {
             "it has recurrent layers": self.state_bytes,
             "it has latent attention": self.expansions,
             "it has chunked attention": self.is_chunked,
             "it scales queries by the cache's length": self.reads_length,
         }
-        return next((reason for reason, holds in reasons.items() if holds), None)
+        return next((reason for reason, applies in reasons.items() if applies), None)
 
     @property
     def why_not_plain(self) -> str | None:
@@ -47,7 +47,7 @@ class Wiring:
 
 
 def latent_of(first: Tensor, second: Tensor) -> Tensor:
-    """The two cached parts as one vector. The rotary one is the smaller, and leads as in a key."""
+    """Joins the two cached parts. The rotary part is the smaller, and goes first as in a key."""
     return torch.cat(sorted((second, first), key=lambda part: part.shape[-1]), dim=-1)
 
 
@@ -62,11 +62,11 @@ def absorbing(
     def handle(
         layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
-        if (own := expansions.get(layer)) is None:
+        if (expansion := expansions.get(layer)) is None:
             return handler(layer, query, key, value, params)
         latent = latent_of(*cache.latest)
-        absorbed = torch.einsum("rhnd,hld->rhnl", query, own.keys.to(query.dtype))
+        absorbed = torch.einsum("rhnd,hld->rhnl", query, expansion.keys.to(query.dtype))
         mixed = handler(layer, absorbed, latent, latent[..., :0], params)
-        return torch.einsum("rnhl,hld->rnhd", mixed, own.values.to(mixed.dtype))
+        return torch.einsum("rnhl,hld->rnhd", mixed, expansion.values.to(mixed.dtype))
 
     return handle

@@ -1,4 +1,4 @@
-"""What a reader, its documents and its chats share: from prompts to answers and their costs."""
+"""The pipeline that a reader, its documents and its chats share: prompts in, answers out."""
 
 import dataclasses
 import time
@@ -29,34 +29,34 @@ from kvsift.text.prompts import Prompts, Turn, asking_about
 class Answer:
     text: str
     reasoning: str = ""
-    """What a model that thinks wrote before `text`."""
+    """What a reasoning model wrote before `text`."""
     token_ids: tuple[int, ...] = field(repr=False)
-    """What the model generated, its end-of-sequence token included."""
+    """The generated tokens, including any end-of-sequence token."""
     finish_reason: str
     """Either "stop", or "length" where `max_new_tokens` or the model's context ended it."""
     prompt_tokens: int
-    """Without this turn's repetition."""
+    """The prompt's length without this turn's repetition."""
     repeated_tokens: int
-    """What was repeated, windows included, without the connector."""
+    """The repetition's length, with its windows and without its connector."""
     read_tokens: int
-    """The prompt as the model read it, with the connector and the repetition."""
+    """The prompt's length as it was prefilled, with the connector and the repetition."""
     kept_tokens: int
-    """Of those read, per KV head, averaged over the layers."""
+    """How many of `read_tokens` each KV head kept, averaged over the layers."""
     cache_bytes: int
-    """The keys and values held once the prompt is cut."""
+    """The size of the keys and values once the prompt is cut."""
     full_cache_bytes: int
-    """The same with nothing evicted."""
+    """The size that the keys and values would have with nothing evicted."""
     held_bytes: int = 0
-    """What was held from the first token until a late cut. Without one, `cache_bytes`."""
+    """The cache's size from the first token until the late cut, or else `cache_bytes`."""
     state_bytes: int = 0
-    """What recurrent and convolutional layers carry. It comes on top, and is never evicted."""
+    """Recurrent and convolutional layers' state, which is never evicted. Not in `cache_bytes`."""
     ttft_s: float
-    """From the start of reading to the first token."""
+    """The seconds from the start of the prefill to the first token."""
     tokens_per_s: float
-    """After the first token, compiling aside. 0 where there was no second token."""
+    """The decode speed, without compile time. It is 0 if there was only one token."""
     compiled: bool
     warmup_s: float
-    """Time spent compiling during this answer."""
+    """The seconds spent compiling during this answer."""
 
     def __str__(self) -> str:
         return self.text
@@ -72,8 +72,9 @@ class TurnBuilder:
     repeater: Repeater
     layout: Layout
     earlier: Scores | None = None
+    """The selector's scores for a document that is already cached."""
     question: int | None = None
-    """Its tokens, where the question is known apart from the text."""
+    """The question's length in tokens, if it is known apart from the text."""
     rewritten: Rewritten | None = None
     quotes: Quotes = field(default_factory=Quotes)
 
@@ -96,7 +97,7 @@ class Answered(NamedTuple):
     answers: list[Answer]
     sequences: list[Any]
     wide: list[Any]
-    """If asked for: each prompt as it stood before its late cut, if it had one."""
+    """With `keeps_wide`, a fork of each sequence from before its late cut, if it had one."""
 
 
 class Pipeline:
@@ -108,8 +109,8 @@ class Pipeline:
     def turn(
         self, turn: Turn, earlier: Scores | None = None, question: str | None = None
     ) -> TurnBuilder:
-        asking = None if question is None else self.prompts.question_tokens(question)
-        return TurnBuilder(self.repeater, self.repeater.planner.lay_out(turn), earlier, asking)
+        length = None if question is None else self.prompts.question_tokens(question)
+        return TurnBuilder(self.repeater, self.repeater.planner.lay_out(turn), earlier, length)
 
     def questions(
         self,
@@ -137,23 +138,21 @@ class Pipeline:
         on_text: OnText = None,
         keeps_wide: bool = False,
     ) -> Answered:
-        """`parents` are left as they are."""
+        """Answers the turns as one batch. They may reuse `parents`, which are left unchanged."""
         sampling: Any = dict(options)
         quotes = Quotes.of(sampling.pop("keep", ()), sampling.pop("focus", None))
-        ends, on_reasoning = (
-            stop_texts(sampling.pop("stop", ())),
-            sampling.pop("on_reasoning", None),
-        )
+        stops = stop_texts(sampling.pop("stop", ()))
+        on_reasoning = sampling.pop("on_reasoning", None)
         params, engine = SamplingParams.of(sampling), self.engine
         if not turns:
             return Answered([], [], [])
         for turn in turns:
             turn.quotes = quotes
         lengths = [len(turn.layout.plain) for turn in turns]
-        most = engine.context.room_after(max(lengths), params.max_new_tokens)
-        engine.context.require_one_rotation(lengths, most - 1)  # Refuses before any work.
+        new_tokens = engine.context.room_after(max(lengths), params.max_new_tokens)
+        engine.context.require_one_rotation(lengths, new_tokens - 1)  # Fail before the prefill.
         self.check_memory([turn.layout for turn in turns], parents)
-        streams = [self._stream(turn.layout, ends, on_text, on_reasoning) for turn in turns]
+        streams = [self._stream(turn.layout, stops, on_text, on_reasoning) for turn in turns]
         requests = [
             Request(turn, params, self.model.stop_tokens, stream, parents=parents)
             for turn, stream in zip(turns, streams, strict=True)
@@ -195,11 +194,11 @@ class Pipeline:
         return Answered(answers, [request.sequence for request in requests], wide)
 
     def check_memory(self, layouts: list[Layout], parents: Sequence[Any] = ()) -> None:
-        """Refuses prompts that nothing is evicted from, if their cache will not fit."""
+        """Refuses prompts whose cache will not fit in memory, if nothing will be evicted."""
         method = self.repeater.method
         if method.evicts:
             return
-        # The other repetitions add little.
+        # Only a full repetition adds enough tokens to matter.
         tokens = [len(layout.plain) + method.doubles * len(layout.span) for layout in layouts]
         cached = sum(longest_parent(parents, layout.plain)[1] for layout in layouts)
         check_full_cache(self.engine, tokens, cached)

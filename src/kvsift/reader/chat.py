@@ -1,4 +1,4 @@
-"""A conversation."""
+"""A conversation, which keeps its KV cache from one turn to the next."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from kvsift.text.prompts import Message, Prompts, system_messages, user_message
 
 
 class Chat:
-    """A conversation. Each turn reads, and repeats from, only what is new."""
+    """A conversation. Each turn prefills, and repeats from, only what is new."""
 
     def __init__(
         self,
@@ -30,20 +30,22 @@ class Chat:
     ) -> None:
         require_reuse(reuse)
         self.messages = messages
-        """The history, as roles and contents. If you edit it, the next turn rereads as needed."""
+        """The history, as roles and contents. If you edit it, the next turn prefills again."""
         self._pipeline, self._sequences, self._prompts = pipeline, sequences, prompts
         self._reuse, self._wide = reuse, list[Any]()
         self._parents = sequences
         self._require_same_model = require_same_model
         self._document, self._scores = document, scores
-        # By place in the history: what the user said, and what the model read in its place.
+        # Maps an index in the history to the user's message and its parts after repetition.
         self._rewritten: dict[int, tuple[Message, tuple[str, ...]]] = {}
 
     def ask(self, message: str, *, on_text: OnText = None, **options: Unpack[AskOptions]) -> Answer:
         turn, scores = {"role": "user", "content": require_text("user message", message)}, None
         if self._document is not None and not self.messages:
             turn, scores = user_message(self._document, message), self._scores
-        builder = self._pipeline.turn(self._prompts.turn([*self._as_read(), turn]), scores)
+        builder = self._pipeline.turn(
+            self._prompts.turn([*self._rewritten_history(), turn]), scores
+        )
         pipeline, keeps_wide = self._pipeline, self._reuse == "wide"
         if self._parents and self._require_same_model is not None:
             self._require_same_model("chat")
@@ -56,7 +58,7 @@ class Chat:
         assert builder.rewritten is not None
         self._rewritten[len(self.messages)] = dict(turn), builder.rewritten.parts
         self.messages += [turn, {"role": "assistant", "content": reply.text}]
-        # Only now, so that a turn which fails leaves no trace.
+        # The state changes last, so that a turn which fails leaves no trace.
         self._sequences, self._wide = sequences, wide
         self._parents = [] if self._reuse == "none" else wide or sequences
         if self._parents and self._require_same_model is None:
@@ -67,11 +69,11 @@ class Chat:
         stats = self._pipeline.engine.stats
         return dataclasses.replace(stats(self._sequences), wide_bytes=stats(self._wide).cache_bytes)
 
-    def _as_read(self) -> list[Message]:
+    def _rewritten_history(self) -> list[Message]:
         history = list(self.messages)
-        for at, (said, parts) in self._rewritten.items():
-            if history[at : at + 1] == [said]:
-                history[at] = said | {"content": parts}
+        for index, (message, parts) in self._rewritten.items():
+            if history[index : index + 1] == [message]:
+                history[index] = message | {"content": parts}
         return history
 
 

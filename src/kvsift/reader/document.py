@@ -1,12 +1,11 @@
-"""A text that has been prefilled, in memory or from a file."""
+"""A document is a text that has been prefilled, here or in the process that saved it."""
 
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from kvsift.engine.engine import DecodeOptions
 from kvsift.engine.full_cache import check_full_cache
@@ -31,16 +30,15 @@ from kvsift.text.prompts import Prompts
 _NO_SAVING = ", nor save or load their cache"
 
 
-@dataclass(frozen=True)
-class PrefilledText:
+class PrefilledText(NamedTuple):
     pipeline: Pipeline
     text: str
     sequence: Any
     scores: Scores | None
     prompts: Prompts
-    """With the date on which the text was read."""
+    """The chat template, with its date fixed at when the text was prefilled."""
     require_same_model: Callable[[str], None]
-    """Refuses the model if it has changed since it read the text."""
+    """Raises if the model has changed since the text was prefilled."""
 
     def as_saved(
         self, path: Path, loading: dict[str, str | None], sources: list[str] | None = None
@@ -67,7 +65,7 @@ class PrefilledText:
 
 
 class Document:
-    """A text that has been prefilled, and cut if there is a budget. Questions leave it as it is."""
+    """A text that has been prefilled, and cut if there is a budget. Questions do not change it."""
 
     def __init__(self, prefilled: PrefilledText) -> None:
         self._prefilled = prefilled
@@ -78,31 +76,22 @@ class Document:
         return self._answer([question], options, on_text)[0]
 
     def ask_many(self, questions: Iterable[str], **options: Unpack[AskOptions]) -> list[Answer]:
-        """`ask` for each question, decoded as one batch."""
+        """Answers each question, as one batch."""
         if isinstance(questions, str):
             raise KvsiftError("ask_many takes a list of questions. For one, use ask.")
         return self._answer(questions, options, None)
 
     def chat(self, *, reuse: Reuse = "wide") -> Chat:
-        """Start a conversation, whose first message is a question about this text."""
-        read = self._prefilled
-        read.require_same_model("document")
-        return Chat(
-            read.pipeline,
-            [],
-            [read.sequence],
-            read.prompts,
-            reuse,
-            read.text,
-            read.scores,
-            read.require_same_model,
-        )
+        """Starts a conversation, whose first message is a question about this text."""
+        pipeline, text, sequence, scores, prompts, require_same_model = self._prefilled
+        require_same_model("document")
+        return Chat(pipeline, [], [sequence], prompts, reuse, text, scores, require_same_model)
 
     def stats(self) -> Stats:
         return self._prefilled.pipeline.engine.stats([self._prefilled.sequence])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the cache, its settings and the whole text to one file."""
+        """Writes the cache, its settings and the whole text to one file."""
         name = self._prefilled.pipeline.model.name or None
         self._prefilled.as_saved(Path(path), {"model": name}).write()
 
@@ -119,7 +108,7 @@ class Document:
         thinking: bool | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> "Document":
-        """Open what `save` wrote, on the same model. It keeps its policy, budget and options.
+        """Opens a file that `save` wrote with the same model. Its policy and budget are kept.
 
         `policy` is only for a scorer of your own, which a file cannot name.
         """
@@ -132,11 +121,11 @@ class Document:
     def _answer(
         self, questions: Iterable[str], options: AskOptions, on_text: OnText
     ) -> list[Answer]:
-        read = self._prefilled
-        read.require_same_model("document")
-        pairs = [(read.text, question) for question in questions]
-        turns = read.pipeline.questions(pairs, read.prompts, read.scores)
-        return read.pipeline.answer(turns, [read.sequence], options, on_text).answers
+        prefilled = self._prefilled
+        prefilled.require_same_model("document")
+        pairs = [(prefilled.text, question) for question in questions]
+        turns = prefilled.pipeline.questions(pairs, prefilled.prompts, prefilled.scores)
+        return prefilled.pipeline.answer(turns, [prefilled.sequence], options, on_text).answers
 
 
 def read_document(pipeline: Pipeline, text: str) -> PrefilledText:

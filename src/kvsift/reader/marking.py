@@ -1,4 +1,4 @@
-"""From quotations of a prompt to the tokens that they cover."""
+"""Finds the tokens that the user marked by quoting them in `keep` and `focus`."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
@@ -33,23 +33,23 @@ class Quotes(NamedTuple):
         )
 
     def found_in(self, ids: list[int], prompts: Prompts) -> Marks:
-        """Each at its first place."""
+        """Returns the positions of each quotation's first occurrence in `ids`."""
         if not (self.keep or self.focus):
             return Marks()
-        whole, ends = prompts.decode(ids), range(1, len(ids) + 1)
+        prompt, ends = prompts.decode(ids), range(1, len(ids) + 1)
 
         def characters(end: int) -> int:
             # A token may end in the middle of a character.
             return len(prompts.decode(ids[:end]).rstrip("\ufffd"))
 
         def span(text: str) -> range:
-            # Through the tokenizer, which may normalise it.
+            # The tokenizer may normalise the text, so it takes the same round trip as the prompt.
             text = prompts.decode(prompts.plain(text)).strip()
-            if (at := whole.find(text)) < 0:
+            if (offset := prompt.find(text)) < 0:
                 raise KvsiftError(f"The prompt does not hold the marked text {text[:60]!r}.")
-            start = bisect_right(ends, at, key=characters)
+            start = bisect_right(ends, offset, key=characters)
             while start and prompts.decode(ids[:start]).endswith("\ufffd"):
                 start -= 1
-            return range(start, bisect_left(ends, at + len(text), key=characters) + 1)
+            return range(start, bisect_left(ends, offset + len(text), key=characters) + 1)
 
         return Marks(tuple(map(span, self.keep)), span(self.focus) if self.focus else None)

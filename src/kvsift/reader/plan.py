@@ -1,4 +1,4 @@
-"""What a reader does with a prompt: what it repeats, and what it keeps."""
+"""Combines a user's options into an eviction policy and a repetition method that agree."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Plan:
         if repeat is None or asks_for_a_policy:
             parsed = Policy.requested(policy, budget, mode)
         else:
-            # Chunks then serve the repetition, and bring no policy with them.
+            # With a repetition, `chunk` alone does not switch the default policy on.
             parsed = (
                 Policy.of("full", DEFAULT_BUDGET, mode) if method.evicts else Policy.unasked(mode)
             )
@@ -48,7 +48,7 @@ class Plan:
         return cls(parsed, method)
 
     def holding(self, hold: bool | None) -> "Plan":
-        """With `hold` as given, or for None, on if the policy allows it."""
+        """Returns the plan with `hold` set. None switches it on if the policy allows it."""
         policy = self.policy
         if policy.scorer is None and not hold:
             return self
@@ -62,5 +62,5 @@ class Plan:
 
     @property
     def evicts(self) -> bool:
-        """Whether it needs a kvsift cache, where the model's own would not do."""
+        """Whether the plan needs a kvsift cache, because transformers' cache would not do."""
         return self.policy.scorer is not None or self.method.evicts or bool(self.policy.mode.in_use)

@@ -26,7 +26,7 @@ class Reader:
 
     Every `ask` is greedy unless given `temperature`, `top_k`, `top_p` or `num_beams`, and takes
     `max_new_tokens`, `seed` and `stop` texts. `on_text` is called with each piece of the answer as
-    it comes, and `on_reasoning` with each piece of what comes before it.
+    it comes, and `on_reasoning` with each piece of the reasoning before it.
     `keep` quotes parts of the prompt that must stay, and `focus` the part that is its question.
     """
 
@@ -62,7 +62,7 @@ class Reader:
         on_text: OnText = None,
         **options: Unpack[AskOptions],
     ) -> Answer:
-        """Read `text` with the question in view, which tells the policy what matters."""
+        """Answers a question about `text`. The policy sees the question when it cuts the cache."""
         return self._pipeline.ask(text, question, system, options, on_text)
 
     def ask_many(
@@ -72,11 +72,9 @@ class Reader:
         system: str | None = None,
         **options: Unpack[AskOptions],
     ) -> list[Answer]:
-        """`ask` for each (text, question), decoded as one batch."""
-        pipeline = self._pipeline
-        return pipeline.answer(
-            pipeline.questions(pairs, pipeline.prompts, system=system), [], options
-        ).answers
+        """Answers each (text, question) pair, as one batch."""
+        turns = self._pipeline.questions(pairs, self._pipeline.prompts, system=system)
+        return self._pipeline.answer(turns, [], options).answers
 
     def complete(
         self,
@@ -86,18 +84,18 @@ class Reader:
         on_text: OnText = None,
         **options: Unpack[AskOptions],
     ) -> Answer:
-        """Go on from `prompt`, with no chat template. A repetition comes before the `ending`."""
+        """Continues `prompt` with no chat template. Any repetition comes before `ending`."""
         turn = self._pipeline.turn(self._pipeline.prompts.raw_turn(prompt, ending))
         return self._pipeline.answer([turn], [], options, on_text).answers[0]
 
     def read(self, text: str) -> Document:
-        """Read and cut `text` once, for questions that are not yet known."""
+        """Prefills and cuts `text` once, for questions that are not yet known."""
         return Document(read_document(self._pipeline, text))
 
     def chat(self, system: str | None = None, *, reuse: Reuse = "wide") -> Chat:
-        """Start a conversation, whose cache is cut to the budget at each turn."""
+        """Starts a conversation, whose cache is cut to the budget at each turn."""
         return new_chat(self._pipeline, system, reuse)
 
     def warm_up(self) -> float:
-        """Compile and capture now, where the first answer otherwise would. Returns the seconds."""
+        """Compiles and captures graphs ahead of the first answer. Returns the seconds taken."""
         return self._pipeline.engine.warm_up()

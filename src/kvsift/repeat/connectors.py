@@ -1,4 +1,4 @@
-"""The words between a prompt and what is repeated of it."""
+"""A connector is the words between a prompt's text and its repetition."""
 
 import re
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Connector:
 
     @classmethod
     def of(cls, connector: str) -> "Connector":
-        """A name, or a text. A text without {} has the repeated tokens after it."""
+        """Parses a connector's name or text. The repetition goes at {}, or else at the end."""
         # A lone word is likelier a misspelt name than a text.
         if re.fullmatch(r"[A-Za-z-]+", require_text("connector", connector)):
             require_choice("connector", connector, NAMED)
@@ -31,7 +31,7 @@ class Connector:
         return cls((before,), after)
 
     def joining(self, text: str, repeated: str) -> tuple[str, ...]:
-        """The parts of the rewritten text."""
+        """Returns the parts of the rewritten text."""
         return (text, BLANK_LINE, *self.before, repeated, self.after) if repeated else (text,)
 
 

@@ -1,4 +1,4 @@
-"""Finding what to repeat in a prompt that another program has formatted."""
+"""Finds the text to repeat in a prompt that another program has formatted."""
 
 import re
 import uuid
@@ -8,7 +8,7 @@ from kvsift.text.prompts import Content, Prompts, Turn
 
 
 def turn_within(prompts: Prompts, ids: list[int]) -> Turn | None:
-    """The user's last message, or with no chat template all but the last line. None if blank."""
+    """Returns the last user message, or else all but the last line. None if that is blank."""
     whole = prompts.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     opening, text, ending = _last_message(prompts, whole) or _without_last_line(whole)
     if not prompts.words_of(Markup(text)).strip():
@@ -24,11 +24,11 @@ def turn_within(prompts: Prompts, ids: list[int]) -> Turn | None:
 def _last_message(prompts: Prompts, whole: str) -> tuple[str, str, str] | None:
     if not prompts.templated:
         return None
-    mark = uuid.uuid4().hex
-    asked = {"role": "user", "content": mark}
+    placeholder = uuid.uuid4().hex
+    message = {"role": "user", "content": placeholder}
     earlier = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "7"}]
-    first, _, closing = prompts.render([asked]).partition(mark)
-    later = prompts.render([*earlier, asked]).partition(mark)[0]
+    first, _, closing = prompts.render([message]).partition(placeholder)
+    later = prompts.render([*earlier, message]).partition(placeholder)[0]
     header = first[len(first) - common_length(first[::-1], later[::-1]) :]
     if not (header.strip() and closing.strip()):
         return None
@@ -38,6 +38,6 @@ def _last_message(prompts: Prompts, whole: str) -> tuple[str, str, str] | None:
 
 
 def _without_last_line(whole: str) -> tuple[str, str, str]:
-    """That line is where an answer starts, as in `Answer:`."""
+    """Splits off the last line, which is where an answer starts, as in `Answer:`."""
     last = re.search(r"\n[^\n]+\n?\Z", whole)
     return ("", whole[: last.start()], last[0]) if last else ("", whole, "")

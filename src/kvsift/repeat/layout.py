@@ -1,4 +1,4 @@
-"""Where a turn's text lies among its prompt's tokens, and whether its repetition will fit."""
+"""Finds a turn's text among its prompt's tokens, and checks that its repetition will fit."""
 
 from dataclasses import dataclass
 
@@ -19,9 +19,9 @@ class Layout:
     plain: list[int]
     """The prompt with no repetition."""
     head: list[int]
-    """What the rewritten prompt begins with, whatever is repeated: up to the end of the text."""
+    """The rewritten prompt up to the end of the text, which no choice of repetition changes."""
     start: int
-    """Where the text begins."""
+    """The position at which the text begins."""
 
     @property
     def span(self) -> range:
@@ -29,12 +29,12 @@ class Layout:
 
     @property
     def stem(self) -> list[int]:
-        """What the prompt begins with, repeated or not."""
+        """The prefix that the prompt has both with and without its repetition."""
         return self.head[: common_length(self.head, self.plain[:-1])]
 
 
 class Planner:
-    """What can be known of a repetition without the model's weights."""
+    """Plans a repetition from the tokenizer alone, without the model's weights."""
 
     def __init__(self, method: Method, prompts: Prompts, context: Context) -> None:
         self.method, self.prompts, self.context = method, prompts, context
@@ -42,19 +42,19 @@ class Planner:
         self._splitter = Splitter(prompts.tokenizer, prompts.marker_ids)
 
     def lay_out(self, turn: Turn) -> Layout:
-        """Raises if the prompt, or the prompt with its repetition, is past the context."""
+        """Returns the layout. Raises if the prompt, with its repetition, is past the context."""
         self.context.require_not_far_past([turn.text], self.prompts)
         plain = turn.encode(turn.text)
         self.context.require_fits(len(plain))
         if not self.method.appends:
             return Layout(turn, plain, plain, 0)
-        # A token can span a boundary, so each is found by trying two texts beyond it.
+        # A token can span a boundary, so each is found by encoding two different continuations.
         joined = turn.encode(self.connector.joining(turn.text, "Q"))
         head = joined[: common_length(joined, turn.encode((turn.text, BLANK_LINE, "\u00a7")))]
         start = min(common_length(head, turn.encode(other)) for other in "Q(")
         layout = Layout(turn, plain, head, start)
         limit = self.context.length and self.method.token_limit(self.context.length)
-        # A repetition's own tokens are at most twice the text's: a space may part each two.
+        # A repetition has at most twice the text's tokens, if a space follows every one.
         if limit is not None and len(joined) + 2 * len(layout.span) > limit:
             needed = len(joined) - 1 + self.method.expected_tokens(self, layout)
             if needed > limit and self.method.is_optional:
@@ -70,12 +70,12 @@ class Planner:
         return Picker(self._splitter.split(layout.head, layout.span), window)
 
     def tokens_in(self, repeated: str) -> int:
-        """As it is tokenised behind the connector."""
+        """Returns the repetition's length, as it is tokenised after the connector."""
         spaced = "".join(self.connector.before).endswith(" ")
         return len(self.prompts.following(" " * spaced + repeated)) if repeated else 0
 
-    def longest_addition(self, repeated: str) -> int:
-        """An upper bound that needs no tokenising: a token is at least a byte."""
+    def max_added_tokens(self, repeated: str) -> int:
+        """Bounds the tokens that a repetition adds, by its bytes, without tokenising it."""
         return 8 + len("".join(self.connector.joining("", repeated)).encode())
 
     def cap(self, method: PartRep, picker: Picker) -> int | None:

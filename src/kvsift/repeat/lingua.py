@@ -1,4 +1,4 @@
-"""LLMLingua's own compression, on a model that kvsift loads."""
+"""Runs LLMLingua's prompt compression on a model that kvsift loads."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -29,8 +29,8 @@ class Compressor:
 
         self.model, self._tokenizer = checkpoint.load(), checkpoint.tokenizer
         self.flops = Flops(self.model)
-        self._tokenizer.model_max_length = 2**30  # It slides over longer texts, so no warning.
-        # Its constructor trusts remote code, and downloads an OpenAI tokenizer only to print costs.
+        self._tokenizer.model_max_length = 2**30  # LLMLingua windows long texts itself.
+        # Skip the constructor, which trusts remote code and downloads a tokenizer to print costs.
         self._lingua = PromptCompressor.__new__(PromptCompressor)
         vars(self._lingua).update(
             model=self._forward,
@@ -48,15 +48,15 @@ class Compressor:
         tokens = len(self._tokenizer.encode(text, add_special_tokens=False))
         if tokens < 3:
             return text
-        # It leaves a last, partial segment uncompressed, so the segments are made near equal.
+        # LLMLingua leaves a last, partial segment uncompressed, so make the segments near equal.
         segment = tokens // -(-tokens // _SEGMENT)
         with running(self.model):
             result = self._lingua.compress_prompt([text], rate=rate, iterative_size=segment)
-        # It drops tokens, some of them parts of characters.
+        # Some of the dropped tokens were parts of characters.
         return result["compressed_prompt"].replace("\ufffd", "").strip()
 
     def _forward(self, ids: Tensor, past_key_values: Any, **options: Any) -> Any:
-        """LLMLingua slices caches as lists of pairs, which transformers 5 no longer has."""
+        """Runs the model for LLMLingua, which expects a cache to be a list of (keys, values)."""
         cache = DynamicCache()
         for layer, (keys, values) in enumerate(past_key_values or ()):
             cache.update(keys, values, layer)

@@ -26,22 +26,22 @@ _ASK_FOR_SUMMARY = "Do not answer yet. Summarise the key facts of the text above
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    """By itself it repeats nothing. A subclass overrides what it does otherwise."""
+    """The base of the repetition methods. Its class variables say how a method behaves."""
 
     repeats: ClassVar[bool] = True
     appends: ClassVar[bool] = True
-    """The model reads the text and then the repetition. Otherwise that replaces the text."""
+    """Whether the repetition follows the text. Otherwise it replaces the text."""
     is_optional: ClassVar[bool] = False
-    """It repeats nothing, rather than fail, where the context lacks the room."""
+    """Whether to repeat nothing, rather than fail, if the context lacks the room."""
     doubles: ClassVar[bool] = False
     evicts: ClassVar[bool] = False
-    """It cuts the cache by a rule of its own."""
+    """Whether the method cuts the cache by a rule of its own."""
     cut_policy: ClassVar[str | None] = None
     takes_a_mode: ClassVar[bool] = True
     reads_whole_prompt: ClassVar[bool] = False
-    """It must see the whole prompt to choose from it, which rules out chunks."""
+    """Whether the method chooses from the whole prompt at once, which rules out chunks."""
     is_slow: ClassVar[bool] = False
-    """It runs a model to write its text, which would stall a server's other streams."""
+    """Whether a model writes the repetition, which would stall a server's other streams."""
 
     def __post_init__(self) -> None:
         if hasattr(self, "tau"):
@@ -51,7 +51,7 @@ class Method:
 
     @property
     def partrep(self) -> "PartRep | None":
-        """The options of its selector, if it picks tokens by their scores."""
+        """The method itself if it is PartRep, which picks tokens by their scores, or else None."""
         return None
 
     @property
@@ -82,7 +82,7 @@ class Method:
         return range(0)
 
     def writing_flops(self, repeater: "Repeater", prompt: int, repeated: int) -> int:
-        """Returns the FLOPs of `text`, for a prompt and a repetition of so many tokens."""
+        """Returns the FLOPs that `text` takes, given the prompt's and repetition's lengths."""
         return 0
 
 
@@ -93,13 +93,13 @@ class PartRep(Method):
     tau: float = DEFAULT_TAU
     """The share of the prompt's tokens to pick."""
     selector: str | None = None
-    """By default "gate", or "surprisal" where no gate fits the model."""
+    """What scores the tokens. The default is "gate", or "surprisal" if no gate fits the model."""
     gate: str | os.PathLike[str] | None = None
     """A file, a folder or a name on the Hub. By default, any known gate that fits."""
     window: str = "none"
     """What comes along with a picked token: "none", its "word", or that and its "neighbours"."""
     cap: int | float | None = None
-    """The most to repeat, windows included: tokens, or a fraction of the prompt's."""
+    """The longest repetition, windows included, in tokens or as a fraction of the prompt."""
     connector: str = "natural"
     """A connector's name, or your own text, with {} where the repeated tokens go."""
     seed: int = 0
@@ -157,7 +157,7 @@ class Echo(Full):
 
 @dataclass(frozen=True, kw_only=True)
 class FullH2O(Full):
-    """Cuts both copies by H2O, to the prompt's length and tau more."""
+    """Cuts both copies by H2O, to the prompt's length plus `tau` of the text's."""
 
     tau: float = DEFAULT_TAU
     evicts, takes_a_mode, cut_policy = True, False, "h2o"
@@ -255,7 +255,7 @@ class LinguaAppended(Lingua):
 
 @dataclass(frozen=True, kw_only=True)
 class LinguaOfFull(Lingua):
-    """The model reads only a compression of the prompt said twice."""
+    """Replaces the text with a compression of two copies of it."""
 
     appends, copies = False, 2
 
@@ -275,8 +275,8 @@ METHODS: dict[str, type[Method]] = {
 _SPELLING = re.compile(r"\s*(?P<name>[\w-]+)\s*(?:\((?P<options>.*)\))?\s*", re.DOTALL)
 
 
-def parse_method(repeat: str | Method, **more: Any) -> Method:
-    """`more` holds further options, None where they are not set."""
+def parse_method(repeat: str | Method, **keywords: Any) -> Method:
+    """Parses a name such as "partrep(tau=0.3)". Keywords that are not None are added options."""
     if isinstance(repeat, Method):
         return repeat
     spelling = _SPELLING.fullmatch(repeat) if isinstance(repeat, str) else None
@@ -289,5 +289,5 @@ def parse_method(repeat: str | Method, **more: Any) -> Method:
     if name in SELECTORS:
         raise KvsiftError(f"{name} is a selector. Write it as 'partrep(selector={name})'.")
     require_choice("repetition", name, METHODS)
-    given = {option: value for option, value in more.items() if value is not None}
-    return build(name, METHODS[name], spelling["options"], given)
+    options = {option: value for option, value in keywords.items() if value is not None}
+    return build(name, METHODS[name], spelling["options"], options)

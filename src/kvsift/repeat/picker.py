@@ -1,4 +1,4 @@
-"""From each token's score to the text that is repeated: the top tau, its windows, and the cap."""
+"""Turns tokens' scores into the text that PartRep repeats: the top tau, with their windows."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
@@ -10,36 +10,40 @@ import regex
 
 from kvsift.gate.recipe import share_of
 
-_CHARACTER = regex.compile(r"\X")  # As a reader sees one: with its accents, or a joined emoji.
+_CHARACTER = regex.compile(r"\X")  # A grapheme: a letter with its accents, or a joined emoji.
 
 
 class Piece(NamedTuple):
+    """The shortest run of tokens that decodes to whole characters."""
+
     text: str
     tokens: range
-    """Its positions in the prompt. A template's marker has none, and is never picked."""
+    """The positions in the prompt. A chat template's marker has none, and is never picked."""
 
 
 class Splitter:
-    """Works by decoding, so it needs no offsets from the tokenizer."""
+    """Splits tokens into pieces by decoding them, so it needs no offsets from the tokenizer."""
 
     def __init__(self, tokenizer: Any, marker_ids: set[int]) -> None:
         self._tokenizer, self._marker_ids = tokenizer, marker_ids
-        # Decoded ahead of each run, since SentencePiece drops a space at the start.
+        # This is decoded ahead of each run, since SentencePiece drops a leading space.
         self._lead = tokenizer.encode("a", add_special_tokens=False)
         self._lead_length = len(self._decode([]))
-        self._known: dict[int, str] = {}
+        self._token_texts: dict[int, str] = {}
 
     def split(self, ids: list[int], span: range) -> list[Piece]:
         pieces: list[Piece] = []
         first = span.start
-        for at in span:
-            if ids[at] in self._marker_ids:
+        for position in span:
+            if ids[position] in self._marker_ids:
                 pieces.append(Piece(" ", range(0)))
-            elif (text := self._text(ids[first : at + 1])).endswith("\ufffd") and at + 1 in span:
+            elif (text := self._text(ids[first : position + 1])).endswith(
+                "\ufffd"
+            ) and position + 1 in span:
                 continue  # The character's other bytes are in the next token.
             else:
-                pieces.append(Piece(text, range(first, at + 1)))
-            first = at + 1
+                pieces.append(Piece(text, range(first, position + 1)))
+            first = position + 1
         while pieces and not pieces[-1].text.strip():
             pieces.pop()
         return _whole_characters(pieces)
@@ -47,9 +51,9 @@ class Splitter:
     def _text(self, run: list[int]) -> str:
         if len(run) > 1:
             return self._decode(run)[self._lead_length :]
-        if run[0] not in self._known:
-            self._known[run[0]] = self._decode(run)[self._lead_length :]
-        return self._known[run[0]]
+        if run[0] not in self._token_texts:
+            self._token_texts[run[0]] = self._decode(run)[self._lead_length :]
+        return self._token_texts[run[0]]
 
     def _decode(self, run: list[int]) -> str:
         return self._tokenizer.decode(self._lead + run, clean_up_tokenization_spaces=False)
@@ -85,34 +89,38 @@ class Picker:
         self._pieces, self._window = pieces, window
         self._edges = [0, *accumulate(len(piece.text) for piece in pieces)]
         self.tokens = sum(len(piece.tokens) for piece in pieces)
-        """How many could be picked."""
+        """The number of tokens that could be picked."""
 
     def best(self, scores: Sequence[float], tau: float) -> list[int]:
-        """The pieces that hold the top tau of the tokens, best first. Ties go to the earlier."""
+        """Returns the pieces with the top tau of the tokens, best first. Ties go to the earlier."""
         pieces = self._pieces
-        worth = {at: max(scores[t] for t in p.tokens) for at, p in enumerate(pieces) if p.tokens}
-        order = sorted(worth, key=worth.__getitem__, reverse=True)
-        totals = list(accumulate(len(pieces[at].tokens) for at in order))
+        best_score = {
+            index: max(scores[t] for t in p.tokens) for index, p in enumerate(pieces) if p.tokens
+        }
+        order = sorted(best_score, key=best_score.__getitem__, reverse=True)
+        totals = list(accumulate(len(pieces[index].tokens) for index in order))
         return order[: max(1, bisect_right(totals, share_of(self.tokens, tau)))]
 
     def text(self, picked: Sequence[int]) -> str:
-        """The picked pieces and their windows, in the prompt's order. Overlaps merge."""
+        """Returns the text of the picked pieces and their windows, in the prompt's order."""
         parts, previous = [""], None
-        for at in self._with_windows(picked):
-            text = self._pieces[at].text
+        for index in self._with_windows(picked):
+            text = self._pieces[index].text
             # Parts of two words, or of two numbers, must not read as one.
-            if at - 1 != previous and _TWO_LETTERS.match(parts[-1][-1:] + text[:1]):
+            if index - 1 != previous and _TWO_LETTERS.match(parts[-1][-1:] + text[:1]):
                 parts.append(" ")
             parts.append(text)
-            previous = at
+            previous = index
         return "".join(parts).strip()
 
     def positions(self, picked: Sequence[int]) -> list[int]:
-        """Where in the prompt that text's tokens stand."""
-        return [token for at in self._with_windows(picked) for token in self._pieces[at].tokens]
+        """Returns the prompt positions of the tokens in `text(picked)`."""
+        return [
+            token for index in self._with_windows(picked) for token in self._pieces[index].tokens
+        ]
 
-    def most_that(self, picked: Sequence[int], fits: Callable[[str], bool]) -> Sequence[int]:
-        """As many of the best as fit, by their text. A window goes whole or not at all."""
+    def best_that_fit(self, picked: Sequence[int], fits: Callable[[str], bool]) -> Sequence[int]:
+        """Returns the longest prefix of `picked` whose text `fits`. No window is split."""
         if fits(self.text(picked)):
             return picked
         fitting, too_many = 0, len(picked)

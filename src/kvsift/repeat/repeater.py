@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kvsift.engine.engine import DecodeOptions
 from kvsift.engine.model import Model
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
@@ -42,7 +43,7 @@ class Repeater:
             self.compressor = Compressor(method.compressor_name, model.device)
 
     def within(self, tokens: int) -> "Repeater":
-        """Returns a repeater for prompts that may take only so much of the model's context."""
+        """Returns a copy that treats the model's context as `tokens` long."""
         limited = copy.copy(self)
         limited.planner = copy.copy(self.planner)
         limited.planner.context = dataclasses.replace(self.planner.context, length=tokens)
@@ -94,11 +95,11 @@ class Repeater:
     def generate(self, ids: list[int], tokens: int) -> str:
         """Returns the model's greedy continuation, from a full cache."""
         self.planner.context.require_fits(len(ids) + tokens - 1)
-        request = Request(
-            Prompt(ids), SamplingParams(max_new_tokens=tokens), self.model.stop_tokens
-        )
+        params = SamplingParams(max_new_tokens=tokens)
+        request = Request(Prompt(ids), params, self.model.stop_tokens)
         with self.model.in_use():
-            Scheduler(self.model.engine()).run([request])
+            # This engine lasts for one answer, and the user may have switched graphs off.
+            Scheduler(self.model.engine(options=DecodeOptions(cuda_graphs=False))).run([request])
         text = self.prompts.tokenizer.decode(request.tokens, skip_special_tokens=True)
         return text.rstrip("\ufffd").strip()
 
@@ -113,13 +114,14 @@ class Repeater:
             return cap is None or planner.tokens_in(text) <= cap
 
         def within_context(text: str) -> bool:
-            if limit is None or len(layout.plain) + planner.longest_addition(text) <= limit:
+            if limit is None or len(layout.plain) + planner.max_added_tokens(text) <= limit:
                 return True
             parts = planner.connector.joining(layout.turn.text, text)
             return len(layout.turn.encode(parts)) <= limit
 
-        if not within_context(picker.text(picked := picker.most_that(best, within_cap))):
-            # The repetition was expected to fit, and the prompt has been prefilled by now.
+        picked = picker.best_that_fit(best, within_cap)
+        if not within_context(picker.text(picked)):
+            # The estimate said that it would fit, and refusing would waste the prefill.
             warnings.warn("The repetition was shortened to fit the model's context.", stacklevel=2)
-            picked = picker.most_that(best, lambda text: within_cap(text) and within_context(text))
+            picked = picker.best_that_fit(best, lambda t: within_cap(t) and within_context(t))
         return picker.text(picked), picker.positions(picked)

@@ -1,4 +1,4 @@
-"""A rewritten prompt as text, for any engine."""
+"""Rewrites a prompt with its repetition as plain text, which any inference engine can take."""
 
 from collections.abc import Sequence
 from typing import Any, overload
@@ -26,10 +26,10 @@ def rewrite(
     *,
     raw: bool = False,
 ) -> str | list[Message]:
-    """Give the prompt with its repetition. A gate runs only the layers up to its own.
+    """Returns the prompt with its repetition. With a gate, only the layers up to the gate's run.
 
-    A text is taken for a user's message, or with `raw` for a prompt that needs no chat template.
-    Of a list of messages, the last of the user's is rewritten.
+    A string is a user's message or, with `raw`, a prompt that takes no chat template. In a list of
+    messages, the last user message is rewritten.
     """
     repeater = Repeater(text_method(repeat), TransformersModel(model, Prompts(tokenizer)))
     return with_text(prompt, "".join(rewritten(repeater, prompt, raw).parts))
@@ -44,7 +44,8 @@ def text_method(repeat: str | Method) -> Method:
 
 def turn_of(prompts: Prompts, prompt: str | Sequence[Message], raw: bool) -> Turn:
     if isinstance(prompt, str):
-        return prompts.raw_turn(prompt) if raw else prompts.turn([_as_message(prompt)])
+        message = {"role": "user", "content": prompt}
+        return prompts.raw_turn(prompt) if raw else prompts.turn([message])
     if raw or not isinstance(prompt, list | tuple):
         raise KvsiftError("The prompt must be a text or, unless it is raw, a list of messages.")
     return prompts.turn(prompt)
@@ -53,13 +54,9 @@ def turn_of(prompts: Prompts, prompt: str | Sequence[Message], raw: bool) -> Tur
 def with_text(prompt: str | list[Message], text: str) -> str | list[Message]:
     if isinstance(prompt, str):
         return text
-    at = last_user_turn(prompt)
-    return [*prompt[:at], prompt[at] | {"content": text}, *prompt[at + 1 :]]
+    index = last_user_turn(prompt)
+    return [*prompt[:index], prompt[index] | {"content": text}, *prompt[index + 1 :]]
 
 
 def rewritten(repeater: Repeater, prompt: str | list[Message], raw: bool) -> Rewritten:
     return repeater.rewrite_alone(repeater.planner.lay_out(turn_of(repeater.prompts, prompt, raw)))
-
-
-def _as_message(text: str) -> Message:
-    return {"role": "user", "content": text}

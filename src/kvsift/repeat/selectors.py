@@ -1,4 +1,4 @@
-"""How much each token deserves repeating."""
+"""PartRep's selectors, which score each token by how much it deserves repeating."""
 
 import shlex
 import warnings
@@ -23,7 +23,7 @@ from kvsift.repeat.methods import Method, PartRep
 @dataclass(frozen=True)
 class Scores:
     values: Tensor
-    """[tokens], from the prompt's first on. Higher is repeated first."""
+    """[tokens]: a score for each position of the prompt. The highest are repeated."""
     next_losses: Tensor | None = None
     """[vocabulary]: the loss of whatever token comes next."""
 
@@ -37,7 +37,7 @@ def require_gate(method: PartRep, model: Identity) -> None:
 
 
 def with_gate_of(method: Method, label: str | None) -> Method:
-    """Where the method names no gate, names the one that gave the scores with this label.
+    """Returns the method with the gate whose checksum is `label`, unless it names a gate.
 
     A saved document thus keeps its gate after a better one has been trained.
     """
@@ -49,7 +49,7 @@ def with_gate_of(method: Method, label: str | None) -> Method:
 
 
 def _gate_for(method: PartRep, model: Identity, adapter: str | None) -> Gate | None:
-    """Returns None where no gate fits and the method can do without."""
+    """Returns the method's gate, or None if no gate fits and the method can do without."""
     if method.gate is not None:
         named = load(str(method.gate))
         named.require_fits(model)
@@ -83,7 +83,7 @@ class Selector:
                 )
         self._name = method.selector or ("gate" if self.gate else "surprisal")
         self.label = self.gate.checksum if self.gate else self._name
-        """Selectors of one label can go on from each other's scores."""
+        """Selectors with the same label can extend each other's scores."""
         self.capture: CaptureSpec | None = None
         if self._name != "random":
             self.capture = CaptureSpec(
@@ -94,43 +94,37 @@ class Selector:
 
     def preview(self, ids: list[int], start: int, earlier: Scores | None) -> Prompt | None:
         """Returns the partial prompt whose activations score `ids` from `start` on."""
-        # A token's loss comes from the token before it, so that one must be prefilled too.
-        reused = min(len(earlier.values) if earlier else max(0, start - 1), len(ids) - 1)
         if self.capture is None:
             return None
+        # A token's loss comes from the token before it, so that one must be prefilled too.
+        reused = min(len(earlier.values) if earlier else max(0, start - 1), len(ids) - 1)
         return Prompt(ids, is_partial=True, capture=self.capture, most_reused=reused)
 
     def scores(
         self, ids: list[int], activations: Activations | None, earlier: Scores | None
     ) -> Scores:
         """Scores `ids`. `earlier` has the scores of the tokens that were already cached."""
-        if self._name == "random" or activations is None:
-            return self._random(ids)
+        if self._name == "random":
+            seed = zlib.crc32(f"{self._seed} {ids}".encode())
+            return Scores(torch.rand(len(ids), generator=torch.Generator().manual_seed(seed)))
+        assert activations is not None
         if earlier is None or activations.first != len(earlier.values):
             earlier = Scores(torch.zeros(activations.first))
         if self._name == "attention" and activations.attention is not None:
-            return Scores(
-                activations.attention + F.pad(earlier.values, (0, len(ids) - activations.first))
-            )
-        values = torch.cat([earlier.values, self._of_passed(activations, ids, earlier)])
+            cached = F.pad(earlier.values, (0, len(ids) - activations.first))
+            return Scores(activations.attention + cached)
+        values = torch.cat([earlier.values, self._new_scores(activations, ids, earlier)])
         values[0] = -torch.inf  # Nothing predicts the first token.
         return Scores(values, activations.next_losses)
 
-    def _random(self, ids: list[int]) -> Scores:
-        seed = zlib.crc32(f"{self._seed} {ids}".encode())
-        return Scores(torch.rand(len(ids), generator=torch.Generator().manual_seed(seed)))
-
-    def _of_passed(self, activations: Activations, ids: list[int], earlier: Scores) -> Tensor:
+    def _new_scores(self, activations: Activations, ids: list[int], earlier: Scores) -> Tensor:
         if self.gate is not None:
             states = activations.states[self.gate.layer]
-            # The gate never saw a first token's state, which is huge, and would sway the others'.
+            # The first token's state is huge. The gate was not trained on it, so it is left out.
             skipped = int(activations.first == 0 and len(states) > 1)
             return torch.cat([torch.zeros(skipped), self.gate.logits(states[skipped:])])
         assert activations.losses is not None
-        first = (
-            0.0
-            if earlier.next_losses is None
-            else float(earlier.next_losses[ids[activations.first]])
-        )
+        token = ids[activations.first]
+        first = 0.0 if earlier.next_losses is None else float(earlier.next_losses[token])
         losses = torch.cat([torch.tensor([first]), activations.losses])
         return -losses if self._name == "low-loss" else losses
