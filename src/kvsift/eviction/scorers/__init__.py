@@ -1,22 +1,20 @@
-"""The built-in scorers, one to a file."""
+"""The built-in scorers, by the names that a policy gives them."""
 
 from kvsift.eviction.scorer import Scorer
-from kvsift.eviction.scorers.auto import Auto
-from kvsift.eviction.scorers.cake import CAKE
-from kvsift.eviction.scorers.expected_attention import ExpectedAttention
-from kvsift.eviction.scorers.h2o import H2O
-from kvsift.eviction.scorers.hunch import Hunch
-from kvsift.eviction.scorers.keydiff import KeyDiff
-from kvsift.eviction.scorers.knorm import KNorm
-from kvsift.eviction.scorers.kvzip import KVzip
-from kvsift.eviction.scorers.linger import Linger
-from kvsift.eviction.scorers.pyramidkv import PyramidKV
-from kvsift.eviction.scorers.random import Random
-from kvsift.eviction.scorers.recital import Recital
-from kvsift.eviction.scorers.snapkv import SnapKV
-from kvsift.eviction.scorers.streaming import Streaming
-from kvsift.eviction.scorers.tova import TOVA
-from kvsift.eviction.scorers.trail import Trail
+from kvsift.eviction.scorers.auto import Auto, Hunch, Linger, Recital, Trail
+from kvsift.eviction.scorers.published import (
+    CAKE,
+    H2O,
+    TOVA,
+    ExpectedAttention,
+    KeyDiff,
+    KNorm,
+    KVzip,
+    PyramidKV,
+    Random,
+    SnapKV,
+    Streaming,
+)
 
 BUILT_IN: dict[str, type[Scorer]] = {
     "auto": Auto,
