@@ -23,7 +23,7 @@ from kvsift.io.disk import held, require_folder, write_whole
 if TYPE_CHECKING:
     from kvsift.evaluate.settings import Setting
     from kvsift.evaluate.tasks.catalogue import DistinctPrompts, Tasks
-    from kvsift.evaluate.tasks.documents import Documents
+    from kvsift.evaluate.tasks.user_dataset import Documents
     from kvsift.models.loading import Checkpoint
     from kvsift.workers.local import Workers
 
@@ -188,7 +188,7 @@ class Experiment:
         self, folder: RunFolder, workers: "Callable[[], Workers]", documents: "Documents"
     ) -> list[str]:
         """Returns questions about `documents`. The model writes them once, so a run can resume."""
-        from kvsift.evaluate.tasks.documents import questions_in
+        from kvsift.evaluate.tasks.user_dataset import questions_in
         from kvsift.evaluate.tasks.written_questions import write_questions
 
         path, count = folder.questions_about(documents.text), self.samples or _WRITTEN_QUESTIONS

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 
 from kvsift.io.texts import common_length
-from kvsift.text.prompts import Content, Message, Prompts, Turn
+from kvsift.text.prompts import Message, Prompts, Turn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,15 +53,9 @@ class Example:
         text = self.context + self.question
         if self.chat and (prompts.templated or not self.prefix):
             turn = prompts.turn([*self._messages, {"role": "user", "content": text}])
-            prefix = self.prefix
-            return Turn(turn.text, lambda content: turn.encode(content) + prompts.following(prefix))
-        ending = "\n" * self.chat + self.prefix
-
-        def encode(content: Content) -> list[int]:
-            parts = content if isinstance(content, tuple) else (content,)
-            return prompts.plain((*parts, ending), add_special_tokens=True)
-
-        return Turn(text, encode)
+            prefix = prompts.following(self.prefix)
+            return Turn(turn.text, lambda content: turn.encode(content) + prefix)
+        return prompts.plain_turn(text, "\n" * self.chat + self.prefix)
 
     def earlier_turn(self, prompts: Prompts) -> list[int]:
         """Returns the prompt that led to the history's last answer, or [] if there is none."""
@@ -84,4 +78,4 @@ class Example:
         return max(lengths, default=self.max_new_tokens) + len(self.lead_tokens(prompts))
 
     def lead_tokens(self, prompts: Prompts) -> list[int]:
-        return prompts.following(self.lead) if self.lead else []
+        return prompts.following(self.lead)

@@ -79,7 +79,7 @@ def render(
             ) from error
 
     tools, errors = arguments.get("tools") or None, []
-    rewrites = [_unchanged, _with_content_parts]
+    rewrites = [lambda message: message, _with_content_parts]
     if "<tool_call>" in str(tokenizer.chat_template):
         rewrites.append(_with_calls_in_content)
     for rewrite in rewrites:
@@ -89,10 +89,6 @@ def render(
         except KvsiftError as error:
             errors.append(error)
     raise errors[0]
-
-
-def _unchanged(message: Message) -> Message:
-    return message
 
 
 def _with_content_parts(message: Message) -> Message:

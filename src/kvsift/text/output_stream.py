@@ -118,7 +118,8 @@ class OutputStream:
         self.origins: list[int] = []
         """The offset in the model's output of each character of `text`, and of buffered ones."""
         self._decoded_length = 0
-        self._detokenizer, self._on_delta = Detokenizer(tokenizer, follows), on_delta
+        self._detokenizer = Detokenizer(tokenizer, follows)
+        self._notify = on_delta or (lambda _: None)
 
     def put(self, token: int) -> None:
         self._write(self._decode(token), Ending.MORE)
@@ -145,10 +146,6 @@ class OutputStream:
         if piece := self.stop.put(piece, last):
             self.text += piece
             self._notify(Delta(text=piece))
-
-    def _notify(self, delta: Delta) -> None:
-        if self._on_delta is not None:
-            self._on_delta(delta)
 
 
 class ChatStream(OutputStream):

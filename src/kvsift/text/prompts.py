@@ -8,7 +8,6 @@ import copy
 import re
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
 from itertools import groupby
@@ -27,8 +26,7 @@ _SPLIT_TOKENS = 16  # This is more than splitting a text in two can add.
 Content = str | tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Turn:
+class Turn(NamedTuple):
     """The user's last message, and a way to build the prompt around it."""
 
     text: str
@@ -109,7 +107,7 @@ class Prompts:
         template_args: Mapping[str, Any] | None = None,
     ) -> None:
         self.tokenizer = tokenizer = with_markers(tokenizer)
-        self._piecewise = Piecewise(tokenizer)
+        self._encode = Piecewise(tokenizer).encode
         self.arguments = chat_template.template_arguments(tokenizer, thinking, template_args)
         self.response_format = ResponseFormat.of(tokenizer)
         self.now: datetime | None = None
@@ -204,13 +202,7 @@ class Prompts:
             )
 
         arguments = escape(self.arguments, self._markers)
-        rendered = chat_template.render(
-            self.tokenizer,
-            list(map(escaped, messages)),
-            arguments,
-            self.now,
-            self._continues(messages),
-        )
+        rendered = self.given(arguments).render(list(map(escaped, messages)))
         encode = partial(self._encode, add_special_tokens=not self.templated)
         return self._unescape(rendered, escape, encode)
 
@@ -253,12 +245,16 @@ class Prompts:
         """Returns a turn for an already formatted prompt, whose markers are encoded as markers."""
         if ending and ending.strip():
             require_text("ending", ending)
+        return self.plain_turn(Markup(require_text("prompt", prompt)), Markup(ending))
+
+    def plain_turn(self, text: str, ending: str) -> Turn:
+        """Returns a turn whose prompt is `text` and then `ending`, without the chat template."""
 
         def encode(content: Content) -> list[int]:
             parts = content if isinstance(content, tuple) else (content,)
-            return self.plain((*parts, Markup(ending)), add_special_tokens=True)
+            return self.plain((*parts, ending), add_special_tokens=True)
 
-        return Turn(Markup(require_text("prompt", prompt)), encode)
+        return Turn(text, encode)
 
     def words_of(self, text: str) -> str:
         """Returns `text` without its markers if it is a `Markup`, and otherwise unchanged."""
@@ -277,9 +273,6 @@ class Prompts:
         return chat_template.render(
             self.tokenizer, messages, self.arguments, self.now, self._continues(messages)
         )
-
-    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return self._piecewise.encode(text, add_special_tokens)
 
     def _encode_inner(self, text: str) -> list[int]:
         """Encodes after a throwaway character, since SentencePiece adds a space at the start."""

@@ -51,8 +51,8 @@ class ResponseFormat:
         self._tokenizer, self._chat_template = tokenizer, str(tokenizer.chat_template)
         self._declared = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
         tag = next((tag for tag in _KNOWN_FIELDS if tag in self._chat_template), None)
-        agrees = tag is None or tag in str(self._declared).replace("\\", "")
-        fields = self._declared if tag is None or agrees else _KNOWN_FIELDS[tag]
+        declared_text = str(self._declared).replace("\\", "")
+        fields = self._declared if tag is None or tag in declared_text else _KNOWN_FIELDS[tag]
         reasoning = next((fields[name] for name in _REASONING_FIELDS if name in fields), None)
         self.reasoning = None if reasoning is None else Region.of(reasoning)
         self.answer = Region.of(fields.get("content", {}))

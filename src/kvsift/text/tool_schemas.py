@@ -3,8 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 from urllib.parse import unquote
 
 Json = dict[str, Any]
@@ -30,15 +29,13 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> Json:
 
 
 def _finite(literal: str) -> float:
-    return number if math.isfinite(number := float(literal)) else _not_json(literal)
-
-
-def _not_json(literal: str) -> NoReturn:
-    raise ValueError(f"JSON has no {literal}.")
+    if not math.isfinite(number := float(literal)):
+        raise ValueError(f"JSON has no {literal}.")
+    return number
 
 
 EXACT_JSON = json.JSONDecoder(
-    object_pairs_hook=_without_duplicates, parse_float=_finite, parse_constant=_not_json
+    object_pairs_hook=_without_duplicates, parse_float=_finite, parse_constant=_finite
 )
 """A decoder that rejects what would not survive a round trip, such as NaN or a repeated key."""
 
@@ -49,7 +46,7 @@ class ToolSchema:
 
     def takes(self, name: str) -> bool:
         """Returns whether the tool declares this argument, or accepts undeclared ones."""
-        branches = list(self._branches([self._root]))
+        branches = self._branches([self._root])
         is_open = any(b.get("additionalProperties") or b.get("patternProperties") for b in branches)
         declared = {key for branch in branches for key in _properties(branch)}
         return name in declared or is_open or not declared
@@ -90,7 +87,7 @@ class ToolSchema:
         return self._ordered(arguments, [self._root])
 
     def _ordered(self, value: Any, schemas: list[Any]) -> Any:
-        branches = list(self._branches(schemas))
+        branches = self._branches(schemas)
         if isinstance(value, list):
             return [self._ordered(item, _item_schemas(branches, i)) for i, item in enumerate(value)]
         if not isinstance(value, dict):
@@ -103,19 +100,19 @@ class ToolSchema:
         }
 
     def _allows(self, name: str, value: Any) -> bool:
-        schemas = _member_schemas(list(self._branches([self._root])), name)
+        schemas = _member_schemas(self._branches([self._root]), name)
         return any(_schema_allows(branch, value) for branch in self._branches(schemas))
 
-    def _branches(self, schemas: list[Any]) -> Iterator[Json]:
-        """Yields these schemas and all that they refer to or combine, each once."""
-        pending, visited = list(schemas), set[int]()
+    def _branches(self, schemas: list[Any]) -> list[Json]:
+        """Returns these schemas and all that they refer to or combine, each once."""
+        pending, visited = list(schemas), dict[int, Json]()
         for schema in pending:
             if isinstance(schema, dict) and id(schema) not in visited:
-                visited.add(id(schema))
-                yield schema
+                visited[id(schema)] = schema
                 pending.append(self._resolve(schema.get("$ref")))
                 for combinator in _COMBINATORS:
                     pending += _as_list(schema.get(combinator))
+        return list(visited.values())
 
     def _resolve(self, reference: Any) -> Any:
         """Follows a reference within the schema. Nothing is fetched."""

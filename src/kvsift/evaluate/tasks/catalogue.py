@@ -13,10 +13,15 @@ from typing import Any
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import listed
-from kvsift.evaluate.tasks import continuation, exams, longbench, names, needles, ruler, shapes
-from kvsift.evaluate.tasks.documents import Documents, questions_in
+from kvsift.evaluate.tasks import exams, longbench, ruler, shapes
 from kvsift.evaluate.tasks.source import Source
-from kvsift.evaluate.tasks.user_dataset import SUFFIXES, is_a_table, read_dataset
+from kvsift.evaluate.tasks.user_dataset import (
+    SUFFIXES,
+    Documents,
+    is_a_table,
+    questions_in,
+    read_dataset,
+)
 from kvsift.io import rows
 from kvsift.io.documents import is_a_file_name
 from kvsift.io.option_text import build
@@ -29,15 +34,15 @@ UserData = Path | Documents | None
 _TASK_SYNTAX = re.compile(r"(?P<name>[\w/-]+)(?P<brackets>\((?P<options>.*)\))?", re.DOTALL)
 # Maps each task to the function that builds it, and that function's fixed arguments.
 _TASKS: dict[str, tuple[Callable[..., list[Example]], dict[str, Any]]] = {
-    "needle": (needles.needle, {}),
+    "needle": (ruler.needle, {}),
     **{f"ruler/{name}": (ruler.ruler, {"name": name}) for name in ruler.TASKS},
     **{f"shapes/{name}": (shapes.shape, {"name": name}) for name in shapes.SHAPES},
     **{f"longbench/{name}": (longbench.longbench, {"name": name}) for name in longbench.TASKS},
     **{name: (exams.multiple_choice, {"name": name}) for name in exams.MULTIPLE_CHOICE},
-    "continuation": (continuation.continuation, {}),
+    "continuation": (shapes.continuation, {}),
     "gsm8k": (exams.gsm8k, {}),
-    "name-index": (names.name_index, {}),
-    "middle-match": (names.middle_match, {}),
+    "name-index": (exams.name_index, {}),
+    "middle-match": (exams.middle_match, {}),
 }
 _SUITES = ("ruler", "longbench", "shapes")
 
@@ -70,11 +75,6 @@ class DistinctPrompts:
             warnings.warn(f"{left_out}, as repeats of earlier ones.", stacklevel=2)
         self.unused += len(new) - len(new[:samples])
         return new[:samples]
-
-    def note_generated(self, count: int, samples: int | None) -> None:
-        """Notes a task that makes its examples on demand, and so may have any number more."""
-        if count == samples:
-            self.unused = math.inf
 
 
 def named(texts: Sequence[str], questions: Path | None = None) -> dict[str, UserData]:
@@ -151,8 +151,8 @@ def load(
             is_generated = data is None
         if distinct:
             examples = distinct.take(task, examples, source.samples)
-            if is_generated:
-                distinct.note_generated(len(examples), source.samples)
+            if is_generated and len(examples) == source.samples:
+                distinct.unused = math.inf  # A generated task may have any number more.
         if examples:
             loaded[task] = [
                 fitted(example, example.origin or f"{task}, example {number}")

@@ -1,22 +1,23 @@
-"""RULER's 13 tasks (Hsieh et al., 2024), with its parameters and metrics, and new wording."""
+"""RULER's 13 tasks (Hsieh et al., 2024), and the classic needle grid of length and depth.
+
+The tasks have RULER's parameters and metrics, and new wording.
+"""
 
 import dataclasses
 import math
 import random
 import string
-from collections.abc import Callable
+import uuid
 from functools import partial
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from kvsift.errors import KvsiftError
+from kvsift.errors import KvsiftError, require_count
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.tasks.haystack import NOISE, Prose, among, checked_length, english, sized
-from kvsift.evaluate.tasks.needles import RULER_KINDS
-from kvsift.evaluate.tasks.source import GENERATED_SAMPLES, DataSet, Source, converted, text, texts
+from kvsift.evaluate.tasks.source import DataSet, Source, converted, text, texts
 
-TASKS = (*RULER_KINDS, "vt", "cwe", "fwe", "qa_1", "qa_2")
-
+_GRID_ANSWER = 16  # Tokens: seven digits, each perhaps a token, and some slack.
 _HOPS = 4
 _COMMON_WORDS = 10
 _SQUAD = DataSet(
@@ -34,27 +35,119 @@ _HOTPOT = DataSet(
     "validation",
 )
 
-Build = Callable[[int, int], Example]
-"""Builds an example from its number and its units of filler."""
+
+@dataclasses.dataclass(frozen=True)
+class Needles:
+    filler: str = "prose"
+    """The haystack: "prose", "noise", or "needles", which are distractors with other keys."""
+    key: str = "word"
+    value: str = "number"
+    keys: int = 1
+    values: int = 1
+    """The number of values for each key."""
+    queries: int = 1
+
+    def example(
+        self, seed: str, prose: Prose | None, units: int, depth: float | None = None
+    ) -> Example:
+        rng, keys = random.Random(seed), dict[str, list[str]]()
+        while len(keys) < self.keys:
+            keys[_draw(self.key, rng)] = [_draw(self.value, rng) for _ in range(self.values)]
+        needles = [self._sentence(key, value) for key, values in keys.items() for value in values]
+        rng.shuffle(needles)
+        queried = rng.sample(list(keys), self.queries)
+        if prose is not None:
+            placed = [(rng.random() if depth is None else depth, needle) for needle in needles]
+            text = prose.around(placed, units, rng.random())
+        else:
+            text = among(self._lines(seed, units, set(keys)), needles, rng)
+        answers = tuple(value for key in queried for value in keys[key])
+        what, verb = (self.value, "is") if len(answers) == 1 else (f"{self.value}s", "are")
+        subject = f"the special magic {what} for {', '.join(queried)}"
+        return Example(
+            context=f"Read this text, and remember the special magic {what} in it.\n{text}\n",
+            question=f"According to the text, what {verb} {subject}?",
+            prefix=f"T{subject[1:]} {verb}:",
+            answers=answers,
+            metric="share-found",
+            max_new_tokens=128,
+        )
+
+    def _sentence(self, key: str, value: str) -> str:
+        return f"One special magic {self.value} for {key} is: {value}."
+
+    def _lines(self, seed: str, count: int, taken: set[str]) -> list[str]:
+        if self.filler == "noise":
+            return [NOISE] * count
+        rng = random.Random(f"{seed} filler")
+        pairs = ((_draw(self.key, rng), _draw(self.value, rng)) for _ in range(count))
+        return [self._sentence(key, value) for key, value in pairs if key not in taken]
+
+
+def _draw(kind: str, rng: random.Random) -> str:
+    if kind == "word":
+        return f"{rng.choice(english('adjective'))}-{rng.choice(english('noun'))}"
+    if kind == "number":
+        return str(rng.randrange(10**6, 10**7))
+    return str(uuid.UUID(int=rng.getrandbits(128), version=4))
+
+
+_NEEDLE_KINDS = {
+    "niah_single_1": Needles("noise"),
+    "niah_single_2": Needles(),
+    "niah_single_3": Needles(value="uuid"),
+    "niah_multikey_1": Needles(keys=4),
+    "niah_multikey_2": Needles("needles"),
+    "niah_multikey_3": Needles("needles", key="uuid", value="uuid"),
+    "niah_multivalue": Needles(values=4),
+    "niah_multiquery": Needles(keys=4, queries=4),
+}
+TASKS = (*_NEEDLE_KINDS, "vt", "cwe", "fwe", "qa_1", "qa_2")
+
+
+def needle(
+    source: Source,
+    length: int | None = None,
+    lengths: int = 4,
+    depths: int = 5,
+    haystack: str | None = None,
+) -> list[Example]:
+    """Returns a grid of `lengths` even steps up to `length`, by `depths` needle positions."""
+    length = checked_length(source, length)
+    require_count("lengths", lengths, 1)
+    require_count("depths", depths, 1)
+    prose, examples = Prose.of(source, haystack), []
+    percents = [100 * n // (depths - 1) for n in range(depths)] if depths > 1 else [50]
+    cells = [(length * n // lengths, depth) for n in range(1, lengths + 1) for depth in percents]
+    source.rng("needle").shuffle(cells)  # Otherwise a small sample would be all short prompts.
+
+    def build(number: int, tokens: int, depth: int, units: int) -> Example:
+        example = Needles().example(f"{source.seed} needle {number}", prose, units, depth / 100)
+        facets = {"length": tokens, "depth": depth}
+        return dataclasses.replace(example, max_new_tokens=_GRID_ANSWER, facets=facets)
+
+    for number in range(source.samples or len(cells)):
+        tokens, depth = cells[number % len(cells)]
+        examples.append(sized(source, partial(build, number, tokens, depth), tokens, "needle"))
+    return examples
 
 
 def ruler(
     source: Source, name: str, length: int | None = None, haystack: str | None = None
 ) -> list[Example]:
-    length, samples = checked_length(source, length), source.samples or GENERATED_SAMPLES
+    length = checked_length(source, length)
     if name.startswith("qa"):
-        build, samples = _questions(source, name, length, samples)
-    else:
-        build = _generator(source, name, length, haystack)
-    return [sized(source, partial(build, n), length, f"ruler/{name}") for n in range(samples)]
+        return _questions(source, name, length)
+    kind = _NEEDLE_KINDS.get(name)
+    prose = Prose.of(source, haystack) if kind and kind.filler == "prose" else None
 
+    def build(number: int, units: int) -> Example:
+        if kind:
+            return kind.example(f"{source.seed} {name} {number}", prose, units)
+        make = {"vt": _variables, "cwe": _common_words, "fwe": _frequent_words}[name]
+        return make(source.rng(name, number), units, length)
 
-def _generator(source: Source, name: str, length: int, haystack: str | None) -> Build:
-    if kind := RULER_KINDS.get(name):
-        prose = Prose.of(source, haystack) if kind.filler == "prose" else None
-        return lambda n, units: kind.example(f"{source.seed} {name} {n}", prose, units)
-    make = {"vt": _variables, "cwe": _common_words, "fwe": _frequent_words}[name]
-    return lambda n, units: make(source.rng(name, n), units, length)
+    return [sized(source, partial(build, n), length, f"ruler/{name}") for n in source.numbers]
 
 
 def _codes(rng: random.Random, letters: str, size: int, number: int) -> list[str]:
@@ -154,7 +247,7 @@ def _hotpot(row: Any, _: str) -> _Question:
     return _Question(text(row["question"]), (text(row["answer"]),), passages, None)
 
 
-def _questions(source: Source, name: str, length: int, samples: int) -> tuple[Build, int]:
+def _questions(source: Source, name: str, length: int) -> list[Example]:
     data_set, convert = (_SQUAD, _squad) if name == "qa_1" else (_HOTPOT, _hotpot)
     all_questions = list(converted(source.rows_of(data_set), convert))
     topics = {passage: row.topic for row in all_questions for passage in row.passages}
@@ -184,7 +277,8 @@ def _questions(source: Source, name: str, length: int, samples: int) -> tuple[Bu
             max_new_tokens=32,
         )
 
-    chosen = list(islice(filter(fits, questions), samples))
+    chosen = list(islice(filter(fits, questions), len(source.numbers)))
     if not chosen:
         raise KvsiftError(f"No question of ruler/{name} fits a length of {length:,}.")
-    return lambda number, units: with_others(chosen[number], number, units), len(chosen)
+    builds = (partial(with_others, question, number) for number, question in enumerate(chosen))
+    return [sized(source, build, length, f"ruler/{name}") for build in builds]

@@ -1,4 +1,4 @@
-"""Tasks that plant one fact and ask for it, in each common layout of a prompt."""
+"""Tasks for each common layout of a prompt: a planted fact to find, or prose to continue."""
 
 import json
 import random
@@ -10,11 +10,12 @@ from kvsift.errors import require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.tasks.haystack import Prose, checked_length, sized
 from kvsift.evaluate.tasks.shape_wordings import SPLITS, Kind, Wordings, invented_name, rare_noun
-from kvsift.evaluate.tasks.source import GENERATED_SAMPLES, Source
+from kvsift.evaluate.tasks.source import Source
 
 _ANSWER_TOKENS = 32
 _PASSAGES = 8
 _WORDS_PER_RECORD = 16
+_LEAD_WORDS, _CONTINUED_WORDS, _CONTINUED_TOKENS = 8, 32, 48
 
 
 class _Fact(NamedTuple):
@@ -149,5 +150,25 @@ def shape(
         seed = f"{source.seed} {name} {split} {number}"
         return SHAPES[name](_Case(SPLITS[split], prose, seed, words))
 
-    numbers = range(source.samples or GENERATED_SAMPLES)
-    return [sized(source, partial(build, number), length, name) for number in numbers]
+    return [sized(source, partial(build, number), length, name) for number in source.numbers]
+
+
+def continuation(
+    source: Source, length: int | None = None, haystack: str | None = None
+) -> list[Example]:
+    """Asks the model to continue plain prose. `question` is the prompt's last few words."""
+    length, prose = checked_length(source, length), Prose.of(source, haystack)
+
+    def build(number: int, context_words: int) -> Example:
+        offset = source.rng("continuation", number).random()
+        words = prose.around([], context_words + _LEAD_WORDS + _CONTINUED_WORDS, offset).split()
+        return Example(
+            context=" ".join(words[:context_words]),
+            question=" " + " ".join(words[context_words:-_CONTINUED_WORDS]),
+            chat=False,
+            answers=(" ".join(words[-_CONTINUED_WORDS:]),),
+            metric="rouge-l",
+            max_new_tokens=_CONTINUED_TOKENS,
+        )
+
+    return [sized(source, partial(build, n), length, "continuation") for n in source.numbers]

@@ -15,7 +15,7 @@ from kvsift.text.prompts import Prompts
 
 T = TypeVar("T")
 
-GENERATED_SAMPLES = 100
+_GENERATED_SAMPLES = 100
 _SUFFIXES = (*rows.JSON_LINES, ".parquet")
 
 
@@ -41,6 +41,11 @@ class Source:
     seed: int = 0
     cache: dict[object, Any] = field(default_factory=dict)
     """Loaded data that several tasks share."""
+
+    @property
+    def numbers(self) -> range:
+        """The numbers of the examples that a generated task makes."""
+        return range(self.samples or _GENERATED_SAMPLES)
 
     def rng(self, *key: object) -> random.Random:
         """Returns a generator for `key`. With one for each example, more samples change none."""

@@ -1,13 +1,14 @@
-"""Reads the user's dataset: a table of contexts, questions and answers, or a chat request log."""
+"""Reads the user's data: a table of questions, a chat request log, or documents to ask about."""
 
 import ast
 import json
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from kvsift.io.text_files import read_text
 from kvsift.repeat.connectors import BLANK_LINE
 
 SUFFIXES = (*rows.JSON_LINES, ".json", ".csv", ".tsv", ".parquet")
+_SPREADSHEETS = (".csv", ".tsv", *office.WORKBOOKS)
 _TABLE_OR_DOCUMENT = (".txt", *office.WORKBOOKS)
 _COLUMNS = {
     "context": ("context", "document", "passage", "text"),
@@ -35,6 +37,46 @@ _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _ELEMENT = rf"{_QUOTED}|-?[\d.]+(?![\d.])"
 _NUMPY_ARRAY = re.compile(rf"\[(?:\s*(?:{_ELEMENT}))+\s*\]")
 _NUMPY_REPR = re.compile(r"array\((\[.*?\])(?:,\s*dtype=[^)]*)?\)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Documents:
+    """The user's documents as one task. They are joined as `kvsift ask` joins them."""
+
+    paths: tuple[Path, ...]
+    questions: Path | None = None
+
+    @property
+    def name(self) -> str:
+        first, others = self.paths[0].resolve().name, len(self.paths) - 1
+        return f"{first} and {others} more" if others else first
+
+    @cached_property
+    def text(self) -> str:
+        return read_documents(list(map(str, self.paths))).strip()
+
+    def examples(self, questions: Sequence[str]) -> list[Example]:
+        context = f"{self.text}\n\n"
+        return [
+            Example(context=context, question=question, shares_context=True, origin=self.name)
+            for question in questions
+        ]
+
+
+def questions_in(path: Path) -> list[str]:
+    """Reads the distinct questions in a file: one on each line, or a table's `question` column."""
+    is_a_spreadsheet = rows.suffix_of(path) in _SPREADSHEETS
+    table = is_a_spreadsheet and in_spreadsheet(
+        path, lambda row: "question" in map(column_name, row)
+    )
+    if is_a_spreadsheet and not table:
+        raise KvsiftError(f"{path}, line 1: no header names a column question.")
+    lines = (
+        [row["question"] or "" for _, row in table] if table else read_text(str(path)).split("\n")
+    )
+    if not (questions := list(dict.fromkeys(filter(None, map(str.strip, lines))))):
+        raise KvsiftError(f"{path} holds no questions.")
+    return questions
 
 
 def is_a_table(path: Path) -> bool:
