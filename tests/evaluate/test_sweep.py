@@ -1,19 +1,26 @@
 """Deriving many settings from one prefill gives what each gives alone."""
 
 import dataclasses
+import gc
+import weakref
 
 import pytest
 import torch
 
 import kvsift
 from benchmarks import flops
+from kvsift.evaluate.explanation import explain
 from kvsift.evaluate.settings import Setting, listed, modes, sweep
-from kvsift.evaluate.sweep import Conditions, Sweep
+from kvsift.evaluate.sweep import Conditions, Sweep, sweep_example
 from kvsift.evaluate.timing import peak_bytes, time_settings
 from kvsift.eviction.mode import Mode
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.paged.engine import PagedEngine
+from kvsift.paged.prefill_pass import PartialSequence
 from kvsift.probe.flops import Flops
+from kvsift.reader.answering import Pipeline
+from kvsift.reader.plan import Plan
+from kvsift.repeat.methods import parse_method
 from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded
 from support.evaluating import EXAMPLE, assert_same_outcomes
@@ -29,13 +36,12 @@ CHOICE = dataclasses.replace(EXAMPLE, prefix="Answer:", choices=("A", "B", "long
 FEW = sweep(["snapkv(window=4),h2o(window=3)"], ["12,30"], [])
 
 
+def load(model, tokenizer):
+    return Loaded(TransformersModel(model, Prompts(tokenizer)))
+
+
 def outcomes(model, tokenizer, settings, example=EXAMPLE, share=True, **conditions):
-    return Sweep(
-        Loaded(TransformersModel(model, Prompts(tokenizer))),
-        Conditions(**conditions),
-        example,
-        settings,
-    ).run(share)
+    return Sweep(load(model, tokenizer), Conditions(**conditions), example, settings).run(share)
 
 
 def assert_sharing_changes_nothing(model, tokenizer, settings, *example, **conditions):
@@ -88,7 +94,7 @@ def test_beams(model, tokenizer):
 def test_an_outcome_is_what_the_reader_gives(model, tokenizer, before):
     settings = sweep(["snapkv(window=4)"], ["12,0.5"], ["none,partrep(selector=surprisal)"])
     settings += sweep(["ada:snapkv(window=4)"], ["12"], [], modes(["20"], ["none,8"], True))[1:]
-    found = outcomes(model, tokenizer, settings, before_question=before)
+    results = outcomes(model, tokenizer, settings, before_question=before)
     for setting in settings:
         options = dataclasses.asdict(setting)
         reader = kvsift.Reader(model, tokenizer, **options.pop("mode"), **options)
@@ -96,9 +102,9 @@ def test_an_outcome_is_what_the_reader_gives(model, tokenizer, before):
             answer = reader.read(TEXT).ask(QUESTION, max_new_tokens=5)
         else:
             answer = reader.ask(TEXT, QUESTION, max_new_tokens=5)
-        assert found[setting.label]["output"] == answer.text
+        assert results[setting.label]["output"] == answer.text
         for cost in ("prompt_tokens", "repeated_tokens", "kept_tokens", "cache_bytes"):
-            assert found[setting.label][cost] == getattr(answer, cost)
+            assert results[setting.label][cost] == getattr(answer, cost)
 
 
 def test_the_prompt_is_read_once_and_decoded_as_one_batch(model, tokenizer, monkeypatch):
@@ -124,11 +130,11 @@ def test_fidelity_and_choices_equal_their_formulas(family, tokenizer):
     reader = kvsift.Reader(model, tokenizer, "full")
     answer = reader.ask(TEXT, QUESTION, max_new_tokens=5).token_ids
     full, repeated = (along(prompt, answer) for prompt in prompts)
-    found = outcomes(model, tokenizer, settings)["repeat:full"]
-    assert found["kl"] == pytest.approx(
+    results = outcomes(model, tokenizer, settings)["repeat:full"]
+    assert results["kl"] == pytest.approx(
         (full.exp() * (full - repeated)).sum(1).mean().item(), abs=1e-4
     )
-    assert found["top1"] == (full.argmax(1) == repeated.argmax(1)).sum().item() / 5
+    assert results["top1"] == (full.argmax(1) == repeated.argmax(1)).sum().item() / 5
 
     def per_character(choice):
         prompt = torch.cat([prompts[1], torch.tensor([tokenizer.encode("Answer:")])], dim=1)
@@ -145,8 +151,8 @@ def test_the_next_token_is_compared_along_the_whole_answer(model, tokenizer, mon
     example, settings = dataclasses.replace(EXAMPLE, max_new_tokens=12), FEW[:2]
     whole = outcomes(model, tokenizer, settings, example)[FEW[1].label]
     monkeypatch.setattr("kvsift.evaluate.answers.FIDELITY_TOKENS", 1)
-    found = outcomes(model, tokenizer, settings, example)[FEW[1].label]
-    assert found["same_next_token"] == whole["top1"] < found["top1"] == 1
+    results = outcomes(model, tokenizer, settings, example)[FEW[1].label]
+    assert results["same_next_token"] == whole["top1"] < results["top1"] == 1
 
 
 def test_a_choice_of_one_token_sees_only_what_was_kept(model, tokenizer, monkeypatch):
@@ -161,22 +167,22 @@ def test_another_model_picks(model, tokenizer, tmp_path):
     picker.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     method = "partrep(selector=surprisal)"
-    _, own, borrowed = outcomes(
+    _, unborrowed, borrowed = outcomes(
         model, tokenizer, sweep([], [], [f"{method},{method}@{tmp_path}"])
     ).values()
     prompt = templated(tokenizer, kvsift.rewrite(picker, tokenizer, SAID, method))
     expected = model.generate(prompt, max_new_tokens=5)[0, prompt.shape[1] :]
     assert borrowed["output"] == tokenizer.decode(expected, skip_special_tokens=True)
-    assert borrowed["kl"] != own["kl"]
-    assert borrowed["prefill_flops"] > 1.3 * own["prefill_flops"]
+    assert borrowed["kl"] != unborrowed["kl"]
+    assert borrowed["prefill_flops"] > 1.3 * unborrowed["prefill_flops"]
 
 
 def test_a_repetition_past_the_context_fails_alone(tokenizer):
     model = tiny("llama", max_position_embeddings=150)
-    found = outcomes(model, tokenizer, sweep([], [], ["full,summary,partrep(selector=random)"]))
-    assert "context of 150" in found.pop("repeat:full")["failure"]
-    assert "context of 150" in found.pop("repeat:summary")["failure"]
-    assert ["output" in outcome for outcome in found.values()] == [True, True]
+    results = outcomes(model, tokenizer, sweep([], [], ["full,summary,partrep(selector=random)"]))
+    assert "context of 150" in results.pop("repeat:full")["failure"]
+    assert "context of 150" in results.pop("repeat:summary")["failure"]
+    assert ["output" in outcome for outcome in results.values()] == [True, True]
 
 
 @pytest.mark.parametrize(("spare_tokens", "prefills"), [(1, 1), (-1, len(FEW))])
@@ -202,9 +208,70 @@ def test_only_what_does_not_fit_is_recorded_as_out_of_memory(model, tokenizer, m
         return step(self, sequences, tokens)
 
     monkeypatch.setattr(PagedEngine, "decode", step_in_little_memory)
-    found = outcomes(model, tokenizer, FEW)
-    assert found.pop("full") == {"failure": "out of memory"}
-    assert [o["output"] for o in found.values()] == [expected[label]["output"] for label in found]
+    results = outcomes(model, tokenizer, FEW)
+    assert results.pop("full") == {"failure": "out of memory"}
+    assert [o["output"] for o in results.values()] == [
+        expected[label]["output"] for label in results
+    ]
+
+
+def test_the_shared_prefill_is_freed_before_decoding(model, tokenizer, monkeypatch):
+    uncut, alive = weakref.WeakSet(), []
+    create, step = PartialSequence.__init__, PagedEngine.decode
+    monkeypatch.setattr(PartialSequence, "__init__", lambda s, *a: uncut.add(s) or create(s, *a))
+    monkeypatch.setattr(
+        PagedEngine, "decode", lambda s, c, t: alive.append(len(uncut)) or step(s, c, t)
+    )
+    outcomes(model, tokenizer, sweep(["snapkv(window=4)"], ["12"], ["none,full"]))
+    assert set(alive) == {0}
+
+
+def test_the_longest_prompt_is_prefilled_before_any_cache_is_held(model, tokenizer, monkeypatch):
+    lengths, extend = [], PagedEngine.extend
+
+    def record(self, jobs, pause=None):
+        lengths.extend(len(job.prompt.ids) for job in jobs if not job.prompt.is_partial)
+        return extend(self, jobs, pause)
+
+    monkeypatch.setattr(PagedEngine, "extend", record)
+    outcomes(model, tokenizer, sweep([], [], ["full"]))
+    assert lengths[0] > lengths[1]
+
+
+def test_a_document_is_kept_without_its_engine_until_memory_runs_out(model, tokenizer, monkeypatch):
+    loaded, example = load(model, tokenizer), dataclasses.replace(EXAMPLE, shares_context=True)
+    engines, step = weakref.WeakSet(), PagedEngine.decode
+    monkeypatch.setattr(PagedEngine, "decode", lambda s, c, t: engines.add(s) or step(s, c, t))
+    expected = sweep_example(loaded, Conditions(), example, FEW)
+    gc.collect()
+    assert ("document" in loaded.kept, len(engines)) == (True, 0)
+
+    def step_if_no_document_is_kept(self, sequences, tokens):
+        if "document" in loaded.kept:
+            raise torch.OutOfMemoryError
+        return step(self, sequences, tokens)
+
+    monkeypatch.setattr(PagedEngine, "decode", step_if_no_document_is_kept)
+    assert_same_outcomes(sweep_example(loaded, Conditions(), example, FEW), expected)
+
+
+@pytest.mark.parametrize("past_the_switch", [-1, 3, 40])
+@pytest.mark.parametrize("rope", ["longrope", "dynamic"])
+def test_explain_plots_the_keys_of_a_whole_prefill(tokenizer, rope, past_the_switch):
+    ids = templated(tokenizer, SAID)
+    switch, rotation = ids.shape[1] - past_the_switch, {"rope_type": rope, "rope_theta": 1e4}
+    if rope == "dynamic":
+        rotation |= {"factor": 4.0}
+        model = tiny("llama", max_position_embeddings=switch, rope_parameters=rotation)
+    else:
+        rotation |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+        model = tiny("phi3", original_max_position_embeddings=switch, rope_parameters=rotation)
+    expected = model(ids).past_key_values.layers[1].keys[0, 0]
+    pipeline = Pipeline(load(model, tokenizer).model, Plan.of("snapkv(window=4)", 30, None))
+    (turn,) = pipeline.questions([(TEXT, QUESTION)], pipeline.prompts)
+    method = parse_method("partrep(selector=surprisal)")
+    keys = explain(pipeline, turn, [], {"max_new_tokens": 4}, method, (1, 0)).keys
+    torch.testing.assert_close(keys, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -237,15 +304,9 @@ def test_timing_runs_each_alone_and_ignores_stops(model, tokenizer, monkeypatch)
     monkeypatch.setattr(
         PagedEngine, "decode", lambda s, c, t: shapes.append(len(c)) or step(s, c, t)
     )
-    timed = time_settings(
-        Loaded(TransformersModel(model, Prompts(tokenizer))),
-        Conditions(),
-        EXAMPLE,
-        FEW[:2],
-        rounds=2,
-    )
+    timed = time_settings(load(model, tokenizer), Conditions(), EXAMPLE, FEW[:2], rounds=2)
     assert shapes == [1] * (31 * 2 * 3)
-    assert [len(own["ttft_s"]) for own in timed.values()] == [2, 2]
+    assert [len(row["ttft_s"]) for row in timed.values()] == [2, 2]
 
 
 def test_lists_of_settings():

@@ -1,4 +1,4 @@
-"""From prefilled sequences to their answers, and their distance from the full cache."""
+"""Decodes prefilled requests, and measures how far their predictions are from the full cache's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ FIDELITY_TOKENS = 64
 class Predictions:
     """What one cache predicts at each step of the full cache's answer."""
 
-    likeliest: Tensor
-    """[tokens]: the token that it would write at each step of the whole answer."""
-    log_chances: Tensor
+    top_tokens: Tensor
+    """[tokens]: the most likely token at each step of the whole answer."""
+    logprobs: Tensor
     """[tokens, vocabulary], for the first `FIDELITY_TOKENS` steps only, to bound memory."""
 
     @classmethod
@@ -33,21 +33,13 @@ class Predictions:
 
     def distance(self, other: "Predictions") -> dict[str, float]:
         """Returns an outcome's measures of how far `other` is from these predictions."""
-        gaps = (self.log_chances - other.log_chances).where(self.log_chances > -torch.inf, 0)
-        agrees = (self.likeliest == other.likeliest).tolist()
+        gaps = (self.logprobs - other.logprobs).where(self.logprobs > -torch.inf, 0)
+        agrees = (self.top_tokens == other.top_tokens).tolist()
         return {
-            "kl": max(0.0, (self.log_chances.exp() * gaps).sum(dim=-1).mean().item()),
+            "kl": max(0.0, (self.logprobs.exp() * gaps).sum(dim=-1).mean().item()),
             "top1": fmean(agrees[:FIDELITY_TOKENS]),
             "same_next_token": fmean(agrees),
         }
-
-
-@dataclass(frozen=True)
-class Reference:
-    """The full cache's answer, and what that cache predicted along it."""
-
-    tokens: list[int]
-    predictions: Predictions
 
 
 def answer_options(
@@ -62,12 +54,12 @@ def answer_options(
     )
     if example.stops_at_newline:
         stops.append(prompts.tokenizer.encode("\n", add_special_tokens=False)[-1])
-    is_a_turn = example.chat and not (example.prefix or example.lead)
-    return params, stops, ChatStream(prompts) if is_a_turn else OutputStream(prompts.tokenizer)
+    is_chat_turn = example.chat and not (example.prefix or example.lead)
+    return params, stops, ChatStream(prompts) if is_chat_turn else OutputStream(prompts.tokenizer)
 
 
 class Answers:
-    """Each prefilled request's answer to one example."""
+    """Decodes or chooses each prefilled request's answer to one example."""
 
     def __init__(
         self,
@@ -78,7 +70,7 @@ class Answers:
         prompts: Prompts,
     ) -> None:
         self._logits, self._engine = logits, scheduler.engine  # logits is [rows, vocabulary].
-        self._prompts = [request.sequence.fork() for request in requests]
+        self._sequences = [request.sequence.fork() for request in requests]  # Prompts only.
         self.texts: list[str]
         self.reasoning = [""] * len(requests)
         self.cut_short = [False] * len(requests)
@@ -96,29 +88,26 @@ class Answers:
         self.reasoning = [stream.reasoning for stream in streams]
 
     def _choose(self, choices: Sequence[str], prompts: Prompts) -> None:
-        spelled = [prompts.following(" " + choice) for choice in choices]
+        choice_ids = [prompts.following(" " + choice) for choice in choices]
 
-        def per_character(row: int, at: int) -> float:
-            tokens = spelled[at]
-            log_chances = self._logits_along(row, tokens).float().log_softmax(dim=-1)
-            total = log_chances[range(len(tokens)), tokens].sum().item()
-            return total / (1 + len(choices[at]))
+        def logprob_per_character(row: int, index: int) -> float:
+            tokens = choice_ids[index]
+            logprobs = self._logits_along(row, tokens).float().log_softmax(dim=-1)
+            total = logprobs[range(len(tokens)), tokens].sum().item()
+            return total / (1 + len(choices[index]))
 
         best = [
-            max(range(len(choices)), key=lambda at: per_character(row, at))
+            max(range(len(choices)), key=lambda index: logprob_per_character(row, index))
             for row in range(len(self._logits))
         ]
-        self.texts, self.tokens = [choices[at] for at in best], [spelled[at] for at in best]
+        self.texts, self.tokens = [choices[n] for n in best], [choice_ids[n] for n in best]
 
     def _logits_along(self, row: int, tokens: list[int]) -> Tensor:
-        """Returns [tokens, vocabulary]: what a row predicts for each, given those before it."""
+        """Returns a row's [tokens, vocabulary] logits for each token, given those before it."""
         logits = self._logits[row : row + 1]
         if len(tokens) == 1:
             return logits
-        return torch.cat([logits, self._engine.logits_after(self._prompts[row], tokens[:-1])])
+        return torch.cat([logits, self._engine.logits_after(self._sequences[row], tokens[:-1])])
 
     def predictions(self, row: int, tokens: list[int]) -> Predictions:
         return Predictions.of(self._logits_along(row, tokens))
-
-    def reference(self, row: int) -> Reference:
-        return Reference(self.tokens[row], self.predictions(row, self.tokens[row]))

@@ -1,4 +1,4 @@
-"""What a policy keeps of one prompt, what GraphKV changes in that, and what PartRep repeats."""
+"""Finds what a policy keeps of one prompt, how GraphKV changes that, and what PartRep repeats."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -14,7 +14,6 @@ from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
 from kvsift.evaluate.shared_prefill import SharedPrefill
 from kvsift.eviction.graphkv import GraphKV
-from kvsift.eviction.mode import PLAIN
 from kvsift.eviction.policy import KEEP_ALL, Policy
 from kvsift.reader.answering import Answer, Pipeline, TurnBuilder
 from kvsift.reader.marking import AskOptions
@@ -23,7 +22,7 @@ from kvsift.repeat.methods import PartRep
 from kvsift.repeat.picker import Piece, Splitter
 from kvsift.repeat.repeater import Repeater
 
-ROUNDS = 4  # From 0, as in the paper's figure.
+ROUNDS = 4  # GraphKV is shown with 0 to 3 rounds, as in the paper's figure.
 
 Kept = list[Tensor]
 """For each layer, [heads, kept] positions. A head that keeps fewer begins with -1."""
@@ -38,12 +37,12 @@ class Explanation:
     tokens: int
     kept: Kept
     by_round: list[Kept]
-    """What each number of GraphKV's rounds keeps, from none. Empty for another policy."""
+    """What GraphKV keeps after 0, 1, 2 and 3 rounds. It is empty for another policy."""
     protected: Tensor
     """[tokens], bool: the window and the sinks."""
     repeated: list[int]
     keys: Tensor
-    """[tokens that it can still see, dim]: one head's, to be plotted."""
+    """[visible tokens, dim]: the uncut keys of the head that is plotted."""
     key_positions: Tensor
 
 
@@ -53,39 +52,43 @@ def explain(
     parents: list[Any],
     options: AskOptions,
     method: PartRep,
-    at: tuple[int, int],
+    plotted_head: tuple[int, int],
 ) -> Explanation:
-    """`at` is the layer and the head whose keys are wanted, from 0."""
+    """Answers a turn with and without eviction. `plotted_head` is (layer, KV head), from 0."""
     model, engine, prompts = pipeline.model, pipeline.engine, pipeline.prompts
-    policy, scorer = dataclasses.replace(engine.policy, mode=PLAIN), engine.policy.scorer
+    scorer, (layer, head) = engine.policy.scorer, plotted_head
     assert scorer is not None
 
     def positions_in(snapshot: Snapshot) -> Kept:
-        return [layer.dense().positions.long().cpu() for layer in snapshot.layers]
+        return [kv.dense().positions.long().cpu() for kv in snapshot.layers]
 
     (answer,), (sequence,), _ = pipeline.answer([turn], parents, options)
     engine.cut([sequence], answers_ended=True)
     kept = [
         held.where(held < answer.read_tokens, -1) for held in positions_in(engine.export(sequence))
     ]
-    if at[0] >= len(kept) or at[1] >= len(kept[at[0]]):
-        raise KvsiftError(f"The cache has no layer {at[0] + 1} with a KV head {at[1] + 1}.")
-    whole = Pipeline(model, Plan.of("full", None, None))
-    (full_answer,) = whole.answer([whole.turn(turn.layout.turn)], [], options).answers
+    if layer >= len(kept) or head >= len(kept[layer]):
+        raise KvsiftError(f"The cache has no layer {layer + 1} with a KV head {head + 1}.")
+    uncut = Pipeline(model, Plan.of("full", None, None))
+    (full_answer,) = uncut.answer([uncut.turn(turn.layout.turn)], [], options).answers
     repeater = Repeater(method, model)
     layout = repeater.planner.lay_out(turn.layout.turn)
     ids, policies = layout.plain, [KEEP_ALL]
     if isinstance(scorer, GraphKV):
         rounds = (dataclasses.replace(scorer, rounds=count) for count in range(ROUNDS))
-        policies += [Policy(refined, policy.budget) for refined in rounds]
-    shared = SharedPrefill(scheduler := Scheduler(whole.engine), [scorer], [repeater])
-    shared.keep(layout.stem)
-    repeated = repeater.rewrite(layout, shared.activations(repeater.preview(layout))).positions
-    requests = [Request(Prompt(ids), policy=policy, start=shared.fork(ids)) for policy in policies]
-    scheduler.prefill(requests)
-    full, *rows = (whole.engine.export(request.sequence) for request in requests)
-    by_round, plotted = list(map(positions_in, rows)), full.layers[at[0]].dense()
-    positions, head = torch.arange(len(ids)), at[1]
+        policies += [Policy(refined, engine.policy.budget) for refined in rounds]
+    # A new engine probes the model, which resets the dynamic RoPE that the answers stretched.
+    shared = SharedPrefill(scheduler := Scheduler(model.engine()), [scorer], [repeater])
+    if engine.context.can_resume(len(layout.stem), len(ids)):
+        shared.add_prefix(layout.stem)
+    preview = repeater.preview(layout)
+    repeated = repeater.rewrite(
+        layout, shared.add_prefix(preview.ids) if preview else None
+    ).positions
+    shared.prefill(requests := [Request(Prompt(ids), policy=policy) for policy in policies])
+    full, *rows = (scheduler.engine.export(request.sequence) for request in requests)
+    by_round, plotted = list(map(positions_in, rows)), full.layers[layer].dense()
+    positions = torch.arange(len(ids))
     return Explanation(
         answer=answer,
         full_answer=full_answer,

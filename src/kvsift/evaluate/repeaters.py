@@ -1,4 +1,4 @@
-"""Each setting's repeater."""
+"""Builds the repeater for a setting, and shares it among settings that repeat in the same way."""
 
 import dataclasses
 from pathlib import Path
@@ -31,7 +31,7 @@ class BorrowedRepeater(Repeater):
 
 
 def method_of(setting: Setting, gates: Path | None) -> Method:
-    """A gate may be named by its file in the run's own folder of gates."""
+    """Returns the setting's repetition method, with its gate from the folder `gates` if there."""
     partrep = setting.plan.method.partrep
     if gates and partrep and (path := gates / f"{partrep.gate}.safetensors").is_file():
         return partrep.with_gate(path)
@@ -39,7 +39,6 @@ def method_of(setting: Setting, gates: Path | None) -> Method:
 
 
 def repeater_of(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeater:
-    """Settings that repeat alike share one."""
     key = "repeater", setting.plan.method, setting.picker, setting.mode
     return loaded.once(key, lambda: _repeater(loaded, setting, gates))
 

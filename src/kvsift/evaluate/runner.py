@@ -1,4 +1,4 @@
-"""Filling a run's folder with whatever it still lacks."""
+"""Runs the examples and timings that a run's folder does not yet hold."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,49 +27,50 @@ class Runner:
     settings: Sequence[Setting]
 
     def begin(self, manifest: Manifest) -> None:
-        """Loads the model, and makes sure that it is the run's."""
+        """Loads the model, and refuses a model or gate other than the one that the run records."""
         manifest.take_model(self.workers.describe())
-        gates = self.workers.call(_gates_used, self.conditions, self.settings)
+        gates = self.workers.call(_gate_checksums, self.conditions, self.settings)
         manifest.take_settings(self.settings, gates)
         manifest.save()
 
     def score(self, progress: Progress) -> None:
-        places = _in_running_order(self.tasks)
+        examples = _in_running_order(self.tasks)
         waiting = [
-            (task, number, example, lacks)
-            for task, number, example in places
-            if (lacks := self._lacking(task, number))
+            (task, number, example, missing)
+            for task, number, example in examples
+            if (missing := self._missing_settings(task, number))
         ]
-        done = len(places) - len(waiting)
-        progress("Examples", done, len(places))
-        jobs = ((self.conditions, example, lacks) for *_, example, lacks in waiting)
-        for at, outcomes in self.workers.map(sweep_example, jobs):
-            task, number, _, lacks = waiting[at]
-            record = self.folder.record(task, number) or _record(
-                task, number, self.tasks[task][number]
-            )
-            record["outcomes"] |= {setting.label: outcomes[setting.label] for setting in lacks}
+        done = len(examples) - len(waiting)
+        progress("Examples", done, len(examples))
+        jobs = ((self.conditions, example, missing) for *_, example, missing in waiting)
+        for index, outcomes in self.workers.map(sweep_example, jobs):
+            task, number, example, missing = waiting[index]
+            record = self.folder.record(task, number) or _record(task, number, example)
+            record["outcomes"] |= {setting.label: outcomes[setting.label] for setting in missing}
             self.folder.save_record(task, number, record)
             done += 1
-            progress("Examples", done, len(places))
+            progress("Examples", done, len(examples))
 
     def time(self, rounds: int) -> None:
-        """On the example of middling length."""
-        places = [(task, n, e) for task, own in self.tasks.items() for n, e in enumerate(own)]
-        places.sort(key=lambda place: len(place[2].context))
-        task, number, example = places[len(places) // 2]
+        """Times every setting on the example of median length, unless that has been done."""
+        examples = sorted(_numbered(self.tasks), key=lambda entry: len(entry[2].context))
+        task, number, example = examples[len(examples) // 2]
         subject = {"task": task, "example": number, "new_tokens": TIMED_TOKENS, "rounds": rounds}
-        known = self.folder.timings() or {"settings": {}}
+        saved = self.folder.timings() or {"settings": {}}
         labels = {setting.label for setting in self.settings}
-        if not (subject.items() <= known.items() and labels <= known["settings"].keys()):
+        if not (subject.items() <= saved.items() and labels <= saved["settings"].keys()):
             job = self.conditions, example, list(self.settings), rounds
             self.folder.save_timings(subject | {"settings": self.workers.call(time_settings, *job)})
 
-    def _lacking(self, task: str, number: int) -> list[Setting]:
-        """What ran out of memory is tried again, since there may be more now."""
+    def _missing_settings(self, task: str, number: int) -> list[Setting]:
+        """Returns the settings that an example has no outcome for, or that ran out of memory."""
         outcomes = (self.folder.record(task, number) or {}).get("outcomes", {})
-        settled = {label for label, own in outcomes.items() if own.get("failure") != OUT_OF_MEMORY}
-        return [setting for setting in self.settings if setting.label not in settled]
+        done = {label for label in outcomes if outcomes[label].get("failure") != OUT_OF_MEMORY}
+        return [setting for setting in self.settings if setting.label not in done]
+
+
+def _numbered(tasks: Tasks) -> list[tuple[str, int, Example]]:
+    return [(task, *numbered) for task in tasks for numbered in enumerate(tasks[task])]
 
 
 def _in_running_order(tasks: Tasks) -> list[tuple[str, int, Example]]:
@@ -78,9 +79,8 @@ def _in_running_order(tasks: Tasks) -> list[tuple[str, int, Example]]:
     The tasks take turns, so that an interrupted run has some of each and its estimate is fair.
     But examples on one document run together, and are marked so that it is prefilled once.
     """
-    places = [(task, *numbered) for task in tasks for numbered in enumerate(tasks[task])]
     groups: dict[object, list[tuple[str, int, Example]]] = defaultdict(list)
-    for task, number, example in sorted(places, key=lambda place: place[1]):
+    for task, number, example in sorted(_numbered(tasks), key=lambda entry: entry[1]):
         # A later turn goes on from an earlier turn's cut, and not from the uncut document.
         is_first_turn = all(role != "assistant" for role, _ in example.history)
         can_share = is_first_turn and example.context.strip()
@@ -94,7 +94,7 @@ def _in_running_order(tasks: Tasks) -> list[tuple[str, int, Example]]:
 
 
 def _record(task: str, number: int, example: Example) -> Record:
-    # Of a long prompt, the question says which example this is. A short one is shown whole.
+    # A short prompt is shown whole. For a long one, the question identifies the example.
     whole = example.context + example.question
     shown = whole if len(whole) <= _SHOWN_CHARACTERS else example.question or whole
     return {
@@ -108,14 +108,14 @@ def _record(task: str, number: int, example: Example) -> Record:
     }
 
 
-def _gates_used(
+def _gate_checksums(
     loaded: Loaded, conditions: Conditions, settings: Sequence[Setting]
 ) -> list[str | None]:
-    def gate_of(setting: Setting) -> str | None:
+    def checksum_of(setting: Setting) -> str | None:
         selector = selector_of(repeater_of(loaded, setting, conditions.gates))
-        sums = [selector.gate.checksum] if selector and selector.gate else []
+        checksums = [selector.gate.checksum] if selector and selector.gate else []
         if (scorer := setting.plan.policy.scorer) and traits(scorer).asks_gate:
-            sums.append(loaded.model.eviction_gate_checksum())
-        return " ".join(sums) or None
+            checksums.append(loaded.model.eviction_gate_checksum())
+        return " ".join(checksums) or None
 
-    return [gate_of(setting) for setting in settings]
+    return [checksum_of(setting) for setting in settings]

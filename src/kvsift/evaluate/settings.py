@@ -1,4 +1,4 @@
-"""The settings of a sweep, and the text that lists them."""
+"""A setting is variant policy, budget, repetition and mode. Parses the options that list them."""
 
 import dataclasses
 import re
@@ -30,23 +30,23 @@ class Setting:
 
     @property
     def label(self) -> str:
-        keeping = "" if self.budget is None else f"{self.policy}@{self.budget}"
-        repeating = "" if self.repeat == "none" else f"repeat:{self.repeat}"
+        eviction = "" if self.budget is None else f"{self.policy}@{self.budget}"
+        repetition = "" if self.repeat == "none" else f"repeat:{self.repeat}"
         options = [f"{name}={getattr(self.mode, name)}".lower() for name in self.mode.in_use]
-        named = f"{keeping} {repeating}".strip() or "full"
-        return f"{named} with({','.join(options)})" if options else named
+        label = f"{eviction} {repetition}".strip() or "full"
+        return f"{label} with({','.join(options)})" if options else label
 
     @property
     def picker(self) -> str | None:
-        """Another model, whose selector picks what this one repeats."""
-        return named["picker"] if (named := _PICKER.fullmatch(self.repeat)) else None
+        """The name of another model, whose selector picks the tokens to repeat."""
+        return match["picker"] if (match := _PICKER.fullmatch(self.repeat)) else None
 
     @cached_property
     def plan(self) -> Plan:
-        named = _PICKER.fullmatch(self.repeat)
-        method = named["method"] if named else self.repeat
+        match = _PICKER.fullmatch(self.repeat)
+        method = match["method"] if match else self.repeat
         plan = Plan.of(self.policy, self.budget, method, self.mode)
-        if named and not plan.method.partrep:
+        if match and not plan.method.partrep:
             raise KvsiftError(f"Only partrep can have another model pick, not {self.repeat!r}.")
         return plan
 
@@ -59,19 +59,19 @@ FULL = Setting()
 
 
 def listed(texts: Sequence[str]) -> list[str]:
-    """`a,b(n=1|2)` is `a`, `b(n=1)` and `b(n=2)`."""
+    """Splits and expands lists, so that `a,b(n=1|2)` gives `a`, `b(n=1)` and `b(n=2)`."""
     items = [item.strip() for text in texts for item in _ITEM.findall(text) if item.strip()]
-    tidy = (_SPACES.sub(lambda found: found[1] or found[2], item) for item in items)
-    return list(dict.fromkeys(one for item in tidy for one in _alternatives(item)))
+    tidy = (_SPACES.sub(lambda match: match[1] or match[2], item) for item in items)
+    return list(dict.fromkeys(variant for item in tidy for variant in _alternatives(item)))
 
 
 def _alternatives(item: str) -> list[str]:
-    found = next((found for found in _ALTERNATIVES.finditer(item) if found["values"]), None)
-    if found is None:
+    match = next((match for match in _ALTERNATIVES.finditer(item) if match["values"]), None)
+    if match is None:
         return [item]
-    before, after = item[: found.start("values")], item[found.end() :]
-    values = [value.strip() for value in found["values"].split("|")]
-    return [one for value in values for one in _alternatives(before + value + after)]
+    before, after = item[: match.start("values")], item[match.end() :]
+    values = [value.strip() for value in match["values"].split("|")]
+    return [variant for value in values for variant in _alternatives(before + value + after)]
 
 
 def modes(
@@ -79,8 +79,8 @@ def modes(
 ) -> list[Mode]:
     def numbers(option: str, texts: Sequence[str]) -> list[int | None]:
         items = listed(texts) or ["none"]
-        if wrong := [item for item in items if not (item.isdecimal() or item == "none")]:
-            raise KvsiftError(f"{option} takes whole numbers or none, not {wrong[0]!r}.")
+        if invalid := [item for item in items if not (item.isdecimal() or item == "none")]:
+            raise KvsiftError(f"{option} takes whole numbers or none, not {invalid[0]!r}.")
         return [None if item == "none" else int(item) for item in items]
 
     pairs = product(numbers("--chunk", chunks), numbers("--cache-bits", cache_bits))
@@ -95,7 +95,7 @@ def sweep(
     repeats: Sequence[str],
     modes: Sequence[Mode] = (PLAIN,),
 ) -> list[Setting]:
-    """Every combination, after the full cache. Raises for any that cannot be."""
+    """Returns the full cache's setting, then every combination. Refuses an invalid variant."""
     policies, budgets, repeats = map(listed, (policies, budgets, repeats))
     policies = policies or ["full" if repeats and not budgets else DEFAULT_POLICY]
     settings = [FULL]
@@ -109,6 +109,6 @@ def sweep(
         if Plan.of(policy, budget, None).evicts and not cuts_itself:
             settings.append(Setting(policy, budget, repeat, mode))
         else:
-            whole = PLAIN if cuts_itself else dataclasses.replace(mode, hold=False, renumber=False)
-            settings.append(Setting(repeat=repeat, mode=whole))
+            uncut = PLAIN if cuts_itself else dataclasses.replace(mode, hold=False, renumber=False)
+            settings.append(Setting(repeat=repeat, mode=uncut))
     return [setting for setting in dict.fromkeys(settings) if setting.plan]

@@ -1,8 +1,10 @@
 """Prefills a prompt once, uncut, so that any number of policies can each cut a fork of it."""
 
-import copy
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
@@ -13,12 +15,12 @@ from kvsift.repeat.repeater import Repeater
 
 
 class SharedPrefill:
-    """Holds partial prompts. A longer prompt continues the longest one that it begins with."""
+    """Holds uncut prefixes. A prompt is prefilled from the longest one that it begins with."""
 
     def __init__(
         self, scheduler: Scheduler, scorers: Iterable[Scorer], repeaters: Iterable[Repeater]
     ) -> None:
-        """It observes all that these scorers need, and captures all that these selectors do."""
+        """Each prefill records the queries and activations that any of these will need."""
         self._scheduler, self._scorers = scheduler, tuple(scorers)
         specs = [r.selector.capture for r in repeaters if r.selector and r.selector.capture]
         self._capture = CaptureSpec(
@@ -26,39 +28,46 @@ class SharedPrefill:
             losses=any(spec.losses for spec in specs),
             attention=any(spec.attention for spec in specs),
         )
-        self._prefixes: list[Request] = []
-        self._latest: Request | None = None
+        self.prefixes: list[Request] = []
+        self._last_prompt: Request | None = None
 
-    def keep(self, ids: list[int]) -> Activations | None:
+    def add_prefix(self, ids: list[int]) -> Activations | None:
         """Prefills a prefix of later prompts, and keeps it. Returns its activations."""
         shorter = self._longest_prefix(ids)
         if shorter and shorter.sequence.length == len(ids):
             return shorter.activations
         if not ids:
             return None
-        self._prefixes.append(request := self._prefill(ids, self._capture))
+        self.prefixes.append(request := self._prefill_uncut(ids, self._capture))
         if shorter and shorter.activations and request.activations and request.activations.first:
             request.activations = shorter.activations.followed_by(request.activations, ids)
         return request.activations
 
-    def activations(self, preview: Prompt | None) -> Activations | None:
-        return self.keep(preview.ids) if preview else None
+    def prefill(self, requests: list[Request]) -> Tensor:
+        """Gives each request a fork that its policy has cut. Returns [rows, vocabulary] logits."""
+        by_prompt: dict[tuple[int, ...], list[Request]] = {}
+        for request in requests:
+            by_prompt.setdefault(tuple(request.prompt.resolve(None).ids), []).append(request)
+        logits: dict[Request, Tensor] = {}
+        # The longest prefill takes the most memory, so it runs before the other caches exist.
+        for ids in sorted(by_prompt, key=len, reverse=True):
+            for request in (batch := by_prompt[ids]):
+                request.start = self._uncut(list(ids)).fork()
+            logits.update(zip(batch, self._scheduler.prefill(batch), strict=True))
+        return torch.stack([logits[request] for request in requests])
 
-    def fork(self, ids: list[int]) -> Any:
-        """Returns a partial sequence of exactly `ids`, to be a request's `start`."""
-        if self._latest is None or self._latest.sequence.ids != ids:
-            self._latest = self._longest_prefix(ids)  # This also frees the previous prompt.
-        if self._latest is None or self._latest.sequence.ids != ids:
-            self._latest = self._prefill(ids, None)
-        return self._latest.sequence.fork()
+    def free(self) -> None:
+        self.prefixes, self._last_prompt = [], None
 
-    def branch(self) -> Self:
-        """Returns a copy that begins with these prefixes, and adds none to this one."""
-        twin = copy.copy(self)
-        vars(twin).update(_prefixes=list(self._prefixes))
-        return twin
+    def _uncut(self, ids: list[int]) -> Any:
+        """Returns the uncut sequence of exactly `ids`."""
+        if self._last_prompt is None or self._last_prompt.sequence.ids != ids:
+            self._last_prompt = self._longest_prefix(ids)  # This also frees the previous prompt.
+        if self._last_prompt is None or self._last_prompt.sequence.ids != ids:
+            self._last_prompt = self._prefill_uncut(ids, None)
+        return self._last_prompt.sequence
 
-    def _prefill(self, ids: list[int], capture: CaptureSpec | None) -> Request:
+    def _prefill_uncut(self, ids: list[int], capture: CaptureSpec | None) -> Request:
         prefix = self._longest_prefix(ids)
         prompt = Prompt(ids, is_partial=True, observers=self._scorers, capture=capture)
         request = Request(prompt, start=prefix and prefix.sequence.fork())
@@ -66,5 +75,5 @@ class SharedPrefill:
         return request
 
     def _longest_prefix(self, ids: list[int]) -> Request | None:
-        prefixes = [r for r in self._prefixes if ids[: r.sequence.length] == r.sequence.ids]
+        prefixes = [r for r in self.prefixes if ids[: r.sequence.length] == r.sequence.ids]
         return max(prefixes, key=lambda request: request.sequence.length, default=None)

@@ -1,4 +1,4 @@
-"""Every setting on one example."""
+"""Runs every setting on one example, from one shared prefill where it can, and else each alone."""
 
 import gc
 import sys
@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from kvsift.engine.full_cache import free_memory
+from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
 from kvsift.evaluate import metrics
-from kvsift.evaluate.answers import Answers, Reference, answer_options
+from kvsift.evaluate.answers import Answers, Predictions, answer_options
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import OUT_OF_MEMORY
 from kvsift.evaluate.repeaters import repeater_of
@@ -25,6 +26,7 @@ from kvsift.evaluate.trial import RefusedError, TokenizedExample, Trial, prefill
 from kvsift.workers.local import Loaded
 
 Outcome = dict[str, Any]
+_DOCUMENT = "document"
 _COPIES = 2  # What a trial keeps is held twice while it is copied into blocks.
 
 
@@ -49,7 +51,7 @@ def trials_of(
 def sweep_example(
     loaded: Loaded, conditions: Conditions, example: Example, settings: Sequence[Setting]
 ) -> dict[str, Outcome]:
-    """By label. The full cache always runs, since fidelity is measured from it."""
+    """Returns each setting's outcome by label. The full cache always runs, as the reference."""
     return Sweep(loaded, conditions, example, settings).run()
 
 
@@ -58,7 +60,7 @@ class Sweep:
         self, loaded: Loaded, conditions: Conditions, example: Example, settings: Sequence[Setting]
     ) -> None:
         self._loaded, self._conditions, self._example = loaded, conditions, example
-        self._reference: Reference | None = None
+        self._reference: tuple[list[int], Predictions] | None = None  # The full cache's answer.
         self._outcomes: dict[str, Outcome] = {}
         ordered = sorted(
             dict.fromkeys([FULL, *settings]), key=lambda s: (s.repeat != "none", s.repeat)
@@ -72,8 +74,9 @@ class Sweep:
             except KvsiftError as error:
                 self._fail(trial, str(error))
         engine = self._trials[0].engine
-        if share and engine.capabilities.shared_prefill:
-            self._fits(partial(self._together, Scheduler(engine)))
+        can_share = share and engine.capabilities.shared_prefill
+        if can_share and not self._fits(partial(self._run_shared, Scheduler(engine))):
+            self._loaded.kept.pop(_DOCUMENT, None)  # The trials that are left need its memory.
         for trial in self._unfinished():
             try:
                 if not self._fits(partial(self._answer, Scheduler(trial.engine), [trial])):
@@ -94,66 +97,70 @@ class Sweep:
             with self._trials[0].engine.running():
                 work()
         except torch.OutOfMemoryError:
-            pass  # Its traceback holds the tensors until this block ends.
+            pass  # The error's traceback holds the tensors until this block ends.
         else:
             return True
         gc.collect()
         return False
 
-    def _together(self, scheduler: Scheduler) -> None:
+    def _run_shared(self, scheduler: Scheduler) -> None:
         """Answers the trials that can share a prefill, in batches that are predicted to fit."""
-        if not (trials := [trial for trial in self._unfinished() if trial.can_share_a_prefill]):
+        trials = [trial for trial in self._unfinished() if trial.can_share_a_prefill]
+        if not trials:
             return
-        engine, length = scheduler.engine, len(trials[0].layout.plain)
-        free = free_memory(engine) or sys.maxsize
-        if (room := free - (engine.predicted_bytes(engine.policy, [length]) or 0)) < 0:
-            return  # Alone, a trial that evicts never holds the whole prompt.
-        shared = self._shared_prefill(scheduler, trials)
-        for _, same in groupby(trials, lambda trial: trial.repeater):
-            rewritten = None  # A repetition is chosen once for all its policies.
-            for trial in same:
+        scorers = (t.repeater.cut_scorer or t.setting.plan.policy.scorer for t in trials)
+        shared = SharedPrefill(scheduler, filter(None, scorers), [t.repeater for t in trials])
+        engine, layout, example = scheduler.engine, trials[0].layout, self._example
+        document = example.opening(layout.turn, layout.plain) if example.shares_context else []
+        key = document, [trial.setting for trial in trials]
+        shared.prefixes = self._take_cached_document(key)
+        free = (free_memory(engine) or sys.maxsize) + sum(
+            r.sequence.nbytes for r in shared.prefixes
+        )
+        if (room := free - (engine.predicted_bytes(engine.policy, [len(layout.plain)]) or 0)) < 0:
+            return  # A trial that runs alone and evicts never holds the whole prompt.
+        if document:  # The next example may ask about it too, so the worker keeps its prefill.
+            shared.add_prefix(document)
+            self._loaded.kept[_DOCUMENT] = key, list(shared.prefixes)
+        if repeating := next((t.layout for t in trials if t.layout.head != t.layout.plain), None):
+            shared.add_prefix(repeating.stem)
+        self._choose_repetitions(trials, shared)
+        batches = _batches([t for t in self._unfinished() if t in trials], room)
+        for batch in batches:
+            self._answer(scheduler, batch, shared, is_last=batch is batches[-1])
+
+    def _take_cached_document(self, key: object) -> list[Request]:
+        """Returns the previous example's prefill if it has this key, and otherwise frees it."""
+        cached_key, prefixes = self._loaded.kept.pop(_DOCUMENT, (None, []))
+        return prefixes if cached_key == key else []
+
+    def _choose_repetitions(self, trials: list[Trial], shared: SharedPrefill) -> None:
+        """Chooses each repetition once for all its policies, and fails the trials that refuse."""
+        for _, group in groupby(trials, lambda trial: trial.repeater):
+            rewritten = None
+            for trial in group:
                 trial.rewritten = rewritten
                 try:
-                    trial.resolve(shared.activations(trial.preview))
+                    preview = trial.preview
+                    trial.resolve(shared.add_prefix(preview.ids) if preview else None)
                 except RefusedError as error:
                     self._fail(trial, str(error))
                 rewritten = trial.rewritten
-        batches, left = list[list[Trial]](), 0
-        for trial in (trial for trial in self._unfinished() if trial in trials):
-            prompt = trial.resolve(None)
-            held = trial.engine.schedule(prompt=prompt).held(len(prompt.ids), wide=True)
-            if (needed := _COPIES * held * engine.token_bytes) > left or not batches:
-                batches.append([])
-                left = room
-            batches[-1].append(trial)
-            left -= needed
-        for batch in batches:
-            self._answer(scheduler, batch, shared)
-
-    def _shared_prefill(self, scheduler: Scheduler, trials: list[Trial]) -> SharedPrefill:
-        scorers = (t.repeater.cut_scorer or t.setting.plan.policy.scorer for t in trials)
-        shared = SharedPrefill(scheduler, filter(None, scorers), [t.repeater for t in trials])
-        # The next example may ask about the same document, so that stays with the worker.
-        earlier_key, earlier = self._loaded.kept.pop("document", (None, None))
-        layout, example = trials[0].layout, self._example
-        if example.shares_context and (ids := example.opening(layout.turn, layout.plain)):
-            key = ids, [trial.setting for trial in trials]
-            shared, earlier = earlier if earlier_key == key else shared, None
-            shared.keep(ids)
-            self._loaded.kept["document"], shared = (key, shared), shared.branch()
-        if repeating := next((t.layout for t in trials if t.layout.head != t.layout.plain), None):
-            shared.keep(repeating.stem)
-        return shared
 
     def _answer(
-        self, scheduler: Scheduler, trials: list[Trial], shared: SharedPrefill | None = None
+        self,
+        scheduler: Scheduler,
+        trials: list[Trial],
+        shared: SharedPrefill | None = None,
+        is_last: bool = False,
     ) -> None:
-        example, model = self._example, self._loaded.model
-        requests = [
-            t.request(*answer_options(example, model, self._conditions.beams)) for t in trials
-        ]
+        """Prefills and decodes the trials as one batch, and records their outcomes."""
+        example, model, beams = self._example, self._loaded.model, self._conditions.beams
+        requests = [trial.request(*answer_options(example, model, beams)) for trial in trials]
         logits = prefill(scheduler, trials, requests, shared)
-        held = [scheduler.engine.usage(request.sequence) for request in requests]
+        if shared and is_last:
+            shared.free()
+        usage = [scheduler.engine.usage(request.sequence) for request in requests]
         rewritten = [trial.rewritten for trial in trials if trial.rewritten]
         if example.choices:
             logits = scheduler.feed(requests, [turn.prompt.ids[-1] for turn in rewritten])
@@ -161,24 +168,41 @@ class Sweep:
             logits = scheduler.feed(requests, [token] * len(trials))
         answers = Answers(scheduler, requests, logits, example, model.prompts)
         for row, trial in enumerate(trials):
-            fidelity: dict[str, float] = {}
-            if trial.setting == FULL:
-                self._reference = answers.reference(row)
-                fidelity = {"kl": 0.0, "top1": 1.0, "same_next_token": 1.0}
-            elif reference := self._reference:
-                predictions = answers.predictions(row, reference.tokens)
-                fidelity = reference.predictions.distance(predictions)
             self._outcomes[trial.setting.label] = {
                 "output": answers.texts[row],
                 "score": metrics.score(answers.texts[row], example),
-                **fidelity,
-                **({"reasoning": own} if (own := answers.reasoning[row]) else {}),
+                **self._fidelity(trial, answers, row),
+                **({"reasoning": text} if (text := answers.reasoning[row]) else {}),
                 "new_tokens": len(answers.tokens[row]),
                 "cut_short": answers.cut_short[row],
                 "prompt_tokens": len(trial.layout.plain),
                 "repeated_tokens": rewritten[row].repeated_tokens,
-                "kept_tokens": held[row].kept_tokens,
-                "cache_bytes": held[row].cache_bytes,
-                "held_bytes": held[row].held_bytes,
-                "prefill_flops": trial.prefill_flops(held[row].kept_tokens),
+                "kept_tokens": usage[row].kept_tokens,
+                "cache_bytes": usage[row].cache_bytes,
+                "held_bytes": usage[row].held_bytes,
+                "prefill_flops": trial.prefill_flops(usage[row].kept_tokens),
             }
+
+    def _fidelity(self, trial: Trial, answers: Answers, row: int) -> dict[str, float]:
+        """Returns how closely a row predicts the full cache's answer, if there is one."""
+        if trial.setting == FULL:
+            self._reference = answers.tokens[row], answers.predictions(row, answers.tokens[row])
+            return {"kl": 0.0, "top1": 1.0, "same_next_token": 1.0}
+        if self._reference is None:
+            return {}
+        tokens, expected = self._reference
+        return expected.distance(answers.predictions(row, tokens))
+
+
+def _batches(trials: list[Trial], room: int) -> list[list[Trial]]:
+    """Divides the trials into batches whose caches fit in `room` bytes, or have one trial."""
+    batches, left = list[list[Trial]](), 0
+    for trial in trials:
+        prompt = trial.resolve(None)
+        held = trial.engine.schedule(prompt=prompt).held(len(prompt.ids), wide=True)
+        if (needed := _COPIES * held * trial.engine.token_bytes) > left or not batches:
+            batches.append([])
+            left = room
+        batches[-1].append(trial)
+        left -= needed
+    return batches

@@ -1,4 +1,4 @@
-"""Latency, throughput and peak memory: of one setting alone, at a fixed output length."""
+"""Measures each setting's latency, throughput and peak memory alone, at one output length."""
 
 import dataclasses
 import time
@@ -24,7 +24,7 @@ TIMED_TOKENS = 32
 def time_settings(
     loaded: Loaded, conditions: Conditions, example: Example, settings: list[Setting], rounds: int
 ) -> dict[str, dict[str, Any]]:
-    """By label. One worker times them all, in an order that is reversed each round."""
+    """Returns each setting's figures by label. The order of settings is reversed each round."""
     example = dataclasses.replace(example, choices=(), max_new_tokens=1)
     figures: dict[str, dict[str, Any]] = {}
 
@@ -33,28 +33,30 @@ def time_settings(
         scheduler, started = Scheduler(trial.engine), time.perf_counter()
         request = trial.request(SamplingParams(max_new_tokens=TIMED_TOKENS))
         scheduler.begin([request], prefill(scheduler, [trial], [request]))
-        first = time.perf_counter()
+        first_token = time.perf_counter()
         scheduler.run()
-        return first - started, (len(request.tokens) - 1) / (time.perf_counter() - first)
+        return first_token - started, (len(request.tokens) - 1) / (
+            time.perf_counter() - first_token
+        )
 
     for number in range(rounds + 1):
         for setting in settings[:: -1 if number % 2 else 1]:
-            own = figures.setdefault(setting.label, {"ttft_s": [], "tokens_per_s": []})
+            row = figures.setdefault(setting.label, {"ttft_s": [], "tokens_per_s": []})
             try:
-                if number == 0:  # Watching memory slows it, and this pays for first use.
-                    own["peak_bytes"] = peak_bytes(loaded.model.device, run, setting)
-                elif "failure" not in own:
+                if number == 0:  # This round is not timed: it warms up, and profiling is slow.
+                    row["peak_bytes"] = peak_bytes(loaded.model.device, run, setting)
+                elif "failure" not in row:
                     ttft_s, tokens_per_s = run(setting)
-                    own["ttft_s"].append(ttft_s)
-                    own["tokens_per_s"].append(tokens_per_s)
+                    row["ttft_s"].append(ttft_s)
+                    row["tokens_per_s"].append(tokens_per_s)
             except (KvsiftError, torch.OutOfMemoryError) as error:
-                full = isinstance(error, torch.OutOfMemoryError)
-                figures[setting.label] = {"failure": OUT_OF_MEMORY if full else str(error)}
+                is_oom = isinstance(error, torch.OutOfMemoryError)
+                figures[setting.label] = {"failure": OUT_OF_MEMORY if is_oom else str(error)}
     return figures
 
 
 def peak_bytes(device: torch.device, work: Callable[..., object], *arguments: Any) -> int:
-    """The most that tensors held at once, beyond what was there before."""
+    """Returns the peak bytes of the tensors that `work` allocates."""
     if device.type == "cuda":
         gpus = range(torch.cuda.device_count())
         before = sum(map(torch.cuda.memory_allocated, gpus))
@@ -62,7 +64,7 @@ def peak_bytes(device: torch.device, work: Callable[..., object], *arguments: An
             torch.cuda.reset_peak_memory_stats(gpu)
         work(*arguments)
         return sum(map(torch.cuda.max_memory_allocated, gpus)) - before
-    # Resident memory would show what the allocator kept from the setting before.
+    # Resident memory would show what the allocator kept from the previous setting.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work(*arguments)
     assert profile.kineto_results is not None

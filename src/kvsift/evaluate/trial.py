@@ -1,10 +1,8 @@
-"""A trial is one setting on one example. Trials are prefilled alone, or from one shared prefill."""
+"""A trial is one setting on one example: its prompt, its request and its prefill's FLOPs."""
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -27,7 +25,7 @@ from kvsift.repeat.selectors import Scores
 
 
 class RefusedError(KvsiftError):
-    """This setting cannot run on this example, though others can."""
+    """One setting cannot run on an example. The other settings still can."""
 
 
 @dataclass(eq=False)
@@ -46,7 +44,7 @@ class TokenizedExample:
     def opening(self) -> Prompt | None:
         """The document or the earlier turn that is cut before the question is prefilled."""
         plain, earlier = self.layout.plain, self.example.earlier_turn(self.repeater.prompts)
-        # The last turn would have been cut only if it is most of this prompt.
+        # A chat would have cut the earlier turn only if that is most of this prompt.
         if 2 * len(earlier) > len(plain) and plain[: len(earlier)] == earlier:
             return Prompt(earlier)
         ids = self.example.opening(self.layout.turn, plain) if self.cuts_before_question else []
@@ -62,11 +60,10 @@ class TokenizedExample:
 
 
 class Trial:
-    """A trial is also the `PromptSource` of its request."""
+    """One setting on one example. It is the `PromptSource` of its request."""
 
     rewritten: Rewritten | None = None
-    earlier: Scores | None = None
-    """The selector's scores of the opening, if that is a document."""
+    _document_scores: Scores | None = None
 
     def __init__(self, tokenized: TokenizedExample, setting: Setting) -> None:
         self.tokenized, self.setting = tokenized, setting
@@ -78,7 +75,7 @@ class Trial:
 
     @property
     def can_share_a_prefill(self) -> bool:
-        """A setting with a mode runs alone, and so does a repetition after an early cut."""
+        """Chunk, hold, renumber and cache_bits run alone, as does a repetition after a cut."""
         repeats = self.setting.repeat != "none"
         return not (self.setting.mode.in_use or (repeats and self.tokenized.opening))
 
@@ -88,14 +85,17 @@ class Trial:
 
     @property
     def preview(self) -> Prompt | None:
-        return None if self.rewritten else self.repeater.preview(self.layout, self.earlier)
+        if self.rewritten:
+            return None
+        return self.repeater.preview(self.layout, self._document_scores)
 
     def resolve(self, activations: Activations | None) -> Prompt:
-        prompts, context = self.repeater.prompts, self.repeater.planner.context
+        repeater = self.repeater
+        prompts, context = repeater.prompts, repeater.planner.context
         engine = self.engine  # A model that cannot evict ends the run, and not just this trial.
         try:
             if self.rewritten is None:
-                self.rewritten = self.repeater.rewrite(self.layout, activations, self.earlier)
+                self.rewritten = repeater.rewrite(self.layout, activations, self._document_scores)
             prompt = dataclasses.replace(self.rewritten.prompt, question=self.tokenized.question)
             context.require_fits(len(prompt.ids) + self.example.longest_answer(prompts) - 1)
             if self.example.choices:  # The last token's logits must come from after the cut.
@@ -113,12 +113,36 @@ class Trial:
         request.answer_tokens = 0 if self.example.choices else params.max_new_tokens
         return request
 
+    def first_request(self, request: Request) -> Request:
+        """Returns what is prefilled first: a request for the opening, or else `request` itself."""
+        if (opening := self.tokenized.opening) is None:
+            return request
+        # The prompt is copied, because requests with the same one would share its cut.
+        first = Request(dataclasses.replace(opening), policy=request.policy)
+        first.answer_tokens = 0 if opening.is_document else request.answer_tokens
+        return first
+
+    def prefill_rest(self, scheduler: Scheduler, first: Request, request: Request) -> Tensor:
+        """Prefills what follows the opening that `first` holds. Returns [1, vocabulary] logits."""
+        if first.prompt.resolve(None).is_document:
+            scores = self.repeater.document_scores(first.sequence.ids, first.activations)
+            self._document_scores = scores
+        request.parents, first.sequence = [first.sequence], None
+        logits = scheduler.prefill([request])
+        request.parents = []
+        return logits
+
     def prefill_flops(self, kept: int) -> int:
-        """Returns the FLOPs of its prefill, and of choosing its repetition and its cut."""
+        """Returns the FLOPs of the prefill, and of choosing the repetition and the cut."""
         assert self.rewritten is not None
-        repeater, flops, plain = self.repeater, self.repeater.model.flops, len(self.layout.plain)
         prompt = dataclasses.replace(self.rewritten.prompt, question=self.tokenized.question)
-        first_cut, length = self.tokenized.opening or prompt, len(prompt.ids)
+        repeated = self.rewritten.repeated_tokens
+        return self._forward_flops(prompt, kept) + self._repetition_flops(repeated)
+
+    def _forward_flops(self, prompt: Prompt, kept: int) -> int:
+        """Returns the FLOPs of every chunk of the prompt, and of any replay."""
+        repeater, flops, length = self.repeater, self.repeater.model.flops, len(prompt.ids)
+        first_cut = self.tokenized.opening or prompt
         schedule = self.engine.schedule(prompt.policy, first_cut)
         total, start = flops.head, 0
         for stop, guide in [*early_chunks(prompt, 0, schedule, kept), (length, [])]:
@@ -131,55 +155,29 @@ class Trial:
                     flops.passing(min(size, new - n), past + new) for n in range(0, new, size)
                 )
             start = stop
-        selector = selector_of(repeater)
-        if selector is None:
-            return total + repeater.method.writing_flops(
-                repeater, plain, self.rewritten.repeated_tokens
-            )
-        capture = selector.capture or CaptureSpec()
+        return total
+
+    def _repetition_flops(self, repeated: int) -> int:
+        repeater, length = self.repeater, len(self.layout.plain)
+        if (selector := selector_of(repeater)) is None:
+            return repeater.method.writing_flops(repeater, length, repeated)
+        capture, flops, total = selector.capture or CaptureSpec(), repeater.model.flops, 0
         if isinstance(repeater, BorrowedRepeater):
             flops = repeater.picker.model.flops
-            total += flops.reading(plain, max(capture.layers, default=None))
-        return total + flops.head * plain * capture.losses
+            total = flops.reading(length, max(capture.layers, default=None))
+        return total + flops.head * length * capture.losses
 
 
 def prefill(
     scheduler: Scheduler,
-    trials: Sequence[Trial],
+    trials: list[Trial],
     requests: list[Request],
     shared: SharedPrefill | None = None,
 ) -> Tensor:
     """Prefills each trial's request, after its opening if it has one. Returns their logits."""
-    for trial, request in zip(trials, requests, strict=True):
-        if opening := trial.tokenized.opening:
-            first = Request(dataclasses.replace(opening), policy=request.policy)
-            first.answer_tokens = 0 if opening.is_document else request.answer_tokens
-            request.parents = [first]
-    firsts = [request.parents[0] if request.parents else request for request in requests]
-    if shared is None:
-        logits = scheduler.prefill(firsts)
-    else:
-        logits = torch.cat(
-            [
-                _from_forks(scheduler, list(same), shared, ids)
-                for ids, same in groupby(firsts, lambda first: first.prompt.resolve(None).ids)
-            ]
-        )
-    for row, (trial, request, first) in enumerate(zip(trials, requests, firsts, strict=True)):
+    firsts = list(map(Trial.first_request, trials, requests))
+    logits = (shared or scheduler).prefill(firsts)
+    for row, (trial, first, request) in enumerate(zip(trials, firsts, requests, strict=True)):
         if first is not request:
-            if trial.tokenized.opening and trial.tokenized.opening.is_document:
-                trial.earlier = trial.repeater.document_scores(
-                    first.sequence.ids, first.activations
-                )
-            request.parents, first.sequence = [first.sequence], None
-            logits[row] = scheduler.prefill([request])[0]
-            request.parents = []
+            logits[row] = trial.prefill_rest(scheduler, first, request)[0]
     return logits
-
-
-def _from_forks(
-    scheduler: Scheduler, requests: list[Request], shared: SharedPrefill, ids: list[int]
-) -> Tensor:
-    for request in requests:
-        request.start = shared.fork(ids)
-    return scheduler.prefill(requests)

@@ -1,4 +1,4 @@
-"""Having the model write questions about a text, and keeping those that the text answers."""
+"""Has the model write questions about a text, and keeps those that the text answers."""
 
 import random
 import re
@@ -11,24 +11,27 @@ from kvsift.reader.plan import Plan
 from kvsift.text.chat_template import thinking_switches
 from kvsift.workers.local import Loaded
 
-_PASSAGE_CHARACTERS, _AT_ONCE, _MOST_TRIES = 400, 16, 6
-_ASK = "Write one short question about a fact that this text states. Write only the question."
+_PASSAGE_CHARACTERS, _BATCH_SIZE, _TRIES_PER_QUESTION = 400, 16, 6
+_INSTRUCTION = (
+    "Write one short question about a fact that this text states. Write only the question."
+)
 # A full stop does not begin a new question, since it may be that of "U.S." or "Mr.".
 _QUESTION = re.compile(
     r"(?m)^(?:[^?\n]*?:\** )?[^\w\n¿]*(?:\d+[.)] [^\w\n¿]*)?(?P<question>[\w¿].*?[?\uff1f\u061f])"
 )
 _SENTENCE_END = re.compile(r"(?<=\w{3})[.!]\s|\u3002")
 _LIST_NUMBER = re.compile(r"(?m)^\d+[.)] ")
-_FEWEST_WORDS = 3
+_MIN_WORDS = 3
 _STEM_LETTERS = 4
 
 
 def write_questions(
-    loaded: Loaded, text: str, known: list[str], count: int, seed: int
+    loaded: Loaded, text: str, existing: list[str], count: int, seed: int
 ) -> list[str]:
-    """Returns `known` and more, from passages drawn at random, up to `count` if the model can."""
-    off = dict.fromkeys(thinking_switches(loaded.prompts.tokenizer), False)
-    prompts, draws = loaded.prompts.given(off), random.Random(repr((seed, len(known))))
+    """Returns `existing` and new questions on random passages, up to `count` if it can."""
+    no_thinking = dict.fromkeys(thinking_switches(loaded.prompts.tokenizer), False)
+    prompts = loaded.prompts.given(no_thinking)
+    rng = random.Random(repr((seed, len(existing))))
     pipeline = Pipeline(loaded.model, Plan.of("full", None, None))
     pipeline.prompts = prompts
 
@@ -38,13 +41,13 @@ def write_questions(
         answers = pipeline.answer(pipeline.questions(pairs, prompts), [], options).answers
         return [answer.text for answer in answers]
 
-    found = {tuple(terms(question)): question for question in known}
-    for _ in range(_MOST_TRIES * (count - len(known)) // _AT_ONCE + 1):
-        if len(found) >= count:
+    questions = {tuple(terms(question)): question for question in existing}
+    for _ in range(_TRIES_PER_QUESTION * (count - len(existing)) // _BATCH_SIZE + 1):
+        if len(questions) >= count:
             break
-        passages = [_passage(text, draws) for _ in range(_AT_ONCE)]
-        sampling = AskOptions(max_new_tokens=32, temperature=0.7, seed=draws.getrandbits(32))
-        written = ask([(passage, _ASK) for passage in passages], sampling)
+        passages = [_passage(text, rng) for _ in range(_BATCH_SIZE)]
+        sampling = AskOptions(max_new_tokens=32, temperature=0.7, seed=rng.getrandbits(32))
+        written = ask([(passage, _INSTRUCTION) for passage in passages], sampling)
         candidates = [
             (passage, question)
             for passage, question in zip(passages, map(question_in, written), strict=True)
@@ -53,26 +56,26 @@ def write_questions(
         answers = ask(candidates, AskOptions(max_new_tokens=48))
         for (passage, question), answer in zip(candidates, answers, strict=True):
             if is_taken_from(passage, question, answer):
-                found.setdefault(tuple(terms(question)), question)
-    return list(found.values())[:count]
+                questions.setdefault(tuple(terms(question)), question)
+    return list(questions.values())[:count]
 
 
 def question_in(written: str) -> str | None:
     """Returns the first question in what the model wrote, without its label or number."""
-    found = _QUESTION.search(written)
-    return found["question"] if found and len(terms(found["question"])) >= _FEWEST_WORDS else None
+    match = _QUESTION.search(written)
+    return match["question"] if match and len(terms(match["question"])) >= _MIN_WORDS else None
 
 
 def is_about(passage: str, question: str) -> bool:
     """Returns whether the passage has at least a third of the question's content words."""
-    asked = _content_words(question)
-    return 3 * len(asked & _content_words(passage)) >= max(1, len(asked))
+    words = _content_words(question)
+    return 3 * len(words & _content_words(passage)) >= max(1, len(words))
 
 
 def is_taken_from(passage: str, question: str, answer: str) -> bool:
     """Returns whether what the answer's first sentence adds to the question is in the passage.
 
-    If the text does not answer a question, a model restates it, declines, or draws on its own
+    If the text does not answer a question, a model restates it, declines, or rng on its own
     knowledge. None of those depends on the cache, so each would flatter every budget.
     """
     sentence = _SENTENCE_END.split(_LIST_NUMBER.sub("", answer))[0]
@@ -94,9 +97,9 @@ def _is_a_number(term: str) -> bool:
     return any(map(str.isdecimal, term))
 
 
-def _passage(text: str, draws: random.Random) -> str:
+def _passage(text: str, rng: random.Random) -> str:
     """Returns the text around a place drawn at random, so that its ends get their share."""
     while True:
-        start = max(0, draws.randrange(len(text)) - _PASSAGE_CHARACTERS // 2)
+        start = max(0, rng.randrange(len(text)) - _PASSAGE_CHARACTERS // 2)
         if (passage := text[start : start + _PASSAGE_CHARACTERS]).strip():
             return passage
