@@ -53,7 +53,7 @@ def chat(request, server):
 
 def called(choice):
     calls = choice.message.tool_calls or []
-    return [(own.function.name, json.loads(own.function.arguments)) for own in calls]
+    return [(call.function.name, json.loads(call.function.arguments)) for call in calls]
 
 
 def test_the_tool_loop(chat):
@@ -121,7 +121,7 @@ def test_parse_gives_the_model_that_was_asked_for(server, extra):
     reply = server.client.chat.completions.parse(
         model="model", messages=QUESTION, response_format=Report, extra_body=extra, n=3, seed=0
     )
-    assert [type(own.message.parsed) for own in reply.choices] == [Report] * 3
+    assert [type(choice.message.parsed) for choice in reply.choices] == [Report] * 3
 
 
 def test_json_mode(chat):
@@ -182,7 +182,7 @@ def test_tool_definitions_stay_in_every_head_on_top_of_the_budget():
     service.results()
     (job,), (entry,) = service.jobs, service.scheduler.prefix_cache._entries
     assert json.dumps([TIDE]) in tokenizer.decode(
-        job.prompt_ids[job.prompt.tools.start : job.turn.tools.stop]
+        job.prompt_ids[job.prompt.tools.start : job.prompt.tools.stop]
     )
     assert job.usage.kept_tokens == 48 + len(job.prompt.tools) < len(job.prompt_ids)
     for layer in range(3):

@@ -27,10 +27,10 @@ def test_a_call_that_max_tokens_cuts_short_is_no_call():
     service = writing(XML, template_with(CALLS["xml"]))
     whole = service.answer(tools=READ)
     assert (whole.calls, whole.text, whole.finish_reason) == ([CALL], "", "tool_calls")
-    for most in (1, 2, 3):
-        cut = service.answer(tools=READ, max_tokens=most)
+    for max_tokens in (1, 2, 3):
+        cut = service.answer(tools=READ, max_tokens=max_tokens)
         assert (cut.calls, cut.finish_reason) == ([], "length")
-        assert cut.text == "".join(XML[:most]).strip()
+        assert cut.text == "".join(XML[:max_tokens]).strip()
 
 
 def test_without_parallel_calls_nothing_of_a_second_one_is_sent():

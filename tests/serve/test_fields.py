@@ -159,7 +159,7 @@ def test_every_field_is_read_harmless_or_refused_by_name(kind, fields):
     for path, changes in fields.items():
         bodies = [LEAST[kind] | change for change in changes]
         outcomes = [outcome(kind, body) for body in bodies]
-        refusals = [found for found in outcomes if isinstance(found, ApiError)]
+        refusals = [outcome for outcome in outcomes if isinstance(outcome, ApiError)]
         for refusal in refusals:
             assert path[0] not in HARMLESS
             assert refusal.body["error"]["code"] == "unsupported_parameter", (path, refusal)

@@ -72,14 +72,14 @@ def test_an_answer_that_is_tokenised_another_way_still_continues(model, tokenize
 
 
 def test_a_document_serves_any_marks_but_no_longer_document(model, tokenizer):
-    def asked(service, text, **marks):
+    def ask(service, text, **marks):
         messages = [{"role": "user", "content": f"{text}\n\nWhere?"}]
         return sent(service, messages=messages, reuse_documents=True, **marks)
 
     service, longer = Service(model, tokenizer), f"{TEXT}\n\n{TEXT}"
-    first = asked(service, TEXT)
-    assert asked(service, TEXT, focus="Where").reused_tokens == len(first.document) > 0
-    after, alone = asked(service, longer), asked(Service(model, tokenizer), longer)
+    first = ask(service, TEXT)
+    assert ask(service, TEXT, focus="Where").reused_tokens == len(first.document) > 0
+    after, alone = ask(service, longer), ask(Service(model, tokenizer), longer)
     assert (after.reused_tokens, after.tokens) == (0, alone.tokens)
 
 

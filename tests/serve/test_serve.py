@@ -85,7 +85,7 @@ def test_only_health_needs_no_key(server):
 
 
 @pytest.mark.parametrize(
-    "own",
+    "options",
     [
         {},
         {"policy": "graphkv:snapkv(window=4)", "budget": 0.25},
@@ -94,9 +94,9 @@ def test_only_health_needs_no_key(server):
     ],
     ids=str,
 )
-def test_a_chat_equals_the_readers_whole_and_streamed(server, reader_of, own):
-    expected = reader_of(**own).chat().ask(TEXT, max_new_tokens=12)
-    reply = chat(server, extra_body=own)
+def test_a_chat_equals_the_readers_whole_and_streamed(server, reader_of, options):
+    expected = reader_of(**options).chat().ask(TEXT, max_new_tokens=12)
+    reply = chat(server, extra_body=options)
     assert (said(reply), reply.choices[0].finish_reason) == (expected.text, "length")
     usage, details = reply.usage, reply.usage.prompt_tokens_details
     assert (usage.prompt_tokens, usage.completion_tokens) == (expected.prompt_tokens, 12)
@@ -106,7 +106,7 @@ def test_a_chat_equals_the_readers_whole_and_streamed(server, reader_of, own):
     )
     assert details.repeated_tokens == expected.repeated_tokens
     *chunks, last = chat(
-        server, extra_body=own, stream=True, stream_options={"include_usage": True}
+        server, extra_body=options, stream=True, stream_options={"include_usage": True}
     )
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
     assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == (
@@ -355,14 +355,16 @@ def test_a_chats_logprobs_spell_its_answer_whole_and_streamed(server):
     options = {"logprobs": True, "top_logprobs": 3}
     (choice,) = chat(server, **options).choices
     content = choice.logprobs.content
-    assert [own.logprob for own in content] == [own.top_logprobs[0].logprob for own in content]
-    assert {len(own.top_logprobs) for own in content} == {3}
-    spelled = bytes(byte for own in content for byte in own.bytes)
+    assert [entry.logprob for entry in content] == [
+        entry.top_logprobs[0].logprob for entry in content
+    ]
+    assert {len(entry.top_logprobs) for entry in content} == {3}
+    spelled = bytes(byte for entry in content for byte in entry.bytes)
     assert spelled.decode(errors="replace") == choice.message.content
     assert "".join(entry.token for entry in content) == choice.message.content
     chunks = chat(server, stream=True, **options)
-    streamed = [own for chunk in chunks for own in chunk.choices[0].logprobs.content]
-    assert [own.bytes for own in streamed] == [own.bytes for own in content]
+    streamed = [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content]
+    assert [entry.bytes for entry in streamed] == [entry.bytes for entry in content]
 
 
 @pytest.mark.parametrize(

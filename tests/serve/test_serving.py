@@ -29,9 +29,9 @@ TEXT = "The spare key is under the blue pot, and the boiler burns pellets. " * 2
 @pytest.fixture(autouse=True)
 def a_step_at_each_pause(monkeypatch):
     """The tiny model's layers are too quick for the real rule."""
-    monkeypatch.setattr("kvsift.engine.serving._SHORTEST_SPELL", 0)
+    monkeypatch.setattr("kvsift.engine.serving._MIN_PREFILL_SECONDS", 0)
     monkeypatch.setattr(
-        ServingScheduler, "_step_took", property(lambda _: 0, lambda *_: None), raising=False
+        ServingScheduler, "_step_seconds", property(lambda _: 0, lambda *_: None), raising=False
     )
 
 
@@ -51,20 +51,20 @@ def alone(model, tokenizer, text, count, **options):
 def test_rows_of_any_policy_join_and_leave_and_answer_as_alone(tokenizer, own_gates, family, mode):
     model = tiny(family)
     random_gate(own_gates / "gate.safetensors", model, tokenizer)
-    asked = [
+    requests = [
         (60, {}),
         (3, {"policy": "knorm", "budget": 20}),
         (1, {}),
         (40, {"policy": "h2o", "budget": 70}),
     ]
     if not mode:
-        asked += [(9, {"repeat": "partrep"}), (9, {"repeat": "partrep(selector=surprisal)"})]
+        requests += [(9, {"repeat": "partrep"}), (9, {"repeat": "partrep(selector=surprisal)"})]
     service = Service(model, tokenizer, **mode)
-    for at, (count, own) in enumerate(asked):
-        service.submit(TEXT[at:], max_tokens=count, **own)
+    for index, (count, options) in enumerate(requests):
+        service.submit(TEXT[index:], max_tokens=count, **options)
     assert service.results() == [
-        alone(model, tokenizer, TEXT[at:], count, **own, **mode)
-        for at, (count, own) in enumerate(asked)
+        alone(model, tokenizer, TEXT[index:], count, **options, **mode)
+        for index, (count, options) in enumerate(requests)
     ]
     assert service.metric("decode_steps_total") < service.metric("decoded_tokens_total") * 0.7
 
@@ -78,7 +78,7 @@ def test_a_stream_goes_on_between_the_layers_of_another_prompt(model, tokenizer)
     assert written[1] == 2 + model.config.num_hidden_layers
 
 
-def test_a_disconnect_ends_a_reading_at_the_next_layer(model, tokenizer):
+def test_a_disconnect_ends_a_prefill_at_the_next_layer(model, tokenizer):
     def score(layer):
         layers.append(layer.index)
         service.scheduler.cancel(service.jobs[1:])
@@ -100,8 +100,8 @@ def test_what_is_held_never_passes_the_cap(model, tokenizer):
         rows.append(service.metric("running_requests"))
 
     service.on_event = note
-    for at in range(8):
-        service.submit(TEXT[at:], max_tokens=40)
+    for index in range(8):
+        service.submit(TEXT[index:], max_tokens=40)
     assert all(isinstance(text, str) for text in service.results())
     assert 150 * PER_TOKEN < max(held) <= 300 * PER_TOKEN
     assert max(rows) == 2
@@ -116,14 +116,14 @@ class FailsLater(kvsift.Scorer):
         return layer.values.norm(dim=-1)
 
 
-@pytest.mark.parametrize("text", [TEXT * 2, TEXT], ids=["reading", "decoding"])
+@pytest.mark.parametrize("text", [TEXT * 2, TEXT], ids=["prefill", "decoding"])
 def test_a_job_that_fails_harms_no_other(model, tokenizer, text):
     service = Service(model, tokenizer, FailsLater(), hold=True)
-    for each in ("Before.", text, "After."):
-        service.submit(each, max_tokens=60)
+    for prompt in ("Before.", text, "After."):
+        service.submit(prompt, max_tokens=60)
     before, after = (
-        alone(model, tokenizer, own, 60, policy=FailsLater(), hold=True)
-        for own in ("Before.", "After.")
+        alone(model, tokenizer, prompt, 60, policy=FailsLater(), hold=True)
+        for prompt in ("Before.", "After.")
     )
     assert service.results() == [before, 500, after]
     assert service.metric("cache_reserved_bytes") == 0
@@ -144,15 +144,15 @@ def test_when_a_batch_runs_out_of_memory_the_newest_gives_way(model, tokenizer, 
 
 def test_a_finished_job_is_let_go_and_the_model_is_left_as_it_was(model, tokenizer):
     service, before = Service(model, tokenizer), [set(vars(m)) for m in model.modules()]
-    for at in range(3):
-        service.submit(TEXT[at:], max_tokens=9)
+    for index in range(3):
+        service.submit(TEXT[index:], max_tokens=9)
     service.results()
     jobs, service.jobs = list(map(weakref.ref, service.jobs)), []
     gc.collect()
     assert [job() for job in jobs] == [None] * 3
     assert all(
-        "forward" not in vars(m).keys() - own
-        for m, own in zip(model.modules(), before, strict=True)
+        "forward" not in vars(m).keys() - names
+        for m, names in zip(model.modules(), before, strict=True)
     )
 
 
@@ -173,9 +173,9 @@ words = st.text("ab", min_size=1, max_size=3)
 @given(st.lists(words, min_size=1), st.text("ab", min_size=1, max_size=4))
 def test_text_ends_before_its_stop_however_it_is_divided(pieces, stop):
     stopping, sent = StopText([stop]), ""
-    for at, piece in enumerate(pieces, start=1):
+    for index, piece in enumerate(pieces, start=1):
         if not stopping.stopped:
-            sent += stopping.put(piece, last=at == len(pieces))
+            sent += stopping.put(piece, last=index == len(pieces))
     assert sent == "".join(pieces).partition(stop)[0]
 
 
@@ -207,7 +207,7 @@ def test_admission_counts_the_first_stage_which_shrinks_to_fit_the_cap(
         service.submit(f"{number} {TEXT}", max_tokens=20)
     assert service.jobs[0].reserved_bytes == (held + 15 + 32) * PER_TOKEN
     assert all(isinstance(text, str) for text in service.results())
-    assert {(own.usage.kept_tokens, own.usage.held_bytes) for own in service.jobs} == {
+    assert {(job.usage.kept_tokens, job.usage.held_bytes) for job in service.jobs} == {
         (48, held * PER_TOKEN)
     }
 
@@ -245,6 +245,34 @@ def test_choices_share_one_prefill_and_equal_requests_of_their_own(
     assert sum(count > len(TEXT) for count in counts) == 1
     assert [job.tokens for job in service.jobs] == [job.tokens for job in apart.jobs]
     assert len({tuple(job.tokens) for job in service.jobs}) == 3
+
+
+def test_more_choices_than_fit_at_once_answer_as_if_all_did(model, tokenizer):
+    roomy, tight = Service(model, tokenizer), Service(model, tokenizer, slots=300)
+    for service in (roomy, tight):
+        service.submit(TEXT, n=5, seed=5, temperature=1, max_tokens=20)
+    assert 2 * tight.jobs[0].reserved_bytes <= 300 * PER_TOKEN < 3 * tight.jobs[0].reserved_bytes
+    assert tight.results() == roomy.results()
+    assert tight.metric("cache_reserved_bytes") == 0
+
+
+def test_choices_still_share_a_prefill_when_another_prompt_fails(model, tokenizer):
+    service = Service(model, tokenizer)
+    service.submit("Short.", keep=["no such text"], n=2)
+    service.submit(TEXT, n=3, max_tokens=2)
+    with tokens_through(model.model.layers[0]) as counts:
+        service.results()
+    assert sum(count > len(TEXT) for count in counts) == 1
+    assert [job.finish_reason for job in service.jobs] == [None] * 2 + ["length"] * 3
+
+
+def test_the_limit_on_budgets_counts_what_hold_grows_back_to(model, tokenizer):
+    service = Service(model, tokenizer, "knorm", hold=True)
+    limits = dataclasses.replace(service.limits, budget=Budget.parse(60))
+    service.intake = Intake(service.scheduler, service.model, service.defaults, limits, None)
+    service.submit(TEXT, budget=60)
+    with pytest.raises(ApiError, match="keep 61 tokens, and this server allows 60"):
+        service.submit(TEXT, budget=61)
 
 
 def test_a_request_marks_what_must_stay(model, tokenizer):

@@ -9,7 +9,7 @@ from kvsift.eviction.mode import Mode
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import NoRepetition
-from kvsift.serve.choice import Piece
+from kvsift.serve.choice import ChoiceDelta
 from kvsift.serve.errors import ApiError
 from kvsift.serve.intake import Intake
 from kvsift.serve.metrics import Metrics
@@ -52,11 +52,11 @@ class Service:
         body |= {"temperature": 0} | options
         number = len(self.jobs)
 
-        def tell(event):
+        def send(event):
             self.on_event(number)
-            self.events.put((number, event))
+            self.events.put((number + getattr(event, "index", 0), event))
 
-        choices = self.intake.choices(kind.parse(json.dumps(body)), tell)
+        choices = self.intake.choices(kind.parse(json.dumps(body)), send)
         self.jobs += choices
         self.intake.submit(choices)
 
@@ -65,19 +65,19 @@ class Service:
         self.submit("When?", **options)
         while self.scheduler.waiting or self.scheduler.running:
             self.scheduler.step()
-        whole = Piece(0)
+        merged = ChoiceDelta(0)
         while not self.events.empty():
             _, event = self.events.get()
             if isinstance(event, ApiError):
                 raise event
-            whole.extend(event)
-        return whole
+            merged.extend(event)
+        return merged
 
     def metric(self, name):
         return self.metrics.registry.get_sample_value(f"kvsift_{name}")
 
     def results(self, count=None):
-        """Each job's text, or its error's status."""
+        """Returns each choice's text, or its error's status."""
         results, left = [""] * len(self.jobs), count or len(self.jobs)
         with self.running():
             while left:

@@ -1,7 +1,7 @@
 """Keeps the sequences of finished requests, for later requests that continue them.
 
-All clients share it. So that one cannot change or read another's answer, a cut cache serves only
-a prompt that holds the whole answer which it gave, and an answer is reused whole or not at all.
+All clients share this cache, and none may change or read another's answer. So a cut sequence serves
+only a prompt that contains its whole answer, and an answer is reused whole or not index all.
 """
 
 from collections.abc import Callable
@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from kvsift.engine.sequence import Sequence
 
-_MOST_ENTRIES = 256  # Each is compared with each new prompt.
+_MAX_ENTRIES = 256  # Every entry is compared with every new prompt.
 _SPARE_TOKENS = 16  # An answer that is tokenised again can take more tokens than the model wrote.
 
 
 @dataclass
-class Exchange:
+class CachedTurn:
     """A prompt's length and its answer. The answer is empty until the request has finished."""
 
     prompt_tokens: int
@@ -26,46 +26,46 @@ class Exchange:
 
 
 class Lookup(NamedTuple):
-    """What a new request is matched by."""
+    """A new request's cache key and prompt, and a function that turns its tokens into text."""
 
-    settings: object
+    key: object
     ids: list[int]
     decode: Callable[[list[int]], str]
 
-    def continues(self, exchange: Exchange) -> bool:
-        """Whether the exchange's whole answer follows its prompt here, as tokens or as text.
+    def continues(self, turn: CachedTurn) -> bool:
+        """Returns whether this prompt holds the cached turn's whole answer, as tokens or text.
 
         A template may drop an answer's reasoning or trim it, and then only its text is the same.
         """
-        answer, rest = exchange.answer_ids, self.ids[exchange.prompt_tokens :]
+        answer, rest = turn.answer_ids, self.ids[turn.prompt_tokens :]
         if rest[: len(answer)] == answer:
-            return bool(self.decode(answer).strip())  # Any text may go on with a blank line.
-        text = exchange.answer_text.strip()
+            return bool(self.decode(answer).strip())  # Blank text would match too many prompts.
+        text = turn.answer_text.strip()
         start = rest[: len(text.encode(errors="replace")) + _SPARE_TOKENS]
         return bool(text) and self.decode(start).lstrip().startswith(text)
 
 
 class _Entry(NamedTuple):
-    settings: object
+    key: object
     sequence: Sequence
-    exchange: Exchange | None
+    turn: CachedTurn | None
     """None for a document, which was cut with no question in view."""
 
 
 class PrefixCache:
     def __init__(self) -> None:
         self.kv_bytes = 0
-        self._entries: list[_Entry] = []  # The least recently used first.
+        self._entries: list[_Entry] = []  # The least recently used comes first.
 
-    def put(self, settings: object, sequence: Sequence, exchange: Exchange | None = None) -> None:
-        """Stores an exchange's sequence, or else a document's, for equal `settings`."""
-        self._entries.append(_Entry(settings, sequence, exchange))
+    def put(self, key: object, sequence: Sequence, turn: CachedTurn | None = None) -> None:
+        """Stores the sequence of a turn, or else of a document, for requests with this `key`."""
+        self._entries.append(_Entry(key, sequence, turn))
         self.kv_bytes += sequence.nbytes
-        if len(self._entries) > _MOST_ENTRIES:
+        if len(self._entries) > _MAX_ENTRIES:
             self.drop_oldest()
 
-    def find_exchange(self, lookup: Lookup) -> Sequence | None:
-        """Returns the longest sequence that this prompt may go on from."""
+    def find_turn(self, lookup: Lookup) -> Sequence | None:
+        """Returns the longest sequence that this prompt may continue."""
         usable = [_usable_tokens(entry, lookup) for entry in self._entries]
         if not any(usable):
             return None
@@ -75,11 +75,11 @@ class PrefixCache:
             sequence.truncate(tokens)
         return sequence
 
-    def find_document(self, settings: object, ids: list[int]) -> Sequence | None:
-        """Returns the sequence of this very document. A shorter one was cut without its rest."""
-        for at, entry in enumerate(self._entries):
-            if entry.exchange is None and entry.settings == settings and entry.sequence.ids == ids:
-                return self._use(at)
+    def find_document(self, key: object, ids: list[int]) -> Sequence | None:
+        """Returns the sequence of exactly these tokens. A prefix of them was cut differently."""
+        for index, entry in enumerate(self._entries):
+            if entry.turn is None and entry.key == key and entry.sequence.ids == ids:
+                return self._use(index)
         return None
 
     def shrink_to(self, kv_bytes: int) -> None:
@@ -92,21 +92,21 @@ class PrefixCache:
         self.kv_bytes -= self._entries.pop(0).sequence.nbytes
         return True
 
-    def _use(self, at: int) -> Sequence:
-        self._entries.append(self._entries.pop(at))
+    def _use(self, index: int) -> Sequence:
+        self._entries.append(self._entries.pop(index))
         return self._entries[-1].sequence
 
 
 def _usable_tokens(entry: _Entry, lookup: Lookup) -> int:
     """Returns the length of the entry's whole sequence, or of its prompt alone, or 0."""
-    settings, sequence, exchange = entry
-    if exchange is None or settings != lookup.settings:
+    key, sequence, turn = entry
+    if turn is None or key != lookup.key:
         return 0
     # The last token is left out, since it must pass through the model for its logits.
-    ids, prompt = lookup.ids[:-1], exchange.prompt_tokens
+    ids, prompt = lookup.ids[:-1], turn.prompt_tokens
     if (shared := sequence.shared_with(ids)) < prompt:
         return 0
-    continues = lookup.continues(exchange)
+    continues = lookup.continues(turn)
     if continues and shared == sequence.length:
         return shared
-    return sequence.shared_with(ids[:prompt]) if continues or exchange.is_lossless else 0
+    return sequence.shared_with(ids[:prompt]) if continues or turn.is_lossless else 0

@@ -1,11 +1,11 @@
-"""The scheduler on a thread of its own, with a cap on memory and a prefix cache.
+"""The server's scheduler, which has its request thread, a cap on the KV cache and a prefix cache.
 
 It prefills one long prompt or a pack of short ones at a time, and decodes between their layers.
 """
 
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ from typing import Any
 
 from kvsift.cache.block_pool import BLOCK_SIZE
 from kvsift.engine.engine import Engine, Pause
-from kvsift.engine.prefix_cache import Exchange, Lookup, PrefixCache
+from kvsift.engine.prefix_cache import CachedTurn, Lookup, PrefixCache
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
@@ -21,47 +21,48 @@ from kvsift.engine.sequence import Sequence
 from kvsift.eviction.policy import Policy
 
 SHORTEST_DOCUMENT = 256
-_SHORTEST_SPELL = 0.04  # Seconds of prefill between two decode steps.
+_MIN_PREFILL_SECONDS = 0.04  # The least time that a prefill runs between two decode steps.
 
 
 def reserved_for(engine: Engine[Any], tokens: int) -> int:
-    """Returns the bytes to reserve for a sequence that holds so many tokens in each head."""
+    """Returns the bytes to reserve for a sequence that holds `tokens` in each KV head."""
     # A head's first and last blocks are partly empty.
     return (tokens + 2 * BLOCK_SIZE) * engine.token_bytes + engine.state_bytes
 
 
 class ServedRequest(Request):
+    """A request with a reservation of memory, and keys into the prefix cache."""
+
     prompt_ids: list[int]
-    """Before any repetition."""
+    """The prompt's tokens, without any repetition."""
     policy: Policy
     settings: object
-    """It reuses only what was cached under equal settings."""
+    """Only requests with equal settings share cached sequences."""
     marks: object = None
-    """What it marks in its prompt. A cache that was cut under other marks cannot serve it."""
+    """The text that the user pinned. A sequence that was cut under other marks is not reused."""
     document: list[int]
-    """The start of the prompt, if that is to be evicted from apart and kept for other questions."""
+    """The prefix of the prompt that is cut by itself and cached for other questions, if any."""
     reserved_bytes: int
-    """The most cache that it will hold from now on."""
+    """The most KV cache that the request will hold from now on."""
     reused_tokens = 0
     reuse = "wide"
-    exchange: Exchange | None = None
-    """Set once the prefix cache has its prompt. Its answer is added when it finishes."""
+    cached_turn: CachedTurn | None = None
+    """The prompt's entry in the prefix cache, which gets the answer when that is finished."""
 
     @property
     def cache_key(self) -> object:
         return self.settings, self.marks, self.reuse
 
-    def decode(self, ids: list[int]) -> str:
-        """Returns the text of some of its prompt's tokens."""
+    def detokenize(self, ids: list[int]) -> str:
         return ""
 
     @property
-    def reads_the_cache(self) -> bool:
+    def may_reuse_prefix(self) -> bool:
         return True
 
     @property
     def reusable(self) -> bool:
-        """Whether a next turn could continue its sequence."""
+        """Whether a later turn could continue this request's sequence."""
         return True
 
     def fail(self, error: Exception) -> None:
@@ -77,25 +78,25 @@ class Totals:
 
 
 class _CancelledError(Exception):
-    """Ends a prefill that nobody waits for."""
+    """Ends a prefill whose requests have all been cancelled."""
 
 
 class ServingScheduler(Scheduler):
     waiting: deque[ServedRequest]  # type: ignore[assignment]
     running: list[ServedRequest]  # type: ignore[assignment]
 
-    def __init__(self, engine: Engine[Any], cache_bytes: int, most_rows: int) -> None:
+    def __init__(self, engine: Engine[Any], cache_bytes: int, max_batch_size: int) -> None:
         super().__init__(engine)
         self.cache_bytes, self.prefix_cache, self.totals = cache_bytes, PrefixCache(), Totals()
         self.prefilling: list[ServedRequest] = []
         self.changed = threading.Condition()
-        # transformers chooses such a model's rotation by the longest row of a batch.
+        # Under LongRoPE and dynamic RoPE, a batch's longest row sets every row's rotation.
         context = engine.context
-        self.most_rows = 1 if context.rope_switch or context.rope_stretch else most_rows
+        self.max_batch_size = 1 if context.rope_switch or context.rope_stretch else max_batch_size
         self._stopping = False
-        self._step_took = self._stepped_at = 0.0
+        self._step_seconds = self._last_step_end = 0.0
         self._thread = threading.Thread(target=self._serve, name="kvsift scheduler", daemon=True)
-        engine.warm_up(self.most_rows)
+        engine.warm_up(self.max_batch_size)
         engine.preallocate(cache_bytes, self.prefix_cache.drop_oldest)
 
     @property
@@ -139,7 +140,7 @@ class ServingScheduler(Scheduler):
         with self.changed:
             for request in requests:
                 request.cancelled = True
-            self.waiting = deque(own for own in self.waiting if not own.cancelled)
+            self.waiting = deque(request for request in self.waiting if not request.cancelled)
 
     def _serve(self) -> None:
         while True:
@@ -150,7 +151,7 @@ class ServingScheduler(Scheduler):
             self.step()
 
     def admit(self) -> list[Request]:
-        """In order of arrival, so that small requests cannot starve a large one."""
+        """Admits requests in order of arrival, so that small ones cannot starve a large one."""
         with self.changed:
             while self.waiting and self._has_room_for(self.waiting[0]):
                 self.prefilling = [*self.prefilling, self.waiting.popleft()]
@@ -158,7 +159,7 @@ class ServingScheduler(Scheduler):
 
     def start(self, requests: list[Request], pause: Pause = None) -> None:
         started, decoding_before = time.perf_counter(), self.totals.decode_seconds
-        self._stepped_at = started
+        self._last_step_end = started
         self._prefill_or_fail(self.prefilling)
         for request in self.prefilling:
             request.parents = []
@@ -170,11 +171,11 @@ class ServingScheduler(Scheduler):
         if not self.running:
             return 0
         started, rows = time.perf_counter(), super().decode()
-        for own in self.running:  # A late cut lowers what it will hold.
-            own.reserved_bytes = min(own.reserved_bytes, self._most_bytes(own))
-        self._stepped_at = time.perf_counter()
-        self._step_took = self._stepped_at - started
-        self.totals.decode_seconds += self._step_took
+        for request in self.running:  # A late cut lowers the reservation.
+            request.reserved_bytes = min(request.reserved_bytes, self._peak_bytes(request))
+        self._last_step_end = time.perf_counter()
+        self._step_seconds = self._last_step_end - started
+        self.totals.decode_seconds += self._step_seconds
         self.totals.decode_steps += rows > 0
         self.totals.decoded_tokens += rows
         return rows
@@ -183,72 +184,80 @@ class ServingScheduler(Scheduler):
         assert isinstance(request, ServedRequest)
         super().released(request)
         if request.finish_reason is not None and request.reusable and request.reuse != "none":
-            if request.exchange is None:
+            if request.cached_turn is None:
                 request.sequence.can_be_continued = True
-                request.exchange = self._keep(request, request.sequence)
+                request.cached_turn = self._cache_turn(request, request.sequence)
             # A client never sees the token that stopped an answer.
-            seen = len(request.tokens) - (request.finish_reason == "stop")
-            request.exchange.answer_ids = request.tokens[:seen]
-            request.exchange.answer_text = request.stream.text if request.stream else ""
+            sent = len(request.tokens) - (request.finish_reason == "stop")
+            request.cached_turn.answer_ids = request.tokens[:sent]
+            request.cached_turn.answer_text = request.stream.text if request.stream else ""
         request.sequence = None
 
-    def _keep(self, request: ServedRequest, sequence: Sequence) -> Exchange:
+    def _cache_turn(self, request: ServedRequest, sequence: Sequence) -> CachedTurn:
         is_lossless = request.policy.scorer is None and not request.policy.mode.cache_bits
-        exchange = Exchange(len(request.prompt_ids), is_lossless)
-        self.prefix_cache.put(request.cache_key, sequence, exchange)
-        return exchange
+        cached_turn = CachedTurn(len(request.prompt_ids), is_lossless)
+        self.prefix_cache.put(request.cache_key, sequence, cached_turn)
+        return cached_turn
 
-    def _most_bytes(self, request: ServedRequest) -> int:
+    def _peak_bytes(self, request: ServedRequest) -> int:
         sequence, usage = request.sequence, request.usage
         schedule = self.engine.schedule(request.policy)
         held = schedule.most_held(usage.tokens, request.most_tokens, usage.kept_tokens)
-        return max(sequence.nbytes * sequence.is_wide, reserved_for(self.engine, held))
+        wide = sequence.nbytes - usage.state_bytes + self.engine.state_bytes
+        return max(wide * sequence.is_wide, reserved_for(self.engine, held))
 
     def _has_room_for(self, request: ServedRequest) -> bool:
+        # Choices have the same prompt object, and so count once toward a packed prefill.
         lengths = {id(other.prompt): len(other.prompt_ids) for other in [*self.prefilling, request]}
         return (
-            len(self.active) < self.most_rows
+            len(self.active) < self.max_batch_size
             and self.reserved_bytes + request.reserved_bytes <= self.cache_bytes
             and (len(lengths) == 1 or sum(lengths.values()) <= self.engine.pack_tokens)
         )
 
     def _prefill_or_fail(self, requests: list[ServedRequest]) -> None:
+        """Prefills the prompts together. If that fails, tries each alone to find the faulty one."""
+        by_prompt: dict[int, list[ServedRequest]] = defaultdict(list)
+        for request in requests:
+            by_prompt[id(request.prompt)].append(request)
         pause = partial(self._pause, requests)
         try:
-            firsts: dict[int, ServedRequest] = {}
-            for request in requests:
-                if (first := firsts.setdefault(id(request.prompt), request)) is request:
-                    self._find_parents(request, pause)
-                request.reused_tokens = first.reused_tokens
+            for first, *others in by_prompt.values():
+                self._find_parents(first, pause)
+                for request in others:
+                    request.reused_tokens = first.reused_tokens
             super().start(list(requests), pause)
         except _CancelledError:
             return
         except Exception as error:
-            if len(requests) == 1:
-                return requests[0].fail(error)
+            if len(by_prompt) == 1:
+                for request in requests:
+                    request.fail(error)
+                return
         else:
-            for own in requests:
-                own.reserved_bytes = self._most_bytes(own)
-                if own.sequence.is_wide and own.reusable and own.reuse == "wide":
-                    own.exchange = self._keep(own, own.sequence.fork())
+            for request in requests:
+                request.reserved_bytes = self._peak_bytes(request)
+                if request.sequence.is_wide and request.reusable and request.reuse == "wide":
+                    request.cached_turn = self._cache_turn(request, request.sequence.fork())
             return
-        for request in requests:  # Alone, only the one at fault fails.
-            if not request.tokens:
-                self._prefill_or_fail([request])
+        for choices in by_prompt.values():
+            if unstarted := [request for request in choices if not request.tokens]:
+                self._prefill_or_fail(unstarted)
 
     def _find_parents(self, request: ServedRequest, pause: Pause) -> None:
-        if not (request.reads_the_cache or request.document):
+        """Sets the cached sequence that a request continues. It may prefill a document for it."""
+        if not (request.may_reuse_prefix or request.document):
             return
         document, cache = request.document, self.prefix_cache
-        self._longest_cached(request)  # What it could use is then the last to go.
+        self._longest_cached(request)  # This marks it as used, so that it is dropped last.
         cache.shrink_to(self.cache_bytes - self.reserved_bytes)
         parent = self._longest_cached(request)
         parents, request.reused_tokens = ([parent], parent.length) if parent else ([], 0)
         if len(document) - request.reused_tokens >= SHORTEST_DOCUMENT:
-            reading = Request(Prompt.document(document), parents=parents, policy=request.policy)
-            self.prefill([reading], pause)
-            sequence = reading.sequence
-            # One that continues a chat holds that chat's cuts, so it serves no other request.
+            prefix = Request(Prompt.document(document), parents=parents, policy=request.policy)
+            self.prefill([prefix], pause)
+            sequence = prefix.sequence
+            # A document that continues a chat holds that chat's cuts, so it is not shared.
             if parent is None or request.policy.scorer is None:
                 cache.put(request.settings, sequence)
                 request.reserved_bytes -= sequence.nbytes
@@ -257,17 +266,17 @@ class ServingScheduler(Scheduler):
 
     def _longest_cached(self, request: ServedRequest) -> Sequence | None:
         cache = self.prefix_cache
-        found = (
-            cache.find_exchange(Lookup(request.cache_key, request.prompt_ids, request.decode)),
+        sequences = (
+            cache.find_turn(Lookup(request.cache_key, request.prompt_ids, request.detokenize)),
             cache.find_document(request.settings, request.document),
         )
-        return max(filter(None, found), key=lambda sequence: sequence.length, default=None)
+        return max(filter(None, sequences), key=lambda sequence: sequence.length, default=None)
 
     def _pause(self, requests: list[ServedRequest]) -> None:
-        """After each layer of a prefill. Decoding gets up to half the time."""
+        """Runs after each layer of a prefill, and gives decoding up to half the time."""
         if self._stopping or all(request.cancelled for request in requests):
             raise _CancelledError
-        spell = time.perf_counter() - self._stepped_at
-        if self.running and spell >= max(self._step_took, _SHORTEST_SPELL):
+        elapsed = time.perf_counter() - self._last_step_end
+        if self.running and elapsed >= max(self._step_seconds, _MIN_PREFILL_SECONDS):
             with self.engine.paused():
                 self.decode()

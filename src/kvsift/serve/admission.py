@@ -21,9 +21,11 @@ class Admission:
         self._engine, self._limits, self._token_bytes = engine, limits, engine.token_bytes
 
     def require_allowed(self, policy: Policy, tokens: int) -> None:
+        """Refuses a policy that would keep more of a prompt than `--max-budget` allows."""
         if self._limits.budget is None:
             return
-        held = self._engine.schedule(policy).held(tokens)
+        schedule = self._engine.schedule(policy)
+        held = min(tokens, schedule.held(tokens) + schedule.stride)  # `hold` refills its stride.
         if held > (allowed := self._limits.budget.tokens(tokens, self._token_bytes)):
             message = f"This would keep {held:,} tokens, and this server allows {allowed:,}."
             raise ApiError(400, message, param="budget")
@@ -36,19 +38,19 @@ class Admission:
         The document is empty if there is no room for it beside the request's own cache.
         """
         engine, cap, policy = self._engine, self._limits.cache_bytes, self._fitted(policy, prompt)
-        if (needed := self._needed(policy, prompt, new)) > cap:
+        if (needed := self._peak_bytes(policy, prompt, new)) > cap:
             raise ApiError(
                 400,
                 f"This request needs {size(needed)} of cache, and this server has {size(cap)}. "
-                + self._what_would_fit(policy, prompt, new),
+                + self._advice(policy, prompt, new),
                 "cache_limit_exceeded",
             )
         if not (document and engine.capabilities.cuts):
             return policy, [], needed
         schedule = engine.schedule(policy, Prompt.document(document))
-        beside = reserved_for(engine, schedule.most_held(prompt.most_tokens, 0))
-        apart = max(self._in_prefill(schedule, prompt, len(document)), needed + beside)
-        return (policy, document, apart) if apart <= cap else (policy, [], needed)
+        document_bytes = reserved_for(engine, schedule.most_held(prompt.max_length, 0))
+        total = max(self._prefill_bytes(schedule, prompt, len(document)), needed + document_bytes)
+        return (policy, document, total) if total <= cap else (policy, [], needed)
 
     def _fitted(self, policy: Policy, prompt: ServedPrompt) -> Policy:
         """Adds the tools' definitions to the budget, and fits a late cut's slack to the cap."""
@@ -61,30 +63,30 @@ class Admission:
             policy, budget=dataclasses.replace(budget, amount=amount), wide_limit=room
         )
 
-    def _needed(self, policy: Policy, prompt: ServedPrompt, new: int) -> int:
+    def _peak_bytes(self, policy: Policy, prompt: ServedPrompt, new: int) -> int:
         """Returns the most cache that a request holds, while it is prefilled or answered."""
-        engine, schedule, tokens = self._engine, self._engine.schedule(policy), prompt.most_tokens
+        engine, schedule, tokens = self._engine, self._engine.schedule(policy), prompt.max_length
         new = engine.context.room_after(len(prompt.layout.plain), new)
         held = max(schedule.most_held(tokens, new), schedule.most_held_while_wide(tokens))
-        in_prefill = self._in_prefill(schedule, prompt, tokens) + engine.state_bytes
-        return max(in_prefill, reserved_for(engine, held))
+        prefill_bytes = self._prefill_bytes(schedule, prompt, tokens) + engine.state_bytes
+        return max(prefill_bytes, reserved_for(engine, held))
 
-    def _in_prefill(self, schedule: CutSchedule, prompt: ServedPrompt, tokens: int) -> int:
-        has_preview = prompt.repeater.selector is not None or prompt.likeliest is not None
+    def _prefill_bytes(self, schedule: CutSchedule, prompt: ServedPrompt, tokens: int) -> int:
+        has_preview = prompt.repeater.selector is not None or prompt.num_logprobs is not None
         uncut = (schedule.policy.mode.chunk or tokens) * (has_preview or schedule.replays(tokens))
-        return self._token_bytes * min(tokens, schedule.held(prompt.most_tokens) + uncut)
+        return self._token_bytes * min(tokens, schedule.held(prompt.max_length) + uncut)
 
-    def _what_would_fit(self, policy: Policy, prompt: ServedPrompt, new: int) -> str:
+    def _advice(self, policy: Policy, prompt: ServedPrompt, new: int) -> str:
         if policy.scorer is not None:
             return "Lower the budget or max_tokens."
         if not self._engine.capabilities.cuts:
             return "Shorten the prompt, or lower max_tokens."
 
         def fits(evicting: Policy) -> bool:
-            needed = self._needed(self._fitted(evicting, prompt), prompt, new)
+            needed = self._peak_bytes(self._fitted(evicting, prompt), prompt, new)
             return needed <= self._limits.cache_bytes
 
-        tokens = prompt.most_tokens
+        tokens = prompt.max_length
         if allowed := self._limits.budget:
             tokens = min(tokens, allowed.tokens(tokens, self._token_bytes) + 1)
         if budget := largest_budget(fits, tokens, policy.mode):

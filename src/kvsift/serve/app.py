@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes. Each parses a request, submits its choices and sends back their output."""
 
 import asyncio
 import contextlib
@@ -20,20 +20,20 @@ from kvsift.engine.serving import ServingScheduler
 from kvsift.errors import KvsiftError
 from kvsift.io.texts import Markup
 from kvsift.serve.bodies import Body
-from kvsift.serve.choice import Choice, Event, Piece
-from kvsift.serve.conversation import messages_of, prompts_for
+from kvsift.serve.choice import Choice, ChoiceDelta, Event
+from kvsift.serve.conversation import chat_prompts, messages_of
 from kvsift.serve.errors import ApiError, as_api_error
-from kvsift.serve.guard import Guard, body_within, error_response
+from kvsift.serve.guard import Guard, error_response, read_body
 from kvsift.serve.intake import Intake
+from kvsift.serve.logprobs import LogprobsFormatter
 from kvsift.serve.metrics import Metrics
 from kvsift.serve.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from kvsift.serve.replies import Reply
 from kvsift.serve.settings import Defaults, Limits
-from kvsift.serve.token_scores import TokenScores
 
-_CLIENT_LEFT = 499  # As nginx logs it. Nobody receives it.
-_TOKENISED_AT_ONCE = 4  # A text takes a hundred times its size while it is tokenised.
-_PARSED_AT_ONCE = 2  # Parsing holds the interpreter's lock, so more threads would only add memory.
+_CLIENT_LEFT = 499  # nginx's status for this. No client receives it.
+_TOKENIZER_THREADS = 4  # A text takes a hundred times its size while it is tokenised.
+_PARSER_THREADS = 2  # Parsing holds the interpreter's lock, so more threads would only add memory.
 
 
 T = TypeVar("T")
@@ -48,17 +48,17 @@ class Service:
         self.metrics = Metrics(self.scheduler)
         self._intake = Intake(self.scheduler, model, defaults, limits, self.metrics)
         self._name, self._limits, self._prompts = name, limits, model.prompts
-        self._scores = TokenScores(model.prompts.tokenizer)
+        self._formatter = LogprobsFormatter(model.prompts.tokenizer)
         self._stopping: ApiError | None = None
-        self._card = {
+        self._model_card = {
             "id": name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "kvsift",
             "max_model_len": engine.context.length,
         }
-        self._tokenising = asyncio.Semaphore(_TOKENISED_AT_ONCE)
-        self._parsing = asyncio.Semaphore(_PARSED_AT_ONCE)
+        self._tokenising = asyncio.Semaphore(_TOKENIZER_THREADS)
+        self._parsing = asyncio.Semaphore(_PARSER_THREADS)
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def health(self) -> Response:
@@ -70,51 +70,51 @@ class Service:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self) -> Response:
-        return JSONResponse({"object": "list", "data": [self._card]})
+        return JSONResponse({"object": "list", "data": [self._model_card]})
 
     async def model(self, name: str) -> Response:
         self._require_served(name)
-        return JSONResponse(self._card)
+        return JSONResponse(self._model_card)
 
-    async def chat(self, request: Request) -> Response:
-        return await self._answer(request, await self._parsed(request, ChatRequest))
+    async def chat(self, raw_request: Request) -> Response:
+        return await self._answer(raw_request, await self._parse(raw_request, ChatRequest))
 
-    async def complete(self, request: Request) -> Response:
-        return await self._answer(request, await self._parsed(request, CompletionRequest))
+    async def complete(self, raw_request: Request) -> Response:
+        return await self._answer(raw_request, await self._parse(raw_request, CompletionRequest))
 
-    async def tokenize(self, request: Request) -> Response:
-        asked = await self._parsed(request, TokenizeRequest)
-        self._require_served(asked.model)
+    async def tokenize(self, raw_request: Request) -> Response:
+        request = await self._parse(raw_request, TokenizeRequest)
+        self._require_served(request.model)
 
         def encode() -> list[int]:
-            if (asked.prompt is None) != bool(asked.messages):
+            if (request.prompt is None) != bool(request.messages):
                 raise KvsiftError("Give either a prompt or messages.")
-            if asked.prompt is not None:
-                return self._prompts.plain(Markup(asked.prompt), asked.add_special_tokens)
-            return prompts_for(asked, self._prompts).conversation(messages_of(asked))
+            if request.prompt is not None:
+                return self._prompts.plain(Markup(request.prompt), request.add_special_tokens)
+            return chat_prompts(request, self._prompts).conversation(messages_of(request))
 
-        ids, context = await self._tokenised(encode), self.scheduler.engine.context
+        ids, context = await self._run_tokenizer(encode), self.scheduler.engine.context
         return JSONResponse({"count": len(ids), "max_model_len": context.length, "tokens": ids})
 
-    async def detokenize(self, request: Request) -> Response:
-        asked = await self._parsed(request, DetokenizeRequest)
-        self._require_served(asked.model)
-        self._intake.require_tokens("tokens", asked.tokens)
-        text = await self._tokenised(lambda: self._prompts.tokenizer.decode(asked.tokens))
+    async def detokenize(self, raw_request: Request) -> Response:
+        request = await self._parse(raw_request, DetokenizeRequest)
+        self._require_served(request.model)
+        self._intake.require_tokens("tokens", request.tokens)
+        text = await self._run_tokenizer(lambda: self._prompts.tokenizer.decode(request.tokens))
         return JSONResponse({"prompt": text})
 
-    def turn_away(self) -> None:
-        """End every request that is in flight, or on its way, with an error."""
+    def abort_all(self) -> None:
+        """Ends every request with an error, including those still being tokenised."""
         self._stopping = ApiError(503, "The server is shutting down.", "shutting_down")
         self.scheduler.fail_all(self._stopping)
 
-    async def _parsed(self, request: Request, kind: type[B]) -> B:
-        """Validates the body on another thread, so that a large one holds up no other route."""
-        body = await body_within(request, self._limits.body_bytes)
+    async def _parse(self, raw_request: Request, kind: type[B]) -> B:
+        """Validates the body on another thread, so that a large one blocks no other route."""
+        body = await read_body(raw_request, self._limits.body_bytes)
         async with self._parsing:
             return await run_in_threadpool(kind.parse, body)
 
-    async def _tokenised(self, work: Callable[[], T]) -> T:
+    async def _run_tokenizer(self, work: Callable[[], T]) -> T:
         async with self._tokenising:
             result = await run_in_threadpool(work)
         if self._stopping:
@@ -126,41 +126,43 @@ class Service:
             message = f"This server has only the model {self._name!r}."
             raise ApiError(404, message, "model_not_found", "model")
 
-    async def _answer(self, request: Request, asked: ChatRequest | CompletionRequest) -> Response:
-        self._require_served(asked.model)
-        self._intake.require_room()  # Before the work of tokenising.
+    async def _answer(
+        self, raw_request: Request, request: ChatRequest | CompletionRequest
+    ) -> Response:
+        self._require_served(request.model)
+        self._intake.require_room()  # A full queue is refused before any tokenising.
         events, loop = asyncio.Queue[Event](), asyncio.get_running_loop()
 
-        def tell(event: Event) -> None:
+        def send(event: Event) -> None:
             with contextlib.suppress(RuntimeError):  # The loop closes when the server stops.
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        choices = await self._tokenised(lambda: self._intake.choices(asked, tell))
+        choices = await self._run_tokenizer(lambda: self._intake.choices(request, send))
         self._intake.submit(choices)
-        watcher = asyncio.create_task(self._cancel_when_closed(request, choices, events))
+        watcher = asyncio.create_task(self._cancel_when_closed(raw_request, choices, events))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        reply = Reply(asked, self._name, choices, self._prompts, self._scores)
-        pieces = _pieces(events, len(choices))
-        if not asked.stream:
-            return JSONResponse(await reply.whole(pieces))
-        # The status waits for the first token, so that a prompt which fails gets its own.
-        stream, headers = reply.events(await anext(pieces), pieces), {"Cache-Control": "no-cache"}
+        reply = Reply(request, self._name, choices, self._prompts, self._formatter)
+        deltas = _deltas(events, len(choices))
+        if not request.stream:
+            return JSONResponse(await reply.complete(deltas))
+        # The status waits for the first token, so that a failed prefill gets an error status.
+        stream, headers = reply.stream(await anext(deltas), deltas), {"Cache-Control": "no-cache"}
         return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
 
     async def _cancel_when_closed(
-        self, request: Request, choices: list[Choice], events: asyncio.Queue[Event]
+        self, raw_request: Request, choices: list[Choice], events: asyncio.Queue[Event]
     ) -> None:
-        """ASGI reports a disconnect when the client leaves, and also once the response is sent."""
+        """Cancels the choices at ASGI's disconnect: the client left, or the response was sent."""
         try:
-            while (await request.receive())["type"] != "http.disconnect":
+            while (await raw_request.receive())["type"] != "http.disconnect":
                 pass
         finally:
             self.scheduler.cancel(choices)
             events.put_nowait(ApiError(_CLIENT_LEFT, "The client left."))
 
 
-async def _pieces(events: asyncio.Queue[Event], choices: int) -> AsyncIterator[Piece]:
+async def _deltas(events: asyncio.Queue[Event], choices: int) -> AsyncIterator[ChoiceDelta]:
     while choices:
         if isinstance(event := await events.get(), ApiError):
             raise event

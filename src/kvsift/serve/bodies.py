@@ -1,4 +1,4 @@
-"""Reading a request's body: the fields that are ignored or refused, and the first error."""
+"""The base of every request body. It ignores or refuses other fields, and reports one error."""
 
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -10,7 +10,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Name = Annotated[str, Field(max_length=200)]
 Items = Annotated[list[T], Field(fail_fast=True)]
-"""Every list in a request is one of these. pydantic would otherwise describe each wrong item."""
+"""A list that stops at its first wrong item. pydantic would otherwise describe every one."""
 
 # Labels, hints on speed or style, and settings of features that are refused when asked for.
 _IGNORED = {
@@ -35,7 +35,7 @@ _IGNORED = {
     "return_mm_kwargs",
     "routed_experts_prompt_start",
 }
-# Each is accepted only if it is null, or has the value here, which asks for nothing.
+# These fields are accepted only if null, or with the value here, which has no effect.
 UNSUPPORTED: Json = {
     "suffix": "",
     "best_of": 1,
@@ -92,12 +92,12 @@ class Body(Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_fields(cls, body: Any) -> Any:
+    def _refuse_other_fields(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        given = cls._tidied({name: value for name, value in body.items() if value is not None})
+        values = cls._normalized({name: value for name, value in body.items() if value is not None})
         fields = cls.model_fields
-        for name, value in given.items():
+        for name, value in values.items():
             if name in fields or name in _IGNORED:
                 continue
             if name not in cls._unsupported:
@@ -105,12 +105,12 @@ class Body(Strict):
                 raise ApiError(400, message, "unknown_parameter", name[:100])
             if value != cls._unsupported[name]:
                 raise unsupported(name, name)
-        return given
+        return values
 
     @classmethod
-    def _tidied(cls, given: Json) -> Json:
-        """Brings the fields that have several spellings to one."""
-        return given
+    def _normalized(cls, values: Json) -> Json:
+        """Rewrites each field that has several forms into one form."""
+        return values
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -118,5 +118,5 @@ class Body(Strict):
             return cls.model_validate_json(body)
         except ValidationError as error:
             first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))[:100] or None
-            raise ApiError(400, f"{where or 'The body'}: {first['msg']}.", param=where) from None
+            field = ".".join(map(str, first["loc"]))[:100] or None
+            raise ApiError(400, f"{field or 'The body'}: {first['msg']}.", param=field) from None

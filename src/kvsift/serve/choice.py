@@ -1,4 +1,4 @@
-"""One choice of one HTTP request: its answer as it is written, or its error."""
+"""A choice is one answer to an HTTP request, and is the request that the scheduler runs."""
 
 import time
 from collections.abc import Callable
@@ -9,23 +9,25 @@ from kvsift.engine.serving import ServedRequest
 from kvsift.errors import KvsiftError
 from kvsift.serve.errors import ApiError, as_api_error
 from kvsift.serve.grammar import Grammar
+from kvsift.serve.logprobs import TextLogprobs, TokenLogprobs
 from kvsift.serve.metrics import Metrics
 from kvsift.serve.prompts import ServedPrompt
-from kvsift.serve.token_scores import Scored, TextScores
 from kvsift.text.call_forms import Ending, ToolCall
 from kvsift.text.output_stream import ChatStream, OutputStream
 
 
 @dataclass
-class Piece:
-    choice: int
+class ChoiceDelta:
+    """The output that a choice has added since its last delta."""
+
+    index: int
     text: str = ""
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
-    logprobs: list[Scored] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: str | None = None
 
-    def extend(self, later: "Piece") -> None:
+    def extend(self, later: "ChoiceDelta") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
         self.calls += later.calls
@@ -33,16 +35,16 @@ class Piece:
         self.finish_reason = later.finish_reason
 
 
-Event = Piece | ApiError
+Event = ChoiceDelta | ApiError
 
 
 class Choice(ServedRequest):
     prompt: ServedPrompt
     stream: OutputStream
-    writes = True
-    """If not, only its prompt is wanted."""
-    ends_at_a_call = False
-    text_scores: TextScores | None = None
+    generates = True
+    """False for `max_tokens: 0`, which only prefills the prompt."""
+    stops_after_one_call = False
+    text_logprobs: TextLogprobs | None = None
     """If set, only the tokens that spell the answer's text have their log-probabilities sent."""
 
     def __init__(
@@ -54,25 +56,24 @@ class Choice(ServedRequest):
         stream: OutputStream,
         grammar: Grammar | None,
         metrics: Metrics,
-        tell: Callable[[Event], None],
+        send: Callable[[Event], None],
     ) -> None:
         super().__init__(prompt, params, stops, stream)
         self.index, self.prompt_ids, self.marks = index, prompt.layout.plain, prompt.quotes
         self.sampler.constraint = self._grammar = grammar
-        self._metrics, self._tell = metrics, tell
+        self._metrics, self._send = metrics, send
         self._arrived, self._sent = time.perf_counter(), (0, 0, 0)
 
     @property
-    def reads_the_cache(self) -> bool:
-        """A token from the cache has no log-probability."""
-        return self.prompt.likeliest is None
+    def may_reuse_prefix(self) -> bool:
+        return self.prompt.num_logprobs is None  # A cached token has no log-probability.
 
     @property
     def reusable(self) -> bool:
-        """A client's history does not hold the repetition."""
-        return self.writes and not self.prompt.repeated_tokens
+        # A client's next turn would lack the repetition, and so not match the sequence.
+        return self.generates and not self.prompt.repeated_tokens
 
-    def decode(self, ids: list[int]) -> str:
+    def detokenize(self, ids: list[int]) -> str:
         return self.prompt.repeater.prompts.decode(ids)
 
     def put(self, token: int) -> None:
@@ -80,40 +81,41 @@ class Choice(ServedRequest):
             self._metrics.prompt_tokens.inc(len(self.prompt_ids))
             self._metrics.reused_tokens.inc(self.reused_tokens)
             self._metrics.first_token_seconds.observe(time.perf_counter() - self._arrived)
-        if not self.writes:
+        if not self.generates:
             self.tokens.append(token)
             self.finish_reason = "length"
-            return self._tell(Piece(self.index, finish_reason="length"))
+            return self._send(ChoiceDelta(self.index, finish_reason="length"))
         if token in self.stops:
             self.stream.ending = Ending.END_OF_TURN
         super().put(token)
         if self._grammar and self._grammar.error:
             self.finish_reason = None
             return self.fail(KvsiftError(f"The schema could not be held to: {self._grammar.error}"))
-        if self.ends_at_a_call and self.stream.calls and not self.is_over:
+        if self.stops_after_one_call and self.stream.calls and not self.is_over:
             assert isinstance(self.stream, ChatStream)
             self.stream.take_the_rest(as_a_call=False)  # This drops the opening of a second call.
             self.finish("stop")
-        piece = self._unsent()
-        if is_first or piece != Piece(self.index):
-            self._tell(piece)
+        delta = self._next_delta()
+        if is_first or delta != ChoiceDelta(self.index):
+            self._send(delta)
 
     def fail(self, error: Exception) -> None:
         super().fail(error)
-        self._tell(as_api_error(error))
+        self._send(as_api_error(error))
 
-    def _unsent(self) -> Piece:
+    def _next_delta(self) -> ChoiceDelta:
         stream, (text, reasoning, calls), reason = self.stream, self._sent, self.finish_reason
         self._sent = len(stream.text), len(stream.reasoning), len(stream.calls)
-        scored: list[Scored] = []
+        logprobs: list[TokenLogprobs] = []
         if (latest := self.sampler.logprobs) is not None:
-            scores = self.text_scores
-            scored = scores.put(latest, is_last=reason is not None) if scores else [Scored(latest)]
-        return Piece(
+            logprobs = [TokenLogprobs(latest)]
+            if self.text_logprobs:
+                logprobs = self.text_logprobs.put(latest, is_last=reason is not None)
+        return ChoiceDelta(
             self.index,
             stream.text[text:],
             stream.reasoning[reasoning:],
-            stream.calls[calls : 1 if self.ends_at_a_call else None],
-            scored,
+            stream.calls[calls : 1 if self.stops_after_one_call else None],
+            logprobs,
             "tool_calls" if reason == "stop" and stream.calls else reason,
         )

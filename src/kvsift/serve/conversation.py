@@ -1,4 +1,4 @@
-"""From a request's messages and tools to what the chat template is given."""
+"""Turns a request's messages and tools into the chat template's arguments."""
 
 import json
 from typing import Any
@@ -11,52 +11,55 @@ from kvsift.text.chat_template import Message, template_arguments, thinking_swit
 from kvsift.text.prompts import Prompts
 
 _PLACEHOLDER = {"type": "function", "function": {"name": "_", "description": "", "parameters": {}}}
-_INSTRUCTION_TOKENS = 64  # What else a template may word differently when it is given tools.
+_INSTRUCTION_TOKENS = 64  # A template may reword this many other tokens when it is given tools.
 
 
-def prompts_for(asked: Conversation, prompts: Prompts) -> Prompts:
-    tokenizer, given = prompts.tokenizer, dict[str, Any]()
-    if (effort := asked.reasoning_effort) is not None:
-        given = dict.fromkeys(thinking_switches(tokenizer), effort != "none")
-        given["reasoning_effort"] = effort
-    # A named function still comes with the rest, so that the prompt is the same as under "auto".
-    shown = asked.tools if isinstance(asked.tool_choice, NamedChoice) else callable_tools(asked)
+def chat_prompts(request: Conversation, prompts: Prompts) -> Prompts:
+    """Returns `prompts` with the request's tools, reasoning effort and template arguments."""
+    tokenizer, kwargs = prompts.tokenizer, dict[str, Any]()
+    if (effort := request.reasoning_effort) is not None:
+        kwargs = dict.fromkeys(thinking_switches(tokenizer), effort != "none")
+        kwargs["reasoning_effort"] = effort
+    # If one function is named, all are still shown, so that the prompt is the same as for "auto".
+    shown = (
+        request.tools if isinstance(request.tool_choice, NamedChoice) else callable_tools(request)
+    )
     if shown:
-        given["tools"] = [tool.model_dump(exclude_none=True) for tool in shown]
-    if asked.continue_final_message:
+        kwargs["tools"] = [tool.model_dump(exclude_none=True) for tool in shown]
+    if request.continue_final_message:
         prompts = prompts.continuing()
-    return prompts.given(template_arguments(tokenizer, None, given | asked.chat_template_kwargs))
+    return prompts.given(template_arguments(tokenizer, None, kwargs | request.chat_template_kwargs))
 
 
-def messages_of(asked: Conversation) -> list[Message]:
-    return list(map(_message, asked.messages))
+def messages_of(request: Conversation) -> list[Message]:
+    return list(map(_message, request.messages))
 
 
-def callable_tools(asked: Conversation) -> list[Tool]:
+def callable_tools(request: Conversation) -> list[Tool]:
     """Returns the tools that `tool_choice` lets the model call."""
-    choice = asked.tool_choice
+    choice = request.tool_choice
     if isinstance(choice, str):
-        return [] if choice == "none" else asked.tools
+        return [] if choice == "none" else request.tools
     chosen = choice.allowed_tools.tools if isinstance(choice, AllowedChoice) else [choice]
     names = {tool.function.name for tool in chosen}
-    if missing := names - {tool.function.name for tool in asked.tools}:
+    if missing := names - {tool.function.name for tool in request.tools}:
         raise KvsiftError(f"tool_choice asks for {min(missing)}, which is not among the tools.")
-    return [tool for tool in asked.tools if tool.function.name in names]
+    return [tool for tool in request.tools if tool.function.name in names]
 
 
-def required_tools(asked: Conversation) -> list[Tool]:
+def required_tools(request: Conversation) -> list[Tool]:
     """Returns the tools of which the model must call one. It is empty if no call is required."""
-    choice = asked.tool_choice
+    choice = request.tool_choice
     mode = choice.allowed_tools.mode if isinstance(choice, AllowedChoice) else choice
     if mode in ("none", "auto"):
         return []
-    if not (tools := callable_tools(asked)):
+    if not (tools := callable_tools(request)):
         raise KvsiftError("tool_choice asks for a tool that is not among the tools.")
     return tools
 
 
 def tool_span(prompts: Prompts, messages: list[Message], ids: list[int]) -> range:
-    """Where the tools' definitions lie among `ids`, with the template's words on calling them."""
+    """Returns the positions in `ids` of the tools' definitions and the template's instructions."""
     if not prompts.arguments.get("tools"):
         return range(0)
 
@@ -68,20 +71,20 @@ def tool_span(prompts: Prompts, messages: list[Message], ids: list[int]) -> rang
 
     try:
         span, added = changed_by(None)
-    except KvsiftError:  # Without tools, it takes no calls in the history.
+    except KvsiftError:  # This template refuses calls in the history unless it has tools.
         return changed_by([_PLACEHOLDER])[0]
     if len(span) <= added + _INSTRUCTION_TOKENS:
         return span
     # The prompt differs in several places, with users' text between them.
-    own, first = changed_by([_PLACEHOLDER])[0], range(span.start, span.start + added)
-    return range(first.start, max(first.stop, own.stop)) if own.start in first else own
+    tools, first = changed_by([_PLACEHOLDER])[0], range(span.start, span.start + added)
+    return range(first.start, max(first.stop, tools.stop)) if tools.start in first else tools
 
 
-def _message(given: ChatMessage) -> Message:
-    message = given.model_dump(exclude_none=True, exclude={"tool_calls"})
-    message["role"] = "system" if given.role == "developer" else given.role
-    message["content"] = BLANK_LINE.join(part.text for part in given.content)
-    if given.tool_calls:
+def _message(source: ChatMessage) -> Message:
+    message = source.model_dump(exclude_none=True, exclude={"tool_calls"})
+    message["role"] = "system" if source.role == "developer" else source.role
+    message["content"] = BLANK_LINE.join(part.text for part in source.content)
+    if source.tool_calls:
         message["tool_calls"] = [
             call.model_dump(exclude_none=True)
             | {
@@ -91,13 +94,13 @@ def _message(given: ChatMessage) -> Message:
                     "arguments": _arguments(call.function.arguments),
                 },
             }
-            for call in given.tool_calls
+            for call in source.tool_calls
         ]
     return message
 
 
 def _arguments(text: str) -> Any:
-    """OpenAI sends them as JSON text, and templates take them parsed."""
+    """Parses a call's arguments, which clients send as JSON text and templates take as a value."""
     try:
         return json.loads(text or "{}")
     except (RecursionError, ValueError):

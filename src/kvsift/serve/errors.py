@@ -1,4 +1,4 @@
-"""OpenAI's errors."""
+"""Errors in the shape of OpenAI's, and the status that each exception gets."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""Holding an answer to a JSON schema, or to a tool call, with llguidance."""
+"""Constrains an answer to a JSON schema or to a tool call, with llguidance."""
 
 import json
 from functools import cached_property, lru_cache
@@ -14,27 +14,29 @@ from kvsift.io.sizes import size
 from kvsift.serve.bodies import Json
 from kvsift.serve.errors import ApiError
 from kvsift.serve.messages import Tool
-from kvsift.serve.protocol import Generation
+from kvsift.serve.protocol import GenerationRequest
 from kvsift.text.output_stream import ChatStream, OutputStream
 from kvsift.text.response_parser import State
 
-LARGEST_SCHEMA = 2**17  # Bytes.
+MAX_SCHEMA_BYTES = 2**17
 # Where whitespace is free, a small model can write it until its tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
 class Grammars:
+    """Compiles schemas into llguidance's matchers, and caches them."""
+
     def __init__(self, tokenizer: Any, vocabulary: int, stops: list[int]) -> None:
         self._tokenizer, self._vocabulary, self._stops = tokenizer, vocabulary, stops
         self._compiled = lru_cache(32)(self._compile)
         self._bytes = LLTokenizer("byte")
 
-    def matcher(self, asked: Generation, tools: list[Tool]) -> LLMatcher | None:
-        """For a call of one of `tools`, or else for the request's format. None for free text."""
+    def matcher(self, request: GenerationRequest, tools: list[Tool]) -> LLMatcher | None:
+        """Returns a matcher for a call of one of `tools`, or else for any `response_format`."""
         if tools:
             return self._compiled("tools", "start: " + " | ".join(map(_call, tools)))
-        format = asked.response_format
+        format = request.response_format
         if format.type == "text":
             return None
         schema: Json = {"type": "object"}
@@ -75,16 +77,15 @@ class Grammars:
 
 
 class Grammar:
-    """Holds one answer to a matcher. The model may think first, or call a tool in its place."""
+    """Constrains one answer by a matcher. The model may think first, or call a tool instead."""
 
     def __init__(
         self,
         matcher: LLMatcher,
         stream: OutputStream,
-        *,
+        vocabulary: int,
         is_a_call: bool,
         may_call: bool,
-        vocabulary: int,
     ) -> None:
         self._matcher, self._vocabulary = matcher.deep_copy(), vocabulary
         self._stream = stream if isinstance(stream, ChatStream) else None
@@ -96,15 +97,15 @@ class Grammar:
         return self._matcher.is_stopped()
 
     def allowed(self) -> NDArray[np.bool_] | None:
-        if self._is_free:
+        if self._is_unconstrained:
             return None
         allowed = allowed_by(self._matcher, self._vocabulary)
-        allowed[self._openers()] = True
+        allowed[self._opening_tokens()] = True
         return allowed
 
     def put(self, token: int) -> None:
-        """Takes a token before the stream is given it."""
-        if self._is_free or token in self._openers():
+        """Advances the matcher by a token. Call it before the stream gets that token."""
+        if self._is_unconstrained or token in self._opening_tokens():
             return
         if self._stream and not self._has_begun:
             self._stream.take_the_rest(self._is_a_call)
@@ -116,8 +117,8 @@ class Grammar:
         return self._matcher.get_error().partition("\n")[0]
 
     @property
-    def _is_free(self) -> bool:
-        """Whether the model has yet to reach its answer, or has called a tool in its place."""
+    def _is_unconstrained(self) -> bool:
+        """Whether the model has yet to reach its answer, or has called a tool instead."""
         if not (parser := self._stream and self._stream.parser):
             return False
         if parser.has_called:
@@ -125,7 +126,7 @@ class Grammar:
         is_opening = bool(parser.held.strip())
         return parser.state is not State.ANSWER or is_opening
 
-    def _openers(self) -> list[int]:
+    def _opening_tokens(self) -> list[int]:
         if not (self._stream and self._stream.parser and self._stream.format):
             return []
         return self._stream.format.first_tokens(not self._stream.parser.has_thought, self._may_call)
@@ -137,14 +138,14 @@ def allowed_by(matcher: LLMatcher, vocabulary: int) -> NDArray[np.bool_]:
 
 
 def _require_small(field: str, grammar_bytes: int) -> None:
-    if grammar_bytes > LARGEST_SCHEMA:
-        message = f"The schema in {field} is over this server's {size(LARGEST_SCHEMA)}."
+    if grammar_bytes > MAX_SCHEMA_BYTES:
+        message = f"The schema in {field} is over this server's {size(MAX_SCHEMA_BYTES)}."
         raise ApiError(400, message, param=field)
 
 
 def _checked(tokens: LLTokenizer, field: str, grammar: str) -> LLMatcher:
     matcher = LLMatcher(tokens, grammar, log_level=0)
-    matcher.compute_bitmask()  # Some faults show only here.
+    matcher.compute_bitmask()  # llguidance finds some errors only when it computes a mask.
     if matcher.is_error():
         reason = " ".join(matcher.get_error().partition("\n")[0].split())[:300]
         raise ApiError(400, f"The schema in {field} cannot be enforced: {reason}", param=field)
@@ -157,12 +158,12 @@ def _json(schema: Json) -> str:
 
 def _arguments(tool: Tool) -> str:
     schema = tool.function.parameters or _NO_PARAMETERS
-    if "properties" in schema:  # A function takes no arguments but its own.
+    if "properties" in schema:  # A function takes only the arguments that it declares.
         schema = _NO_PARAMETERS | schema
     return _json(schema)
 
 
 def _call(tool: Tool) -> str:
-    """In Lark, so that each schema stays the root of its own references."""
+    """Returns a call's grammar in Lark, so that each schema stays the root of its `$ref`s."""
     opening = f'{{"name": {json.dumps(tool.function.name)}, "arguments": '
     return f'{json.dumps(opening)} {_arguments(tool)} "}}"'

@@ -1,4 +1,4 @@
-"""What is refused before a body is parsed: a missing key, or too many bytes."""
+"""Refuses a request before its body is parsed, if it lacks the API key or is too large."""
 
 import secrets
 
@@ -19,39 +19,43 @@ def error_response(error: ApiError) -> JSONResponse:
 
 
 class Guard:
-    """Asks for the key on every route but `/health`, and counts the responses."""
+    """Requires the API key on every route but `/health`, and counts the responses."""
 
     def __init__(self, app: ASGIApp, key: str | None, metrics: Metrics) -> None:
         self._app, self._key, self._metrics = app, key, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def counting(message: Message) -> None:
+        async def count_and_send(message: Message) -> None:
             if message["type"] == "http.response.start" and scope["path"].startswith("/v1/"):
                 self._metrics.responses.labels(message["status"]).inc()
             await send(message)
 
         app = self._app
-        if scope["type"] == "http" and scope["path"] != "/health" and not self._admits(scope):
+        if (
+            scope["type"] == "http"
+            and scope["path"] != "/health"
+            and not self._is_authorized(scope)
+        ):
             message = "Give the server's API key, as 'Authorization: Bearer KEY'."
             app = error_response(ApiError(401, message, "invalid_api_key"))
-        await app(scope, receive, counting)
+        await app(scope, receive, count_and_send)
 
-    def _admits(self, scope: Scope) -> bool:
+    def _is_authorized(self, scope: Scope) -> bool:
         if self._key is None:
             return True
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        same = secrets.compare_digest(given.strip().encode("latin-1"), self._key.encode())
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        same = secrets.compare_digest(key.strip().encode("latin-1"), self._key.encode())
         return same and scheme.lower() == "bearer"
 
 
-async def body_within(request: Request, most: int) -> bytes:
-    """One that declares too many bytes is not read at all."""
-    declared, body = request.headers.get("content-length", ""), bytearray()
-    if not declared.isdecimal() or int(declared) <= most:
-        async for part in request.stream():
+async def read_body(raw_request: Request, max_bytes: int) -> bytes:
+    """Returns the body, or refuses it. A body that declares too many bytes is not read at all."""
+    declared, body = raw_request.headers.get("content-length", ""), bytearray()
+    if not declared.isdecimal() or int(declared) <= max_bytes:
+        async for part in raw_request.stream():
             body += part
-            if len(body) > most:
+            if len(body) > max_bytes:
                 break
         else:
             return bytes(body)
-    raise ApiError(413, f"The body is over this server's {size(most)}.", "request_too_large")
+    raise ApiError(413, f"The body is over this server's {size(max_bytes)}.", "request_too_large")

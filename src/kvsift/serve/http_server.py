@@ -1,4 +1,4 @@
-"""Running the app under uvicorn, and stopping it in good order."""
+"""Runs the app under uvicorn, and shuts it down gracefully."""
 
 import asyncio
 import gc
@@ -10,14 +10,15 @@ import uvicorn
 from kvsift.serve.app import Service, build_app
 
 _SECONDS_TO_FINISH = 5
-_SECONDS_TO_SAY_SO = 5
+_SECONDS_TO_SEND_ERRORS = 5
 
 
 class HttpServer(uvicorn.Server):
     def __init__(self, service: Service, key: str | None, origins: Sequence[str]) -> None:
-        app, patience = build_app(service, key, origins), _SECONDS_TO_FINISH + _SECONDS_TO_SAY_SO
+        app = build_app(service, key, origins)
+        timeout = _SECONDS_TO_FINISH + _SECONDS_TO_SEND_ERRORS
         super().__init__(
-            uvicorn.Config(app, ws="none", log_level="warning", timeout_graceful_shutdown=patience)
+            uvicorn.Config(app, ws="none", log_level="warning", timeout_graceful_shutdown=timeout)
         )
         self._service = service
 
@@ -29,6 +30,6 @@ class HttpServer(uvicorn.Server):
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Answers that are not done in time end with an error, before uvicorn would drop them."""
-        asyncio.get_running_loop().call_later(_SECONDS_TO_FINISH, self._service.turn_away)
+        """Ends answers that are not done in time with an error, before uvicorn drops them."""
+        asyncio.get_running_loop().call_later(_SECONDS_TO_FINISH, self._service.abort_all)
         await super().shutdown(sockets)

@@ -1,4 +1,4 @@
-"""From an HTTP request to its choices, with every check that does not need the model."""
+"""Turns an HTTP request into choices for the scheduler, after every check that needs no model."""
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -15,19 +15,19 @@ from kvsift.serve.bodies import unsupported
 from kvsift.serve.choice import Choice, Event
 from kvsift.serve.conversation import (
     callable_tools,
+    chat_prompts,
     messages_of,
-    prompts_for,
     required_tools,
     tool_span,
 )
 from kvsift.serve.errors import ApiError, as_api_error
 from kvsift.serve.grammar import Grammar, Grammars
+from kvsift.serve.logprobs import TextLogprobs
 from kvsift.serve.metrics import Metrics
 from kvsift.serve.prompts import ServedPrompt, chat_turn, completion_turns
-from kvsift.serve.protocol import ChatRequest, CompletionRequest, Generation
+from kvsift.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from kvsift.serve.settings import Defaults, Limits
 from kvsift.serve.strict_tools import StrictTools
-from kvsift.serve.token_scores import TextScores
 from kvsift.text.output_stream import ChatStream, OutputStream, stop_texts
 from kvsift.text.prompts import Prompts, Turn
 
@@ -49,10 +49,10 @@ class Intake:
         prompts, mode = model.prompts, defaults.plan.policy.mode
         self._admission = Admission(self._engine, limits)
         self._vocabulary = model.vocabulary
-        self._ends = model.stop_tokens
+        self._stop_tokens = model.stop_tokens
         added = prompts.tokenizer.added_tokens_decoder
         self._special_tokens = {id for id, token in added.items() if token.special}
-        self._grammars = Grammars(prompts.tokenizer, self._vocabulary, self._ends)
+        self._grammars = Grammars(prompts.tokenizer, self._vocabulary, self._stop_tokens)
         self._repeater = lru_cache(16)(lambda method: Repeater(method, model, mode))
         self._repeater(defaults.plan.method)
 
@@ -72,36 +72,37 @@ class Intake:
             self._scheduler.submit(choices)
 
     def choices(
-        self, asked: ChatRequest | CompletionRequest, tell: Callable[[Event], None]
+        self, request: ChatRequest | CompletionRequest, send: Callable[[Event], None]
     ) -> list[Choice]:
         try:
-            return self._choices(asked, tell)
+            return self._choices(request, send)
         except KvsiftError as error:
             raise as_api_error(error) from error
 
     def _choices(
-        self, asked: ChatRequest | CompletionRequest, tell: Callable[[Event], None]
+        self, request: ChatRequest | CompletionRequest, send: Callable[[Event], None]
     ) -> list[Choice]:
-        self.require_tokens("logit_bias", (int(token) for token, _ in asked.logit_bias))
-        self.require_tokens("stop_token_ids", asked.stop_token_ids)
-        plan, most, context = self._plan(asked), self._most_tokens(asked), self._engine.context
-        chat = asked if isinstance(asked, ChatRequest) else None
-        prompts = prompts_for(chat, self._prompts) if chat else self._prompts
+        self.require_tokens("logit_bias", (int(token) for token, _ in request.logit_bias))
+        self.require_tokens("stop_token_ids", request.stop_token_ids)
+        plan, context, vocabulary = self._plan(request), self._engine.context, self._vocabulary
+        max_tokens = self._max_tokens(request)
+        chat = request if isinstance(request, ChatRequest) else None
+        prompts = chat_prompts(chat, self._prompts) if chat else self._prompts
         required, tools = required_tools(chat) if chat else [], callable_tools(chat) if chat else []
         may_call = bool(chat and prompts.arguments.get("tools"))
-        matcher = self._grammars.matcher(asked, required)
+        matcher = self._grammars.matcher(request, required)
         if matcher and chat and chat.continue_final_message:
             what = "continue_final_message with a response_format or a required call"
             raise unsupported(what, "continue_final_message")
         strict = StrictTools(self._grammars, [] if required else tools)
-        if isinstance(asked, ChatRequest):
-            turns = [chat_turn(asked, prompts, context)]
+        if isinstance(request, ChatRequest):
+            turns = [chat_turn(request, prompts, context)]
         else:
-            for ids in (own for own in asked.prompt if isinstance(own, list)):
-                self.require_tokens("prompt", ids)
-            turns = completion_turns(asked, prompts, context, plan.method.repeats)
-        served = [self._prompt(asked, turn, prompts, plan) for turn, _ in turns]
-        # Only now, since a template that leaves the tools out has been refused for that.
+            for prompt_ids in request.prompt:
+                self.require_tokens("prompt", prompt_ids if isinstance(prompt_ids, list) else [])
+            turns = completion_turns(request, prompts, context, plan.method.repeats)
+        served = [self._prompt(request, turn, prompts, plan) for turn, _ in turns]
+        # This check comes late, so that a template which shows no tools is refused for that first.
         format = prompts.response_format
         if may_call and not (required or (format and format.calls)):
             raise KvsiftError(
@@ -112,86 +113,87 @@ class Intake:
         start = None
         if chat and (format or chat.continue_final_message):
             start = prompts.turn_start(messages_of(chat))
-        stops = asked.stop_token_ids + ([] if asked.ignore_eos and not matcher else self._ends)
+        stops = request.stop_token_ids + (
+            [] if request.ignore_eos and not matcher else self._stop_tokens
+        )
 
-        def choice(index: int, prompt: ServedPrompt, nth: int) -> Choice:
-            texts, ids = stop_texts(asked.stop), prompt.layout.plain
+        def make_choice(index: int, prompt: ServedPrompt, nth: int) -> Choice:
+            texts, ids = stop_texts(request.stop), prompt.layout.plain
             stream = (
                 ChatStream(prompts, texts, start=start, accepts=strict.accepts)
                 if chat
                 else OutputStream(prompts.tokenizer, texts, None, ids)
             )
-            kinds = {"is_a_call": bool(required), "may_call": may_call}
-            grammar = (
-                Grammar(matcher, stream, vocabulary=self._vocabulary, **kinds) if matcher else None
-            )
-            params = _sampling_params(asked, nth, most, has_grammar=bool(matcher))
-            made = Choice(index, prompt, params, stops, stream, grammar, self._metrics, tell)
-            made.sampler.constraint = strict.constraint(stream, grammar, self._vocabulary)
-            made.writes = asked.max_tokens != 0
-            made.ends_at_a_call = bool(chat and not chat.parallel_tool_calls)
+            grammar = matcher and Grammar(matcher, stream, vocabulary, bool(required), may_call)
+            params = _sampling_params(request, nth, max_tokens, has_grammar=bool(matcher))
+            choice = Choice(index, prompt, params, stops, stream, grammar, self._metrics, send)
+            choice.sampler.constraint = strict.constraint(stream, grammar, vocabulary)
+            choice.generates = request.max_tokens != 0
+            choice.stops_after_one_call = bool(chat and not chat.parallel_tool_calls)
             # Clients that score a prompt by `echo` count its tokens back from the last one written.
-            if not (isinstance(asked, CompletionRequest) and asked.echo):
-                made.text_scores = TextScores(stream, self._special_tokens)
-            return made
+            if not (isinstance(request, CompletionRequest) and request.echo):
+                choice.text_logprobs = TextLogprobs(stream, self._special_tokens)
+            return choice
 
         defaults, choices = self._defaults, list[Choice]()
-        reuse = (asked.reuse or defaults.reuse) if self._engine.capabilities.cuts else "none"
-        apart = defaults.reuse_documents if asked.reuse_documents is None else asked.reuse_documents
+        reuse = (request.reuse or defaults.reuse) if self._engine.capabilities.cuts else "none"
+        if (reuse_documents := request.reuse_documents) is None:
+            reuse_documents = defaults.reuse_documents
         for prompt, (_, before_question) in zip(served, turns, strict=True):
-            document = prompt.document(before_question) if apart else []
+            document = prompt.document(before_question) if reuse_documents else []
             policy, document, reserved = self._admission.reserve(
-                plan.policy, prompt, document, most
+                plan.policy, prompt, document, max_tokens
             )
-            for nth in range(asked.n):
-                choices.append(made := choice(len(choices), prompt, nth))
-                made.policy, made.document, made.reserved_bytes = policy, document, reserved
-                made.settings, made.reuse = (plan, prompt.tools, asked.cache_salt), reuse
+            for nth in range(request.n):
+                choices.append(choice := make_choice(len(choices), prompt, nth))
+                choice.policy, choice.document, choice.reserved_bytes = policy, document, reserved
+                choice.settings, choice.reuse = (plan, prompt.tools, request.cache_salt), reuse
         return choices
 
-    def _plan(self, asked: Generation) -> Plan:
-        plan = self._defaults.overridden(asked.policy, asked.budget, asked.repeat)
-        if plan.evicts or (asked.budget is not None and asked.policy != "full"):
+    def _plan(self, request: GenerationRequest) -> Plan:
+        plan = self._defaults.overridden(request.policy, request.budget, request.repeat)
+        if plan.evicts or (request.budget is not None and request.policy != "full"):
             self._engine.capabilities.require_cuts(". Use the policy full")
         self._engine.require(plan.policy)
         return plan
 
-    def _most_tokens(self, asked: Generation) -> int:
-        usual = (
-            _COMPLETION_TOKENS if isinstance(asked, CompletionRequest) else self._limits.new_tokens
-        )
-        return max(
-            1, min(self._limits.new_tokens, usual if asked.max_tokens is None else asked.max_tokens)
-        )
+    def _max_tokens(self, request: GenerationRequest) -> int:
+        limit = self._limits.new_tokens
+        default = _COMPLETION_TOKENS if isinstance(request, CompletionRequest) else limit
+        return max(1, min(limit, default if request.max_tokens is None else request.max_tokens))
 
-    def _prompt(self, asked: Generation, said: Turn, prompts: Prompts, plan: Plan) -> ServedPrompt:
-        layout = (repeater := self._repeater(plan.method)).planner.lay_out(said)
-        turn = ServedPrompt(repeater, layout, quotes=Quotes.of(asked.keep, asked.focus))
-        if isinstance(asked, ChatRequest) and plan.evicts:
-            turn.tools = tool_span(prompts, messages_of(asked), layout.plain)
-        if isinstance(asked, CompletionRequest) and asked.echo and asked.logprobs is not None:
+    def _prompt(
+        self, request: GenerationRequest, turn: Turn, prompts: Prompts, plan: Plan
+    ) -> ServedPrompt:
+        layout = (repeater := self._repeater(plan.method)).planner.lay_out(turn)
+        prompt = ServedPrompt(repeater, layout, quotes=Quotes.of(request.keep, request.focus))
+        if isinstance(request, ChatRequest) and plan.evicts:
+            prompt.tools = tool_span(prompts, messages_of(request), layout.plain)
+        if isinstance(request, CompletionRequest) and request.echo and request.logprobs is not None:
             if plan.method.repeats or plan.policy.mode.chunk:
                 raise KvsiftError(
                     "A prompt's logprobs need it read whole, with no chunks or repeat."
                 )
-            turn.likeliest = asked.logprobs
+            prompt.num_logprobs = request.logprobs
         if plan != self._defaults.plan:
-            self._admission.require_allowed(plan.policy, turn.most_tokens)
-        return turn
+            self._admission.require_allowed(plan.policy, prompt.max_length)
+        return prompt
 
 
-def _sampling_params(asked: Generation, nth: int, most: int, has_grammar: bool) -> SamplingParams:
+def _sampling_params(
+    request: GenerationRequest, nth: int, max_tokens: int, has_grammar: bool
+) -> SamplingParams:
     return SamplingParams(
-        max_new_tokens=most,
-        min_tokens=0 if has_grammar else asked.min_tokens,  # A schema says where it ends.
-        temperature=asked.temperature,
-        top_k=asked.top_k if asked.top_k > 0 else None,
-        top_p=None if asked.top_p == 1 else max(asked.top_p, _SMALLEST_TOP_P),
-        min_p=asked.min_p,
-        seed=None if asked.seed is None else (asked.seed + nth) % 2**64,
-        presence_penalty=asked.presence_penalty,
-        frequency_penalty=asked.frequency_penalty,
-        repetition_penalty=asked.repetition_penalty,
-        logit_bias={int(token): bias for token, bias in asked.logit_bias},
-        logprobs=asked.likeliest,
+        max_new_tokens=max_tokens,
+        min_tokens=0 if has_grammar else request.min_tokens,  # A grammar decides the length.
+        temperature=request.temperature,
+        top_k=request.top_k if request.top_k > 0 else None,
+        top_p=None if request.top_p == 1 else max(request.top_p, _SMALLEST_TOP_P),
+        min_p=request.min_p,
+        seed=None if request.seed is None else (request.seed + nth) % 2**64,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        repetition_penalty=request.repetition_penalty,
+        logit_bias={int(token): bias for token, bias in request.logit_bias},
+        logprobs=request.num_logprobs,
     )

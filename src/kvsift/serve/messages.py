@@ -1,4 +1,4 @@
-"""The messages and tools of a request."""
+"""The schemas of a chat request's messages, tools and `tool_choice`."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -7,11 +7,11 @@ from pydantic import Discriminator, Field, Tag, model_validator
 from kvsift.serve.bodies import Items, Json, Name, Strict, unsupported
 from kvsift.serve.errors import ApiError
 
-_MOST_TOOLS = 128
+_MAX_TOOLS = 128
 
 
 class _FunctionsOnly(Strict):
-    """Refuses OpenAI's other kinds of tool, call and choice by their name."""
+    """Refuses a tool, call or tool choice whose type is not `function`, and names that type."""
 
     _field: ClassVar[str] = "tools"
 
@@ -19,10 +19,10 @@ class _FunctionsOnly(Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_other_types(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (kind := given.get("type")) not in (None, "function"):
+    def _refuse_other_types(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (kind := values.get("type")) not in (None, "function"):
             raise unsupported(f"A tool of type {kind!s:.40}", cls._field, "Use a function.")
-        return given
+        return values
 
 
 class Part(Strict):
@@ -55,22 +55,22 @@ class ChatMessage(Strict):
     def _as_parts(cls, message: Any) -> Any:
         if not isinstance(message, dict):
             return message
-        given = {name: value for name, value in message.items() if value is not None}
-        if "function_call" in given:
+        values = {name: value for name, value in message.items() if value is not None}
+        if "function_call" in values:
             raise unsupported("function_call", "messages", "Use tool_calls.")
-        if given.get("role") == "function":
+        if values.get("role") == "function":
             raise unsupported("The role function", "messages", "Use the role tool.")
-        if "audio" in given:
+        if "audio" in values:
             raise unsupported("audio", "messages")
-        content = given.get("content", [])
+        content = values.get("content", [])
         if isinstance(content, str):
             content = [{"type": "text", "text": content}] if content else []
         if isinstance(content, list):
             # To a chat template, a refusal is what the assistant said.
-            if refusal := given.get("refusal"):
+            if refusal := values.get("refusal"):
                 content = [*content, {"type": "refusal", "refusal": refusal}]
-            given["content"] = list(map(_as_text_part, content))
-        return {"reasoning_content": given.get("reasoning")} | given
+            values["content"] = list(map(_as_text_part, content))
+        return {"reasoning_content": values.get("reasoning")} | values
 
 
 def _as_text_part(part: Any) -> Any:
@@ -101,7 +101,7 @@ class NamedChoice(Tool):
 
 class AllowedTools(Strict):
     mode: Literal["auto", "required"]
-    tools: Items[NamedChoice] = Field(max_length=_MOST_TOOLS)
+    tools: Items[NamedChoice] = Field(max_length=_MAX_TOOLS)
 
 
 class AllowedChoice(Strict):
@@ -124,7 +124,7 @@ ToolChoice = Annotated[
 
 class Conversation(Strict):
     messages: Items[ChatMessage] = Field(min_length=1)
-    tools: Items[Tool] = Field([], max_length=_MOST_TOOLS)
+    tools: Items[Tool] = Field([], max_length=_MAX_TOOLS)
     tool_choice: ToolChoice = "auto"
     reasoning_effort: Name | None = None
     chat_template_kwargs: Json = Field({})

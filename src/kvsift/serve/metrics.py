@@ -1,4 +1,4 @@
-"""What Prometheus is told."""
+"""The server's Prometheus metrics."""
 
 from collections.abc import Iterator
 
@@ -17,8 +17,8 @@ class Metrics(Collector):
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"kvsift_{name}", meaning, labels, registry=self.registry)
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"kvsift_{name}", description, labels, registry=self.registry)
 
         self.responses = counter("responses", "Responses under /v1, by HTTP status.", "status")
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that were answered.")
@@ -31,7 +31,8 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        own, totals = self._scheduler, self._scheduler.totals
+        scheduler, totals = self._scheduler, self._scheduler.totals
+        reserved, limit = scheduler.reserved_bytes, scheduler.cache_bytes
         counters = (
             ("reading_seconds", "Time spent in prefill.", totals.prefill_seconds),
             ("decoded_tokens", "Tokens after each answer's first.", totals.decoded_tokens),
@@ -39,18 +40,14 @@ class Metrics(Collector):
             ("decode_seconds", "Time spent in those steps.", totals.decode_seconds),
         )
         gauges = (
-            ("queued_requests", "Choices that wait for their prefill.", len(own.waiting)),
-            ("running_requests", "Choices in prefill or decoding.", len(own.active)),
-            ("cache_bytes", "Blocks in use, idle ones included.", own.used_bytes),
-            (
-                "cache_reserved_bytes",
-                "The most that running choices will hold.",
-                own.reserved_bytes,
-            ),
-            ("cache_idle_bytes", "Earlier turns and documents.", own.prefix_cache.kv_bytes),
-            ("cache_limit_bytes", "The cap on reserved and idle bytes together.", own.cache_bytes),
+            ("queued_requests", "Choices that wait for their prefill.", len(scheduler.waiting)),
+            ("running_requests", "Choices in prefill or decoding.", len(scheduler.active)),
+            ("cache_bytes", "Blocks in use, idle ones included.", scheduler.used_bytes),
+            ("cache_reserved_bytes", "The most that running choices will hold.", reserved),
+            ("cache_idle_bytes", "Earlier turns and documents.", scheduler.prefix_cache.kv_bytes),
+            ("cache_limit_bytes", "The cap on reserved and idle bytes together.", limit),
         )
-        for name, meaning, value in counters:
-            yield CounterMetricFamily(f"kvsift_{name}", meaning, value)
-        for name, meaning, value in gauges:
-            yield GaugeMetricFamily(f"kvsift_{name}", meaning, value)
+        for name, description, value in counters:
+            yield CounterMetricFamily(f"kvsift_{name}", description, value)
+        for name, description, value in gauges:
+            yield GaugeMetricFamily(f"kvsift_{name}", description, value)

@@ -1,4 +1,4 @@
-"""The prompts of an HTTP request. All the choices of one prompt share its prefill."""
+"""Builds the prompts of an HTTP request. All the choices of one prompt share its prefill."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from kvsift.reader.answering import TurnBuilder
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.repeat.formatted import turn_within
 from kvsift.serve.conversation import messages_of
-from kvsift.serve.protocol import MOST_CHOICES, ChatRequest, CompletionRequest
+from kvsift.serve.protocol import MAX_CHOICES, ChatRequest, CompletionRequest
 from kvsift.text.prompts import Prompts, Turn, last_user_turn
 
 _CONNECTOR_TOKENS = 32
@@ -25,27 +25,22 @@ _CONNECTOR_TOKENS = 32
 class ServedPrompt(TurnBuilder):
     tools: range = range(0)
     """The positions of the tools' definitions in the plain prompt. They are never evicted."""
-    likeliest: int | None = None
-    """If set, `logprobs` is filled in, with so many alternatives for each token."""
+    num_logprobs: int | None = None
+    """If set, `logprobs` is filled in, with this many alternatives for each token."""
     logprobs: list[Logprobs] = field(default_factory=list)
     """The log-probabilities of the prompt's tokens after its first."""
 
     @property
-    def most_tokens(self) -> int:
-        """An upper bound on its length with its repetition."""
+    def max_length(self) -> int:
+        """An upper bound on the prompt's tokens, with any repetition."""
         layout = self.layout
         repeated = len(layout.span) + _CONNECTOR_TOKENS if layout.head != layout.plain else 0
         return len(layout.plain) + repeated
 
     def document(self, before_question: str) -> list[int]:
-        """Returns the tokens up to the end of that text, if they can be cached on their own."""
-        layout = self.layout
-        if (
-            not before_question
-            or self.repeater.selector
-            or self.tools
-            or self.likeliest is not None
-        ):
+        """Returns the tokens to the end of `before_question`, if they can be cached alone."""
+        layout, needs_every_token = self.layout, self.num_logprobs is not None
+        if not before_question or self.repeater.selector or self.tools or needs_every_token:
             return []
         # A token can span the boundary, so it is found by trying both a letter and a sign.
         others = (type(layout.turn.text)(before_question + start) for start in "Q(")
@@ -54,17 +49,17 @@ class ServedPrompt(TurnBuilder):
 
     @property
     def preview(self) -> Prompt | None:
-        if self.likeliest is None or len(self.layout.plain) < 2:
+        if self.num_logprobs is None or len(self.layout.plain) < 2:
             return super().preview
-        capture = CaptureSpec(losses=True, likeliest=self.likeliest)
+        capture = CaptureSpec(losses=True, likeliest=self.num_logprobs)
         return Prompt(self.layout.plain[:-1], is_partial=True, capture=capture)
 
     def resolve(self, activations: Activations | None) -> Prompt:
         prompt = super().resolve(activations)
         ids, plain, tools = prompt.ids, self.layout.plain, self.tools
-        if self.likeliest is not None and activations and activations.next_losses is not None:
+        if self.num_logprobs is not None and activations and activations.next_losses is not None:
             logits = -activations.next_losses[None]
-            last = logprobs_of(logits, torch.tensor(ids[-1:]), self.likeliest)
+            last = logprobs_of(logits, torch.tensor(ids[-1:]), self.num_logprobs)
             self.logprobs = activations.logprobs + last
         if not tools:
             return prompt
@@ -75,25 +70,26 @@ class ServedPrompt(TurnBuilder):
         return dataclasses.replace(prompt, marks=marks)
 
 
-def chat_turn(asked: ChatRequest, prompts: Prompts, context: Context) -> tuple[Turn, str]:
+def chat_turn(request: ChatRequest, prompts: Prompts, context: Context) -> tuple[Turn, str]:
     """Returns the user's last turn, and its text up to where a question would begin."""
-    messages = messages_of(asked)
+    messages = messages_of(request)
     context.require_not_far_past(
-        [own["content"] for own in messages if own["role"] != "assistant"], prompts
+        [message["content"] for message in messages if message["role"] != "assistant"], prompts
     )
-    turn, parts = prompts.turn(messages), asked.messages[last_user_turn(messages)].content
+    turn, parts = prompts.turn(messages), request.messages[last_user_turn(messages)].content
     if len(parts) > 1:
         return turn, turn.text.removesuffix(parts[-1].text)
     return turn, _before_last_paragraph(turn.text)
 
 
 def completion_turns(
-    asked: CompletionRequest, prompts: Prompts, context: Context, repeats: bool
+    request: CompletionRequest, prompts: Prompts, context: Context, repeats: bool
 ) -> list[tuple[Turn, str]]:
-    if len(asked.prompt) * asked.n > MOST_CHOICES:
-        raise KvsiftError(f"A request may ask for at most {MOST_CHOICES} choices in all.")
+    """Returns each prompt's turn, and its text up to where a question would begin."""
+    if len(request.prompt) * request.n > MAX_CHOICES:
+        raise KvsiftError(f"A request may ask for at most {MAX_CHOICES} choices in all.")
 
-    def of(prompt: str | list[int]) -> tuple[Turn, str]:
+    def turn_of(prompt: str | list[int]) -> tuple[Turn, str]:
         if isinstance(prompt, list):
             if repeats:
                 raise KvsiftError("Token ids are read as they are. Send text, or repeat: none.")
@@ -104,7 +100,7 @@ def completion_turns(
             turn = turn_within(prompts, turn.encode(turn.text)) or turn
         return turn, _before_last_paragraph(turn.text)
 
-    return list(map(of, asked.prompt))
+    return list(map(turn_of, request.prompt))
 
 
 def _before_last_paragraph(text: str) -> str:

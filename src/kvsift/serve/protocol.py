@@ -1,4 +1,4 @@
-"""OpenAI's requests, with vLLM's further fields and kvsift's own."""
+"""The schemas of OpenAI's requests, with the fields that vLLM and kvsift add."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,8 +8,8 @@ from kvsift.engine.sampling_params import Reuse
 from kvsift.serve.bodies import UNSUPPORTED, Body, Items, Json, Name, Strict
 from kvsift.serve.messages import ChatMessage, Conversation
 
-MOST_CHOICES = 16
-_MOST_LOGPROBS = 20
+MAX_CHOICES = 16
+_MAX_LOGPROBS = 20
 
 Stop = Annotated[str, Field(max_length=200)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -18,11 +18,11 @@ TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
-def _as_pairs(given: Any) -> list[tuple[Any, Any]]:
+def _as_pairs(values: Any) -> list[tuple[Any, Any]]:
     """Turns a map into a list, since only a list stops at its first error in every pydantic."""
-    if not isinstance(given, dict):
+    if not isinstance(values, dict):
         raise ValueError("it should be an object")
-    return list(given.items())
+    return list(values.items())
 
 
 class StreamOptions(Strict):
@@ -38,7 +38,7 @@ class ResponseFormat(Strict):
     json_schema: JsonSchema | None = None
 
 
-class Generation(Body):
+class GenerationRequest(Body):
     max_tokens: int | None = Field(None, ge=1)
     min_tokens: int = Field(0, ge=0)
     temperature: float = Field(1, ge=0, le=2)
@@ -54,7 +54,7 @@ class Generation(Body):
     stop_token_ids: Items[Token] = Field([], max_length=64)
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     policy: Name | None = None
@@ -67,34 +67,34 @@ class Generation(Body):
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 
     @property
-    def likeliest(self) -> int | None:
-        """If log-probabilities are wanted, how many beside each token's own."""
+    def num_logprobs(self) -> int | None:
+        """How many alternatives to give for each token, or None for no log-probabilities."""
         raise NotImplementedError
 
     @classmethod
-    def _tidied(cls, given: Json) -> Json:
+    def _normalized(cls, values: Json) -> Json:
         for name in ("stop", "keep"):
-            if isinstance(given.get(name), str):
-                given[name] = [given[name]]
-        if "max_completion_tokens" in given:
-            given["max_tokens"] = given.pop("max_completion_tokens")
-        return given
+            if isinstance(values.get(name), str):
+                values[name] = [values[name]]
+        if "max_completion_tokens" in values:
+            values["max_tokens"] = values.pop("max_completion_tokens")
+        return values
 
 
-class ChatRequest(Generation, Conversation):
+class ChatRequest(GenerationRequest, Conversation):
     _unsupported = UNSUPPORTED | {"echo": False, "add_special_tokens": False}
 
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=_MOST_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=_MAX_LOGPROBS)
 
     @property
-    def likeliest(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationRequest):
     _unsupported = UNSUPPORTED | {
         "tools": [],
         "tool_choice": "none",
@@ -102,26 +102,26 @@ class CompletionRequest(Generation):
         "add_special_tokens": True,
     }
 
-    prompt: Items[str | Items[Token]] = Field(min_length=1, max_length=MOST_CHOICES)
+    prompt: Items[str | Items[Token]] = Field(min_length=1, max_length=MAX_CHOICES)
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=_MOST_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0, le=_MAX_LOGPROBS)
 
     @property
-    def likeliest(self) -> int | None:
+    def num_logprobs(self) -> int | None:
         return self.logprobs
 
     @classmethod
-    def _tidied(cls, given: Json) -> Json:
-        prompt = given.get("prompt")
+    def _normalized(cls, values: Json) -> Json:
+        prompt = values.get("prompt")
         if isinstance(prompt, str) or (
             isinstance(prompt, list) and prompt and type(prompt[0]) is int
         ):
-            given["prompt"] = [prompt]
-        if given.get("logprobs") is False:
-            del given["logprobs"]
-        given.pop("parallel_tool_calls", None)
-        return super()._tidied(given)
+            values["prompt"] = [prompt]
+        if values.get("logprobs") is False:
+            del values["logprobs"]
+        values.pop("parallel_tool_calls", None)
+        return super()._normalized(values)
 
 
 class TokenizeRequest(Body, Conversation):

@@ -1,4 +1,4 @@
-"""What a server does unless a request says otherwise, and what a request may ask of it."""
+"""The server's limits, and the defaults that a request may override."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ class Limits:
 class Defaults:
     plan: Plan
     repeat: Method
-    """As it was given. In `plan`, `auto` may have left its cut to the policy."""
+    """The method as the user gave it. In `plan`, the policy may have taken over its cut."""
     names_a_policy: bool
     reuse_documents: bool
     reuse: str = "wide"
@@ -45,14 +45,15 @@ class Defaults:
     ) -> Plan:
         if policy is None and budget is None and repeat is None:
             return self.plan
-        own = self.plan.policy
-        scorer: Scorer | str = own.scorer or "full"
+        default = self.plan.policy
+        scorer: Scorer | str = default.scorer or "full"
         if policy is not None:
             scorer = requested_policy(policy) or "full"
         elif budget is not None and not self.names_a_policy:
-            scorer = DEFAULT_POLICY  # Even where the server only repeats.
+            scorer = DEFAULT_POLICY  # A budget evicts even if the server only repeats.
         method = self.repeat if repeat is None else _requested_method(repeat)
-        return Plan.of(scorer, str(own.budget) if budget is None else budget, method, own.mode)
+        budget = str(default.budget) if budget is None else budget
+        return Plan.of(scorer, budget, method, default.mode)
 
 
 def _requested_method(text: str) -> Method:

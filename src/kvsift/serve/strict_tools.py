@@ -1,4 +1,4 @@
-"""Holding the calls of tools with `strict: true` to their schemas, when no call is required."""
+"""Holds the calls of tools with `strict: true` to their schemas, when no call is required."""
 
 import json
 import re
@@ -20,13 +20,13 @@ _STRING_OR_EXPONENT = re.compile(r'"(?:[^"\\]|\\.)*"|(?P<number>[0-9.]+e[+-][0-9
 
 
 class StrictTools:
-    """Checks every finished call. Arguments that are JSON are also steered as they are written."""
+    """Checks every finished call, and constrains JSON arguments while they are decoded."""
 
     def __init__(self, grammars: Grammars, tools: list[Tool]) -> None:
         self._grammars = grammars
         self._tools = {tool.function.name: tool for tool in tools if tool.function.strict}
         self._checkers = grammars.checkers(list(self._tools.values()))
-        # The first use builds this, which on the scheduler's thread would stall every answer.
+        # The tokenizer is built here, since on the scheduler's thread that would stall answers.
         self._tokens = grammars.tokens if self._tools else None
 
     def accepts(self, call: ToolCall) -> bool:
@@ -35,20 +35,20 @@ class StrictTools:
         schema = ToolSchema(self._tools[call.name].function.parameters)
         arguments = schema.in_declared_order(json.loads(call.arguments))
         # llguidance takes no exponent in a number that has bounds.
-        spelling = _STRING_OR_EXPONENT.sub(
-            lambda found: f"{Decimal(found[0]):f}" if found["number"] else found[0],
+        text = _STRING_OR_EXPONENT.sub(
+            lambda match: f"{Decimal(match[0]):f}" if match["number"] else match[0],
             ToolCall.of(call.name, arguments).arguments,
         )
         checker = self._checkers[call.name].deep_copy()
-        return checker.consume_tokens(list(spelling.encode())) and checker.is_accepting()
+        return checker.consume_tokens(list(text.encode())) and checker.is_accepting()
 
     def constraint(
         self, stream: OutputStream, grammar: Grammar | None, vocabulary: int
     ) -> Constraint | None:
-        """Returns what steers one answer. Outside a strict call, that is `grammar`."""
+        """Returns one answer's constraint. Outside a strict call, `grammar` applies."""
         parser = stream.parser if isinstance(stream, ChatStream) else None
         if self._tools and parser and isinstance(parser.form, JsonForm):
-            return _SteeredCalls(self, parser, parser.form, grammar, vocabulary)
+            return _StrictCallConstraint(self, parser, parser.form, grammar, vocabulary)
         return grammar
 
     def matcher(self, name: str, written: str, closes_an_object: bool) -> LLMatcher | None:
@@ -60,7 +60,7 @@ class StrictTools:
         return matcher if fits and not matcher.is_accepting() else None
 
 
-class _SteeredCalls:
+class _StrictCallConstraint:
     def __init__(
         self,
         tools: StrictTools,
@@ -72,7 +72,7 @@ class _SteeredCalls:
         self._tools, self._parser, self._form = tools, parser, form
         self._grammar, self._vocabulary = grammar, vocabulary
         self._matcher: LLMatcher | None = None
-        self._call_at: int | None = None  # Where the latest call whose name is known begins.
+        self._call_start: int | None = None  # Where the latest call whose name is known begins.
 
     @property
     def is_done(self) -> bool:
@@ -80,9 +80,9 @@ class _SteeredCalls:
 
     def allowed(self) -> NDArray[np.bool_] | None:
         parser, form = self._parser, self._form
-        is_new_call = parser.state is State.CALL and parser.held_at != self._call_at
+        is_new_call = parser.state is State.CALL and parser.held_at != self._call_start
         if is_new_call and (head := form.before_arguments.match(parser.held)):
-            self._call_at, written = parser.held_at, parser.held[head.end() :]
+            self._call_start, written = parser.held_at, parser.held[head.end() :]
             self._matcher = self._tools.matcher(head["name"], written, form.holds_name)
         if self._matcher is not None:
             return allowed_by(self._matcher, self._vocabulary)

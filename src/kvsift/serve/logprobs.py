@@ -1,8 +1,9 @@
-"""Log-probabilities in OpenAI's two forms."""
+"""Aligns log-probabilities with an answer's text, and formats them for chats and completions."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -11,20 +12,20 @@ from kvsift.models.capture import Logprobs
 from kvsift.serve.bodies import Json
 from kvsift.text.output_stream import OutputStream
 
-_LEAST = -9999.0  # As OpenAI reports a token with no chance. JSON has no infinity.
+_MIN_LOGPROB = -9999.0  # OpenAI reports this for a probability of 0, since JSON has no infinity.
 _BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 
 
-class Scored(NamedTuple):
+class TokenLogprobs(NamedTuple):
     logprobs: Logprobs
     text: str | None = None
     """What the token adds to the answer. None stands for the token's own spelling."""
-    keeps_its_bytes: bool = True
-    """If not, its bytes are those of `text`."""
+    keeps_token_bytes: bool = True
+    """Whether to report the token's bytes, rather than those of `text`."""
 
 
-class TextScores:
-    """Picks the tokens that spell a stream's text, and cuts those that lie partly outside it.
+class TextLogprobs:
+    """Picks the tokens that spell a stream's text, and trims those that lie partly outside it.
 
     That leaves out reasoning, calls, delimiters, the stop text and the end marker.
     """
@@ -32,14 +33,14 @@ class TextScores:
     def __init__(self, stream: OutputStream, special_tokens: Collection[int]) -> None:
         self._stream, self._special_tokens = stream, special_tokens
         self._written: list[Logprobs] = []
-        self._scored = 0  # How many characters of the text have been accounted for.
+        self._covered = 0  # How many characters of the text have been accounted for.
 
-    def put(self, latest: Logprobs, is_last: bool) -> list[Scored]:
+    def put(self, latest: Logprobs, is_last: bool) -> list[TokenLogprobs]:
         """Takes the token that the stream has just read, and returns those that are now settled."""
         self._written.append(latest)
         text, origins, ends = self._stream.text, self._stream.origins, self._stream.token_ends
-        settled: list[Scored] = []
-        while (start := self._scored) < len(text):
+        settled: list[TokenLogprobs] = []
+        while (start := self._covered) < len(text):
             last = bisect_right(ends, origins[start])
             stop = bisect_left(origins, ends[last], start, len(text))
             if stop == len(text) and origins[stop - 1] + 1 < ends[last] and not is_last:
@@ -48,25 +49,24 @@ class TextScores:
             before = ends[last - 1] if last else 0
             first = bisect_left(ends, before) + 1 if before else 0
             group = self._written[first : last + 1]
-            *leading, final = [t for t in group if t.token not in self._special_tokens] or group[
-                -1:
-            ]
+            ordinary = [t for t in group if t.token not in self._special_tokens]
+            *leading, final = ordinary or group[-1:]
             is_whole = stop - start == ends[last] - before
             # A lone token's bytes are those of its text, unless they make no character.
             keeps_bytes = is_whole and (bool(leading) or "\ufffd" in text[start:stop])
-            settled += [Scored(token, "", keeps_bytes) for token in leading]
-            settled.append(Scored(final, text[start:stop], keeps_bytes))
-            self._scored = stop
+            settled += [TokenLogprobs(token, "", keeps_bytes) for token in leading]
+            settled.append(TokenLogprobs(final, text[start:stop], keeps_bytes))
+            self._covered = stop
         return settled
 
 
-class TokenScores:
+class LogprobsFormatter:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._lead = tokenizer.encode("a", add_special_tokens=False)
+        self._dummy_prefix = tokenizer.encode("a", add_special_tokens=False)
         self.text = lru_cache(2**16)(self._text)
 
-    def in_chat(self, found: list[Scored]) -> Json:
+    def for_chat(self, items: list[TokenLogprobs]) -> Json:
         def entry(token: int, logprob: float) -> Json:
             return {
                 "token": self.text(token),
@@ -75,67 +75,59 @@ class TokenScores:
             }
 
         content = []
-        for scored in found:
-            token, logprob, top = scored.logprobs
-            chosen = entry(token, logprob) | {"token": self._spelling(scored)}
-            if not scored.keeps_its_bytes:
+        for item in items:
+            token, logprob, top = item.logprobs
+            chosen = entry(token, logprob) | {"token": self._spelling(item)}
+            if not item.keeps_token_bytes:
                 chosen["bytes"] = list(chosen["token"].encode())
             content.append(chosen | {"top_logprobs": [entry(*other) for other in top]})
         return {"content": content, "refusal": None}
 
-    def in_completion(self, found: list[Scored], offset: int, first: int | None = None) -> Json:
-        """The `first` token of a prompt comes before `found`, and has no log-probability."""
-        tokens = list(map(self._spelling, found))
-        scores: list[float | None] = [_finite(scored.logprobs.logprob) for scored in found]
-        tops: list[Json | None] = list(map(self._top, found))
+    def for_completion(
+        self, items: list[TokenLogprobs], offset: int, first: int | None = None
+    ) -> Json:
+        """Returns a completion's `logprobs`. `first` begins an echoed prompt, and has none."""
+        tokens = list(map(self._spelling, items))
+        scores: list[float | None] = [_finite(item.logprobs.logprob) for item in items]
+        tops: list[Json | None] = list(map(self._top, items))
         if first is not None:
-            tokens, scores, tops = (
-                [self._tokenizer.decode([first]), *tokens],
-                [None, *scores],
-                [None, *tops],
-            )
-        offsets = []
-        for text in tokens:
-            offsets.append(offset)
-            offset += len(text)
+            tokens.insert(0, self._tokenizer.decode([first]))
+            scores, tops = [None, *scores], [None, *tops]
         return {
             "tokens": tokens,
             "token_logprobs": scores,
             "top_logprobs": tops,
-            "text_offset": offsets,
+            "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
         }
 
-    def _spelling(self, scored: Scored) -> str:
-        return self.text(scored.logprobs.token) if scored.text is None else scored.text
+    def _spelling(self, item: TokenLogprobs) -> str:
+        return self.text(item.logprobs.token) if item.text is None else item.text
 
-    def _top(self, scored: Scored) -> Json:
-        chosen, top = scored.logprobs, dict[str, float]()
+    def _top(self, item: TokenLogprobs) -> Json:
+        chosen, top = item.logprobs, dict[str, float]()
         for token, logprob in [*chosen.top, (chosen.token, chosen.logprob)]:
-            text = self._spelling(scored) if token == chosen.token else self.text(token)
-            top.setdefault(text, _finite(logprob))  # Of two that read alike, the likelier stays.
+            text = self._spelling(item) if token == chosen.token else self.text(token)
+            top.setdefault(text, _finite(logprob))  # For equal texts, the likelier token stays.
         return top
 
     def _text(self, token: int) -> str:
-        """Behind another token, since SentencePiece drops a first token's space."""
+        """Decodes a token after another, since SentencePiece drops a first token's space."""
         alone, together = (
             self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-            for ids in (self._lead, [*self._lead, token])
+            for ids in (self._dummy_prefix, [*self._dummy_prefix, token])
         )
         return together[len(alone) :]
 
     def _bytes(self, token: int) -> list[int]:
         if "\ufffd" not in (text := self.text(token)):
             return list(text.encode())
-        # Part of a character, spelled by byte fallback or in the byte-level alphabet.
+        # The token is part of a character, spelled by byte fallback or the byte-level alphabet.
         symbol = self._tokenizer.convert_ids_to_tokens(token)
         if symbol.startswith("<0x"):
             return [int(symbol[1:-1], 16)]
-        return (
-            [_BYTE_OF[own] for own in symbol]
-            if _BYTE_OF.keys() >= set(symbol)
-            else list(text.encode())
-        )
+        is_byte_level = _BYTE_OF.keys() >= set(symbol)
+        return [_BYTE_OF[char] for char in symbol] if is_byte_level else list(text.encode())
 
 
 def _finite(logprob: float) -> float:
-    return logprob if logprob > _LEAST else _LEAST
+    return logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB
