@@ -32,7 +32,7 @@ def test_no_held_block_is_given_out_again_or_moved(actions, preallocates):
     for action, number in actions:
         if action == "a":
             blocks = pool.allocate(number)
-            assert not any(np.isin(blocks.ids, own.ids).any() for own, _ in held)
+            assert not any(np.isin(blocks.ids, other.ids).any() for other, _ in held)
             held.append((blocks, pool.addresses(blocks.ids)))
         elif held and action == "s":
             blocks, addresses = held[number % len(held)]
@@ -40,8 +40,8 @@ def test_no_held_block_is_given_out_again_or_moved(actions, preallocates):
         elif held:
             del held[number % len(held)]
         blocks = None
-        assert pool.used == len({block for own, _ in held for block in own.ids.tolist()})
-        assert all((pool.addresses(own.ids) == addresses).all() for own, addresses in held)
+        assert pool.used == len({block for other, _ in held for block in other.ids.tolist()})
+        assert all((pool.addresses(other.ids) == addresses).all() for other, addresses in held)
     held.clear()
     assert (pool.used, pool.capacity) == (0, 20 * preallocates)
 

@@ -8,6 +8,7 @@ import torch
 import kvsift
 from kvsift.cache.codec import decode, encode
 from kvsift.integrations.transformers.cache import state_of
+from kvsift.native.tape import Tape
 from support.models import assert_equal, generate, padded, tiny, tokens, using
 from support.oracle import every_cut, first_sequence, masked_logits
 
@@ -136,6 +137,18 @@ def test_only_a_layer_with_a_large_key_bias_is_left_unquantised(options, norm, e
         assert bits == [None] * exact_layers + [8] * (3 - exact_layers)
     token_bytes = 2 * 2 * (exact_layers * 16 * 4 + (3 - exact_layers) * (16 + 1))
     assert engine.token_bytes == engine.sizes.schedule(engine.policy).token_bytes == token_bytes
+
+
+def test_a_tape_replays_quantised_and_unquantised_layers_together(monkeypatch):
+    model, replays, replay = with_key_bias(600), [], Tape.replay
+    monkeypatch.setattr(Tape, "replay", lambda tape: replays.append(replay(tape)))
+
+    def logits(compile):
+        with kvsift.sift(model, "full", cache_bits=8, compile=compile) as cache:
+            return generate(model, tokens(40), cache, 6)[1]
+
+    torch.testing.assert_close(logits(True), logits(False), atol=0.02, rtol=0)
+    assert len(replays) >= 5
 
 
 @pytest.mark.parametrize("large_bias", [3, math.inf])

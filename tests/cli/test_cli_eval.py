@@ -214,9 +214,7 @@ def test_each_document_of_a_table_is_prefilled_once(evaluate, jobs, monkeypatch)
     lengths, options = [], ("--policy=h2o(window=4),expected-attention,auto", "--budget=48")
 
     def noting(self, real=Prefill.run_partial):
-        lengths.append(
-            len(self._job.prompt.ids) - (self._job.start.length if self._job.start else 0)
-        )
+        lengths.append(len(self.job.prompt.ids) - (self.job.start.length if self.job.start else 0))
         return real(self)
 
     monkeypatch.setattr(Prefill, "run_partial", noting)

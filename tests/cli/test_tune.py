@@ -46,7 +46,7 @@ def test_a_document_is_prefilled_once_and_each_answer_is_the_readers(
     read = []
 
     def noting(self, real=Prefill.run_partial):
-        read.append(len(self._job.prompt.ids) - (self._job.start.length if self._job.start else 0))
+        read.append(len(self.job.prompt.ids) - (self.job.start.length if self.job.start else 0))
         return real(self)
 
     monkeypatch.setattr(Prefill, "run_partial", noting)

@@ -161,9 +161,9 @@ def test_another_tokenizer_or_template_is_refused(path, model):
 
 
 def test_an_adapter_must_be_the_same_and_a_disabled_one_is_none(path, model, tokenizer):
-    with (own := adapted()).disable_adapter():
-        assert Document.load(path, own, tokenizer).stats().kept_tokens == (48,)
-    Reader(own, tokenizer, budget=40).read(TEXT).save(path)
+    with (lora := adapted()).disable_adapter():
+        assert Document.load(path, lora, tokenizer).stats().kept_tokens == (48,)
+    Reader(lora, tokenizer, budget=40).read(TEXT).save(path)
     assert Document.load(path, adapted(), tokenizer).stats().kept_tokens == (40,)
     for other, cause in [(model, "an"), (adapted(1), "another"), (adapted(alpha=4), "the")]:
         with pytest.raises(KvsiftError, match=f"with {cause} adapter"):
@@ -199,11 +199,11 @@ def test_a_later_format_or_a_module_in_the_file_is_refused(path, model, tokenize
 
 
 def test_a_scorer_of_ones_own_must_be_given_again(tmp_path, model, tokenizer):
-    own = kvsift.GraphKV(lambda layer: layer.values.norm(dim=-1))
-    (document := Reader(model, tokenizer, own, budget=48).read(TEXT)).save(tmp_path / "doc")
+    scorer = kvsift.GraphKV(lambda layer: layer.values.norm(dim=-1))
+    (document := Reader(model, tokenizer, scorer, budget=48).read(TEXT)).save(tmp_path / "doc")
     with pytest.raises(KvsiftError, match="scorer of your own"):
         Document.load(tmp_path / "doc", model, tokenizer)
-    loaded = Document.load(tmp_path / "doc", model, tokenizer, policy=own)
+    loaded = Document.load(tmp_path / "doc", model, tokenizer, policy=scorer)
     assert torch.equal(asked(document, model)[0], asked(loaded, model)[0])
 
 

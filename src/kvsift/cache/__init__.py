@@ -1,1 +1,1 @@
-"""The paged KV cache: block pools, block tables, sequences, codecs and RoPE."""
+"""The paged KV cache: block pools, block tables, quantisation and RoPE."""

@@ -1,4 +1,4 @@
-"""A pool of reference-counted blocks. A block is 16 slots of one KV head, of any layer.
+"""A pool of reference-counted blocks. A block holds 16 tokens of one KV head, of any layer.
 
 The pool is made of slabs, each one allocation. It grows by adding a slab and shrinks by dropping
 an empty one, so a block never moves: kernels are given its address, and a CUDA graph stays valid.
@@ -22,7 +22,7 @@ from kvsift.io.sizes import size
 
 BLOCK_SIZE = 16
 ADDRESSES_PER_BLOCK = 4
-"""Of its keys, values, positions and scales. The last is 0 where nothing is quantised."""
+"""A block has addresses for its keys, values, positions and scales (0 if it is unquantised)."""
 
 
 class OutOfMemoryError(KvsiftError, torch.OutOfMemoryError):
@@ -33,8 +33,8 @@ class Slab(NamedTuple):
     first: int
     """The id of its first block."""
     size: int
-    slots: KVSlots  # [count * BLOCK_SIZE, ...]
-    blocks: KVSlots  # [count, BLOCK_SIZE, ...], a view of the same
+    slots: KVSlots  # [size * BLOCK_SIZE, ...]
+    blocks: KVSlots  # [size, BLOCK_SIZE, ...], a view of `slots`
     addresses: list[int]
     permanent: bool
 
@@ -43,14 +43,14 @@ class Placement(NamedTuple):
     """The part of a list of blocks that lies in one slab."""
 
     slab: Slab
-    among: Tensor | None
-    """Their indices in the list. None where they are all of it."""
+    list_indices: Tensor | None
+    """The blocks' indices in the list, or None if this slab holds the whole list."""
     blocks: Tensor
-    """Their indices in the slab."""
+    """The blocks' indices in the slab."""
 
 
 class Blocks:
-    """One reference to each of some blocks, given back when this object is dropped."""
+    """Holds one reference to each block in `ids`, until this object is garbage collected."""
 
     ids = NO_INTS
 
@@ -70,10 +70,10 @@ class BlockPool:
         self.block_bytes = BLOCK_SIZE * format.kv_bytes
         self.used = 0
         self.limit = sys.maxsize
-        """The most blocks in use."""
+        """The most blocks that may be in use at once."""
         self.reclaim: Callable[[], bool] = lambda: False
         """Called when the pool is full. It frees some blocks, or returns False."""
-        self._slabs: list[Slab] = []  # By id. The list is replaced, never changed.
+        self._slabs: list[Slab] = []  # Sorted by id. It is replaced, so readers need no lock.
         self._references = np.zeros(0, dtype=np.int32)
         self._free, self._spare_ids = FreeList(), FreeList()
         self._lock = threading.Lock()
@@ -84,13 +84,13 @@ class BlockPool:
         return sum(slab.size for slab in self._slabs)
 
     def preallocate(self, count: int) -> None:
-        """Add a slab that stays when it is empty."""
+        """Adds a slab that is kept even when it is empty."""
         with self._lock:
             first = self._add_slab(count, permanent=True)
             self._free.add(np.array([first]), np.array([first + count]))
 
     def allocate(self, count: int) -> Blocks:
-        """Consecutive blocks where possible, since a CPU attends to a run in one call."""
+        """Returns blocks that are consecutive if possible, since a CPU reads a run in one call."""
         self._collect()
         while self.used + count > self.limit:
             if not self.reclaim():
@@ -101,8 +101,8 @@ class BlockPool:
                 )
         with self._lock:
             first = self._free.take_run(count)
-            scatters = any(slab.permanent for slab in self._slabs) and len(self._free) >= count
-            if first is None and scatters:
+            is_preallocated = any(slab.permanent for slab in self._slabs)
+            if first is None and is_preallocated and len(self._free) >= count:
                 ids = self._free.take_any(count)
             else:
                 ids = np.arange(count) + (self._add_slab(count) if first is None else first)
@@ -121,14 +121,14 @@ class BlockPool:
         return bool(self._references[block] > 1)
 
     def addresses(self, ids: Ints) -> Ints:
-        """[blocks] -> [blocks, ADDRESSES_PER_BLOCK], in device memory."""
+        """Returns the blocks' addresses in device memory, as [blocks, ADDRESSES_PER_BLOCK]."""
         slabs, owners, within = self.find(ids)
         strides = [part[0].nbytes for part in slabs[0].blocks.tensors] + [0]
         bases = np.array([slab.addresses for slab in slabs], dtype=np.int64)
         return bases[owners] + within[:, None] * np.array(strides[:ADDRESSES_PER_BLOCK])
 
     def find(self, ids: Ints) -> tuple[list[Slab], Ints, Ints]:
-        """The slabs; for each block, the index of its slab; and its index within that."""
+        """Returns the slabs, the index of each block's slab, and its index within that slab."""
         slabs = self._slabs
         firsts = np.array([slab.first for slab in slabs])
         owners = np.searchsorted(firsts, ids, side="right") - 1
@@ -140,24 +140,27 @@ class BlockPool:
             return [Placement(slabs[owners[0]], None, to_device(within, device))]
         parts = ((slabs[owner], np.flatnonzero(owners == owner)) for owner in np.unique(owners))
         return [
-            Placement(slab, *to_device(np.stack([at, within[at]]), device)) for slab, at in parts
+            Placement(slab, *to_device(np.stack([indices, within[indices]]), device))
+            for slab, indices in parts
         ]
 
     def read(self, placements: list[Placement]) -> KVSlots:
-        """A copy of these blocks: [blocks, BLOCK_SIZE, ...]"""
+        """Returns a copy of these blocks, as [blocks, BLOCK_SIZE, ...]."""
         if len(placements) == 1:
             return placements[0].slab.blocks.select(placements[0].blocks)
         count = sum(len(part.blocks) for part in placements)
         copy = as_blocks(self.format.empty(count * BLOCK_SIZE))
-        for slab, among, blocks in placements:
-            assert among is not None
-            copy.write(among, slab.blocks.select(blocks))
+        for slab, list_indices, blocks in placements:
+            assert list_indices is not None
+            copy.write(list_indices, slab.blocks.select(blocks))
         return copy
 
     def write(self, ids: Ints, source: KVSlots) -> None:
-        """source is [blocks, BLOCK_SIZE, ...]"""
-        for slab, among, blocks in self.locate(ids):
-            slab.blocks.write(blocks, source if among is None else source.select(among))
+        """Copies the [blocks, BLOCK_SIZE, ...] `source` into the blocks `ids`."""
+        for slab, list_indices, blocks in self.locate(ids):
+            slab.blocks.write(
+                blocks, source if list_indices is None else source.select(list_indices)
+            )
 
     def _add_slab(self, count: int, permanent: bool = False) -> int:
         slots = self.format.empty(count * BLOCK_SIZE)
@@ -172,8 +175,8 @@ class BlockPool:
         return first
 
     def _collect(self) -> None:
-        # Garbage collection can release blocks in any thread, and while this one holds the lock.
-        # They then wait in the queue for the next call.
+        # Garbage collection can release blocks in any thread, even one that holds the lock.
+        # Such blocks wait in the queue for the next call.
         while self._released and not self._lock.locked():
             with self._lock:
                 if self._released:

@@ -20,19 +20,19 @@ from kvsift.cache.transfer import to_device
 
 HEADER_SIZE = 4
 """On the device, each head has a header of int64s: the distance from it to the head's block
-addresses; the head's first used slot; a decoded token's slot less its position; and a spare."""
+addresses; the head's first used slot; a decoded token's slot minus its position; and one unused."""
 
 
 class BlockTable:
-    """Immutable. A change makes a new table, which shares the blocks that it keeps."""
+    """An immutable block table. A change makes a new one, which shares the blocks it keeps."""
 
     def __init__(
         self, layers: dict[int, slice], kept: Ints, prompt: Blocks, decode: Blocks, position: int
     ) -> None:
-        """`layers` gives each layer's heads. kept is [heads]: the tokens in the prompt blocks.
+        """`layers` gives each layer's heads. `kept` counts each head's tokens in prompt blocks.
 
         `prompt` lists those blocks head by head, and `decode` is [heads, blocks]. The first
-        decoded token stands at `position`.
+        decoded token is at `position`.
         """
         self.pool, self.layers, self.kept, self.position = prompt.pool, layers, kept, position
         self.prompt_slots: Ints = -(-kept // BLOCK_SIZE) * BLOCK_SIZE
@@ -45,7 +45,7 @@ class BlockTable:
 
     @cached_property
     def blocks(self) -> Ints:
-        """Every head's row, end to end."""
+        """The block ids of every head's row, concatenated."""
         ends = np.repeat(np.cumsum(self.prompt_slots // BLOCK_SIZE), self._decode.ids.shape[1])
         return np.insert(self._prompt.ids, ends, self._decode.ids.ravel())
 
@@ -63,26 +63,28 @@ class BlockTable:
         return self.blocks[start : start + self.row_sizes[heads].sum()]
 
     def trimmed(self, decoded: int) -> "BlockTable":
-        """With only the blocks that hold the first `decoded` tokens."""
-        return self._with(self._decode.ids[:, : blocks_for(decoded)])
+        """Returns a table without the decode blocks after the first `decoded` tokens."""
+        return self._with_decode_blocks(self._decode.ids[:, : blocks_for(decoded)])
 
     def extended(self, slots: int) -> "BlockTable":
         new = self.pool.allocate(len(self.kept) * blocks_for(slots))
-        return self._with(np.hstack([self._decode.ids, new.ids.reshape(len(self.kept), -1)]))
+        return self._with_decode_blocks(
+            np.hstack([self._decode.ids, new.ids.reshape(len(self.kept), -1)])
+        )
 
     def writable_at(self, decoded: int) -> "BlockTable":
-        """Copy-on-write: with its own copy of the block for the next token, if a fork shares it."""
+        """Returns a table in which no fork shares the next token's block (copy-on-write)."""
         column = decoded // BLOCK_SIZE
         if decoded >= self.decode_slots or not self.pool.is_shared(self._decode.ids[0, column]):
             return self
-        ids, own = self._decode.ids.copy(), self.pool.allocate(len(self.kept))
-        self.pool.write(own.ids, self.pool.read(self.pool.locate(ids[:, column])))
-        ids[:, column] = own.ids
-        return self._with(ids)
+        ids, copies = self._decode.ids.copy(), self.pool.allocate(len(self.kept))
+        self.pool.write(copies.ids, self.pool.read(self.pool.locate(ids[:, column])))
+        ids[:, column] = copies.ids
+        return self._with_decode_blocks(ids)
 
     @cached_property
     def layer_addresses(self) -> Ints:
-        """For each of `layers`, the device address of its first head's header."""
+        """For each layer, the device address of its first head's header."""
         firsts = np.array([heads.start for heads in self.layers.values()])
         return self._on_device.data_ptr() + firsts * HEADER_SIZE * self._on_device.itemsize
 
@@ -97,15 +99,15 @@ class BlockTable:
         table = np.concatenate([headers.ravel(), self.pool.addresses(self.blocks).ravel()])
         return to_device(table, self.pool.format.device)
 
-    def _with(self, decode: Ints) -> "BlockTable":
+    def _with_decode_blocks(self, decode: Ints) -> "BlockTable":
         prompt = Blocks(self.pool, self._prompt.ids)
         return BlockTable(self.layers, self.kept, prompt, Blocks(self.pool, decode), self.position)
 
 
 def gather(tables: list[BlockTable], layer: int, decoded: list[int]) -> PackedKV:
-    """Copies a layer of several sequences out of their one pool, with their heads stacked.
+    """Copies a layer of several sequences out of the pool they share, with their heads stacked.
 
-    Each gives its prompt's tokens, and as many later ones as `decoded` says.
+    A sequence's copy has its prompt's tokens, and as many decoded ones as `decoded` says.
     """
     pool, ids = tables[0].pool, np.concatenate([table.blocks_of(layer) for table in tables])
     heads = tables[0].layers[layer]

@@ -1,8 +1,8 @@
-"""Quantised keys and values: codes, and an int8 exponent for each vector's scale.
+"""Quantises each key or value to integer codes, and an int8 exponent for its scale.
 
-8-bit codes are int8. 4-bit codes lie two to a uint8, a vector's first half in the low bits, and
-code c stands for c - 7.5. They are of the vector's Hadamard transform, which spreads a key's few
-large dimensions over all (as in QuaRot, Ashkboos et al., 2024).
+8-bit codes are int8. 4-bit codes are packed two to a uint8, with a vector's first half in the low
+bits, and code c stands for c - 7.5. They encode the vector's Hadamard transform, which spreads a
+key's few large dimensions over all of them (as in QuaRot, Ashkboos et al., 2024).
 """
 
 from functools import cache
@@ -12,7 +12,7 @@ from torch import Tensor
 
 STEPS_PER_OCTAVE = 6
 OCTAVE_OFFSET = 7  # In 8 bits, a vector's largest number may then be from 4e-7 to 2e6.
-# Each is such that a decoded vector, even in bfloat16, is given the same scale again.
+# With these limits, encoding a decoded vector gives the same scale again, even in bfloat16.
 LARGEST_CODE = {8: 127.45, 4: 7.95}
 
 
@@ -21,7 +21,7 @@ def bits_of(dtype: torch.dtype) -> int | None:
 
 
 def encode(vectors: Tensor, bits: int = 8) -> tuple[Tensor, Tensor]:
-    """[..., dim] -> [..., dim * bits / 8] codes and [...] exponents."""
+    """Returns [..., dim * bits / 8] codes and [...] exponents for [..., dim] vectors."""
     if not vectors.shape[-1]:
         codes = vectors.to(torch.int8 if bits == 8 else torch.uint8)
         return codes, vectors.new_zeros(vectors.shape[:-1], dtype=torch.int8)
@@ -42,13 +42,12 @@ def decode(codes: Tensor, exponents: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def hadamard(vectors: Tensor) -> Tensor:
-    """[..., dim] -> the same, float32. It keeps dot products, and is its own inverse."""
+    """Returns the float32 Hadamard transform, which keeps dot products and is its own inverse."""
     dim = vectors.shape[-1]
-    size = dim & -dim  # The largest power of 2 that divides it.
+    size = dim & -dim  # The largest power of 2 that divides `dim`.
     with torch.autocast(vectors.device.type, enabled=False):
-        return (vectors.float().unflatten(-1, (-1, size)) @ _matrix(size, vectors.device)).flatten(
-            -2
-        )
+        groups = vectors.float().unflatten(-1, (-1, size))
+        return (groups @ _matrix(size, vectors.device)).flatten(-2)
 
 
 @cache

@@ -9,7 +9,7 @@ PAD = -1
 
 
 class DenseKV(NamedTuple):
-    """Each head's tokens are in order of position.
+    """A layer's keys and values, with each head's tokens in order of position.
 
     A head with fewer tokens than the others is padded at the front: zero vectors at position `PAD`.
     """
@@ -22,7 +22,7 @@ class DenseKV(NamedTuple):
     def of_new_tokens(
         cls, key: Tensor, value: Tensor, positions: Tensor, dtype: torch.dtype
     ) -> "DenseKV":
-        """key and value are [1, heads, new, dim], as a model gives them; positions is [new]."""
+        """Takes a model's [1, heads, new, dim] key and value, and their [new] positions."""
         parts = key[0].to(dtype), value[0].to(dtype), positions.expand(key.shape[1], -1)
         return cls(*(part.contiguous() for part in parts))
 
@@ -32,17 +32,17 @@ class DenseKV(NamedTuple):
 
     @property
     def with_values(self) -> "DenseKV":
-        """A latent is stored once, as a key beside a value of no width. It serves as both."""
+        """This layer with its keys as values too, if it stores a latent (MLA) and no values."""
         return self if self.values.shape[-1] else self._replace(values=self.keys)
 
     def followed_by(self, *later: "DenseKV") -> "DenseKV":
         return DenseKV(*(torch.cat(parts, dim=1) for parts in zip(self, *later, strict=True)))
 
     def span(self, start: int, stop: int | None = None) -> "DenseKV":
-        """A view of the columns from `start` to `stop`."""
+        """Returns a view of the columns from `start` to `stop`."""
         return DenseKV(*(part[:, start:stop] for part in self))
 
     def take(self, columns: Tensor) -> "DenseKV":
-        """A copy of each head's [heads, kept] columns."""
+        """Returns a copy of the [heads, kept] `columns`."""
         heads = torch.arange(len(columns), device=columns.device)[:, None]
         return DenseKV(*(part[heads, columns] for part in self))

@@ -1,4 +1,4 @@
-"""One layer of one sequence with no padding: each head's slots are a run of their own length."""
+"""One layer of one sequence with no padding: each head's slots are one run, of any length."""
 
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class PackedKV(NamedTuple):
 
     @classmethod
     def of(cls, dense: DenseKV, counts: tuple[int, ...] | None = None) -> "PackedKV":
-        """`counts` leaves out each head's padding. By default there is none."""
+        """Packs a dense layer. `counts` gives each head's tokens, if some heads are padded."""
         counts = counts or (dense.tokens,) * len(dense.positions)
         starts = tuple((head + 1) * dense.tokens - count for head, count in enumerate(counts))
         return cls(KVSlots(*(part.flatten(0, 1) for part in dense)), starts, counts)
@@ -40,12 +40,12 @@ class PackedKV(NamedTuple):
 
     @property
     def padding(self) -> tuple[int, ...]:
-        """How many columns of `dense` each head lacks. Empty where the heads are equal."""
+        """Each head's padding columns in `dense`. It is empty if the heads are equally long."""
         longest = self.longest
         return tuple(longest - count for count in self.counts) if min(self.counts) < longest else ()
 
     def dense(self, dtype: torch.dtype = torch.float32) -> DenseKV:
-        """A view where the heads are equal, or else a copy. Codes are decoded to `dtype`."""
+        """Returns a view if heads are equally long, or else a copy. Codes decode to `dtype`."""
         strides = {later - earlier for earlier, later in pairwise(self.starts)} or {1}
         if not self.padding and len(strides) == 1:
             shape, stride = (len(self.starts), self.longest), strides.pop()
@@ -66,17 +66,17 @@ class PackedKV(NamedTuple):
         return DenseKV(*(part.unflatten(0, slots.shape) for part in parts))
 
     def columns_among(self, positions: Tensor) -> Tensor:
-        """[sum(counts)]: each token's column in [heads, more] positions that include it."""
-        own = self.dense().positions.contiguous()
-        columns = torch.searchsorted(positions.contiguous(), own).flatten()
+        """Returns [sum(counts)]: each token's column in a [heads, tokens] superset's positions."""
+        held = self.dense().positions.contiguous()
+        columns = torch.searchsorted(positions.contiguous(), held).flatten()
         counts = np.array(self.counts)
         real = ranges(np.arange(1, len(counts) + 1) * self.longest - counts, counts)
         return columns[to_device(real, self.device)]
 
-    def of_each_token(self, of_each_head: Tensor) -> Tensor:
-        """[heads] -> [sum(counts)]"""
+    def per_token(self, per_head: Tensor) -> Tensor:
+        """Repeats each of [heads] values once for each of its head's tokens."""
         counts = to_device(self.counts, self.device)
-        return of_each_head.repeat_interleave(counts, output_size=sum(self.counts))
+        return per_head.repeat_interleave(counts, output_size=sum(self.counts))
 
     def row(self, index: int, rows: int) -> "PackedKV":
         """Returns a view of one sequence's heads, where those of `rows` sequences are stacked."""
@@ -92,7 +92,7 @@ class PackedKV(NamedTuple):
         return PackedKV(self.slots, tuple(start + was - now for start, was, now in triples), counts)
 
     def compact(self) -> "PackedKV":
-        """With the heads end to end, in tensors that hold nothing else."""
+        """Returns this layer with its heads end to end, in tensors that hold nothing else."""
         held = sum(self.counts)
         parts = self.slots.tensors
         if all(part.untyped_storage().nbytes() == held * part[0].nbytes for part in parts):

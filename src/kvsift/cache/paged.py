@@ -20,16 +20,16 @@ _versions = count()
 class PagedKV:
     def __init__(self, tables: Iterable[BlockTable], length: int) -> None:
         self.tables = tuple(tables)
-        """One for each pool. Most models have one."""
+        """There is a table for each pool, and most models use one pool."""
         self.length = length
         """The tokens seen, evicted ones included."""
         self.prefilled = self.tables[0].position
         """The length when its prompt blocks were written. Every head holds all later tokens."""
         self.layer_count = sum(len(table.layers) for table in self.tables)
         self.version = next(_versions)
-        """Names these tables. No other sequence has it."""
+        """Identifies the current tables, among those of all sequences."""
         self.plans: dict[object, Any] = {}
-        """What an attention backend has worked out from `tables`. It goes when they change."""
+        """An attention backend's cached results. They are dropped when the tables change."""
         self._writable_until = 0
 
     @property
@@ -42,7 +42,7 @@ class PagedKV:
 
     @property
     def kept_tokens(self) -> float:
-        """Per head, on average over the layers."""
+        """The tokens held per head, averaged over the layers."""
         layers = (table.kept[heads] for table in self.tables for heads in table.layers.values())
         return float(mean(Fraction(int(kept.sum()), len(kept)) for kept in layers) + self.decoded)
 
@@ -52,7 +52,7 @@ class PagedKV:
 
     @property
     def token_bytes(self) -> int:
-        """Of the keys and values held, without the free slots of their blocks."""
+        """The bytes of the keys and values held, without the free slots of their blocks."""
         return sum(
             int((table.kept + self.decoded).sum()) * table.pool.format.kv_bytes
             for table in self.tables
@@ -66,17 +66,17 @@ class PagedKV:
         return next(table for table in self.tables if layer in table.layers)
 
     def gather(self, layer: int, length: int | None = None) -> PackedKV:
-        """A copy of a layer as it was after `length` tokens, which is at least `prefilled`."""
+        """Returns a copy of a layer as it was at `length`, which must be at least `prefilled`."""
         decoded = self.decoded if length is None else length - self.prefilled
         return gather([self.table_of(layer)], layer, [decoded])
 
     def fork(self) -> "PagedKV":
-        """Shares the blocks. Whichever of the two first writes to a shared block copies it."""
+        """Returns a cache that shares these blocks. A shared block is copied when it is written."""
         self._writable_until = 0
         return PagedKV((table.trimmed(self.decoded) for table in self.tables), self.length)
 
     def make_room(self, growth: int) -> None:
-        """Let the next token be written. If no slot is free, add `growth` to each head."""
+        """Makes the next token's slot writable. If none is free, adds `growth` to each head."""
         tables = [table.writable_at(self.decoded) for table in self.tables]
         if self.decoded == tables[0].decode_slots:
             tables = [table.extended(growth) for table in tables]
@@ -84,19 +84,19 @@ class PagedKV:
         self._writable_until = self.prefilled + tables[0].decode_slots
 
     def reserve(self, slots: int) -> None:
-        """Gives each head at least so many free slots that no fork shares."""
+        """Gives each head at least `slots` free slots, which no fork shares."""
         tables = [table.writable_at(self.decoded) for table in self.tables]
         if (missing := self.decoded + slots - tables[0].decode_slots) > 0:
             tables = [table.extended(missing) for table in tables]
         self._replace(tables)
 
     def truncate(self, length: int) -> None:
-        """Forget the tokens from `length` on, and give back the blocks that are left empty."""
+        """Drops the tokens from `length` on, and releases the blocks that are left empty."""
         self._writable_until, self.length = 0, length
         self._replace([table.trimmed(self.decoded) for table in self.tables])
 
     def free(self) -> None:
-        """Give back every block. Nothing can be done with it afterwards."""
+        """Releases every block. The cache cannot be used afterwards."""
         self._replace([])
 
     def _replace(self, tables: list[BlockTable]) -> None:
@@ -105,9 +105,9 @@ class PagedKV:
 
 
 def allocated_bytes(caches: list[PagedKV]) -> tuple[int, int]:
-    """Of the blocks' keys and values, and of their positions. A shared block counts once."""
+    """Returns the bytes of keys and values, and of positions. A shared block counts once."""
     kv_bytes = blocks = 0
     for tables in zip(*(cache.tables for cache in caches), strict=True):
-        own = len(np.unique(np.concatenate([table.blocks for table in tables])))
-        kv_bytes, blocks = kv_bytes + own * tables[0].pool.block_bytes, blocks + own
+        distinct = len(np.unique(np.concatenate([table.blocks for table in tables])))
+        kv_bytes, blocks = kv_bytes + distinct * tables[0].pool.block_bytes, blocks + distinct
     return kv_bytes, blocks * BLOCK_SIZE * POSITION_BYTES

@@ -9,17 +9,17 @@ NO_INTS: Ints = np.zeros(0, dtype=np.int64)
 
 
 def starts_of(counts: Ints) -> Ints:
-    """Where each of these ranges begins when they lie end to end."""
+    """Returns where each range begins, if ranges of these lengths lie end to end."""
     return np.cumsum(counts) - counts
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
-    """`range(start, start + count)` for each pair, concatenated."""
+    """Returns `range(start, start + count)` for each pair, concatenated."""
     return np.repeat(starts - starts_of(counts), counts) + np.arange(counts.sum())
 
 
 class FreeList:
-    """Free ids as sorted runs, so that a request can be given consecutive ones."""
+    """Keeps free ids as sorted runs, so that an allocation can be given consecutive ones."""
 
     def __init__(self) -> None:
         self._starts, self._stops = NO_INTS, NO_INTS
@@ -33,7 +33,7 @@ class FreeList:
         self._starts, self._stops = starts[np.r_[True, apart]], stops[np.r_[apart, True]]
 
     def take_run(self, count: int) -> int | None:
-        """The first of `count` consecutive ids, from the lowest run that has room."""
+        """Takes `count` consecutive ids from the lowest run that has room. Returns the first."""
         fitting = np.flatnonzero(self._stops - self._starts >= count)
         if not len(fitting):
             return None
@@ -43,7 +43,7 @@ class FreeList:
         return start
 
     def take_any(self, count: int) -> Ints:
-        """The lowest `count` ids. There must be that many."""
+        """Takes the lowest `count` ids. There must be that many."""
         sizes = self._stops - self._starts
         taken = np.clip(count - starts_of(sizes), 0, sizes)
         ids = ranges(self._starts, taken)
@@ -52,10 +52,10 @@ class FreeList:
         return ids
 
     def take_whole(self, starts: Ints, stops: Ints) -> NDArray[np.bool_]:
-        """Remove those of these ranges that are exactly a free run. Returns which they were."""
-        at = np.searchsorted(self._starts, starts).clip(max=len(self._starts) - 1)
-        whole = (self._starts[at] == starts) & (self._stops[at] == stops)
-        self._starts, self._stops = (np.delete(a, at[whole]) for a in (self._starts, self._stops))
+        """Takes each given range that is exactly one free run. Returns a mask of those ranges."""
+        runs = np.searchsorted(self._starts, starts).clip(max=len(self._starts) - 1)
+        whole = (self._starts[runs] == starts) & (self._stops[runs] == stops)
+        self._starts, self._stops = np.delete([self._starts, self._stops], runs[whole], axis=1)
         return whole
 
     def _keep(self, runs: NDArray[np.bool_]) -> None:

@@ -1,4 +1,4 @@
-"""Rotating keys and queries as a layer's rotary position embedding (RoPE) does."""
+"""Rotates keys and queries as a layer's rotary position embedding (RoPE) does."""
 
 from typing import NamedTuple
 
@@ -11,19 +11,19 @@ from kvsift.cache.transfer import to_device
 
 
 class Rope(NamedTuple):
-    """A pure rotation: any amplitude, such as YaRN's, is in the vectors already."""
+    """A pure rotation. Any scaling, such as YaRN's, is in the vectors already."""
 
     frequencies: tuple[float, ...]
-    """One for each pair of dimensions. Any further dimensions are not rotated."""
+    """Each rotates one pair of dimensions. Any further dimensions are not rotated."""
     interleaved: bool
 
     def rotate(self, vectors: Tensor, steps: Tensor) -> Tensor:
-        """[..., dim] vectors, each moved by its [...] number of positions. Returns float32."""
+        """Moves each of the [..., dim] vectors by its [...] `steps`, in float32."""
         angles = self._angles(steps)
         return self._applied(vectors, angles.cos(), angles.sin())
 
     def mean_rotation(self, vectors: Tensor, steps: Tensor) -> Tensor:
-        """The mean of [..., dim] vectors over all of [count] moves."""
+        """Returns the [..., dim] vectors, averaged over their rotations by [count] `steps`."""
         angles = self._angles(steps)
         return self._applied(vectors, angles.cos().mean(dim=0), angles.sin().mean(dim=0))
 
@@ -41,13 +41,13 @@ class Rope(NamedTuple):
 
 
 def renumbered(kept: PackedKV, before: Tensor, step: int, rope: Rope) -> PackedKV:
-    """Close the gaps that eviction has left, and move the next token's position by `step`.
+    """Rotates the keys to close the gaps left by eviction, and moves all by `step`.
 
-    `kept` is compact. `before` is [heads, tokens]: the positions held before eviction. Every
-    eviction closes its own gaps, so a key's distance from the next token is its distance from the
-    end of its head.
+    `kept` must be compact. `before` is [heads, tokens]: the positions held before eviction. Every
+    eviction closes the gaps it makes, so a key's distance from the next token is its distance
+    from the end of its head.
     """
-    head_ends = kept.of_each_token(to_device(kept.counts, kept.device).cumsum(0))
+    head_ends = kept.per_token(to_device(kept.counts, kept.device).cumsum(0))
     columns = torch.arange(len(head_ends), device=kept.device) - head_ends + before.shape[1]
     steps, (keys, _, _, scales) = columns - kept.columns_among(before) + step, kept.slots
     if scales is None:

@@ -14,23 +14,23 @@ class SlotFormat(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
-    """Of the codes, for quantised slots."""
+    """For quantised slots, this is the dtype of the codes."""
     key_dim: int
     value_dim: int
 
     @property
     def bits(self) -> int | None:
-        """None where nothing is quantised."""
+        """The bits of each code, or None if the slots are not quantised."""
         return bits_of(self.dtype)
 
     @property
     def packing(self) -> int:
-        """The numbers in one stored element."""
+        """How many numbers one stored element holds."""
         return 2 if self.bits == 4 else 1
 
     @property
     def kv_bytes(self) -> int:
-        """Of one slot's key and value, with their scales."""
+        """The bytes of one slot's key and value, with their scales."""
         elements = (self.key_dim + self.value_dim) // self.packing
         return elements * self.dtype.itemsize + (2 if self.bits else 0)
 
@@ -73,14 +73,12 @@ class KVSlots(NamedTuple):
             target.index_copy_(0, indices, new)
 
     def quantised(self, bits: int) -> "KVSlots":
-        (keys, key_scales), (values, value_scales) = (
-            encode(self.keys, bits),
-            encode(self.values, bits),
-        )
+        keys, key_scales = encode(self.keys, bits)
+        values, value_scales = encode(self.values, bits)
         return KVSlots(keys, values, self.positions, torch.stack([key_scales, value_scales], -1))
 
     def dequantised(self, dtype: torch.dtype) -> "KVSlots":
-        """Slots that were never quantised pass through."""
+        """Returns the slots decoded to `dtype`, or unchanged if they are not quantised."""
         if self.scales is None:
             return self
         keys = decode(self.keys, self.scales[..., 0], dtype)

@@ -9,15 +9,15 @@ from torch import Tensor
 from kvsift.cache.packed import PackedKV
 
 RecurrentState = dict[str, Tensor]
-"""[1, ...] each: what a hybrid model's other layers carry. Empty for any other model."""
+"""The [1, ...] states of a hybrid model's recurrent layers. It is empty for any other model."""
 
 
 def state_bytes(state: RecurrentState) -> int:
-    return sum(own.nbytes for own in state.values())
+    return sum(tensor.nbytes for tensor in state.values())
 
 
 class Past(NamedTuple):
-    """What a prefill continues: a `Snapshot` whose layers come one at a time, when needed."""
+    """The cached prefix that a prefill continues: a `Snapshot` whose layers are yielded lazily."""
 
     ids: list[int]
     prefilled: int
@@ -35,7 +35,7 @@ class Snapshot:
     """The length after the last prefill, and so at the last eviction. Later tokens are all held."""
     layers: list[PackedKV]
     shift: int = 0
-    """Once keys are renumbered, the model takes a new token's position to be this much less."""
+    """After renumbering, a new token's position id is its index in `ids` minus this."""
     replayed: tuple[Tensor, ...] = ()
     """If the last eviction used a replay: for each layer, [kept slots, 2] scores, head by head."""
     pinned: tuple[range, ...] = ()
@@ -45,7 +45,7 @@ class Snapshot:
     state: RecurrentState = field(default_factory=dict)
 
     def drain(self) -> Past:
-        """Each layer leaves this snapshot as it is taken, so that it can be freed."""
+        """Returns a `Past` that removes each layer from this snapshot, so that it can be freed."""
         layers = (self.layers.pop(0) for _ in range(len(self.layers)))
         return Past(
             self.ids, self.prefilled, layers, self.shift, self.replayed, self.pinned, self.state

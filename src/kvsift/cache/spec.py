@@ -1,4 +1,4 @@
-"""What one attention layer keeps in the cache."""
+"""Describes what each attention layer keeps in the cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,18 +20,18 @@ class LayerSpec:
     window: int | None
     """The sliding window, or None for full attention."""
     rope: Rope | None
-    """None where the layer's positions are not a rotation that kvsift knows."""
+    """The layer's rotary embedding, or None if it has none that kvsift recognises."""
     readers: int = 0
-    """How many later layers attend to these keys too, and keep none of their own."""
+    """How many later layers attend to these keys too, and cache none themselves."""
     quantisable: bool = True
     """False if the keys have so large a bias that `cache_bits` must leave this layer alone."""
     copying: Callable[[], Tensor] = field(compare=False, repr=False)
-    """Gives [heads]: how much each copies from the text. The first call runs the model."""
+    """Returns [heads]: how much each copies from the text. The first call runs the model."""
     gate: Callable[[torch.device], Any] = field(compare=False, repr=False)
-    """Gives its part of the model's eviction gate, or raises if there is none."""
+    """Returns this layer's part of the eviction gate, or raises if there is none."""
 
     def reachable(self, tokens: int) -> int:
-        """How many of the last `tokens` the next query can see."""
+        """Returns how many of the last `tokens` the next query can see."""
         return tokens if self.window is None else min(tokens, max(1, self.window - 1))
 
     def stored_bits(self, cache_bits: int | None) -> int | None:
@@ -39,7 +39,7 @@ class LayerSpec:
 
 
 def layer_bytes(specs: list[LayerSpec], bits: int | None) -> tuple[int, ...]:
-    """Returns one token's bytes in each layer. A quantised vector has one more, for its scale."""
+    """Returns one token's bytes in each layer. A quantised vector has a byte for its scale."""
     return tuple(
         spec.heads * ((spec.key_dim + spec.value_dim) * bits // 8 + 2)
         if bits and spec.quantisable

@@ -1,4 +1,4 @@
-"""Moving small arrays between the host and a device without stalling either."""
+"""Moves small arrays between the host and a device without stalling either."""
 
 import torch
 from numpy.typing import ArrayLike
@@ -6,18 +6,18 @@ from torch import Tensor
 
 
 def staged(array: ArrayLike, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """A host tensor that can be copied to `device` asynchronously."""
+    """Returns a host tensor that can be copied to `device` asynchronously."""
     host = torch.as_tensor(array, dtype=dtype, device="cpu")
     return host.pin_memory() if device.type == "cuda" else host
 
 
 def to_device(array: ArrayLike, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Unlike `torch.tensor(array, device=device)`, this does not wait for queued GPU work."""
+    """Copies `array` to `device`. Unlike `torch.tensor`, it does not wait for queued GPU work."""
     return staged(array, device, dtype).to(device, non_blocking=device.type == "cuda")
 
 
 def to_host(tensors: list[Tensor]) -> list[list[int]]:
-    """Read any number of 1-D integer tensors with a single wait for the device."""
+    """Reads any number of 1-D integer tensors with a single wait for the device."""
     if not tensors:
         return []
     values = iter(torch.cat([tensor.to(tensors[0].device) for tensor in tensors]).tolist())
@@ -29,11 +29,11 @@ class Tokens:
 
     def __init__(self, tensor: Tensor, values: list[int] | None = None) -> None:
         self.tensor = tensor  # [rows]
-        self.values = values  # Once they are read.
+        self.values = values  # It is None until the host has read them.
         self._download: tuple[Tensor, torch.cuda.Event] | None = None
 
     def prefetch(self) -> None:
-        """Start the copy now, so that `tolist` does not also wait for work queued later."""
+        """Starts the copy to the host, so that `tolist` does not wait for work queued later."""
         if self.tensor.is_cuda:
             copy, done = self.tensor.to("cpu", non_blocking=True), torch.cuda.Event()
             done.record(torch.cuda.current_stream(self.tensor.device))
@@ -50,7 +50,7 @@ class Tokens:
 
     @classmethod
     def read_all(cls, steps: "list[Tokens]") -> list[list[int]]:
-        """`tolist` for each, with a single wait."""
+        """Returns each step's `tolist`, with a single wait for the device."""
         unread = [step for step in steps if step.values is None]
         for step, values in zip(unread, to_host([step.tensor for step in unread]), strict=True):
             step.values = values

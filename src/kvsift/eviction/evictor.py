@@ -56,8 +56,9 @@ class Evictor:
     ) -> None:
         """`rows` have no layers yet. Each is cut to its count in `kept`.
 
-        In each layer, `guide` more tokens follow the row's. Their queries score it, and their keys
-        are dropped. `turn_tokens` counts the tokens of a later turn, and is 0 for a first one.
+        A guide is a copy of the question, prefilled after the row so that its queries score the
+        row. `guide` counts its tokens, whose keys are dropped. `turn_tokens` counts the tokens of a
+        later turn, and is 0 for a first one. The positions in `forget` are dropped, with no scorer.
         """
         self.rows, self.guide = rows, guide
         self.policy, self._specs, self._forget = schedule.policy, specs, forget
@@ -65,8 +66,8 @@ class Evictor:
         self._selection: Selection | None = None
         scorer = schedule.policy.scorer
         if scorer is not None and any(cut.kept < cut.length for cut in self._cuts):
-            kind = EqualHeads if traits(scorer).sharing is None else UnequalHeads
-            self._selection = kind(schedule, specs, self._cuts, turn_tokens, rows[0].pinned)
+            selection = EqualHeads if traits(scorer).sharing is None else UnequalHeads
+            self._selection = selection(schedule, specs, self._cuts, turn_tokens, rows[0].pinned)
         self._layers: list[PackedKV] = []
         self._positions_before: list[Tensor] = []
         self._replay_scores: list[Tensor] = []
@@ -77,6 +78,7 @@ class Evictor:
         return self._selection is not None
 
     def add(self, index: int, layer: PrefilledLayer) -> None:
+        """Scores a layer and copies the tokens that may be kept. Layers must come in order."""
         stop = layer.kv.tokens - self.guide
         # A token that has left the sliding window can never be attended to again.
         spec = self._specs[index]
@@ -124,7 +126,9 @@ class Evictor:
     def _for_storage(self, layers: list[PackedKV]) -> list[PackedKV]:
         row, mode = self.rows[0], self.policy.mode
         if self._replay_scores:  # A later replay covers only the new tokens, and reuses these.
-            row.replayed = tuple(map(_of_kept, layers, self._positions_before, self._replay_scores))
+            row.replayed = tuple(
+                map(_scores_of_kept, layers, self._positions_before, self._replay_scores)
+            )
         old_shift = row.shift
         if mode.renumber:  # In every head, the next token's position then equals the budget.
             row.shift = len(row.ids) - self._cuts[0].kept
@@ -154,7 +158,9 @@ class Evictor:
         candidates, spec, rows = ~protected, self._specs[index], self.rows
         if layer.params.window is not None or layer.params.padding:
             candidates &= layer.params.visible(self._selection.lengths(positions), positions)
-        needed: dict[str, object] = {n: stats[n][:, columns] for n in PER_TOKEN if n in needs}
+        needed: dict[str, object] = {
+            name: stats[name][:, columns] for name in PER_TOKEN if name in needs
+        }
         if "forecast" in needs and spec.rope is not None:
             next_position = len(rows[0].ids) - rows[0].shift
             needed["forecast"] = forecast(stats, next_position, layer.params.scale, spec.rope)
@@ -187,7 +193,7 @@ def finish_all(evictors: list[Evictor]) -> list[Snapshot]:
     ]
 
 
-def _of_kept(kept: PackedKV, positions: Tensor, scores: Tensor) -> Tensor:
-    """Returns [kept slots, 2] out of the [heads, tokens, 2] scores at `positions`."""
-    heads = kept.of_each_token(torch.arange(len(kept.counts), device=kept.device))
+def _scores_of_kept(kept: PackedKV, positions: Tensor, scores: Tensor) -> Tensor:
+    """Selects the kept tokens' [slots, 2] scores from [heads, tokens, 2] ones at `positions`."""
+    heads = kept.per_token(torch.arange(len(kept.counts), device=kept.device))
     return scores[heads, kept.columns_among(positions)]

@@ -27,13 +27,13 @@ from kvsift.paged.prefill_pass import PrefillPass, StopForwardError
 from kvsift.paged.sequence import PagedSequence
 
 _SHARE_OF_FREE_MEMORY, _BYTES_WHERE_UNKNOWN = 0.25, 2**30
-_WORK_BYTES = 24  # For each number of a padded layer: its copies, attention weights and scores.
+_WORK_BYTES = 24  # Each number of a padded layer takes this for copies, weights and scores.
 
 
 def cut_all(
     setup: PrefillSetup, sequences: list[PagedSequence]
 ) -> Iterator[tuple[list[PagedSequence], list[Snapshot]]]:
-    """Yields batches of the sequences, with what each keeps. No sequence is changed."""
+    """Yields batches of the sequences, and a snapshot of each after its cut. None is changed."""
     by_new_tokens: dict[int, list[PagedSequence]] = defaultdict(list)
     for sequence in sequences:
         schedule, start = sequence.schedule, _first_prefilled_again(sequence)
@@ -47,16 +47,15 @@ def cut_all(
         prefill = Prefill(
             setup, job, schedule, None, sequence.past(start), sequence.kept_by_a_cut()
         )
-        yield (
-            [sequence],
-            finish_all([prefill.run() if sequence.kv.decoded else prefill.cut_again()]),
-        )
+        evictor = prefill.run() if sequence.kv.decoded else prefill.cut_again()
+        yield [sequence], finish_all([evictor])
     for new, rows in by_new_tokens.items():
         for batch in _within_memory(setup, rows):
             yield _cut_in_one_pass(setup, batch, new)
 
 
 def _first_prefilled_again(sequence: PagedSequence) -> int:
+    """Returns the position from which tokens are prefilled again, to give the scorer queries."""
     tokens = max(sequence.schedule.policy.least, sequence.schedule.stride)
     return max(sequence.kv.prefilled, sequence.length - tokens)
 

@@ -1,12 +1,12 @@
-"""The paged engine's extend, decode and cut."""
+"""The engine that prefills, decodes and cuts sequences over a pool of KV blocks."""
 
 import dataclasses
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from kvsift.cache.transfer import Tokens, to_device
 from kvsift.engine.capabilities import Capabilities
 from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions, Engine, Extended, Extension, Pause
 from kvsift.engine.prompt import Prompt
-from kvsift.engine.sequence import Stats, Usage
+from kvsift.engine.sequence import Sequence, Stats, Usage
 from kvsift.eviction.budget import Budget
 from kvsift.eviction.evictor import Evictor, finish_all
 from kvsift.eviction.policy import KEEP_ALL, Policy
@@ -40,7 +40,7 @@ from kvsift.paged.uncut_prefill import pass_tokens_for, prefill_in_place, prefil
 from kvsift.probe.layers import layer_specs
 from kvsift.text.prompts import Prompts
 
-_SAMPLE_SPARE_TOKENS = 8
+_WARM_UP_SPARE_TOKENS = 8
 
 
 class PagedEngine(Engine[PagedSequence]):
@@ -72,44 +72,40 @@ class PagedEngine(Engine[PagedSequence]):
         self.pack_tokens = mlp_tokens(self.runner.device) if self._setup.is_plain else 0
 
     def extend(self, jobs: list[Extension], pause: Pause = None) -> list[Extended]:
-        results: dict[int, Extended] = {}  # Until it is stored, a sequence is its evictor.
-        schedules = [self.schedule(job.policy, job.prompt) for job in jobs]
-        setup, packed, whole = self._setup, {}, {}
+        setup = self._setup
+        prefills = [
+            Prefill(setup, job, self.schedule(job.policy, job.prompt), pause) for job in jobs
+        ]
+        # By row, each job gives either a finished sequence or an evictor whose tokens need storing.
+        sequences: dict[int, Sequence] = {}
+        evictors: dict[int, Evictor] = {}
+        short: dict[int, Prefill] = {}
+        forks: dict[Sequence, dict[int, Prefill]] = defaultdict(dict)
         with self.runner.prefilling():
-            for row, (job, schedule) in enumerate(zip(jobs, schedules, strict=True)):
-                prefill, start = Prefill(setup, job, schedule, pause), job.start
-                is_short = len(jobs) > 1 and 2 * len(job.prompt.ids) <= self.pack_tokens
+            for row, prefill in enumerate(prefills):
+                job, schedule = prefill.job, prefill.schedule
                 if job.prompt.is_partial:
-                    results[row] = Extended(
-                        prefill.run_partial(), prefill.output, prefill.activations
-                    )
-                elif start and start.origin and start.ids == job.prompt.ids:
-                    whole[row] = prefill
-                elif is_short and can_be_packed(job, schedule):
-                    self.context.require_fits(len(job.prompt.ids))
-                    packed[row] = prefill
+                    sequences[row] = prefill.run_partial()
+                elif job.start and job.start.origin and job.start.ids == job.prompt.ids:
+                    forks[job.start.origin][row] = prefill  # Only its cut is left to do.
+                elif len(jobs) > 1 and can_be_packed(job, schedule, self.pack_tokens):
+                    short[row] = prefill
                 elif prefills_in_place(setup, job, schedule):
-                    results[row] = prefill_in_place(setup, self.manager, job, schedule, pause)
+                    sequences[row], prefill.output, _ = prefill_in_place(
+                        setup, self.manager, job, schedule, pause
+                    )
                 else:
-                    results[row] = Extended(prefill.run(), prefill.output, prefill.activations)
-            results |= prefill_packed(setup, packed, self.pack_tokens, pause)
-            for _, group in groupby(whole, lambda row: jobs[row].start.origin):
-                rows = list(group)
-                start = jobs[rows[0]].start
-                state = start.take_state()
-                if any(schedules[row].replays(start.length) for row in rows):
-                    whole[rows[0]].replay(state, start.ids)
-                results |= {row: Extended(whole[row].evictor(state), start.output) for row in rows}
-                state.evict_with([results[row].sequence for row in rows])
-            if rows := [row for row, done in results.items() if isinstance(done.sequence, Evictor)]:
-                sequences = self._store(
-                    finish_all([results[row].sequence for row in rows]),
-                    [jobs[row].policy or self.policy for row in rows],
-                    [jobs[row].answer_tokens for row in rows],
-                )
-                for row, sequence in zip(rows, sequences, strict=True):
-                    results[row] = results[row]._replace(sequence=sequence)
-        return [results[row] for row in range(len(jobs))]
+                    evictors[row] = prefill.run()
+            evictors |= prefill_packed(setup, short, self.pack_tokens, pause)
+            for rows in forks.values():
+                evictors.update(zip(rows, Prefill.cut_forks([*rows.values()]), strict=True))
+            if evictors:
+                snapshots = finish_all([*evictors.values()])
+                policies = [jobs[row].policy or self.policy for row in evictors]
+                answer_tokens = [jobs[row].answer_tokens for row in evictors]
+                stored = self._store(snapshots, policies, answer_tokens)
+                sequences.update(zip(evictors, stored, strict=True))
+        return [Extended(sequences[row], p.output, p.activations) for row, p in enumerate(prefills)]
 
     def decode(
         self, sequences: list[PagedSequence], tokens: Tokens, hidden_states: bool = False
@@ -205,7 +201,7 @@ class PagedEngine(Engine[PagedSequence]):
 
     @property
     def state_bytes(self) -> int:
-        return 3 * self.runner.wiring.state_bytes  # A changed batch is built beside the last.
+        return 3 * self.runner.wiring.state_bytes  # A new batch is built beside the old one.
 
     def full_bytes(self, tokens: int) -> int:
         return full_bytes(self.specs, tokens, self.policy.mode.cache_bits)
@@ -215,7 +211,7 @@ class PagedEngine(Engine[PagedSequence]):
 
     @cached_property
     def sizes(self) -> Sizes | None:
-        """The model's shapes, for predicting memory. None if its configuration does not tell."""
+        """The model's shapes, for predicting memory, or None if its configuration lacks them."""
         dtype = self.model.get_input_embeddings().weight.dtype
         sizes = Sizes.of(self.model.config, dtype, self.runner.device)
         if sizes is None or len(sizes.layers) != len(self.specs):
@@ -235,12 +231,12 @@ class PagedEngine(Engine[PagedSequence]):
         return pass_tokens_for(self._setup, self.policy, length)
 
     def preallocate(self, total_bytes: int, reclaim: Callable[[], bool]) -> None:
-        heads = {table.pool: len(table.kept) for table in self._sample().kv.tables}
+        heads = {table.pool: len(table.kept) for table in self._dummy_sequence().kv.tables}
         one_block_each = sum(count * pool.block_bytes for pool, count in heads.items())
         with running(self.model):
             for pool, count in heads.items():
                 pool.preallocate(share := total_bytes * count // one_block_each)
-                if len(heads) == 1:  # Layers compete, so one of several may outgrow its share.
+                if len(heads) == 1:  # With several pools, one's layers may win more than its share.
                     pool.limit, pool.reclaim = share, reclaim
 
     @property
@@ -257,7 +253,7 @@ class PagedEngine(Engine[PagedSequence]):
             self.specs[0].copying()
         if self.needs_warm_up:
             with running(self.model):
-                self.decoder.warm_up(self._sample(), rows)
+                self.decoder.warm_up(self._dummy_sequence(), rows)
             if policy.late_cut or policy.mode.hold:
                 self._warm_up_cuts()
         return self.warmup.seconds - before
@@ -301,6 +297,7 @@ class PagedEngine(Engine[PagedSequence]):
         return output
 
     def _state_of(self, sequence: PagedSequence) -> RecurrentState:
+        """Returns the recurrent state at the sequence's end, prefilling again if it was lost."""
         past = sequence.past()
         if len(past.ids) == sequence.length:
             return past.state
@@ -308,7 +305,7 @@ class PagedEngine(Engine[PagedSequence]):
             job, schedule = Extension(Prompt(sequence.ids)), self.schedule(KEEP_ALL)
             return Prefill(self._setup, job, schedule, past=past).run().rows[0].state
 
-    def _sample(self, length: int = 2, policy: Policy | None = None) -> PagedSequence:
+    def _dummy_sequence(self, length: int = 2, policy: Policy | None = None) -> PagedSequence:
         """Returns a short sequence that is ready to decode."""
         job = Extension(Prompt([0] * length), policy=policy, answer_tokens=1)
         sequence: PagedSequence = self.extend([job])[0].sequence
@@ -318,11 +315,14 @@ class PagedEngine(Engine[PagedSequence]):
 
     def _warm_up_cuts(self) -> None:
         """Takes a short answer through a cut, and continues it, which builds their kernels."""
-        budget, started = self.policy.least + _SAMPLE_SPARE_TOKENS, time.perf_counter()
+        budget, started = self.policy.least + _WARM_UP_SPARE_TOKENS, time.perf_counter()
         if 2 * budget > (self.context.length or sys.maxsize):
             return
         policy = dataclasses.replace(self.policy, budget=Budget.parse(budget))
-        sequence, before = self._sample(budget + _SAMPLE_SPARE_TOKENS, policy), self.warmup.seconds
+        sequence, before = (
+            self._dummy_sequence(budget + _WARM_UP_SPARE_TOKENS, policy),
+            self.warmup.seconds,
+        )
         for _ in range(sequence.next_cut - sequence.length + 1):
             self.decode([sequence], Tokens(to_device([0], self.runner.device), [0]))
         self.logits_after(sequence, [0, 0])

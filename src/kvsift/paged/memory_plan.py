@@ -1,4 +1,4 @@
-"""The most memory that one sequence's tensors will hold, from a model's configuration alone."""
+"""Predicts the peak memory of one sequence's tensors, from a model's configuration alone."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -21,24 +21,25 @@ from kvsift.paged.uncut_prefill import uncut_pass_tokens
 from kvsift.probe.cache_shapes import CachedLayer, cache_shapes
 
 _FLOAT32 = 4
-_SAFE_SHARE = 0.6  # Of free memory. Allocators hold more than the tensors do.
+_SAFE_SHARE = 0.6  # Only this share of free memory is used, since allocators hold extra.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
+    """The dimensions of a model that its memory depends on."""
+
     layers: list[CachedLayer]
     state_bytes: int
     width: int
     query_heads: int
     mlp: int
     vocabulary: int
-    number: int
-    """The bytes of one."""
+    itemsize: int
     device: torch.device
 
     @classmethod
     def of(cls, config: Any, dtype: torch.dtype, device: torch.device) -> "Sizes | None":
-        """None where only the loaded model can tell."""
+        """Returns None if the configuration does not give the sizes."""
         text = config.get_text_config()
         try:
             shapes, width = cache_shapes(config, dtype), text.hidden_size
@@ -49,7 +50,7 @@ class Sizes:
                 query_heads=text.num_attention_heads,
                 mlp=int(mlp or 4 * width),
                 vocabulary=text.vocab_size,
-                number=dtype.itemsize,
+                itemsize=dtype.itemsize,
                 device=device,
             )
         except (AttributeError, RuntimeError, TypeError, ValueError):
@@ -70,29 +71,32 @@ class Sizes:
         return CutSchedule(policy, layer_bytes, context)
 
     def held(self, tokens: int, bits: int | None) -> int:
-        """With their positions."""
+        """Returns the bytes of a cache of `tokens`, with their positions."""
         return sum(
-            min(tokens, own.window or tokens) * own.heads * (self._slot_bytes(own, bits) + _FLOAT32)
-            for own in self.layers
+            min(tokens, layer.window or tokens)
+            * layer.heads
+            * (self._slot_bytes(layer, bits) + _FLOAT32)
+            for layer in self.layers
         )
 
     def _slot_bytes(self, layer: CachedLayer, bits: int | None) -> int:
         if bits and layer.quantisable:
             return layer.numbers * bits // 8 + 2
-        return layer.numbers * self.number
+        return layer.numbers * self.itemsize
 
 
 class Footprint(NamedTuple):
-    """In bytes, above the weights."""
+    """The bytes that one sequence needs, beyond the model's weights."""
 
     cache: int
-    """Once the prompt is cut."""
+    """The cache after the prompt's last cut."""
     held: int
-    """Until a late cut, if there is one."""
+    """The cache before the late cut, if there is one."""
     reading: int
+    """The peak during prefill."""
     decoding: int
     state: int
-    """Of recurrent layers. `reading` and `decoding` count it."""
+    """The recurrent layers' state, which `reading` and `decoding` include."""
 
     @property
     def peak(self) -> int:
@@ -126,18 +130,19 @@ def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 2) -> Foo
     # Eviction while decoding builds the new blocks beside the old.
     copies = 2.5 if mode.hold and answer > room else 1 + 1 / len(sizes.layers)
     decoding = int(copies * written) + 2 * _FLOAT32 * sizes.vocabulary
-    if last < kept:  # The wide cache, then the survivors and their copy.
+    if last < kept:  # A late cut holds the wide cache, the kept tokens and their copy.
         decoding = max(decoding, held(kept) + int(1.5 * held(last, None)))
-    state = sizes.state_bytes  # Decoding keeps the prompt's beside its own.
+    state = sizes.state_bytes  # Decoding holds the prompt's state as well as the current one.
     return Footprint(held(last), held(kept), reading + state, decoding + 2 * state, state)
 
 
 def _one_layer(sizes: Sizes, policy: Policy, new: int, keys: int, kept: int) -> int:
-    """The busiest moment of a layer that takes `new` tokens to `keys` in all."""
-    states, queries = (new * sizes.number * n for n in (sizes.width, sizes.query_heads * sizes.dim))
-    one_key = sizes.number * sizes.heads * sizes.dim
+    """Returns a layer's peak working memory, when `new` tokens attend to `keys` in all."""
+    states = new * sizes.itemsize * sizes.width
+    queries = new * sizes.itemsize * sizes.query_heads * sizes.dim
+    one_key = sizes.itemsize * sizes.heads * sizes.dim
     # The embeddings and the layer's input stay alive throughout, as do the rotary tables.
-    always = 2 * states + 2 * new * sizes.number * sizes.dim
+    always = 2 * states + 2 * new * sizes.itemsize * sizes.dim
     rotating = states + 4 * queries + 2 * new * one_key
     scoring = 0
     if policy.scorer is not None and kept < keys:
@@ -148,9 +153,9 @@ def _one_layer(sizes: Sizes, policy: Policy, new: int, keys: int, kept: int) -> 
         scoring = max(scoring, _FLOAT32 * min(weights, 2 * weights_per_block(sizes.device)))
     attending = states + 2 * queries + 2 * (new + keys) * one_key + scoring
     # In 16 bits a norm works on two float32 copies.
-    norming = states + 2 * _FLOAT32 * new * sizes.width + states * (sizes.number < _FLOAT32)
+    norming = states + 2 * _FLOAT32 * new * sizes.width + states * (sizes.itemsize < _FLOAT32)
     block = min(new, mlp_tokens(sizes.device))
-    hidden = 3 * block * sizes.number * sizes.mlp
+    hidden = 3 * block * sizes.itemsize * sizes.mlp
     mixing = 2 * states + max(hidden + states * (new - block) // new, 2 * states)
     return always + max(rotating, attending, norming, mixing)
 
@@ -165,7 +170,7 @@ def resident_bytes(sizes: Sizes, policy: Policy, prompt_tokens: list[int]) -> in
 
 
 def chunked_to_fit(sizes: Sizes, policy: Policy, tokens: int, free: int) -> Mode:
-    """The policy's own mode if the prompt fits `free` bytes, or if chunks would not help."""
+    """Returns the policy's mode, with chunks added if they help the prompt fit `free` bytes."""
 
     def peak(mode: Mode) -> int:
         return footprint(sizes, dataclasses.replace(policy, mode=mode), tokens).peak
@@ -187,9 +192,9 @@ def weight_bytes(config: Any, dtype: torch.dtype, quantize: str | None) -> int:
     if quantize is None:
         return total
     if quantize == "int16":
-        embeddings = model.get_input_embeddings().weight  # They stay, even if tied.
-        weights = [own.weight for own in convertible(model)]
-        return total + sum(own.nbytes // (2 if own is embeddings else -2) for own in weights)
+        embeddings = model.get_input_embeddings().weight  # A tied head adds an int16 copy.
+        weights = [linear.weight for linear in convertible(model)]
+        return total + sum(w.nbytes // (2 if w is embeddings else -2) for w in weights)
     # Embeddings and the output layer stay whole. In 4 bits, each 64 weights share a float32 scale.
     head = model.get_output_embeddings()
     linears = (m for m in model.modules() if isinstance(m, torch.nn.Linear) and m is not head)

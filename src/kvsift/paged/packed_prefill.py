@@ -12,7 +12,7 @@ from kvsift.cache.dense import DenseKV
 from kvsift.cache.packed import PackedKV
 from kvsift.cache.ranges import ranges
 from kvsift.cache.transfer import to_device
-from kvsift.engine.engine import Extended, Extension, Pause
+from kvsift.engine.engine import Extension, Pause
 from kvsift.engine.sequence import longest_parent
 from kvsift.eviction.evictor import Evictor, PrefilledLayer
 from kvsift.eviction.query_stats import Observer
@@ -22,11 +22,12 @@ from kvsift.paged.prefill import Prefill, PrefillSetup, pausing
 from kvsift.paged.prefill_pass import PrefillPass
 
 
-def can_be_packed(job: Extension, schedule: CutSchedule) -> bool:
-    """Returns whether the job is one forward pass from nothing, for its last token's logits."""
+def can_be_packed(job: Extension, schedule: CutSchedule, pack_tokens: int) -> bool:
+    """Returns whether the job is one short pass with no prefix, for its last token's logits."""
     prompt = job.prompt
     return not (
-        job.start
+        2 * len(prompt.ids) > pack_tokens
+        or job.start
         or longest_parent(job.parents, prompt.ids)[1]
         or (job.logits, job.hidden_states, job.pass_tokens) != (1, False, None)
         or prompt.capture
@@ -38,9 +39,11 @@ def can_be_packed(job: Extension, schedule: CutSchedule) -> bool:
 
 
 def prefill_packed(
-    setup: PrefillSetup, prefills: dict[int, Prefill], most_tokens: int, pause: Pause
-) -> dict[int, Extended]:
-    """Returns each row's output, and in place of its sequence the evictor that has its layers."""
+    setup: PrefillSetup, prefills: dict[int, Prefill], pack_tokens: int, pause: Pause
+) -> dict[int, Evictor]:
+    """Sets each prefill's output. Returns each row's evictor, which has seen every layer."""
+    for prefill in prefills.values():
+        setup.context.require_fits(len(prefill.job.prompt.ids))
     empty = PrefillPass(None, Observer(), setup.specs)
     evictors = {row: prefill.evictor(empty) for row, prefill in prefills.items()}
     packs: list[dict[int, Evictor]] = []
@@ -49,13 +52,12 @@ def prefill_packed(
         for row in (row for row, evictor in evictors.items() if evictor.scores == scores):
             if (length := len(evictors[row].rows[0].ids)) > room:
                 packs.append({})
-                room = most_tokens
+                room = pack_tokens
             packs[-1][row], room = evictors[row], room - length
-    return {
-        row: Extended(pack[row], output)
-        for pack in packs
-        for row, output in zip(pack, _PackedPass(setup, [*pack.values()]).run(pause), strict=True)
-    }
+    for pack in packs:
+        for row, output in zip(pack, _PackedPass(setup, [*pack.values()]).run(pause), strict=True):
+            prefills[row].output = output
+    return {row: evictor for pack in packs for row, evictor in pack.items()}
 
 
 class _PackedPass:

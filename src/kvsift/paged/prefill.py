@@ -1,4 +1,8 @@
-"""Runs one sequence's prefill: in one forward pass or several, in chunks, and with a replay."""
+"""Runs one sequence's prefill: in one forward pass or several, in chunks, and with a replay.
+
+A guide is a copy of the question that is prefilled after a chunk or a prompt, so that its queries
+score the tokens before it. Its keys are then dropped.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -62,7 +66,7 @@ class Prefill:
         kept: int | None = None,
     ) -> None:
         """`past` overrides the job's parents, and `kept` overrides the schedule's last cut."""
-        self._setup, self._job, self._schedule, self._pause = setup, job, schedule, pause
+        self._setup, self.job, self.schedule, self._pause = setup, job, schedule, pause
         self._prompt, self._context, self._past = job.prompt, setup.context, past
         length, is_answered = len(job.prompt.ids), job.answer_tokens > 0
         self._kept = schedule.kept(length, wide=is_answered) if kept is None else kept
@@ -71,29 +75,29 @@ class Prefill:
         self.activations: Activations | None = None
 
     def run(self) -> Evictor:
-        """Prefills the prompt. Returns the evictor, which has then been given every layer."""
-        ids, job, context = self._prompt.ids, self._job, self._context
+        """Prefills the prompt. Returns the evictor of its last cut, which has seen every layer."""
+        ids, job, context = self._prompt.ids, self.job, self._context
         context.require_fits(len(ids))
-        if self._schedule.replays(len(ids)):
+        if self.schedule.replays(len(ids)):
             assert self._setup.prompts is not None
             replay_size(len(ids), self._setup.prompts, context.length)  # Refuses before any work.
         outputs = _ChunkOutputs(len(ids), job.logits)
-        state = self._resumed() or self._after_early_chunks(outputs)
-        guide = focus_guide(self._prompt, self._schedule.policy) if self._kept < len(ids) else []
+        state = self._resumed() or self._run_early_chunks(outputs)
+        guide = focus_guide(self._prompt, self.schedule.policy) if self._kept < len(ids) else []
         if not context.has_room_for_a_guide(len(ids), len(guide)):
             guide = []
         state.end_with(self.evictor(state, len(guide)))
         is_one_pass = guide or context.switches(state.position, len(ids))
-        self._to_the_end(state, guide, None if is_one_pass else job.pass_tokens)
+        self._run_rest(state, guide, None if is_one_pass else job.pass_tokens)
         self.output = outputs.ending_with(self.output, len(guide))
-        return self._evicted(state)
+        return self._finish_evicting(state)
 
     def run_partial(self) -> PartialSequence:
         """Prefills the prompt and keeps every layer whole, with its query statistics."""
-        ids, start = self._prompt.ids, self._job.start
+        ids, start = self._prompt.ids, self.job.start
         self._context.require_fits(len(ids))
         state = self._resumed() or self._begin(self._longest_past())
-        self._to_the_end(state, [], None)
+        self._run_rest(state, [], None)
         if start and start.origin and ids[: start.length] == start.ids:
             start.origin.become_a_view_of(state, len(ids))
         return PartialSequence(ids, state, self.output)
@@ -105,7 +109,20 @@ class Prefill:
         state.wants_output = False
         with suppress(StopForwardError):
             self._forward(state, state, self._prompt.ids[-1:], state.position - state.shift - 1)
-        return self._evicted(state)
+        return self._finish_evicting(state)
+
+    @staticmethod
+    def cut_forks(prefills: "list[Prefill]") -> list[Evictor]:
+        """Cuts forks of one partial sequence that holds their whole prompt, with one replay."""
+        start = prefills[0].job.start
+        state = start.take_state()
+        if any(prefill.schedule.replays(start.length) for prefill in prefills):
+            prefills[0].replay(state, start.ids)
+        for prefill in prefills:
+            prefill.output = start.output
+        evictors = [prefill.evictor(state) for prefill in prefills]
+        state.evict_with(evictors)
+        return evictors
 
     def evictor(self, state: PrefillPass, guide: int = 0) -> Evictor:
         """Returns the evictor of the prompt's last cut."""
@@ -113,7 +130,7 @@ class Prefill:
         row = state.snapshot(ids)
         row.is_wide = self._is_wide
         return Evictor(
-            self._schedule,
+            self.schedule,
             self._setup.specs,
             [row],
             [self._kept],
@@ -128,7 +145,7 @@ class Prefill:
 
     def _resumed(self) -> PrefillPass | None:
         """Returns the state of the job's partial prompt, if this prompt can continue it."""
-        if (start := self._job.start) is None:
+        if (start := self.job.start) is None:
             return None
         ids, state = self._prompt.ids, start.take_state()
         is_prefix = start.length < len(ids) and ids[: start.length] == start.ids
@@ -143,11 +160,12 @@ class Prefill:
         if self._past is not None:
             return self._past
         ids = prompt.ids[: prompt.most_reused + 1] if prompt.capture else prompt.ids
-        parent, shared = longest_parent(self._job.parents, ids)
+        parent, shared = longest_parent(self.job.parents, ids)
         return None if parent is None else parent.past(shared)
 
-    def _after_early_chunks(self, outputs: "_ChunkOutputs") -> PrefillPass:
-        ids, schedule, hidden_states = self._prompt.ids, self._schedule, self._job.hidden_states
+    def _run_early_chunks(self, outputs: "_ChunkOutputs") -> PrefillPass:
+        """Prefills and cuts every chunk but the last. Returns the state for the last."""
+        ids, schedule, hidden_states = self._prompt.ids, self.schedule, self.job.hidden_states
         state, kept = self._begin(self._longest_past()), schedule.kept(len(ids), wide=True)
         for stop, guide in early_chunks(self._prompt, state.position, schedule, kept):
             if not self._context.can_resume(stop, len(ids)):
@@ -157,18 +175,17 @@ class Prefill:
                 )
             start, rows = state.position, [state.snapshot(ids[:stop])]
             state.end_with(Evictor(schedule, self._setup.specs, rows, [kept], guide=len(guide)))
-            wanted = outputs.wanted(start, stop)
-            state.wants_output = bool(wanted or hidden_states)
+            logits = outputs.logits_needed(start, stop)
+            state.wants_output = bool(logits or hidden_states)
             with suppress(StopForwardError):
-                output = self._run(
-                    state, ids[start:stop] + guide, wanted + len(guide) if wanted else 1
-                )
+                tokens = ids[start:stop] + guide
+                output = self._run(state, tokens, logits + len(guide) if logits else 1)
                 outputs.add(output, start, stop, len(guide))
-            state = self._begin(finish_all([self._evicted(state)])[0].drain())
+            state = self._begin(finish_all([self._finish_evicting(state)])[0].drain())
         return state
 
-    def _to_the_end(self, state: PrefillPass, guide: list[int], pass_tokens: int | None) -> None:
-        tokens, logits, wanted = self._prompt.ids + guide, self._job.logits, self._prompt.capture
+    def _run_rest(self, state: PrefillPass, guide: list[int], pass_tokens: int | None) -> None:
+        tokens, logits, spec = self._prompt.ids + guide, self.job.logits, self._prompt.capture
         state.wants_output = logits > 0
 
         def run(logits: int) -> Output:
@@ -177,16 +194,16 @@ class Prefill:
                     self.output = self._run(state, tokens[first:][:pass_tokens], logits)
             return self.output
 
-        if wanted is None:
+        if spec is None:
             run(logits and logits + len(guide))
             return
         runner = self._setup.runner
-        state.tally = torch.zeros(len(tokens), device=runner.device) if wanted.attention else None
-        self.activations = capture(runner.model, run, tokens, state.position, wanted)
+        state.tally = torch.zeros(len(tokens), device=runner.device) if spec.attention else None
+        self.activations = capture(runner.model, run, tokens, state.position, spec)
         if state.tally is not None:
             self.activations.attention, state.tally = state.tally.cpu(), None
 
-    def _evicted(self, state: PrefillPass) -> Evictor:
+    def _finish_evicting(self, state: PrefillPass) -> Evictor:
         evictor = state.evictor
         assert evictor is not None
         evictor.rows[0].state = state.recurrent
@@ -201,7 +218,7 @@ class Prefill:
             past = None  # Its keys were rotated for a shorter sequence.
         if past and any(span.start < past.prefilled and span not in past.pinned for span in marked):
             past = None  # The marked tokens may have been evicted from it.
-        scorer = self._schedule.policy.scorer
+        scorer = self.schedule.policy.scorer
         scorers = prompt.observers or ([] if scorer is None else [scorer])
         state = PrefillPass(past, Observer.of(scorers), self._setup.specs)
         self._pin(state)
@@ -212,17 +229,19 @@ class Prefill:
         if any(span.stop > length for span in marked):
             raise KvsiftError(f"A mark reaches past the prompt's {length:,} tokens.")
         state.pinned = tuple(dict.fromkeys(state.pinned + marked))
-        self._schedule.require_room_for_marks(tokens_in(state.pinned), length)
+        self.schedule.require_room_for_marks(tokens_in(state.pinned), length)
 
     def _run(self, state: PrefillPass, tokens: list[int], logits: int) -> Output:
-        first, hidden_states = state.position - state.shift, self._job.hidden_states
+        first, hidden_states = state.position - state.shift, self.job.hidden_states
         if not self._setup.runner.wiring.state_bytes:
             return self._forward(state, state, tokens, first, logits, hidden_states)
         # Every recurrent layer must see the text, and none may remember a guide.
         guide, wants_output = state.evictor.guide if state.evictor else 0, state.wants_output
         text, state.wants_output = tokens[: len(tokens) - guide], True
-        wanted = logits and max(1, logits - guide) if wants_output else 1
-        output = self._forward(state, state, text, first, wanted, hidden_states, remembers=True)
+        text_logits = logits and max(1, logits - guide) if wants_output else 1
+        output = self._forward(
+            state, state, text, first, text_logits, hidden_states, updates_recurrent=True
+        )
         if not guide:
             return output
         state.wants_output = False
@@ -241,15 +260,15 @@ class Prefill:
         first: int,
         logits: int = 1,
         hidden_states: bool = False,
-        remembers: bool = False,
+        updates_recurrent: bool = False,
     ) -> Output:
-        """Recurrent layers start from `state`, which is updated only if the pass `remembers`."""
+        """Runs `tokens` from position id `first` on. Recurrent layers start from `state`."""
         runner, queries = self._setup.runner, state.queries_wanted if handler is state else 0
         ids, handler = to_device([tokens], runner.device), pausing(handler, self._pause)
         positions = torch.arange(first, first + len(tokens), device=ids.device)[None]
         cache = runner.new_cache([state.recurrent], first)
         output = runner.forward(handler, ids, positions, logits, hidden_states, cache, queries)
-        if remembers:
+        if updates_recurrent:
             state.recurrent = cache.state_of(0)
         return output
 
@@ -258,18 +277,18 @@ class _ChunkOutputs:
     """Joins the chunks' outputs into what one forward pass of the whole prompt would give."""
 
     def __init__(self, tokens: int, logits: int) -> None:
-        self._first_wanted = tokens - logits
+        self._first_with_logits = tokens - logits
         self._logits: list[Tensor] = []
         self._states: list[list[Tensor]] = []
 
-    def wanted(self, start: int, stop: int) -> int:
+    def logits_needed(self, start: int, stop: int) -> int:
         """Returns how many of the tokens from `start` to `stop` need their logits."""
-        return max(0, stop - max(start, self._first_wanted))
+        return max(0, stop - max(start, self._first_with_logits))
 
     def add(self, output: Output, start: int, stop: int, guide: int) -> None:
         end = output.logits.shape[1] - guide
-        if wanted := self.wanted(start, stop):
-            self._logits.append(output.logits[:, end - wanted : end])
+        if count := self.logits_needed(start, stop):
+            self._logits.append(output.logits[:, end - count : end])
         if output.hidden_states is not None:
             self._states.append([state[:, : stop - start] for state in output.hidden_states])
 
@@ -287,6 +306,7 @@ class _ChunkOutputs:
 
 
 def pausing(handler: AttentionHandler, pause: Pause) -> AttentionHandler:
+    """Returns a handler that also calls `pause` after each layer."""
     if pause is None:
         return handler
 

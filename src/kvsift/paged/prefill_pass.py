@@ -31,6 +31,7 @@ class PrefillPass:
 
     def __init__(self, past: Past | None, observer: Observer, specs: list[LayerSpec]) -> None:
         self.first = self.position = len(past.ids) if past else 0
+        """`first` counts the tokens of `past`, and `position` counts all tokens so far."""
         self.shift = past.shift if past else 0
         self.layers: dict[int, PackedKV] = {}
         """The layers that are held uncut, because more tokens or a replay will follow."""
@@ -57,7 +58,7 @@ class PrefillPass:
         return Snapshot(ids, len(ids), [], self.shift, pinned=self.pinned, state=self.recurrent)
 
     def end_with(self, evictor: Evictor) -> None:
-        """Sets the cut that the last forward pass makes. Until then nothing is evicted."""
+        """Sets the evictor that the last forward pass feeds. Until then nothing is evicted."""
         self.evictor = evictor
         if evictor.scores:
             self.awaits_replay = "replayed" in evictor.policy.needs
@@ -65,7 +66,7 @@ class PrefillPass:
             self._observer, self.stats = Observer(), [{} for _ in self._specs]
 
     def evict_with(self, evictors: list[Evictor]) -> None:
-        """Gives each uncut layer to all the evictors, which share its window's attention."""
+        """Passes each uncut layer to all the evictors, which share its attention weights."""
         for index in range(len(self._specs)):
             held, stats, self.stats[index] = self.layers.pop(index), self.stats[index], {}
             layer = PrefilledLayer(held.dense(), held.counts, self._params[index], stats)
@@ -74,17 +75,17 @@ class PrefillPass:
 
     def fork(self) -> Self:
         """Returns a copy that shares its tensors. A later pass replaces them and writes to none."""
-        twin = copy.copy(self)
-        vars(twin).update(
+        fork = copy.copy(self)
+        vars(fork).update(
             layers=dict(self.layers), stats=list(self.stats), _params=dict(self._params), _open={}
         )
-        return twin
+        return fork
 
     @property
     def queries_wanted(self) -> int:
-        """How many of the last tokens' queries it must see in every layer. 0 means all."""
-        sums = self.tally is not None or "received" in self._observer.needs
-        return 0 if sums else max(1, self._observer.window)
+        """How many of the last tokens' queries every layer must compute. 0 means all."""
+        needs_all = self.tally is not None or "received" in self._observer.needs
+        return 0 if needs_all else max(1, self._observer.window)
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
@@ -119,6 +120,7 @@ class PrefillPass:
     def _extended(
         self, layer: int, queries: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> PrefilledLayer:
+        """Returns the layer with the new tokens appended, and their queries observed."""
         heads, new = key.shape[1:3]
         kv = DenseKV.of_new_tokens(key, value, self._positions(key), queries.dtype)
         counts = (new,) * heads
@@ -132,6 +134,7 @@ class PrefillPass:
         return PrefilledLayer(kv, counts, params, stats)
 
     def _close(self, index: int, end: int) -> None:
+        """Evicts from the layer if this is the last forward pass, or else holds it uncut."""
         layer, evictor = self._open.pop(index), self.evictor
         if evictor and end == len(evictor.rows[0].ids) + evictor.guide and not self.awaits_replay:
             self.stats[index] = {}
@@ -144,17 +147,17 @@ class PrefillPass:
         backend, kv, received = backend_for(queries.device), layer.kv, layer.stats.get("received")
         if self.tally is None:
             return backend.prefill(queries, kv, layer.params, received)
-        fresh = torch.zeros_like(kv.positions, dtype=torch.float32)
-        output = backend.prefill(queries, kv, layer.params, fresh)
-        positions, amounts = (t.flatten().to(self.tally.device) for t in (kv.positions, fresh))
-        self.tally.index_add_(0, positions.clamp(min=0), amounts, alpha=1 / len(fresh))
+        weights = torch.zeros_like(kv.positions, dtype=torch.float32)
+        output = backend.prefill(queries, kv, layer.params, weights)
+        positions, amounts = (t.flatten().to(self.tally.device) for t in (kv.positions, weights))
+        self.tally.index_add_(0, positions.clamp(min=0), amounts, alpha=1 / len(weights))
         if received is not None:
-            received += fresh
+            received += weights
         return output
 
 
 class PartialSequence(Sequence):
-    """A partial prompt. Its layers are uncut, and lie outside the block pool."""
+    """The sequence of a partial prompt. Its layers are uncut, and lie outside the block pool."""
 
     def __init__(self, ids: list[int], state: PrefillPass, output: Output) -> None:
         self._ids, self._states, self.output = ids, [state], output
@@ -175,12 +178,12 @@ class PartialSequence(Sequence):
         return self._states.pop()
 
     def fork(self) -> "PartialSequence":
-        twin = PartialSequence(self._ids, self._states[0].fork(), self.output)
-        twin.origin = self
-        return twin
+        fork = PartialSequence(self._ids, self._states[0].fork(), self.output)
+        fork.origin = self
+        return fork
 
     def become_a_view_of(self, longer: PrefillPass, length: int) -> None:
-        """Shares the layers of a fork that grew to `length`, if it grew little, to save memory."""
+        """Saves memory by viewing the layers of a fork, if that grew by at most a quarter."""
         if 4 * (added := length - self.length) <= self.length:
             views = {index: layer.without_last(added) for index, layer in longer.layers.items()}
             self._states[0].layers = views

@@ -23,7 +23,7 @@ def replay(
     context: int | None,
     run: Callable[["ReplayPass", list[int], int], object],
 ) -> None:
-    """Add `replayed` to the query statistics of a prefill of `ids` that has yet to evict.
+    """Adds `replayed` to the query statistics of a prefill of `ids` that has yet to evict.
 
     `run` passes some tokens through the model, from a position on.
     """
@@ -38,11 +38,11 @@ def replay(
 
 
 class ReplayPass:
-    """Attends to the whole prompt and stores nothing."""
+    """The attention handler of a replay. It attends to the whole prompt, and caches nothing."""
 
-    def __init__(self, prefill: PrefillPass, seen: int, first: int, text: range) -> None:
-        """Of the `seen` tokens, those from `first` on are replayed: in this pass, `text`."""
-        self._prefill, self._seen, self._first, self._text = prefill, seen, first, text
+    def __init__(self, prefill: PrefillPass, length: int, first: int, text: range) -> None:
+        """The prompt's tokens from `first` to `length` are replayed. This pass repeats `text`."""
+        self._prefill, self._length, self._first, self._text = prefill, length, first, text
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
@@ -50,23 +50,24 @@ class ReplayPass:
         prefill, backend, (heads, new) = self._prefill, backend_for(key.device), key.shape[1:3]
         packed, stats = prefill.layers[layer], prefill.stats[layer]
         held, queries = packed.to(key.device).dense(), query[0].unflatten(0, (heads, -1))
-        positions = torch.arange(self._seen, self._seen + new, dtype=torch.int32, device=key.device)
+        positions = self._length + torch.arange(new, dtype=torch.int32, device=key.device)
         fresh = DenseKV.of_new_tokens(key, value, positions, query.dtype)
         params = params._replace(padding=packed.padding)
         # As in the paper, the scores' softmax leaves out the parts that other passes replay.
-        evicted = self._seen - held.tokens
+        evicted = self._length - held.tokens
         start, stop = (max(0, end - evicted) for end in (self._text.start, self._text.stop))
         base = min(start, max(_SINKS, self._first - evicted))
         scored = held.span(0, base).followed_by(held.span(start, stop), fresh)
         largest, squares = (
-            own.to(packed.device) for own in backend.strongest_attention(queries, scored, params)
+            part.to(packed.device) for part in backend.strongest_attention(queries, scored, params)
         )
-        known = stats.get("replayed", largest.new_zeros(*held.positions.shape, 2)).clone()
-        for columns, among in (slice(base),) * 2, (slice(start, stop), slice(base, -new)):
-            known[:, columns, 0].clamp_(min=largest[:, among])
-            known[:, columns, 1] += squares[:, among]
+        scores = stats.get("replayed", largest.new_zeros(*held.positions.shape, 2)).clone()
+        spans = (slice(base), slice(base)), (slice(start, stop), slice(base, -new))
+        for columns, in_scored in spans:
+            scores[:, columns, 0].clamp_(min=largest[:, in_scored])
+            scores[:, columns, 1] += squares[:, in_scored]
         if prefill.replayed:
             earlier = (held.positions != PAD) & (held.positions < prefill.replayed_until)
-            known.masked_scatter_(earlier[..., None], prefill.replayed[layer].to(known.device))
-        prefill.stats[layer] = stats | {"replayed": known}
+            scores.masked_scatter_(earlier[..., None], prefill.replayed[layer].to(scores.device))
+        prefill.stats[layer] = stats | {"replayed": scores}
         return backend.prefill(queries, held.followed_by(fresh), params).flatten(1, 2)[None]

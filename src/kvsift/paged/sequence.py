@@ -15,22 +15,22 @@ from kvsift.io.texts import common_length
 from kvsift.models.pass_through import PassThrough
 
 FIRST_ROOM, _MOST_GROWTH = 64, 256
-"""Free slots in each head: after a prefill, and added at once. Between the two, room doubles."""
+"""A head's free slots after a prefill, and the most added at once. In between, room doubles."""
 
 
 class LiveState(NamedTuple):
     """The state of a sequence's recurrent layers while it decodes.
 
-    A step overwrites it in place, so it cannot be wound back. If it is not at the sequence's end,
+    A step overwrites it in place, so it cannot be rolled back. If it is not at the sequence's end,
     as after a failed step, the engine recomputes it from the state at the last prefill.
     """
 
     read: Callable[[], RecurrentState]
     length: int
-    """The tokens that it has seen."""
+    """How many tokens the state has seen."""
     batch: PassThrough | None = None
     place: tuple[int, int] = (0, 1)
-    """Its row in `batch`, and that batch's rows."""
+    """The sequence's row in `batch`, and the batch size."""
 
     @classmethod
     def of_rows(cls, batch: PassThrough, lengths: list[int]) -> list["LiveState"]:
@@ -40,13 +40,13 @@ class LiveState(NamedTuple):
         ]
 
     def detached(self) -> "LiveState":
-        """A copy, which neither follows its batch nor keeps it alive."""
+        """Returns a copy that neither changes with its batch nor keeps that batch alive."""
         state = {name: tensor.clone() for name, tensor in self.read().items()}
         return LiveState(lambda: state, self.length)
 
 
 def unchanged_batch(rows: list[LiveState | None]) -> PassThrough | None:
-    """The cache that holds just these, in this order, if one does."""
+    """Returns the batch that holds exactly these states in this order, if there is one."""
     batch = None if rows[0] is None else rows[0].batch
     is_whole = all(
         row and row.batch is batch and row.place == (n, len(rows)) for n, row in enumerate(rows)
@@ -78,7 +78,7 @@ class PagedSequence(Sequence):
     @property
     def ids(self) -> list[int]:
         """Decoded tokens stay on the device until this is asked for."""
-        if unread := [self._decoded[at] for at in range(len(self._ids), self.length)]:
+        if unread := [self._decoded[index] for index in range(len(self._ids), self.length)]:
             steps = Tokens.read_all([step for step, _ in unread])
             self._ids = self._ids + [
                 step[row] for step, (_, row) in zip(steps, unread, strict=True)
@@ -124,15 +124,15 @@ class PagedSequence(Sequence):
             self.kv.make_room(max(1, min(growth, self.steps_expected, self.next_cut - self.length)))
 
     def append(self, step: Tokens, row: int) -> None:
-        """Count the token that a step wrote. Until then, the step can be run again."""
+        """Counts the token that a step wrote. Until then, the step can be run again."""
         self._decoded[self.length] = step, row
         self.kv.length += 1
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        vars(twin).update(kv=self.kv.fork(), _decoded=dict(self._decoded))
-        twin.live = self.live and self.live.detached()
-        return twin
+        fork = copy.copy(self)
+        vars(fork).update(kv=self.kv.fork(), _decoded=dict(self._decoded))
+        fork.live = self.live and self.live.detached()
+        return fork
 
     def truncate(self, length: int) -> None:
         self.kv.truncate(length)
@@ -140,28 +140,30 @@ class PagedSequence(Sequence):
         self.live = self.current_state and self.current_state.detached()
 
     def become(self, other: "PagedSequence") -> None:
-        """Take over the state of a sequence that was prefilled to replace this one."""
+        """Takes over the state of a sequence that was prefilled to replace this one."""
         can_be_continued = self.can_be_continued and not self.is_wide
-        vars(self).update(vars(other), can_be_continued=can_be_continued)
+        kept = {"can_be_continued": can_be_continued, "_final_length": self._final_length}
+        vars(self).update(vars(other) | kept)
 
     def past(self, length: int | None = None) -> Past:
-        """As it was after `length` tokens, which may not lie before the last prefill.
+        """Returns the sequence as it was at `length`, which may not precede the last prefill.
 
         With recurrent layers it may cover fewer, and the rest must be prefilled again.
         """
         kv, state = self.kv, self.state
-        length = self._wound_back(self.length if length is None else length)
+        length = self._resumable_length(self.length if length is None else length)
         if length > kv.prefilled and self.live:
             state = self.live.read()
         layers = (kv.gather(layer, length) for layer in range(kv.layer_count))
-        marks = self.shift, self.replayed, self.pinned
-        return Past(self.ids[:length], kv.prefilled, layers, *marks, state)
+        ids = self.ids[:length]
+        return Past(ids, kv.prefilled, layers, self.shift, self.replayed, self.pinned, state)
 
     def shared_with(self, ids: list[int]) -> int:
         shared = common_length(self.ids, ids)
         is_usable = self.can_be_continued and shared >= self.kv.prefilled
-        return self._wound_back(shared) if is_usable else 0
+        return self._resumable_length(shared) if is_usable else 0
 
-    def _wound_back(self, length: int) -> int:
-        is_known = not self.state or (self.live is not None and self.live.length == length)
-        return length if is_known else self.kv.prefilled
+    def _resumable_length(self, length: int) -> int:
+        """Returns `length`, or the last prefill's if there is no recurrent state at `length`."""
+        has_state = not self.state or (self.live is not None and self.live.length == length)
+        return length if has_state else self.kv.prefilled

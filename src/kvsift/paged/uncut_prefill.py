@@ -14,9 +14,8 @@ from torch import Tensor
 
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.block_writer import BlockWriter, ContinuationWriter, NewSequenceWriter
 from kvsift.cache.dense import DenseKV
-from kvsift.cache.manager import KVCacheManager
+from kvsift.cache.manager import BlockWriter, ContinuationWriter, KVCacheManager, NewSequenceWriter
 from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.transfer import to_device
 from kvsift.engine.engine import Extended, Extension, Pause
@@ -44,15 +43,15 @@ def pass_tokens_for(setup: PrefillSetup, policy: Policy, tokens: int) -> int | N
 
 
 def prefills_in_place(setup: PrefillSetup, job: Extension, schedule: CutSchedule) -> bool:
-    """Whether `prefill_in_place` can run this job, and gains by it."""
+    """Returns whether `prefill_in_place` can run this job, and gains by it."""
     prompt = job.prompt
-    length = pass_tokens_for(setup, schedule.policy, len(prompt.ids))
-    cuts_itself = prompt.policy is not None or bool(prompt.forget)
-    wants_more = job.logits != 1 or job.hidden_states or prompt.capture
-    if length is None or cuts_itself or wants_more or job.start:
+    pass_tokens = pass_tokens_for(setup, schedule.policy, len(prompt.ids))
+    is_cut = prompt.policy is not None or bool(prompt.forget)
+    needs_more_output = job.logits != 1 or job.hidden_states or prompt.capture
+    if pass_tokens is None or is_cut or needs_more_output or job.start:
         return False
     parent, _ = longest_parent(job.parents, prompt.ids)
-    return len(prompt.ids) > length if parent is None else parent.is_uncut
+    return len(prompt.ids) > pass_tokens if parent is None else parent.is_uncut
 
 
 def prefill_in_place(
@@ -62,23 +61,24 @@ def prefill_in_place(
     schedule: CutSchedule,
     pause: Pause,
 ) -> Extended:
-    """Returns the sequence and its last token's logits. It needs `ModelRunner.prefilling`."""
+    """Returns the sequence and its last logits. Call it within `ModelRunner.prefilling`."""
     ids, runner = job.prompt.ids, setup.runner
     setup.context.require_fits(len(ids))
-    length = pass_tokens_for(setup, schedule.policy, len(ids))
-    assert length is not None
-    length, room = min(length, job.pass_tokens or length), min(FIRST_ROOM, job.answer_tokens)
+    pass_tokens = pass_tokens_for(setup, schedule.policy, len(ids))
+    assert pass_tokens is not None
+    pass_tokens = min(pass_tokens, job.pass_tokens or pass_tokens)
+    room = min(FIRST_ROOM, job.answer_tokens)
     parent, shared = longest_parent(job.parents, ids)
     writer = (
         NewSequenceWriter(manager, len(ids), room)
         if parent is None
         else ContinuationWriter(parent.kv, shared, len(ids), room)
     )
-    for start in range(shared, len(ids), length):
-        stop = min(start + length, len(ids))
+    for start in range(shared, len(ids), pass_tokens):
+        stop = min(start + pass_tokens, len(ids))
         # Only the last pass's output is used, so the others end with their last layer's keys.
-        stop_at = len(setup.specs) - 1 if stop < len(ids) else None
-        handler = pausing(partial(_attend, writer, start, stop_at), pause)
+        last_layer = len(setup.specs) - 1 if stop < len(ids) else None
+        handler = pausing(partial(_attend, writer, start, last_layer), pause)
         tokens = to_device([ids[start:stop]], runner.device)
         with suppress(StopForwardError):
             output = runner.forward(handler, tokens, torch.arange(start, stop)[None])
@@ -91,7 +91,7 @@ def prefill_in_place(
 def _attend(
     writer: BlockWriter,
     start: int,
-    stop_at: int | None,
+    last_layer: int | None,
     layer: int,
     query: Tensor,
     key: Tensor,
@@ -100,7 +100,7 @@ def _attend(
 ) -> Tensor:
     positions = torch.arange(start, start + key.shape[2], dtype=torch.int32)
     kv = writer.append(layer, start, DenseKV.of_new_tokens(key, value, positions, query.dtype))
-    if layer == stop_at:
+    if layer == last_layer:
         raise StopForwardError
     queries = query[0].unflatten(0, (key.shape[1], -1))  # [heads, group, new, dim]
     return backend_for(query.device).prefill(queries, kv, params).flatten(1, 2)[None]

@@ -1,4 +1,4 @@
-"""The arithmetic of reading a prompt: the matrix products and attention, by formula."""
+"""Counts the FLOPs of a prefill's matrix products and attention, by formula."""
 
 from typing import Any
 
@@ -15,33 +15,32 @@ class Flops:
         active = getattr(config, "num_experts_per_tok", 1)
         self._per_token = [2 * _weights_used(layer, active) for layer in layers]
         self.head = 2 * config.hidden_size * config.vocab_size
-        """For one token's logits."""
+        """The FLOPs of one token's logits."""
         kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(layers)
         heads = getattr(config, "num_attention_heads", 0)
-        # Layers of some models differ in it, and then the configuration has no one answer.
+        # `vars` avoids the attribute, which has no single value if the layers' head sizes differ.
         dim = vars(config).get("head_dim") or config.hidden_size // max(1, heads)
-        self._per_pair = [
-            4 * heads * dim * k.startswith(("full", "sliding", "chunked", "hybrid")) for k in kinds
-        ]
+        attending = "full", "sliding", "chunked", "hybrid"
+        self._per_pair = [4 * heads * dim * kind.startswith(attending) for kind in kinds]
         self._windows = configured_windows(config)
         kv_heads = vars(config).get("num_key_value_heads") or heads
-        self._to_keys = 2 * config.hidden_size * dim * (heads + 2 * kv_heads)
+        self._qkv_projection = 2 * config.hidden_size * dim * (heads + 2 * kv_heads)
 
     def reading(self, tokens: int, layers: int | None = None) -> int:
-        """Through the first `layers`, or through all and then the last token's logits."""
+        """Returns a prefill's FLOPs in the first `layers`, or in all and for the last logits."""
         return (self.head if layers is None else 0) + self.passing(tokens, 0, layers)
 
     def passing(self, tokens: int, past: int, layers: int | None = None) -> int:
-        """Through the layers, behind a cache of `past` tokens."""
+        """Returns the FLOPs of `tokens` in the layers, after a cache of `past` tokens."""
         total = 0
-        for at in range(len(self._per_token))[:layers]:
-            pairs = _pairs(past + tokens, self._windows[at]) - _pairs(past, self._windows[at])
-            total += self._per_token[at] * tokens + self._per_pair[at] * pairs
+        for layer, window in enumerate(self._windows[: len(self._per_token)][:layers]):
+            pairs = _pairs(past + tokens, window) - _pairs(past, window)
+            total += self._per_token[layer] * tokens + self._per_pair[layer] * pairs
         return total
 
     def early_chunk(self, tokens: int, past: int) -> int:
-        """It ends once the last layer has its queries, keys and values."""
-        return self.passing(tokens, past, len(self._per_token) - 1) + self._to_keys * tokens
+        """Returns the FLOPs of a chunk that stops at the last layer's queries, keys and values."""
+        return self.passing(tokens, past, len(self._per_token) - 1) + self._qkv_projection * tokens
 
 
 def _pairs(tokens: int, window: int | None) -> int:
@@ -50,15 +49,15 @@ def _pairs(tokens: int, window: int | None) -> int:
 
 
 def _weights_used(layer: nn.Module, active_experts: int) -> int:
-    """By one token."""
+    """Returns how many of the layer's weights one token is multiplied by."""
     total = 0
     for name, module in layer.named_modules():
         if isinstance(module, nn.Linear):  # Its weight may be packed by a quantiser.
             total += module.in_features * module.out_features
             continue
-        for own, weight in module.named_parameters(recurse=False):
+        for weight_name, weight in module.named_parameters(recurse=False):
             if weight.ndim == 3 and "expert" in name:
                 total += weight[0].numel() * active_experts
-            elif weight.ndim == 2 and "bias" not in own:
+            elif weight.ndim == 2 and "bias" not in weight_name:
                 total += weight.numel()
     return total

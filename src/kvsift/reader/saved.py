@@ -1,4 +1,4 @@
-"""A document that has been read and cut, as one file."""
+"""Writes a prefilled and cut document to one file, and reads it back."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -28,21 +28,21 @@ DOCUMENT = Kind("saved document", "kvsift_document", format=3)
 class Saved:
     text: str
     read_at: datetime
-    """Some chat templates state the date."""
+    """When it was prefilled. Some chat templates state the date."""
     template_args: dict[str, Any]
     snapshot: Snapshot
     policy: str | None
-    """None for a scorer of the user's own, since a file may not name code to run."""
+    """The policy's name, or None for a user's scorer, since a file may not name code to run."""
     budget: str
     mode: Mode
     selector: str | None
-    """What gave `scores`."""
+    """The name of the selector that gave `scores`."""
     scores: Scores | None
     fingerprint: Fingerprint
     loading: dict[str, str | None]
     """The model, and the command's options for loading it, as far as they are known."""
     sources: list[str] | None
-    """The names of the files that the command read. The library and formats 1 and 2 have none."""
+    """The files that the command read. It is None from the library, or format 1 or 2."""
     path: Path
 
     def write(self) -> None:
@@ -55,10 +55,10 @@ class Saved:
         for index, layer in enumerate(snapshot.layers):
             tensors |= {f"{name}.{index}": part for name, part in _layer_tensors(layer).items()}
         tensors |= {f"replayed.{index}": scores for index, scores in enumerate(snapshot.replayed)}
-        tensors |= {f"state.{name}": own for name, own in snapshot.state.items()}
+        tensors |= {f"state.{name}": part for name, part in snapshot.state.items()}
         if self.scores is not None:
             scores = {"values": self.scores.values, "next_losses": self.scores.next_losses}
-            tensors |= {f"scores.{name}": own for name, own in scores.items() if own is not None}
+            tensors |= {f"scores.{name}": part for name, part in scores.items() if part is not None}
         description = {
             "read_at": self.read_at.isoformat(),
             "template_args": self.template_args,
@@ -99,9 +99,9 @@ class Saved:
                 path=path,
             )
 
-    def prompts(self, asked: Prompts) -> Prompts:
-        """With the template's arguments as they were, where they are not given anew."""
-        return asked.given(self.template_args | asked.arguments)
+    def prompts(self, requested: Prompts) -> Prompts:
+        """Returns `requested`, with the saved template arguments for any that it does not set."""
+        return requested.given(self.template_args | requested.arguments)
 
     def require_no(self, difference: str | None, model: str) -> None:
         if difference is not None:
@@ -112,9 +112,9 @@ class Saved:
 
 
 def _policy(description: dict[str, Any]) -> str | None:
-    """A document answers as it did when it was saved, whatever `auto` has since become."""
-    policy, was = description["policy"], description.get("auto", FIRST_AUTO)
-    return was if policy == "auto" and was != Auto.stands_for else policy
+    """Returns the saved policy. `auto` is spelled out if it stood for another policy then."""
+    policy, saved_auto = description["policy"], description.get("auto", FIRST_AUTO)
+    return saved_auto if policy == "auto" and saved_auto != Auto.stands_for else policy
 
 
 def require_writable(path: Path) -> None:
@@ -148,5 +148,5 @@ def _snapshot(description: dict[str, Any], tensors: dict[str, Tensor]) -> Snapsh
     ids, indices = tensors["ids"].tolist(), range(description["layers"])
     replayed = tuple(tensors[f"replayed.{n}"] for n in indices if "replayed.0" in tensors)
     layers = [_layer(tensors, index) for index in indices]
-    state = {n.removeprefix("state."): own for n, own in tensors.items() if n.startswith("state.")}
+    state = {n.removeprefix("state."): tensors[n] for n in tensors if n.startswith("state.")}
     return Snapshot(ids, len(ids), layers, description["shift"], replayed, state=state)
