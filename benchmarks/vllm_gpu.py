@@ -1,6 +1,7 @@
 """Throughput and latency inside vLLM on a GPU, beside plain vLLM and its FP8 cache.
 
 Each runs with a pool that holds every request, and with one that holds an eighth of them.
+The last setting leaves the size to vLLM's default, the extensible KV cache.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from benchmarks.records import ROOT, Records, load, save
 from benchmarks.tables import table
 from kvsift.eviction.policy import KEEP_ALL
 
-MEMORY = {"short": 1 / 8, "ample": 1.05}
+MEMORY = {"short": 1 / 8, "ample": 1.05, "default": None}
 CONTENDERS = ("plain", "fp8", "kvsift", "kvsift, hold")
 _COLUMNS = {
     "tokens_per_s": "Tokens/s",
@@ -37,35 +38,37 @@ def measure(options: argparse.Namespace, contender: str, memory: str) -> dict[st
     sizes = Sizes.of(AutoConfig.from_pretrained(options.model), torch.bfloat16, torch.device("cpu"))
     assert sizes is not None
     length = options.prompt + options.answer
-    pool = int(MEMORY[memory] * options.requests * length * sizes.schedule(KEEP_ALL).token_bytes)
-    own: dict[str, Any] = {"kv_cache_memory_bytes": pool, "max_model_len": length}
+    engine: dict[str, Any] = {"max_model_len": length}
+    if share := MEMORY[memory]:
+        uncut = options.requests * length * sizes.schedule(KEEP_ALL).token_bytes
+        engine["kv_cache_memory_bytes"] = int(share * uncut)
     if contender == "fp8":
-        own["kv_cache_dtype"] = "fp8"
+        engine["kv_cache_dtype"] = "fp8"
     elif contender != "plain":
-        own |= kvsift.vllm.options(budget=options.budget, hold="hold" in contender)
+        engine |= kvsift.vllm.options(budget=options.budget, hold="hold" in contender)
     llm, draws = (
-        LLM(options.model, disable_log_stats=False, **own | options.engine),
+        LLM(options.model, disable_log_stats=False, **engine | options.engine),
         random.Random(0),
     )
 
     def run(requests: int) -> list[Any]:
         ids = (draws.choices(range(sizes.vocabulary), k=options.prompt) for _ in range(requests))
         params = SamplingParams(max_tokens=options.answer, temperature=0, ignore_eos=True)
-        return llm.generate([{"prompt_token_ids": each} for each in ids], params)
+        return llm.generate([{"prompt_token_ids": prompt} for prompt in ids], params)
 
     run(1)
     start, times = time.perf_counter(), [output.metrics for output in run(options.requests)]
-    writing = median(each.last_token_ts - each.first_token_ts for each in times)
+    decoding = median(t.last_token_ts - t.first_token_ts for t in times)
     return {
         "tokens_per_s": options.requests * options.answer / (time.perf_counter() - start),
-        "ttft_s": median(each.first_token_latency for each in times),
-        "step_ms": 1000 * writing / (options.answer - 1),
+        "ttft_s": median(t.first_token_latency for t in times),
+        "step_ms": 1000 * decoding / (options.answer - 1),
     }
 
 
 def report(records: Records) -> str:
     rows = [
-        [own["memory"], own["contender"], *(f"{own[n]:.1f}" for n in _COLUMNS)] for own in records
+        [row["memory"], row["contender"], *(f"{row[n]:.1f}" for n in _COLUMNS)] for row in records
     ]
     return table(["Memory", "Engine", *_COLUMNS.values()], rows)
 
@@ -82,9 +85,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "vllm-gpu.json")
     options = parser.parse_args()
     records = load(options.output)
-    done = {(own["memory"], own["contender"]) for own in records}
+    done = {(row["memory"], row["contender"]) for row in records}
     for memory, contender in ((m, c) for m in MEMORY for c in options.only if (m, c) not in done):
-        # A process each, since an engine does not give all of the GPU back.
+        # Each run has a new process, since an engine does not free all of its GPU memory.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             figures = pool.submit(measure, options, contender, memory).result()
         records.append({"memory": memory, "contender": contender} | figures)

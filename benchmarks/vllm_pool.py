@@ -23,20 +23,21 @@ def measure(model: str, options: dict[str, Any]) -> dict[str, int]:
     sizes = {"max_num_seqs": REQUESTS, "max_num_batched_tokens": 2048}
     sizes["num_gpu_blocks_override"] = 1 + UNCUT * (PROMPT + ANSWER) // 16
     llm, draws = LLM(model, **ON_A_CPU | sizes | options), random.Random(0)
-    engine, steps, most = llm.llm_engine, 0, 0
+    engine, steps, most_decoding = llm.llm_engine, 0, 0
     for number in range(REQUESTS):
         prompt = {"prompt_token_ids": draws.choices(range(4, 260), k=PROMPT)}
         engine.add_request(str(number), prompt, SamplingParams(max_tokens=ANSWER, temperature=0))
-    running = engine.engine_core.engine_core.scheduler
+    scheduler = engine.engine_core.engine_core.scheduler
     while engine.has_unfinished_requests():
         engine.step()
         steps += 1
-        most = max(most, sum(own.num_output_tokens > 1 for own in running.running))
-    return {"steps": steps, "most_decoding": most}
+        decoding = sum(request.num_output_tokens > 1 for request in scheduler.running)
+        most_decoding = max(most_decoding, decoding)
+    return {"steps": steps, "most_decoding": most_decoding}
 
 
 def report(records: Records) -> str:
-    rows = [[own["setting"], str(own["most_decoding"]), str(own["steps"])] for own in records]
+    rows = [[row["setting"], str(row["most_decoding"]), str(row["steps"])] for row in records]
     return table(["Setting", "Most requests decoding at once", "Engine steps"], rows)
 
 
@@ -49,7 +50,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for part in tiny("llama", num_hidden_layers=1), byte_tokenizer():
             part.save_pretrained(folder)
-        records = [{"setting": name} | measure(folder, own) for name, own in settings.items()]
+        records = [{"setting": name} | measure(folder, settings[name]) for name in settings]
     save(ROOT / "build" / "vllm-pool.json", records)
     print(report(records))
 

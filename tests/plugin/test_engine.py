@@ -9,7 +9,9 @@ from vllm import LLM, SamplingParams
 
 import kvsift
 import kvsift.vllm
+from benchmarks.operators import counting_operators
 from kvsift.vllm.internals.refusals import require_supported
+from kvsift.vllm.internals.worker import RunnerHooks
 from support import in_vllm
 from support.in_vllm import ON_A_CPU
 from support.models import generate, tiny, tokens
@@ -35,8 +37,8 @@ def params(new=NEW, **options):
     )
 
 
-def answers(llm, prompts, each):
-    return llm.generate([{"prompt_token_ids": own} for own in prompts], each, use_tqdm=False)
+def answers(llm, prompts, sampling):
+    return llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
 
 
 def core(llm):
@@ -44,32 +46,32 @@ def core(llm):
 
 
 def assert_exact(output, cuts, nth=0):
-    own = output.outputs[nth]
+    choice = output.outputs[nth]
     logprobs = [
-        found[token].logprob for token, found in zip(own.token_ids, own.logprobs, strict=True)
+        found[token].logprob for token, found in zip(choice.token_ids, choice.logprobs, strict=True)
     ]
     in_vllm.assert_follows_the_oracle(
-        tiny("llama"), output.prompt_token_ids, own.token_ids, logprobs, cuts
+        tiny("llama"), output.prompt_token_ids, choice.token_ids, logprobs, cuts
     )
 
 
 def our_cuts(prompt, policy="even:linger"):
-    """Where the prompt less the budget is whole blocks, vLLM must keep the very same tokens."""
-    with every_cut() as cuts, kvsift.sift(model := tiny("llama"), policy, budget=BUDGET) as own:
-        generate(model, torch.tensor([prompt]), own, new=NEW)
+    """Returns kvsift's own cuts. vLLM's are equal if the prompt less the budget is whole blocks."""
+    with every_cut() as cuts, kvsift.sift(model := tiny("llama"), policy, budget=BUDGET) as cache:
+        generate(model, torch.tensor([prompt]), cache, new=NEW)
     return cuts
 
 
 def cuts_of(output, cuts):
-    """Of a batch whose requests' lengths do not overlap."""
+    """Picks one request's cuts, from a batch whose requests' lengths do not overlap."""
     first = len(output.prompt_token_ids)
-    return [own for own in cuts if first <= own[0] < first + len(output.outputs[0].token_ids)]
+    return [cut for cut in cuts if first <= cut[0] < first + len(output.outputs[0].token_ids)]
 
 
 @pytest.fixture(scope="module")
 def start(saved_model):
-    def started(own, **options):
-        return LLM(str(saved_model), **ON_A_CPU | options | own)
+    def started(plugin, **options):
+        return LLM(str(saved_model), **ON_A_CPU | options | plugin)
 
     return started
 
@@ -81,11 +83,28 @@ def llm(start):
 
 def test_each_policy_keeps_what_our_own_engine_keeps_in_one_batch(llm):
     policies = ["snapkv", "h2o", "knorm", "expected-attention", "even:pyramidkv", "even:trail"]
-    policies += ["graphkv:snapkv", "graphkv(similarity=qk):tova"]
+    policies += [
+        "graphkv:snapkv",
+        "graphkv(similarity=qk):tova",
+        "graphkv(similarity=qq):even:linger",
+    ]
     prompts = [prompt_of(160 + 16 * at) for at in range(len(policies))]
-    outputs = answers(llm, prompts, [params(4, policy=own) for own in policies])
+    outputs = answers(
+        llm, prompts, [params(4 + 14 * ("linger" in name), policy=name) for name in policies]
+    )
     for policy, prompt, output in zip(policies, prompts, outputs, strict=True):
         assert_exact(output, our_cuts(prompt, policy))
+
+
+def test_requests_wait_while_the_buffer_of_queries_is_full(llm, monkeypatch):
+    monkeypatch.setattr("kvsift.vllm.internals.scheduler.WINDOW_TOKENS", 1)
+    cutter = core(llm).model_executor.driver_worker.worker._hooks.cutter
+    answers(llm, [prompt_of(9)], params(1))  # This step tells the worker what has finished.
+    monkeypatch.setattr(cutter, "_free_entries", cutter._free_entries[:32])
+    prompts = [prompt_of(length) for length in (112, 128, 144)]
+    for prompt, output in zip(prompts, answers(llm, prompts, params(18)), strict=True):
+        assert_exact(output, our_cuts(prompt))
+    assert len(cutter._free_entries) == 32
 
 
 def test_the_default_frees_blocks_and_a_second_question_hits_the_prefix_cache(llm):
@@ -116,7 +135,7 @@ def test_a_cut_request_neither_spoils_nor_rewrites_an_uncut_ones_blocks(llm):
 
 
 def test_lengths_that_fill_no_whole_block_and_a_fraction(llm):
-    with every_cut() as cuts:
+    with in_vllm.every_cut() as cuts:
         each = [params(), params(), params(budget=0.3), params()]
         outputs = answers(llm, list(map(prompt_of, (9, 71, 203, 301))), each)
     for output in outputs:
@@ -130,7 +149,7 @@ def test_lengths_that_fill_no_whole_block_and_a_fraction(llm):
 def test_several_samples_of_one_prompt(llm):
     prompt = prompt_of(176)
     (output,) = answers(llm, [prompt], params(5, policy="snapkv", n=3, temperature=1, seed=0))
-    assert len({tuple(own.token_ids) for own in output.outputs}) == 3
+    assert len({tuple(choice.token_ids) for choice in output.outputs}) == 3
     for nth in range(3):
         assert_exact(output, our_cuts(prompt, "snapkv"), nth)
 
@@ -152,17 +171,17 @@ def test_a_decode_step_reads_the_same_buffers_and_runs_no_python_that_a_graph_wo
     llm, monkeypatch
 ):
     worker = core(llm).model_executor.driver_worker.worker
-    impl, seen = worker._cutter.modules[0].impl, set()
+    impl, seen = worker._hooks.layers[0].impl, set()
 
     def noting(layer, query, key, value, kv_cache, step, real=impl.forward, **options):
         if step.max_query_len == 1:
             addresses = step.seq_lens.data_ptr(), step.block_table_tensor.data_ptr()
-            seen.add((*addresses, len(worker._cutter._prefilling)))
+            seen.add((*addresses, worker._hooks._observes_each_layer))
         return real(layer, query, key, value, kv_cache, step, **options)
 
     monkeypatch.setattr(impl, "forward", noting)
     answers(llm, [prompt_of(20), prompt_of(150)], params(18))
-    assert [rows for *_, rows in seen] == [0]
+    assert [in_python for *_, in_python in seen] == [False]
 
 
 @pytest.mark.parametrize(
@@ -188,7 +207,7 @@ def test_repetition(llm, tokenizer):
         {},
     )
     messages, extra = kvsift.vllm.repeated(llm, asked)
-    with every_cut() as cuts:
+    with in_vllm.every_cut() as cuts:
         (output,) = llm.chat(messages, SamplingParams(max_tokens=3, logprobs=0, extra_args=extra))
     assert_exact(output, cuts)
     ours = kvsift.Reader(tiny("llama"), tokenizer, repeat="auto").chat().ask(TEXT, max_new_tokens=1)
@@ -205,17 +224,35 @@ def test_the_recipe_for_partrep(llm, tokenizer):
     assert tuple(output.outputs[0].token_ids) == ours.token_ids
 
 
+def test_sixteen_requests_of_different_lengths_share_a_late_cut(start):
+    plugin = kvsift.vllm.options(budget=32)
+    llm = start(plugin, max_num_seqs=16, max_num_batched_tokens=4096, kv_cache_memory_bytes=2**23)
+    prompts = [prompt_of(81 + 17 * index) for index in range(16)]
+
+    def run(batch):
+        llm.reset_prefix_cache()
+        with in_vllm.every_cut() as cuts, counting_operators(RunnerHooks, "after_step") as counts:
+            return answers(llm, batch, params(17)), cuts, counts
+
+    outputs, cuts, of_sixteen = run(prompts)
+    _, alone, of_one = run([prompts[7]])
+    assert cuts_of(outputs[7], cuts) == alone
+    assert of_sixteen[14] == of_one[14] < of_one[15] <= of_sixteen[15] <= 3 * of_one[15]
+    for output in outputs:
+        assert_exact(output, cuts_of(output, cuts))
+
+
 def test_holding_with_asynchronous_scheduling_a_scorer_of_ones_own_and_a_pool_that_preempts(start):
-    own = kvsift.vllm.options("test_engine:by_size", budget=BUDGET, hold=True)
-    llm = start(own, async_scheduling=True, max_model_len=288, num_gpu_blocks_override=20)
+    plugin = kvsift.vllm.options("test_engine:by_size", budget=BUDGET, hold=True)
+    llm = start(plugin, async_scheduling=True, max_model_len=288, num_gpu_blocks_override=20)
     assert type(core(llm).scheduler).__name__ == "_AsyncCutting"
     each = [params(180, policy="full"), params(50), params(165, policy="auto")]
     preempted, real = [], core(llm).scheduler._preempt_request
-    core(llm).scheduler._preempt_request = lambda own, *a, **k: (
-        preempted.append(own.num_output_tokens),
-        real(own, *a, **k),
+    core(llm).scheduler._preempt_request = lambda request, *a, **k: (
+        preempted.append(request.num_output_tokens),
+        real(request, *a, **k),
     )
-    with every_cut() as cuts:
+    with in_vllm.every_cut() as cuts:
         outputs = answers(llm, list(map(prompt_of, (100, 60, 120))), each)
     assert max(preempted) > 20
     assert_exact(outputs[0], [])

@@ -70,5 +70,5 @@ def test_the_openai_client(tmp_path):
     )
     with every_cut() as cuts, kvsift.sift(model, "even:trail", budget=budget) as cache:
         generate(model, torch.tensor([ids]), cache, new=1)
-    logprobs = [own.logprob for own in choice.logprobs.content]
+    logprobs = [token.logprob for token in choice.logprobs.content]
     assert_follows_the_oracle(model, ids, choice.token_ids, logprobs, cuts)

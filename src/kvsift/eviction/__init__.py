@@ -1,1 +1,1 @@
-"""Which tokens to keep: scorers, policies, budgets and selection."""
+"""Decides which tokens to keep: scorers, policies, budgets and selection."""

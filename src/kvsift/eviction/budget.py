@@ -1,4 +1,4 @@
-"""A budget in tokens, as a fraction of the prompt, or in bytes."""
+"""Parses a budget, given in tokens, as a fraction of the prompt, or in bytes."""
 
 import re
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _SPELLING = re.compile(r"(\d{1,30}(?:\.\d{0,30})?(?:e-\d{1,2})?|\.\d{1,30})\s*([
 
 @dataclass(frozen=True)
 class Budget:
-    """What one sequence may keep."""
+    """The amount of KV cache that one sequence may keep."""
 
     unit: Literal["tokens", "fraction", "bytes"]
     amount: Fraction
@@ -46,10 +46,10 @@ class Budget:
             return str(float(self.amount))
         return f"{int(self.amount)}{'B' if self.unit == 'bytes' else ''}"
 
-    def tokens(self, seen: int, bytes_per_token: int) -> int:
-        """Mean tokens per KV head, for a sequence of `seen` tokens."""
+    def tokens(self, length: int, bytes_per_token: int) -> int:
+        """Returns the mean tokens per KV head, for a sequence of `length` tokens."""
         if self.unit == "fraction":
-            return int(self.amount * seen)
+            return int(self.amount * length)
         if self.unit == "bytes":
             return int(self.amount / bytes_per_token)
         return int(self.amount)

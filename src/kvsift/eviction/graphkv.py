@@ -21,7 +21,7 @@ _SIGNALS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": torch.ones_like,
 }
 _TOKENS_PER_NEIGHBOUR = 1000
-_COSINES_PER_BLOCK = 2**22  # With a fractional budget, sources x tokens is quadratic.
+_COSINES_PER_BLOCK = 2**22  # Under a fractional budget, all the cosines would be quadratic.
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class GraphKV(Wrapper):
     """The cap on "adaptive"."""
     rounds: int = 1
     similarity: str = "kk"
-    """The source's vector, then the neighbour's: query, key or value."""
+    """The vectors to compare, source first: q is the query, k the key and v the value."""
     signal: str = "decay"
     clip: bool = False
-    """Treat a negative cosine as 0. In the paper it turns the signal around."""
+    """Treat a negative cosine as 0. In the paper, a negative cosine reverses the signal."""
     spare_sources: bool = False
     """No source is another's neighbour, as in the paper's Figure 3."""
     combine: str = "product"
@@ -76,7 +76,7 @@ class GraphKV(Wrapper):
             return scores
         ranks = in_tiers(ranks_of(scores), layer.candidates.to(torch.int8))
         sources = ranks.topk(min(self._source_count(layer.budget), ranks.shape[1])).indices
-        # The graph is fixed, so rounds are a power. A hub of many sources can overflow float32.
+        # Every round applies the same factors. A token near many sources can overflow float32.
         return (scores * self._factors(layer, sources) ** self.rounds).nan_to_num()
 
     def _source_count(self, budget: int) -> int:
@@ -90,7 +90,7 @@ class GraphKV(Wrapper):
         return max(1, min(self.max_neighbours, tokens // _TOKENS_PER_NEIGHBOUR))
 
     def _factors(self, layer: Layer, sources: Tensor) -> Tensor:
-        """[heads, sources] indices -> [heads, tokens]: each token's signals, combined."""
+        """Returns each token's combined signals, [heads, tokens], for [heads, sources] indices."""
         heads, tokens = layer.candidates.shape
         unit = {
             letter: F.normalize(getattr(layer, _VECTORS[letter]).float(), dim=-1)
@@ -109,10 +109,12 @@ class GraphKV(Wrapper):
             cosines.scatter_(2, block[..., None], -torch.inf)
             edges, neighbours = top(cosines, self._neighbour_count(tokens))
             # A small layer can have fewer candidates than sources or neighbours.
-            real = edges.isfinite() & layer.candidates.gather(1, block)[..., None]
-            signals = _SIGNALS[self.signal](edges.clamp(0 if self.clip else -1, 1)).where(real, 1)
+            is_edge = edges.isfinite() & layer.candidates.gather(1, block)[..., None]
+            signals = _SIGNALS[self.signal](edges.clamp(0 if self.clip else -1, 1)).where(
+                is_edge, 1
+            )
             if self.combine == "sum":
                 factors.scatter_add_(1, neighbours.flatten(1), signals.flatten(1) - 1)
             else:
                 factors.scatter_reduce_(1, neighbours.flatten(1), signals.flatten(1), "prod")
-        return factors.clamp_(min=0)  # A sum can pass 0, which a score may not.
+        return factors.clamp_(min=0)  # A sum can fall below 0, which a score may not.

@@ -1,4 +1,4 @@
-"""The parts of a prompt that its author has marked, as token positions."""
+"""Holds the parts of a prompt that the user has pinned, as token positions."""
 
 from dataclasses import dataclass
 
@@ -10,9 +10,9 @@ MOST_MARKS = 32
 @dataclass(frozen=True)
 class Marks:
     keep: tuple[range, ...] = ()
-    """They stay in every head, within the budget."""
+    """Every head keeps these spans, which count against the budget."""
     focus: range | None = None
-    """The question. It stays too, and is prefilled again before each cut to score the rest."""
+    """The question. It is kept too, and is prefilled again before each cut to score the rest."""
 
     def __post_init__(self) -> None:
         if len(self.keep) > MOST_MARKS:

@@ -1,4 +1,4 @@
-"""When a cache is cut, and how what it keeps is stored."""
+"""Holds the options for when a KV cache is cut, and how the kept tokens are stored."""
 
 from dataclasses import dataclass
 
@@ -10,11 +10,11 @@ DEFAULT_CHUNK = 512
 @dataclass(frozen=True, kw_only=True)
 class Mode:
     chunk: int | None = None
-    """Cut after each so many tokens of a prompt."""
+    """Prefill the prompt in chunks of this many tokens, and cut after each."""
     hold: bool = False
     """Cut while decoding too."""
     renumber: bool = False
-    """Turn kept keys to consecutive positions, so that the model's context is no limit."""
+    """Rotate kept keys to consecutive positions, so that the model's context is no limit."""
     cache_bits: int | None = None
 
     def __post_init__(self) -> None:
@@ -38,7 +38,7 @@ class Mode:
 
     @property
     def in_use(self) -> list[str]:
-        """The options that are set."""
+        """The names of the options that are set."""
         return [name for name in ("renumber", "chunk", "hold", "cache_bits") if getattr(self, name)]
 
 

@@ -1,4 +1,4 @@
-"""The text that names a policy: `graphkv(rounds=2):snapkv(window=64)`."""
+"""Parses and prints the text that names a policy, such as `graphkv(rounds=2):snapkv(window=64)`."""
 
 import inspect
 import pkgutil
@@ -14,9 +14,9 @@ from kvsift.eviction.unequal import AdaKV, Even, Global
 from kvsift.io.option_text import build
 
 ENTRY_POINT_GROUP = "kvsift.scorers"
+LARGEST_REQUESTED_OPTION = 256  # A scorer's work and memory grow with its window and kernel.
 
-_MOST_WRAPPERS = 64
-_LARGEST_OPTION = 256  # A scorer's work and memory grow with its window, kernel and so on.
+_MAX_WRAPPERS = 64
 _OPTIONS = r"\s*(?:\((?P<options>[^()]*)\))?\s*"
 _WRAPPERS: dict[str, type[Scorer]] = {
     "graphkv": GraphKV,
@@ -31,12 +31,12 @@ _SCORER = re.compile(rf"\s*(?P<name>[\w.:-]+){_OPTIONS}")
 
 
 def parse_policy(text: str) -> Scorer | None:
-    """Build the scorer that `text` names. `full` gives None."""
+    """Builds the scorer that `text` names. `full` gives None."""
     return _parsed(text, _find)
 
 
 def built_in_policy(text: str) -> Scorer | None:
-    """For text from a file or a request, which may not import anything."""
+    """Parses a policy from a file or a request, which must not cause any import."""
 
     def find(name: str) -> object:
         require_choice("policy", name.lower(), ["full", *BUILT_IN])
@@ -46,16 +46,18 @@ def built_in_policy(text: str) -> Scorer | None:
 
 
 def requested_policy(text: str) -> Scorer | None:
-    """For a server's clients, who may neither import anything nor ask for unbounded work."""
+    """Parses a client's policy, which may neither import anything nor ask for unbounded work."""
     scorer = built_in_policy(text)
     numbers = re.findall(r"(?<!seed)=(\d[\d.e+-]*)", policy_text(scorer) or "")
-    if any(float(number) > _LARGEST_OPTION for number in numbers):
-        raise KvsiftError(f"A request may set a policy's options to at most {_LARGEST_OPTION}.")
+    if any(float(number) > LARGEST_REQUESTED_OPTION for number in numbers):
+        raise KvsiftError(
+            f"A request may set a policy's options to at most {LARGEST_REQUESTED_OPTION}."
+        )
     return scorer
 
 
 def policy_text(scorer: Scorer | None) -> str | None:
-    """With every option spelled out. None for a scorer that is not built in."""
+    """Returns a scorer's text with every option spelled out, or None if it is not built in."""
     if scorer is None:
         return "full"
     name = {kind: name for name, kind in (BUILT_IN | _WRAPPERS).items()}.get(type(scorer))
@@ -70,8 +72,8 @@ def policy_text(scorer: Scorer | None) -> str | None:
 
 
 def _parsed(text: str, find: Callable[[str], object]) -> Scorer | None:
-    if text.count(":") > _MOST_WRAPPERS:
-        raise KvsiftError(f"A policy may have at most {_MOST_WRAPPERS} wrappers.")
+    if text.count(":") > _MAX_WRAPPERS:
+        raise KvsiftError(f"A policy may have at most {_MAX_WRAPPERS} wrappers.")
     if text.strip().lower() == "full":
         return None
     if wrapped := _WRAPPED.fullmatch(text):
@@ -98,7 +100,7 @@ def _find(name: str) -> object:
     names = ["full", *BUILT_IN, *sorted(installed.names)]
     module, colon, attribute = name.rpartition(":")
     if name not in installed.names and not colon and "." not in name:
-        require_choice("policy", name, [known for known in names if known != name])
+        require_choice("policy", name, [other for other in names if other != name])
     try:
         return installed[name].load() if name in installed.names else pkgutil.resolve_name(name)
     except Exception as error:  # Importing a user's module can raise anything.

@@ -21,7 +21,7 @@ DEFAULT_POLICY = "auto"
 @dataclass(frozen=True)
 class Policy:
     scorer: Scorer | None
-    """None evicts nothing."""
+    """With None, nothing is evicted."""
     budget: Budget
     mode: Mode = PLAIN
     wide_limit: int = sys.maxsize
@@ -86,7 +86,7 @@ class Policy:
             raise KvsiftError("This policy replays the text at each cut, so it cannot hold.")
 
     def require_budget(self, tokens: int, origin: str = "") -> None:
-        """Refuses a budget of so many tokens if it is too small. `origin` says how it arose."""
+        """Refuses a budget of `tokens` if it is too small. The message includes `origin`."""
         if tokens < self.least:
             raise KvsiftError(
                 f"The budget of {tokens} tokens{origin} is below the {self.least} that this policy "

@@ -1,10 +1,10 @@
-"""Ordering tokens on any device, with ties going to the earlier token."""
+"""Orders tokens on any device, with ties going to the earlier token."""
 
 import torch
 from torch import Tensor
 
 DROP, COMPETE, KEEP = -1, 0, 1
-"""Tiers. A token outranks every token of a lower tier, whatever their scores."""
+"""These are tiers. A token outranks every token of a lower tier, whatever their scores."""
 
 LOWEST_RANK = -(2**63)
 _INDEX_BITS = 31
@@ -15,8 +15,8 @@ _TIER = 2**62
 def ranks_of(scores: Tensor, first_index: int = 0) -> Tensor:
     """Turns float32 scores into distinct int64s in the same order along the last dimension.
 
-    Each also holds its token's index. Distinct ranks need no stable sort, and no check for ties,
-    which would wait for the device.
+    A rank also encodes its token's index. Distinct ranks need no stable sort, and no check for
+    ties, which would wait for the device.
     """
     # A non-negative float's bits rise with it. Adding 0 turns -0.0 into 0.0.
     bits = (scores + 0.0).view(torch.int32)
@@ -26,7 +26,7 @@ def ranks_of(scores: Tensor, first_index: int = 0) -> Tensor:
 
 
 def in_tiers(ranks: Tensor, tiers: Tensor) -> Tensor:
-    """For non-negative scores. The result is negative exactly where the tier is `DROP`."""
+    """Adds tiers to the ranks of non-negative scores. Only `DROP` gives a negative result."""
     return torch.add(ranks, tiers, alpha=_TIER)
 
 
@@ -35,13 +35,13 @@ def index_of(ranks: Tensor) -> Tensor:
 
 
 def among_best(ranks: Tensor, count: int) -> Tensor:
-    """[heads, tokens] -> the mask of each head's `count` highest."""
+    """Returns the [heads, tokens] mask of each head's `count` highest ranks."""
     best = ranks.topk(min(count, ranks.shape[1]), sorted=False).values
     return ranks >= best.amin(dim=1, keepdim=True)
 
 
 def top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The `count` largest along the last dimension, and their indices, without a full sort."""
+    """Returns the `count` largest values along the last dimension, and their indices."""
     if count >= values.shape[-1]:
         return values.sort(dim=-1, descending=True, stable=True)
     return _top_on_cpu(values, count) if values.is_cpu else top_by_ranks(values, count)

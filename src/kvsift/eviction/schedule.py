@@ -15,7 +15,7 @@ from kvsift.eviction.scorer import QUESTION_TOKENS
 
 LONGEST_GUIDE = 256
 """The most tokens of a question that are prefilled after a chunk, to score that chunk."""
-_LONGEST_HEAD = 4  # In budgets or chunks. A layer is padded to its longest head while it is cut.
+_LONGEST_HEAD = 4  # This counts budgets or chunks. A cut pads a layer to its longest head.
 _SHORT_STRIDE, _LONGEST_STRIDE = 16, 256  # A cut costs as much as a few decode steps.
 
 
@@ -76,13 +76,13 @@ class CutSchedule:
         return Cut(length, self.kept(length))
 
     def late_cut(self, prompt: int, length: int) -> Cut:
-        """Returns the late cut at `length`. Without `hold`, the answer is not counted in budget."""
+        """Returns the late cut at `length`. The budget covers the answer only under `hold`."""
         if self.policy.mode.hold:
             return Cut(length, self.kept(length))
         return Cut(length, self.kept(prompt) + length - prompt)
 
     def cuts(self, prompt: int) -> Iterator[Cut]:
-        """Yields every cut from a prompt's end on, without renumbering. `hold` never ends."""
+        """Yields every cut from a prompt's end on, without renumbering. `hold` has no last cut."""
         cut: Cut | None = Cut(prompt, self.kept(prompt, wide=True))
         while cut is not None:
             yield cut
@@ -107,7 +107,7 @@ class CutSchedule:
         return min(_LONGEST_STRIDE, max(spare // 8, min(_SHORT_STRIDE, (spare + 1) // 2)))
 
     def longest_head(self, kept: int) -> int:
-        """Returns the most tokens in one head. Unchecked, one can gather a dozen budgets."""
+        """Returns the cap on one head's tokens. With no cap, a head can gather a dozen budgets."""
         chunk = self.policy.mode.chunk
         if chunk and self.policy.shares_across_layers:
             return min(_LONGEST_HEAD * max(kept, chunk), self._renumbering_room)
@@ -128,8 +128,8 @@ class CutSchedule:
 
         `held` is what the prompt's cut leaves, if that has been measured.
         """
-        most = (self.held(prompt) if held is None else held) + new
-        return min(most, self.held(prompt + new) + self.stride) if self.policy.mode.hold else most
+        peak = (self.held(prompt) if held is None else held) + new
+        return min(peak, self.held(prompt + new) + self.stride) if self.policy.mode.hold else peak
 
     def most_held_while_wide(self, prompt: int) -> int:
         """Returns the peak before the late cut, or 0 if the first cut keeps no more than it."""

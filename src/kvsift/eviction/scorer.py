@@ -1,4 +1,4 @@
-"""What a scorer is given, and what it declares."""
+"""Defines the scorer interface: the layer that a scorer is given, and what it declares."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,40 +12,40 @@ from kvsift.errors import KvsiftError
 
 NEEDS = ("queries", "received", "forecast", "replayed")
 QUESTION_TOKENS = 64
-"""How much of a prompt's end is taken for its question, where nothing says."""
+"""How many of a prompt's last tokens count as its question, if none is marked."""
 
 
 class Forecast(NamedTuple):
-    """The queries to come, as a Gaussian. The attention's scale is already in both."""
+    """A Gaussian model of future queries. Both moments include the attention scale."""
 
     mean: Tensor  # [heads, group, dim]
     covariance: Tensor  # [heads, group, dim, dim]
 
 
 class BudgetSharing(NamedTuple):
-    """How heads compete for a budget."""
+    """Says how heads compete for a budget."""
 
     across_layers: bool
     floor: float
 
 
 class LateCut(NamedTuple):
-    """A prompt that is to be answered is cut twice, so that the answer's own queries score it."""
+    """A prompt that is to be answered is cut twice, so that the answer's queries can score it."""
 
     slack: int
-    """The budgets that the first cut keeps."""
+    """The first cut keeps this multiple of the budget."""
     steps: int
-    """The decode steps between the two."""
+    """The number of decode steps between the two cuts."""
 
 
 class Traits(NamedTuple):
-    """What only built-in scorers declare."""
+    """Properties that only built-in scorers declare."""
 
     sharing: BudgetSharing | None = None
     later_window: int = 0
-    """So many of a later turn's last tokens stay, for a scorer that would not favour a question."""
+    """How many of a later turn's last tokens are kept, if the scorer would not favour them."""
     for_documents: "Scorer | None" = None
-    """The scorer to use instead where a text is evicted from before any question is known."""
+    """The scorer to use instead when a document is cut before any question is known."""
     late_cut: LateCut | None = None
     asks_copying: bool = False
     asks_gate: bool = False
@@ -54,7 +54,7 @@ class Traits(NamedTuple):
 
 
 class ScoreChecks:
-    """Whether scores were finite and non-negative, read from the device once for all layers."""
+    """Checks that scores are finite and non-negative, with one device read for all layers."""
 
     def __init__(self) -> None:
         self._sources: list[tuple[str, int]] = []
@@ -65,7 +65,7 @@ class ScoreChecks:
         self._extremes += scores.aminmax()
 
     def results(self) -> Tensor:
-        extremes = torch.stack([own.to(self._extremes[0].device) for own in self._extremes])
+        extremes = torch.stack([value.to(self._extremes[0].device) for value in self._extremes])
         return (extremes.isfinite() & (extremes >= 0)).view(-1, 2).all(dim=1).long()
 
     def verify(self, results: list[int]) -> None:
@@ -89,7 +89,7 @@ class Layer:
     values: Tensor
     """[heads, tokens, dim]"""
     positions: Tensor
-    """[heads, tokens]: where each token stood. A head that holds fewer begins with -1."""
+    """[heads, tokens]: each token's position. A shorter head is padded in front with -1."""
     candidates: Tensor
     """[heads, tokens], bool: the tokens that compete for the budget."""
     _attend: Callable[[], Tensor] | None = field(default=None, repr=False)
@@ -115,12 +115,12 @@ class Layer:
 
     @property
     def forecast(self) -> Forecast:
-        """The mean and covariance of this turn's queries, as the next 512 positions turn them."""
+        """The mean and covariance of this turn's queries, rotated to the next 512 positions."""
         return self._declared("forecast")
 
     @property
     def replayed(self) -> Tensor:
-        """[heads, tokens], float32: the most attention from the model saying the text again."""
+        """[heads, tokens], float32: the peak attention received while the text is replayed."""
         return self._declared("replayed")[..., 0]
 
     def _declared(self, need: str) -> Any:
@@ -133,23 +133,23 @@ class Scorer:
     """Says how much each token deserves to stay. Subclass it and write `score`."""
 
     window: int = 0
-    """The last tokens: always kept, and the queries behind `layer.attention`."""
+    """How many last tokens are always kept. Their queries give `layer.attention`."""
     sinks: int = 0
-    """The first tokens: always kept."""
+    """How many first tokens are always kept."""
     needs: tuple[str, ...] = ()
     """Costly fields of `Layer` to collect during prefill, by name."""
     _traits = Traits()
 
     def score(self, layer: Layer) -> Tensor:
-        """Return [heads, tokens], finite and non-negative. Higher stays; ties go to the earlier."""
+        """Returns [heads, tokens] finite, non-negative scores. The highest stay; earlier wins ties."""
         raise KvsiftError(f"The scorer {type(self).__name__} has no score(layer) method.")
 
     def allocate(self, budget: int, tokens: int, layers: int) -> list[int]:
-        """Plan each layer's budget, given the mean `budget` and the `tokens` seen."""
+        """Returns each layer's budget, given the mean `budget` and the sequence's `tokens`."""
         return [budget] * layers
 
     def preference(self, layer: Layer) -> float | None:
-        """Return a weight to have the layers share the whole budget in proportion to it."""
+        """May return a weight. The layers then share the whole budget in proportion to theirs."""
         return None
 
 
@@ -165,17 +165,19 @@ class FunctionScorer(Scorer):
 
 @dataclass(frozen=True)
 class Wrapper(Scorer):
-    """Changes another scorer's scores, or how they are spent."""
+    """Changes another scorer's scores, or how the budget is divided."""
 
     base: Scorer
     """Gives the first scores, the protected tokens and the layers' budgets."""
 
-    def _inherit(self, **own: Any) -> None:
+    def _inherit(self, **overrides: Any) -> None:
+        """Copies the base scorer's declarations to this wrapper, except for `overrides`."""
         base = as_scorer(self.base)
         if traits(base).for_documents is not None:
             raise KvsiftError("auto stands for two scorers. Wrap linger or recital in its place.")
         shared = ("window", "sinks", "needs", "_traits")
-        for name, value in ({"base": base} | {n: getattr(base, n) for n in shared} | own).items():
+        inherited = {name: getattr(base, name) for name in shared}
+        for name, value in ({"base": base} | inherited | overrides).items():
             object.__setattr__(self, name, value)
 
     def allocate(self, budget: int, tokens: int, layers: int) -> list[int]:
@@ -186,35 +188,38 @@ class Wrapper(Scorer):
 
 
 def traits(scorer: Scorer) -> Traits:
-    """Scorer and Layer are public classes, so only this file reaches their private parts."""
+    """Returns a scorer's traits. Only this file reads private fields of `Scorer` and `Layer`."""
     return scorer._traits  # noqa: SLF001
+
+
+def is_built_in(scorer: Scorer) -> bool:
+    """Returns False for a user's subclass too, which inherits traits but may score otherwise."""
+    return type(scorer).__module__.startswith("kvsift.")
 
 
 def scores_heads_apart(scorer: Scorer) -> bool:
     """Returns whether the scorer may be given the heads of several sequences as one layer."""
-    # A user's subclass inherits the trait, but may score otherwise.
-    is_built_in = type(scorer).__module__.startswith("kvsift.")
     base_does = not isinstance(scorer, Wrapper) or scores_heads_apart(scorer.base)
-    return is_built_in and traits(scorer).is_headwise and base_does
+    return is_built_in(scorer) and traits(scorer).is_headwise and base_does
 
 
 def replayed_squares(layer: Layer) -> Tensor:
-    """[heads, tokens], float32: the attention from a replay, squared and summed over it."""
+    """Returns [heads, tokens], float32: the sum of squared attention from a replay."""
     return layer._declared("replayed")[..., 1]  # noqa: SLF001
 
 
 def copying(layer: Layer) -> Tensor:
-    """[heads], from 0 to 1: how strongly each head attends to an earlier copy of its text."""
+    """Returns [heads], from 0 to 1: how strongly each head attends to an earlier copy of its text."""
     return layer._declared("copying")()  # noqa: SLF001
 
 
 def unrotated_keys(layer: Layer) -> Tensor:
-    """[heads, tokens, dim], float32: without their rotary positions, where those are known."""
+    """Returns [heads, tokens, dim] float32 keys with the rotary embedding undone, if it is known."""
     return layer._declared("unrotated")()  # noqa: SLF001
 
 
 def gate_inputs(layer: Layer) -> Tensor:
-    """[heads, tokens, key and value], float32"""
+    """Returns [heads, tokens, key and value], float32: the features that a gate reads."""
     return torch.cat([unrotated_keys(layer), layer.values.float()], dim=-1)
 
 
@@ -233,7 +238,7 @@ def as_scorer(source: object) -> Scorer:
 
 
 def checked_scores(scorer: Scorer, layer: Layer) -> Tensor:
-    """Run a scorer and hold it to its contract. Returns [heads, tokens], float32."""
+    """Runs a scorer and validates its scores. Returns [heads, tokens], float32."""
     scores = scorer.score(layer)
     source = getattr(scorer, "function", type(scorer))
     name = getattr(source, "__name__", repr(source))

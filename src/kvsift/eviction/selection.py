@@ -27,7 +27,7 @@ from kvsift.eviction.survivors import Survivors
 
 
 class Selection(ABC):
-    """Holds the tokens that may yet be kept. Nothing in `add` waits for the device."""
+    """Holds the tokens that may still be kept. Nothing in `add` waits for the device."""
 
     def __init__(
         self,
@@ -126,12 +126,19 @@ class EqualHeads(Selection):
             ranks.masked_fill_(layer.positions == PAD, LOWEST_RANK)
         layers = [*self._layers, _RankedLayer(self._kv_of(layer), ranks, counts)]
         self._layers = ()
-        for index, budget in enumerate(self._budgets(layer)):
+        budgets = self._budgets(layer)
+        for back in range(-len(layers), 0):
+            budget, heads = budgets[back], self._specs[layer.index + 1 + back].heads
             # The new layer is copied in any case, since it may be a view of something longer.
-            if min(budget, self._longest) < layers[index].kv.tokens or index == layer.index:
+            if min(budget, self._longest) < layers[back].kv.tokens or back == -1:
                 limits = (budget - self._shortfalls).clip(max=self._longest)
-                layers[index] = layers[index].best(limits.repeat(self._specs[index].heads).tolist())
+                layers[back] = layers[back].best(limits.repeat(heads).tolist())
         self._layers = tuple(layers)
+
+    def pop_layer(self) -> DenseKV:
+        """Removes the one layer added so far. A row that keeps fewer tokens has filler in front."""
+        (layer,), self._layers = self._layers, ()
+        return layer.kv
 
     def kept(self, counts: list[list[int]]) -> list[PackedKV]:
         layers, self._layers = self._layers, ()

@@ -1,4 +1,4 @@
-"""Dividing a number of slots among layers, in exact arithmetic."""
+"""Divides a number of slots among layers, in exact arithmetic."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from fractions import Fraction
 def proportional_shares(
     total: int, weights: Sequence[float], caps: Sequence[int]
 ) -> list[Fraction]:
-    """Share `total` by weight. What a capped layer cannot take goes to the others."""
+    """Shares `total` by weight. What a capped layer cannot take goes to the others."""
     shares = [Fraction(cap) for cap in caps]
     uncapped = {layer: Fraction(weight) for layer, weight in enumerate(weights)}
     left = total
@@ -28,7 +28,7 @@ def proportional_shares(
 
 
 def round_keeping_total(shares: Sequence[Fraction]) -> list[int]:
-    """Round down, then give the slots left over to the largest remainders, earliest first."""
+    """Rounds down, then gives the slots left over to the largest remainders, earliest first."""
     counts = [math.floor(share) for share in shares]
     left_over = int(sum(shares)) - sum(counts)
     for layer in sorted(range(len(shares)), key=lambda i: counts[i] - shares[i])[:left_over]:

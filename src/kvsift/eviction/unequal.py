@@ -13,7 +13,7 @@ from kvsift.eviction.scorer import BudgetSharing, Layer, Wrapper, as_scorer, che
 class _Competing(Wrapper):
     _: KW_ONLY
     floor: float = 0
-    """The share of an equal budget, beyond the window and sinks, that each head is sure of."""
+    """The share of an equal budget, beyond the window and sinks, that each head is guaranteed."""
     _across_layers: ClassVar[bool]
 
     def __post_init__(self) -> None:
@@ -45,7 +45,7 @@ class Global(_Competing):
 
 @dataclass(frozen=True)
 class Even(Wrapper):
-    """Every head of every layer keeps as many tokens, as an engine with one block table needs."""
+    """Keeps the same count in every head and layer, as an engine with one block table needs."""
 
     def __post_init__(self) -> None:
         self._inherit(_traits=traits(as_scorer(self.base))._replace(sharing=None))

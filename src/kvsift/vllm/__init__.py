@@ -1,14 +1,17 @@
 """Eviction inside vLLM: `LLM(model, **kvsift.vllm.options(budget=1024))`."""
 
 import logging
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from kvsift.errors import KvsiftError
 from kvsift.eviction.scorer import Scorer
-from kvsift.vllm.release import require_vllm
 from kvsift.vllm.repetition import repeated
 from kvsift.vllm.settings import Settings
 
 __all__ = ["options", "repeated"]
+
+RELEASE = "0.35.0"
 
 
 def options(
@@ -17,7 +20,7 @@ def options(
     budget: int | float | str | None = None,
     hold: bool = False,
 ) -> dict[str, Any]:
-    """Keyword arguments for vLLM's `LLM` or `EngineArgs`.
+    """Returns the keyword arguments for vLLM's `LLM` or `EngineArgs`.
 
     Nothing is evicted unless a budget, a policy or `hold` is given, here or in a request. The
     policy then defaults to "auto", and the budget to 1024.
@@ -31,6 +34,18 @@ def options(
     return {
         "worker_cls": "kvsift.vllm.internals.worker.Worker",
         "scheduler_cls": "kvsift.vllm.internals.scheduler.scheduler",
-        "logits_processors": ["kvsift.vllm.internals.requests:RequestCheck"],
+        "logits_processors": ["kvsift.vllm.internals.refusals:RequestCheck"],
         "additional_config": {"kvsift": settings._asdict()},
     }
+
+
+def require_vllm() -> None:
+    try:
+        installed = version("vllm").partition("+")[0]
+    except PackageNotFoundError:
+        installed = "none"
+    if installed != RELEASE:
+        raise KvsiftError(
+            f"kvsift works inside vLLM {RELEASE} only, and found {installed}. "
+            f"Install it with: pip install vllm=={RELEASE}"
+        )

@@ -1,4 +1,4 @@
-"""Repeating a chat's last message before vLLM reads it."""
+"""Repeats a chat's last message before vLLM tokenizes it."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -22,7 +22,7 @@ _prompts_of = lru_cache(4)(Prompts)
 def repeated(
     llm: Any, messages: list[Message], repeat: str = "auto"
 ) -> tuple[list[Message], Extra]:
-    """The messages to give `llm.chat`, and the `extra_args` of its sampling parameters.
+    """Returns the messages to give `llm.chat`, and the `extra_args` of its sampling parameters.
 
     `repeat` is "full", or "auto": repeat if that fits the context, and then cut.
     """
@@ -33,14 +33,15 @@ def _repeated(
     tokenizer: Any, context: int, messages: list[Message], repeat: str
 ) -> tuple[list[Message], Extra]:
     require_choice("repetition inside vLLM", repeat, ("none", "full", "auto"))
-    method, at = parse_method(repeat), last_user_turn(messages)
+    method, last = parse_method(repeat), last_user_turn(messages)
     planner = Planner(method, _prompts_of(tokenizer), Context(context, None, None))
-    as_text = [own | {"content": _text_of(own.get("content"))} for own in messages]
+    as_text = [message | {"content": _text_of(message.get("content"))} for message in messages]
     layout = planner.lay_out(turn := planner.prompts.turn(as_text))
     if not layout.span:
         return messages, {}
     parts = planner.connector.joining(turn.text, turn.text)
-    messages = [*messages[:at], messages[at] | {"content": "".join(parts)}, *messages[at + 1 :]]
+    messages = list(messages)
+    messages[last] = messages[last] | {"content": "".join(parts)}
     if (kept := method.cut_budget(layout, len(turn.encode(parts)))) is None:
         return messages, {}
     return messages, {POLICY: "even:trail", BUDGET: max(kept, Trail.window)}
@@ -72,26 +73,26 @@ class Repeating:
             try:
                 body = await run_in_threadpool(_rewritten, scope["app"].state.engine_client, body)
             except KvsiftError as error:
-                found = {"message": str(error), "type": "BadRequestError", "code": 400}
-                return await JSONResponse({"error": found}, 400)(scope, receive, send)
+                details = {"message": str(error), "type": "BadRequestError", "code": 400}
+                return await JSONResponse({"error": details}, 400)(scope, receive, send)
         unread = [{"type": "http.request", "body": body}]
 
-        async def again() -> Any:
+        async def receive_again() -> Any:
             return unread.pop() if unread else await receive()
 
-        await self._app(scope, again, send)
+        await self._app(scope, receive_again, send)
 
 
 def _rewritten(engine: Any, body: bytes) -> bytes:
     try:
-        asked = json.loads(body)
-        extra, messages = asked["vllm_xargs"], list(asked["messages"])
+        request = json.loads(body)
+        extra, messages = request["vllm_xargs"], list(request["messages"])
         repeat = extra.pop(REPEAT)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-        return body  # vLLM says what is wrong with it.
+        return body  # vLLM reports a malformed body itself.
     messages, cut = _repeated(
         engine.renderer.tokenizer, engine.model_config.max_model_len, messages, repeat
     )
-    # A request's own policy or budget takes the place of the repetition's cut.
+    # A policy or budget in the request overrides the repetition's cut.
     extra = extra if extra.keys() & {POLICY, BUDGET} else extra | cut
-    return json.dumps(asked | {"messages": messages, "vllm_xargs": extra}).encode()
+    return json.dumps(request | {"messages": messages, "vllm_xargs": extra}).encode()

@@ -1,4 +1,4 @@
-"""A server's policy and budget, what a request may change of them, and what cannot work."""
+"""Holds a server's policy and budget, and checks what a request changes of them."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -26,7 +26,7 @@ _VLLM = Capabilities(
 
 
 class Settings(NamedTuple):
-    """As text, since they cross to other processes."""
+    """The plugin's options. They are text, because vLLM sends them to other processes."""
 
     policy: str | None
     """None if nothing asked for eviction. A request that gives a budget then gets the default."""
@@ -48,7 +48,7 @@ class Settings(NamedTuple):
         return cls(text, str(budget), hold)
 
     def overridden(self, extra: Mapping[str, Any] | None) -> "Settings":
-        """By what `check_request` has passed."""
+        """Returns the settings for a request whose `extra_args` have passed `check_request`."""
         extra = extra or {}
         policy = DEFAULT_POLICY if self.policy is None and BUDGET in extra else self.policy
         return self._replace(
@@ -68,6 +68,7 @@ class Settings(NamedTuple):
         return f"kvsift evicts by the policy {self.policy}, to a budget of {self.budget}."
 
     def for_prompt(self, tokens: int) -> Policy:
+        """Returns the policy for a prompt of this length, with its budget in tokens."""
         scorer, budget = scorer_of(self.policy or "full"), Budget.parse(self.budget)
         if scorer is None:
             return Policy(None, budget)
@@ -76,7 +77,7 @@ class Settings(NamedTuple):
 
 
 def check_request(extra: Mapping[str, Any] | None) -> None:
-    given = {name: own for name, own in (extra or {}).items() if name.startswith("kvsift")}
+    given = {key: value for key, value in (extra or {}).items() if key.startswith("kvsift")}
     for name, value in given.items():
         if name == REPEAT:
             raise KvsiftError(f"{REPEAT} is for a server's chats. Else use kvsift.vllm.repeated.")
@@ -90,5 +91,6 @@ def check_request(extra: Mapping[str, Any] | None) -> None:
 
 @lru_cache(256)
 def scorer_of(text: str) -> Scorer | None:
+    """Parses a policy. `auto` becomes its variant with equal heads."""
     scorer = parse_policy(text)
     return parse_policy(f"even:{scorer.stands_for}") if isinstance(scorer, Auto) else scorer

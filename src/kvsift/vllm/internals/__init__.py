@@ -1,5 +1,5 @@
-"""All that imports vLLM. It holds for `release.RELEASE` alone."""
+"""The only modules that import vLLM. They rely on the internals of one release."""
 
-from kvsift.vllm.release import require_vllm
+from kvsift.vllm import require_vllm
 
 require_vllm()

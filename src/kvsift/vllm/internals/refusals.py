@@ -1,11 +1,34 @@
-"""What would not be exact inside vLLM."""
+"""Refuses the configurations, models and requests that kvsift cannot run exactly in vLLM."""
 
 from typing import Any
 
+from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.attention import Attention
+from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from kvsift.errors import KvsiftError
+from kvsift.vllm.settings import check_request
+
+
+class RequestCheck(LogitsProcessor):  # type: ignore[misc]
+    """Checks a request before it reaches the engine, where an error would end all the others.
+
+    It is a logits processor only because vLLM lets those validate each request.
+    """
+
+    @classmethod
+    def validate_params(cls, sampling_params: Any) -> None:
+        try:
+            check_request(sampling_params.extra_args)
+        except KvsiftError as error:
+            raise ValueError(str(error)) from error
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> bool:
+        return False
+
+    def apply(self, logits: Tensor, ctx: Any) -> Tensor:
+        return logits
 
 
 def require_supported(config: Any) -> None:
@@ -47,11 +70,11 @@ def require_plain_attention(layer: Any) -> None:
     )
 
 
-def refusal(what: str) -> KvsiftError:
-    return KvsiftError(f"kvsift cannot evict inside vLLM with {what}.")
+def refusal(feature: str) -> KvsiftError:
+    return KvsiftError(f"kvsift cannot evict inside vLLM with {feature}.")
 
 
-def _refuse(found: dict[str, object]) -> None:
-    for what, is_there in found.items():
-        if is_there:
-            raise refusal(what)
+def _refuse(features: dict[str, object]) -> None:
+    for feature, is_used in features.items():
+        if is_used:
+            raise refusal(feature)
