@@ -102,7 +102,7 @@ def test_a_bad_policy_names_its_fault(text, message, plugin):
     ],
 )
 def test_budgets(budget, count):
-    assert Budget.parse(budget).tokens(seen=1000, bytes_per_token=256) == count
+    assert Budget.parse(budget).tokens(length=1000, bytes_per_token=256) == count
 
 
 @pytest.mark.parametrize(

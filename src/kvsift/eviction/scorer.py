@@ -141,7 +141,7 @@ class Scorer:
     _traits = Traits()
 
     def score(self, layer: Layer) -> Tensor:
-        """Returns [heads, tokens] finite, non-negative scores. The highest stay; earlier wins ties."""
+        """Returns [heads, tokens] finite scores >= 0. Higher ones stay; ties go to the earlier."""
         raise KvsiftError(f"The scorer {type(self).__name__} has no score(layer) method.")
 
     def allocate(self, budget: int, tokens: int, layers: int) -> list[int]:
@@ -209,17 +209,17 @@ def replayed_squares(layer: Layer) -> Tensor:
 
 
 def copying(layer: Layer) -> Tensor:
-    """Returns [heads], from 0 to 1: how strongly each head attends to an earlier copy of its text."""
+    """Returns [heads], from 0 to 1: how strongly each head attends to a repeat of its text."""
     return layer._declared("copying")()  # noqa: SLF001
 
 
 def unrotated_keys(layer: Layer) -> Tensor:
-    """Returns [heads, tokens, dim] float32 keys with the rotary embedding undone, if it is known."""
+    """Returns [heads, tokens, dim] float32 keys, with any known rotary embedding undone."""
     return layer._declared("unrotated")()  # noqa: SLF001
 
 
 def gate_inputs(layer: Layer) -> Tensor:
-    """Returns [heads, tokens, key and value], float32: the features that a gate reads."""
+    """Returns [heads, tokens, key and value], float32: a gate's input."""
     return torch.cat([unrotated_keys(layer), layer.values.float()], dim=-1)
 
 
