@@ -23,7 +23,7 @@ from support.repeating import random_gate
 @pytest.fixture
 def jobs(monkeypatch):
     """Fills with the labels that each example is run with. No time goes on the page's plots."""
-    monkeypatch.setattr("kvsift.report.run_page.run_plots", lambda _: [])
+    monkeypatch.setattr("kvsift.report.run_page.run_plots", lambda _: {})
     ran, sweep_example = [], runner.sweep_example
 
     def recording(*job):

@@ -23,7 +23,7 @@ QUESTIONS = ["Where is it?", "What burns?", "Why?"]
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
     """Drawing would take most of these tests' time, and the report's tests cover it."""
-    monkeypatch.setattr("kvsift.report.run_page.run_plots", lambda _: [])
+    monkeypatch.setattr("kvsift.report.run_page.run_plots", lambda _: {})
 
 
 @pytest.fixture

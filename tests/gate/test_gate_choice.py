@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from kvsift import Document, Reader
-from kvsift.gate import file, fit, registry
+from kvsift.gate import file, fit
 from kvsift.identity.gate_search import Candidates, compared
 from kvsift.identity.model import Identity
 from support.evaluating import write_lines
@@ -67,7 +67,7 @@ def train(command, saved_model, monkeypatch):
 
 @pytest.fixture
 def shipped(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "SHIPPED", tmp_path / "shipped")
+    monkeypatch.setattr(file, "SHIPPED", tmp_path / "shipped")
     return tmp_path / "shipped" / "gate.safetensors"
 
 

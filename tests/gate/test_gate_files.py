@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from kvsift import KvsiftError, PartRep, Reader
-from kvsift.gate import file, registry
+from kvsift.gate import file
 from kvsift.identity.model import Identity
 from support.models import byte_tokenizer, sentencepiece_tokenizer, tiny
 from support.repeating import random_gate
@@ -120,7 +120,7 @@ def test_of_gates_that_were_never_compared_the_newest_that_fits_is_found(
         os.utime(path, (1000 - age, 1000 - age))
     (own_gates / "broken.safetensors").write_bytes(b"?")
     with pytest.warns(UserWarning, match=r"broken\.safetensors is damaged.*skipped"):
-        best = registry.candidates(identity(model, tokenizer), None).best()
+        best = file.candidates(identity(model, tokenizer), None).best()
     assert best.source.endswith("c.safetensors")
 
 
@@ -137,7 +137,7 @@ def test_a_full_disk_leaves_the_earlier_gate(gate, model, tokenizer, monkeypatch
 
 @pytest.mark.parametrize(("size", "tokens"), [("135M", 5e5), ("360M", 5e5), ("1.7B", 1e5)])
 def test_the_shipped_gates_open_and_beat_their_baselines(size, tokens):
-    described = file.load(registry.SHIPPED / f"SmolLM2-{size}-Instruct.safetensors").description
+    described = file.load(file.SHIPPED / f"SmolLM2-{size}-Instruct.safetensors").description
     figures = described["figures"]
     assert described["data"]["tokens"]["train"] >= tokens
     assert figures["recall"] > figures["frequency_table"] > figures["chance"]

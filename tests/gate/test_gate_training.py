@@ -11,7 +11,7 @@ import filelock
 import pytest
 import torch
 
-from kvsift.gate import collect, file, fit, splits
+from kvsift.gate import collect, file, fit, shards
 from kvsift.gate.corpus import Corpus
 from kvsift.gate.recall import Recall, by_gate, by_rarity, chance
 from kvsift.gate.recipe import KINDS, Recipe, checked_layers
@@ -40,7 +40,7 @@ def write_corpus(path, count=24, length=300):
 def labelled(tmp_path, tokenizer, recipe, **corpus):
     write_corpus(tmp_path / "c.jsonl", **corpus)
     source = Corpus(sources=[str(tmp_path / "c.jsonl")])
-    found = splits.split_corpus(source, tokenizer, 1024, recipe, tmp_path)
+    found = shards.split_corpus(source, tokenizer, 1024, recipe, tmp_path)
     return [[Labelled(shard, "m") for shard in split.shards] for split in found.values()]
 
 
@@ -67,7 +67,7 @@ def train(command, saved_model):
 def test_no_document_is_in_two_splits(tmp_path, tokenizer):
     texts = write_corpus(tmp_path / "c.jsonl", length=3000)
     twice = Corpus(sources=[str(tmp_path / "c.jsonl")] * 2)
-    found = splits.split_corpus(twice, tokenizer, 512, Recipe(), tmp_path)
+    found = shards.split_corpus(twice, tokenizer, 512, Recipe(), tmp_path)
     owners = []
     for split in found.values():
         sequences = [ids for shard in split.shards for ids in shard.sequences()]
@@ -142,7 +142,7 @@ def test_training_stops_five_epochs_past_its_best_and_keeps_that_one(
 def test_an_epoch_sees_each_token_once_in_memory_that_does_not_grow(
     tmp_path, tokenizer, monkeypatch
 ):
-    monkeypatch.setattr(splits, "SHARD_TOKENS", 256)
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 256)
     monkeypatch.setattr(fit, "BATCH_TOKENS", 16)
     largest = []
     for count in (24, 120):
@@ -180,7 +180,7 @@ def test_a_trained_gate_is_reported_and_then_found_unasked(train, command, saved
 
 
 def test_a_sweep_keeps_the_best_by_validation_and_a_work_folder_is_reused(train, monkeypatch):
-    monkeypatch.setattr(splits, "SHARD_TOKENS", 512)
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 512)
     described = json.loads(train("--layer=1,3", "--curve", "--work=w", "-o", "out", "--json")[1])
     assert described == file.load("out").description
     *curve, one, three = described["figures"]["fits"]

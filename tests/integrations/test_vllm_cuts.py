@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import kvsift.vllm
 from kvsift import KvsiftError
-from kvsift.cli.vllm import vllm_arguments
+from kvsift.cli.launchers import vllm_arguments
 from kvsift.eviction.schedule import CutSchedule
 from kvsift.vllm.cuts import CutPlan
 from kvsift.vllm.settings import Settings

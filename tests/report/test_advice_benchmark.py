@@ -34,7 +34,7 @@ def test_it_goes_on_from_its_results_when_the_runs_are_gone(command, monkeypatch
 
     for part in scripted():
         part.save_pretrained("model")
-    monkeypatch.setattr("kvsift.report.run_page.run_plots", lambda _: [])
+    monkeypatch.setattr("kvsift.report.run_page.run_plots", lambda _: {})
     monkeypatch.setattr(advice, "MODEL", "model")
     monkeypatch.setattr(advice, "BUDGETS", "40%,70%")
     monkeypatch.setattr(advice, "subprocess", type("Here", (), {"run": tune_here}))

@@ -12,8 +12,7 @@ from playwright.sync_api import Error, sync_playwright
 import kvsift
 from kvsift.evaluate.folder import RunFolder
 from kvsift.report import tables
-from kvsift.report.csv_files import examples_csv, results_csv
-from kvsift.report.run_page import write_report
+from kvsift.report.run_page import examples_csv, results_csv, write_report
 from kvsift.report.run_plots import needle_grid, swept
 from kvsift.report.summary import Summary
 from support.models import using
@@ -59,7 +58,7 @@ def run(tmp_path_factory):
             record = {"task": task, "example": n, "question": HOSTILE, "answers": ["yes"]}
             outcomes = {k: outcome(size, float(n < right)) for k, (size, right) in SETTINGS.items()}
             folder.save_record(task, n, record | {"facets": facets, "outcomes": outcomes})
-    write_report(Summary(folder, "full", 2), folder)
+    write_report(Summary(folder, "full", 2))
     return folder
 
 

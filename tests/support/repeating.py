@@ -8,7 +8,7 @@ import torch
 
 from kvsift.engine import scheduler
 from kvsift.gate import file
-from kvsift.gate.network import GateNetwork
+from kvsift.gate.file import GateNetwork
 from kvsift.identity.model import Identity
 
 TEXT = "Jackdaws love my big sphinx of quartz; 1984 waltzing nymphs vex Bud."

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from kvsift.evaluate.folder import RunFolder
-from kvsift.gate import collect, file, splits
+from kvsift.gate import collect, file, shards
 from support.evaluating import assert_same_records, records, write_lines, write_questions
 
 pytestmark = [pytest.mark.cluster, pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")]
@@ -71,7 +71,7 @@ def test_an_evaluation(cluster, evaluate, monkeypatch):
 def test_gate_labelling(cluster, command, saved_model, monkeypatch):
     address, head = cluster
     write_lines("c.jsonl", [{"text": f"{n} and then some more words " * 9} for n in range(12)])
-    monkeypatch.setattr(splits, "SHARD_TOKENS", 400)
+    monkeypatch.setattr(shards, "SHARD_TOKENS", 400)
     train = ["gate", "train", "c.jsonl", "--model", saved_model, "--device=cpu", "--epochs=2"]
     command(*train, "--output=straight")
     dying = killing_a_worker_at_first(collect.write_tensors, head)

@@ -10,14 +10,14 @@ from typing import Annotated, Any
 
 import typer
 
-from kvsift.cli import gate, vllm
+from kvsift.cli import gate
 from kvsift.cli.ask import ask
 from kvsift.cli.chat import chat
 from kvsift.cli.compress import compress
 from kvsift.cli.evaluate import evaluate, report
 from kvsift.cli.explain import explain
 from kvsift.cli.groups import expand_groups
-from kvsift.cli.lm_eval import PASS_EVERYTHING_ON, lm_eval
+from kvsift.cli.launchers import PASS_ON, lm_eval, vllm_serve
 from kvsift.cli.plan import plan
 from kvsift.cli.repeat import repeat
 from kvsift.cli.serve import serve
@@ -29,13 +29,15 @@ from kvsift.io.disk import cache_folder
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (ask, compress, chat, serve, tune, plan, repeat, evaluate, report, explain):
     app.command("eval" if _command is evaluate else None)(expand_groups(_command))
-app.command("lm-eval", context_settings=PASS_EVERYTHING_ON)(lm_eval)
+app.command("lm-eval", context_settings=PASS_ON | {"help_option_names": []})(lm_eval)
 _GATE_HELP = "Train and inspect the gates of partrep and hunch."
 _gates = typer.Typer(help=_GATE_HELP, rich_markup_mode=None)
 _gates.command()(expand_groups(gate.train))
 _gates.command("show")(gate.show_gate)
 app.add_typer(_gates, name="gate")
-app.add_typer(vllm.app, name="vllm")
+_vllm = typer.Typer(help="Evict inside vLLM.", rich_markup_mode=None, no_args_is_help=True)
+_vllm.command("serve", context_settings=PASS_ON)(vllm_serve)
+app.add_typer(_vllm, name="vllm")
 
 
 @app.callback(invoke_without_command=True)

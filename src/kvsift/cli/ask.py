@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Option
@@ -36,37 +35,33 @@ def ask(
     if eviction.budget is not None:
         Budget.parse(eviction.budget)
     method = repetition.method()
-    text = shared.read_unless_saved(files, loading, eviction, system)
+    source = shared.read_source(files, loading, eviction, system)
 
     from kvsift.cli import opening
     from kvsift.reader.document import Document
     from kvsift.reader.marking import AskOptions
-    from kvsift.reader.saved import Saved
 
-    policy, options = eviction.policy, decoding.options()
+    plan, options = opening.plan_of(eviction, method, source), decoding.options()
     bar: AbstractContextManager[None] = nullcontext()
     ask_options = cast(AskOptions, sampling.options() | quotes.options())
     ask_options["on_reasoning"] = None if as_json else write_reasoning
-    if text is None:
-        saved = Saved.read(Path(files[0]))
-        document = opening.load_document(saved, loading, policy, method, options)
-        pipeline = document.pipeline
+    if isinstance(source, str):
+        checkpoint, longest = loading.open(plan.evicts), max(questions, key=len)
+        pipeline, bar = opening.pipeline_for(source, longest, plan, checkpoint, options, system)
     else:
-        plan = opening.plan_of(policy, eviction.budget, method, eviction.mode())
-        checkpoint = loading.open(plan.evicts)
-        pipeline, bar = opening.pipeline_for(
-            text, max(questions, key=len), plan, checkpoint, options, system
-        )
+        checkpoint = opening.checkpoint_for(source, loading)
+        document = opening.document_of(source, plan, checkpoint, options)
+        pipeline = document.pipeline
     warmup_s = pipeline.engine.warm_up() if sampling.num_beams == 1 else 0.0
     on_text = None if as_json else write
     for question in questions:
         if len(questions) > 1 and not as_json:
             write(f"> {question}\n")
         with bar:
-            if text is None:
-                answer = Document(document).ask(question, on_text=on_text, **ask_options)
+            if isinstance(source, str):
+                answer = pipeline.ask(source, question, system, ask_options, on_text)
             else:
-                answer = pipeline.ask(text, question, system, ask_options, on_text)
+                answer = Document(document).ask(question, on_text=on_text, **ask_options)
         answer = dataclasses.replace(answer, warmup_s=warmup_s + answer.warmup_s)
         write(_as_json(question, answer) + "\n" if as_json else "\n")
         _say_costs(answer)

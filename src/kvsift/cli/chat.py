@@ -5,7 +5,6 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Argument, Option
@@ -39,35 +38,26 @@ def chat(
 ) -> None:
     """Hold a conversation, a line a turn. /reset starts again; /exit ends."""
     require_reuse(reuse)
-    files, policy, mode = files or [], eviction.policy, eviction.mode()
-    if "-" in files:
-        raise KvsiftError("Standard input carries the conversation, so it cannot be a FILE.")
+    source = None
     if files:
+        if "-" in files:
+            raise KvsiftError("Standard input carries the conversation, so it cannot be a FILE.")
         shared.require_no_system(system)
-    text = shared.read_unless_saved(files, loading, eviction, system) if files else None
+        source = shared.read_source(files, loading, eviction, system)
 
     from kvsift.cli import opening
     from kvsift.reader.chat import new_chat
     from kvsift.reader.document import Document
-    from kvsift.reader.saved import Saved
 
-    options = decoding.options()
-    if files and text is None:
-        saved = Saved.read(Path(files[0]))
-        with shared.scorers_here():
-            plan = opening.saved_plan(saved, policy, repeat)
-        saved = dataclasses.replace(saved, mode=plan.holding(hold).policy.mode)
-        start_chat = Document(opening.load_document(saved, loading, policy, repeat, options)).chat
+    # An explicit --hold turns eviction on. The default only holds if something else does.
+    eviction = dataclasses.replace(eviction, hold=bool(hold))
+    plan, options = opening.plan_of(eviction, repeat, source).holding(hold), decoding.options()
+    if source is not None:
+        checkpoint = opening.checkpoint_for(source, loading)
+        start_chat = Document(opening.document_of(source, plan, checkpoint, options)).chat
     else:
-        # An explicit --hold turns eviction on. The default only holds if something else does.
-        mode = dataclasses.replace(mode, hold=bool(hold))
-        plan = opening.plan_of(policy, eviction.budget, repeat, mode).holding(hold)
-        if text is None:
-            checkpoint = loading.open(plan.evicts)
-            loaded = opening.load(checkpoint, plan)
-            start_chat = partial(new_chat, opening.pipeline_of(loaded, plan, options), system)
-        else:
-            start_chat = Document(opening.prefill_document(text, plan, loading, options)[0]).chat
+        loaded = opening.load(loading.open(plan.evicts), plan)
+        start_chat = partial(new_chat, opening.pipeline_of(loaded, plan, options), system)
     _converse(partial(start_chat, reuse=cast(Reuse, reuse)), sampling.options())
 
 

@@ -27,21 +27,20 @@ def compress(
     loading: shared.Loading,
 ) -> None:
     """Read files once, and save their cache for ask and chat."""
-    mode = eviction.mode()
     text = read_documents(files)
     if output is None and files[0] == "-":
         raise KvsiftError("Standard input has no name to save under. Give --output.")
     sources = [Path(os.path.abspath(file)).name for file in files]
 
-    from kvsift.cli.opening import plan_of, prefill_document
+    from kvsift.cli.opening import document_of, plan_of
     from kvsift.reader.saved import require_writable
 
     if output is None:
         output = _default_output(files[0])
         _require_same_sources(output, sources, text)
     require_writable(output)
-    plan = plan_of(eviction.policy, eviction.budget, repeat, mode)
-    document, checkpoint = prefill_document(text, plan, loading)
+    plan, checkpoint = plan_of(eviction, repeat), loading.open(evicts=True)
+    document = document_of(text, plan, checkpoint)
     origin = {
         "model": _absolute_if_local(checkpoint.name),
         "revision": checkpoint.commit or checkpoint.revision,

@@ -279,11 +279,10 @@ def report(
     from kvsift.report.run_page import write_report
     from kvsift.report.summary import Summary
 
-    folder = RunFolder(run)
-    summary = Summary(folder, baseline, tolerance)
+    summary = Summary(RunFolder(run), baseline, tolerance)
     printed = [*tables.score_tables(summary), *filter(None, [tables.timing_table(summary)])]
     laid_out = (f"{table.title}\n{aligned([table.header, *table.rows])}" for table in printed)
     parts = [tables.conditions(summary), *laid_out, "\n".join(tables.findings(summary))]
     write(inert("\n\n".join(filter(None, parts))) + "\n")
-    write_report(summary, folder)
+    write_report(summary)
     say(f"Wrote {run / PAGE}, {RESULTS} and {EXAMPLES}")

@@ -1,5 +1,6 @@
 """`kvsift explain`"""
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -45,52 +46,40 @@ def explain(
     files, (question, *others) = shared.files_and_questions(arguments)
     if others:
         raise KvsiftError("A page explains one question.")
-    text = shared.read_unless_saved(files, loading, eviction, system)
+    source = shared.read_source(files, loading, eviction, system)
     _require_replaceable(output, files)
     require_folder(output.parent)
 
     from kvsift.cli import opening
     from kvsift.cli.checks import check_method, check_prompt
-    from kvsift.engine.engine import DEFAULT_DECODING
     from kvsift.evaluate import explanation
-    from kvsift.eviction.budget import DEFAULT_BUDGET
-    from kvsift.reader.document import saved_plan
     from kvsift.reader.marking import AskOptions
-    from kvsift.reader.saved import Saved
     from kvsift.report.explain_page import explain_page
     from kvsift.text.prompts import asking_about
 
-    saved = None
-    if text is None:
-        saved = Saved.read(Path(files[0]))
-        text, loading = saved.text, loading.with_defaults_from(saved)
-        with shared.scorers_here():
-            plan = saved_plan(saved, policy, None)
-    else:
+    if isinstance(source, str):
         # The page compares a cut cache with the full one, so it evicts even when not asked to.
-        plan = opening.plan_of(
-            "auto" if policy is None else policy,
-            str(DEFAULT_BUDGET) if budget is None else budget,
-            None,
-            eviction.mode(),
-        )
+        eviction = dataclasses.replace(eviction, policy="auto" if policy is None else policy)
+        text, name = source, eviction.policy
+    else:
+        text, name = source.text, policy or source.policy
+    plan = opening.plan_of(eviction, None, source)
     if plan.policy.scorer is None:
         raise KvsiftError("The policy full keeps everything, which leaves nothing to explain.")
-    checkpoint, messages = loading.open(evicts=True), asking_about(text, question, system)
+    checkpoint = opening.checkpoint_for(source, loading)
+    messages = asking_about(text, question, system)
     plotted = _plotted_head(checkpoint, layer, head)
     check_prompt(checkpoint, method, lambda prompts: prompts.turn(messages))
     check_method(checkpoint, method)
-    if saved:
-        document = opening.load_document(saved, loading, policy, None, DEFAULT_DECODING)
-        pipeline, prompts, parents = document.pipeline, document.prompts, [document.sequence]
-    else:
-        loaded = opening.load(checkpoint, plan)
-        pipeline = opening.pipeline_of(loaded, plan, DEFAULT_DECODING)
+    if isinstance(source, str):
+        pipeline = opening.pipeline_of(opening.load(checkpoint, plan), plan)
         prompts, parents = pipeline.prompts, []
+    else:
+        document = opening.document_of(source, plan, checkpoint)
+        pipeline, prompts, parents = document.pipeline, document.prompts, [document.sequence]
     turn = pipeline.turn(prompts.turn(messages), question=question)
     ask_options = cast(AskOptions, quotes.options() | {"max_new_tokens": max_new_tokens})
     explained = explanation.explain(pipeline, turn, parents, ask_options, method, plotted)
-    name = policy or (saved and saved.policy) or "auto"
     heading = f"{checkpoint.name}, with {name} at a budget of {plan.policy.budget}."
     write_whole(output, explain_page(explained, plotted, heading, question))
     say(f"Wrote {output}")

@@ -68,10 +68,10 @@ def train(
 
     import torch
 
-    from kvsift.gate import file, registry
+    from kvsift.gate import file
     from kvsift.gate.eviction_training import train_eviction_gate
-    from kvsift.gate.splits import split_corpus
-    from kvsift.gate.training import Training
+    from kvsift.gate.shards import split_corpus
+    from kvsift.gate.training import Training, train_partrep_gate
     from kvsift.identity.model import Identity
     from kvsift.models.support import Context
     from kvsift.probe import eviction_gate
@@ -87,9 +87,10 @@ def train(
     request = f"{model} {weights} {corpus} {recipe} {layers} {local_paths}"
     digest = hashlib.sha256(request.encode()).hexdigest()
     store, kind_of_file = (
-        (eviction_gate, eviction_gate.EVICTION_GATE) if evicts else (registry, file.GATE)
+        (eviction_gate, eviction_gate.EVICTION_GATE) if evicts else (file, file.GATE)
     )
-    name = f"{registry.slug(model)}-{digest[:8]}"
+    slug = re.sub(r"[^\w.-]+", "-", Path(model).name).strip(".-") or "model"
+    name = f"{slug}-{digest[:8]}"
     target = output or store.own_gates() / f"{name}.safetensors"
     if is_folder := target.suffix != ".safetensors" or target.is_dir():
         target /= file.FILE_NAME
@@ -111,16 +112,13 @@ def train(
         splits = split_corpus(corpus, checkpoint.tokenizer, context, recipe, folder)
         say(f"Loading {model}. Work is kept in {folder}, so this command resumes if it is stopped.")
         device = checkpoint.device or torch.device("cuda")
-        job = labellers, device, splits, recipe, show
-        network: Any
+        training = Training(labellers, device, splits, recipe, show, target)
         network, description = (
-            train_eviction_gate(*job, target)
-            if evicts
-            else Training(*job).run(layers, curve, target)
+            train_eviction_gate(training) if evicts else train_partrep_gate(training, layers, curve)
         )
         description["data"] |= {"sources": corpus.names, "credit": credit}
         description["training"] |= weights
-        (eviction_gate if evicts else file).save(target, network, description)
+        store.save(target, network, description)
     if work is None:
         shutil.rmtree(folder, ignore_errors=True)
     say(f"Saved {target}")

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from contextlib import AbstractContextManager
+from typing import Any
 
 from kvsift.cli import options as shared
 from kvsift.cli.checks import (
@@ -16,7 +17,6 @@ from kvsift.cli.terminal import layer_progress, say
 from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions
 from kvsift.engine.model import Model
 from kvsift.engine.prompt import REPLAY_TOKENS
-from kvsift.eviction.mode import Mode
 from kvsift.identity.model import Identity
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.models.loading import Checkpoint
@@ -29,10 +29,25 @@ from kvsift.text.prompts import asking_about
 
 
 def plan_of(
-    policy: str | None, budget: str | None, repeat: str | Method | None, mode: Mode
+    eviction: shared.Eviction, repeat: str | Method | None, source: str | Saved | None = None
 ) -> Plan:
     with shared.scorers_here():
-        return Plan.of(policy, budget, repeat, mode)
+        if isinstance(source, Saved):
+            return saved_plan(source, eviction.policy, repeat)
+        return Plan.of(eviction.policy, eviction.budget, repeat, eviction.mode())
+
+
+def checkpoint_for(source: str | Saved, loading: shared.Loading) -> Checkpoint:
+    """Opens a document's model. A saved one fills unset flags, or with `--model` only the dtype."""
+    if isinstance(source, str):
+        return loading.open(evicts=True)
+    names = ("model", "revision", "adapter", "quantize") if loading.model is None else ()
+    filled: dict[str, Any] = {n: getattr(loading, n) or source.loading.get(n) for n in names}
+    dtype = source.fingerprint.dtype if loading.dtype == "auto" else loading.dtype
+    checkpoint = dataclasses.replace(loading, dtype=dtype, **filled).open(evicts=True)
+    identity = Identity.of(checkpoint.config, checkpoint.tokenizer)
+    source.require_no(source.fingerprint.identity.difference(identity), checkpoint.name)
+    return dataclasses.replace(checkpoint, prompts=source.prompts(checkpoint.prompts))
 
 
 def load(checkpoint: Checkpoint, plan: Plan) -> Model:
@@ -42,7 +57,7 @@ def load(checkpoint: Checkpoint, plan: Plan) -> Model:
     return TransformersModel.load(checkpoint)
 
 
-def pipeline_of(model: Model, plan: Plan, options: DecodeOptions) -> Pipeline:
+def pipeline_of(model: Model, plan: Plan, options: DecodeOptions = DEFAULT_DECODING) -> Pipeline:
     pipeline = Pipeline(model, plan, options)
     if options.compile:
         say("Compiling the decode step")
@@ -77,26 +92,15 @@ def pipeline_for(
     return pipeline, layer_progress(f"Reading {tokens:,} tokens", model, passes)
 
 
-def prefill_document(
-    text: str, plan: Plan, loading: shared.Loading, options: DecodeOptions = DEFAULT_DECODING
-) -> tuple[PrefilledText, Checkpoint]:
-    checkpoint = loading.open(evicts=True)
-    pipeline, bar = pipeline_for(text, None, plan, checkpoint, options)
-    with bar:
-        return read_document(pipeline, text), checkpoint
-
-
-def load_document(
-    saved: Saved,
-    loading: shared.Loading,
-    policy: str | None,
-    repeat: str | Method | None,
-    options: DecodeOptions,
+def document_of(
+    source: str | Saved,
+    plan: Plan,
+    checkpoint: Checkpoint,
+    options: DecodeOptions = DEFAULT_DECODING,
 ) -> PrefilledText:
-    with shared.scorers_here():
-        plan = saved_plan(saved, policy, repeat)
-    checkpoint = loading.with_defaults_from(saved).open(evicts=True)
-    checkpoint = dataclasses.replace(checkpoint, prompts=saved.prompts(checkpoint.prompts))
-    identity = Identity.of(checkpoint.config, checkpoint.tokenizer)
-    saved.require_no(saved.fingerprint.identity.difference(identity), checkpoint.name)
-    return restored(saved, pipeline_of(load(checkpoint, plan), plan, options))
+    """Restores a saved document, or prefills a text."""
+    if isinstance(source, Saved):
+        return restored(source, pipeline_of(load(checkpoint, plan), plan, options))
+    pipeline, bar = pipeline_for(source, None, plan, checkpoint, options)
+    with bar:
+        return read_document(pipeline, source)

@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -112,13 +112,6 @@ class Loading:
             self.require_model(), evicts=evicts, chat_template=chat_template, **options
         )
 
-    def with_defaults_from(self, saved: "Saved") -> "Loading":
-        """Fills unset flags from a saved document. With `--model`, only the dtype is filled."""
-        names = ("model", "revision", "adapter", "quantize") if self.model is None else ()
-        filled: dict[str, Any] = {n: getattr(self, n) or saved.loading.get(n) for n in names}
-        dtype = saved.fingerprint.dtype if self.dtype == "auto" else self.dtype
-        return replace(self, dtype=dtype, **filled)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Eviction:
@@ -128,6 +121,9 @@ class Eviction:
     hold: Hold = False
     renumber: Renumber = False
     cache_bits: Annotated[int | None, Option(help="Store what is kept in 8 or 4 bits.")] = None
+
+    def __post_init__(self) -> None:
+        self.mode()  # A mistake is reported before torch is imported.
 
     def mode(self) -> Mode:
         return Mode(
@@ -236,21 +232,22 @@ def _names_a_file(text: str) -> bool:
     return text == "-" or os.path.exists(text) or bool(looks_like_path)
 
 
-def read_unless_saved(
+def read_source(
     files: list[str], loading: Loading, eviction: Eviction, system: str | None
-) -> str | None:
-    """Returns the files' text, or None for a saved document. Refuses flags that do not apply."""
-    flags = ["budget"] * (eviction.budget is not None) + eviction.mode().in_use
+) -> "str | Saved":
+    """Returns the files' text, or a saved document. Refuses flags that do not apply."""
     if len(files) > 1 or not is_saved(files[0]):
         loading.require_model()
         return read_documents(files)
-    if flags:
+    if flags := ["budget"] * (eviction.budget is not None) + eviction.mode().in_use:
         raise KvsiftError(
             f"{files[0]} keeps the settings that it was compressed with, so it takes no "
             f"--{flags[0].replace('_', '-')}."
         )
     require_no_system(system)
-    return None
+    from kvsift.reader.saved import Saved
+
+    return Saved.read(Path(files[0]))
 
 
 def require_no_system(system: str | None) -> None:

@@ -8,6 +8,7 @@ from typer import Argument, Option
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import say, write
 from kvsift.errors import KvsiftError, require_choice
+from kvsift.io.rows import parsed_json
 from kvsift.io.text_files import name_of, read_text
 
 _FILE_HELP = "A prompt as text, messages as .json, or - for standard input."
@@ -72,10 +73,7 @@ def repeat(
 
 def _parsed(text: str, name: str) -> Any:
     """Parses a JSON list of messages, or a request body that holds one."""
-    try:
-        body = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise KvsiftError(f"{name} is not JSON: {error}.") from error
+    body = parsed_json(text, name)
     if not isinstance(body.get("messages") if isinstance(body, dict) else body, list):
         raise KvsiftError(f'{name} must hold a list of messages, or an object with "messages".')
     return body

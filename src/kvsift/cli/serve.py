@@ -55,7 +55,6 @@ def serve(
     """Serve a model over OpenAI's API."""
     require_extra("kvsift serve", "serve", "fastapi", "uvicorn", "prometheus_client", "llguidance")
     template = None if chat_template is None else read_text(chat_template)
-    policy, mode = eviction.policy, eviction.mode()
     # Typer takes an empty variable for an unset one, which would leave the server open.
     api_key = os.environ.get("KVSIFT_API_KEY") if api_key is None else api_key
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
@@ -71,9 +70,9 @@ def serve(
     from kvsift.serve.settings import Defaults, Limits
 
     defaults = Defaults(
-        plan=opening.plan_of(policy, eviction.budget, repeat, mode),
+        plan=opening.plan_of(eviction, repeat),
         repeat=parse_method(repeat or "none"),
-        names_a_policy=policy is not None,
+        names_a_policy=eviction.policy is not None,
         reuse_documents=reuse_documents,
         reuse=reuse,
     )
@@ -103,7 +102,7 @@ def serve(
             say("Preparing the decode step for each size of batch")
         service = Service(name or model, loaded, engine, defaults, limits)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        say(_what_is_kept(defaults.plan, engine, policy, repeat))
+        say(_what_is_kept(defaults.plan, engine, eviction.policy, repeat))
         say(f"Serving {name or model} at {url} with {size(limits.cache_bytes)} for caches.")
         HttpServer(service, api_key, allow_origin or ()).run([listener])
 

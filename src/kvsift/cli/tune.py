@@ -83,7 +83,7 @@ def tune(
             f"{error} tune compares with the full cache, which cannot hold so much. "
             "Tune on a part that fits."
         ) from error
-    write_report(summary := Summary(RunFolder(output), "full", 0), RunFolder(output))
+    write_report(summary := Summary(RunFolder(output), "full", 0))
     records = [
         record
         for task, examples in scored.tasks.items()

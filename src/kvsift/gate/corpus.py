@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 from kvsift.errors import KvsiftError
 from kvsift.io import rows
@@ -81,19 +80,16 @@ class Corpus:
         return self._texts(rows.in_json_lines(path)) if is_jsonl else _read_text(path)
 
     def _texts(self, records: rows.Rows) -> Iterator[str]:
-        return (self._text_of(row, where) for where, row in records)
-
-    def _text_of(self, row: Any, where: str) -> str:
-        if isinstance(row, dict):
-            if self.column not in row:
+        for where, row in records:
+            if isinstance(row, dict) and self.column not in row:
                 raise KvsiftError(
                     f"{where} has no {self.column!r}. Name the text's column with --column, "
                     f"from: {', '.join(row) or '(it has none)'}."
                 )
-            row = row[self.column]
-        if not isinstance(row, str | None):
-            raise KvsiftError(f"{where} holds {type(row).__name__} where text should be.")
-        return row or ""
+            text = row[self.column] if isinstance(row, dict) else row
+            if not isinstance(text, str | None):
+                raise KvsiftError(f"{where} holds {type(text).__name__} where text should be.")
+            yield text or ""
 
 
 def _read_text(path: Path) -> Iterator[str]:

@@ -1,8 +1,5 @@
 """Trains the gate of `hunch`, one layer at a time."""
 
-import dataclasses
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,13 +8,11 @@ from torch import Tensor
 
 from kvsift.gate.eviction_labels import collect, layer_count, layer_of
 from kvsift.gate.recipe import Recipe
-from kvsift.gate.shards import Labelled
-from kvsift.gate.splits import Split
-from kvsift.gate.training import describe_training
+from kvsift.gate.training import Training
 from kvsift.identity.gate_search import compared
 from kvsift.identity.model import Identity
 from kvsift.probe.eviction_gate import LayerGate, candidates
-from kvsift.workers.local import Loaded, Progress, Workers
+from kvsift.workers.local import Loaded
 
 _HIDDEN = 64
 _BATCH_TOKENS = 256
@@ -28,25 +23,17 @@ _TOP_SHARE = 1 / 8
 """Recall is measured on this top share of all heads' scores."""
 
 
-def train_eviction_gate(
-    workers: Workers,
-    device: torch.device,
-    splits: dict[str, Split],
-    recipe: Recipe,
-    progress: Progress,
-    target: Path,
-) -> tuple[list[LayerGate], dict[str, Any]]:
-    """Returns the trained gate and its description. It will replace any gate at `target`."""
-    model, (identity, adapter) = workers.describe(), workers.call(_identity_and_adapter)
-    rivals = candidates(identity, adapter).rivals(target)
-    splits, weights = {name: splits[name] for name in ("train", "test")}, model.weights[:12]
-    train, test = ([Labelled(s, weights) for s in split.shards] for split in splits.values())
-    collect(workers, train + test, progress)
+def train_eviction_gate(training: Training) -> tuple[list[LayerGate], dict[str, Any]]:
+    """Returns the trained gate and its description."""
+    device, progress, model = training.device, training.progress, training.workers.call(_identity)
+    rivals = candidates(model, training.adapter).rivals(training.target)
+    train, test = training.shards("train"), training.shards("test")
+    collect(training.workers, train + test, progress)
     layers, rows = [], []
     for index in range(count := layer_count(train[0])):
         progress("Fitting layers", index, count)
         inputs, scores = (tensor.to(device) for tensor in layer_of(train, index))
-        layers.append(_fit(inputs, (scores + _FLOOR).log(), recipe))
+        layers.append(_fit(inputs, (scores + _FLOOR).log(), training.recipe))
         head_means = (scores + _FLOOR).log().mean(dim=1, keepdim=True)
         inputs, scores = (tensor.to(device) for tensor in layer_of(test, index))
         by_rivals = (rival.layers[index].to(device)(inputs) for rival in rivals)
@@ -57,21 +44,18 @@ def train_eviction_gate(
     )
     found, found_by_heads, *found_by_rivals = (_hits(true, predicted) for predicted in predictions)
     records = [compared(found, *pair) for pair in zip(rivals, found_by_rivals, strict=True)]
-    return layers, {
-        "kvsift": version("kvsift"),
-        "model": dataclasses.asdict(identity),
-        **describe_training(recipe, model.dtype, splits),
+    return layers, training.description(model, "train", "test") | {
         "figures": {
             "recall": found.float().mean().item(),
             "heads_alone": found_by_heads.float().mean().item(),
             "chance": _TOP_SHARE,
         },
-        "comparison": {"adapter": adapter, "rivals": records},
+        "comparison": {"adapter": training.adapter, "rivals": records},
     }
 
 
-def _identity_and_adapter(loaded: Loaded) -> tuple[Identity, str | None]:
-    return loaded.model.identity(with_tokenizer=False), loaded.model.adapter
+def _identity(loaded: Loaded) -> Identity:
+    return loaded.model.identity(with_tokenizer=False)
 
 
 def _fit(inputs: Tensor, targets: Tensor, recipe: Recipe) -> LayerGate:

@@ -1,4 +1,4 @@
-"""Saves and loads PartRep's gate as one safetensors file, with its description in the header."""
+"""Defines, saves, loads and finds PartRep's gate, which is one safetensors file."""
 
 import re
 from dataclasses import dataclass
@@ -7,18 +7,52 @@ from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from torch import Tensor
+from torch import Tensor, nn
 
 from kvsift.errors import KvsiftError
-from kvsift.gate.network import GateNetwork
-from kvsift.gate.recipe import KINDS
+from kvsift.gate.recipe import KINDS, LONGEST_SEQUENCE
+from kvsift.identity.gate_search import Candidates, gates_in
 from kvsift.identity.model import Identity
 from kvsift.io import hub
+from kvsift.io.disk import data_folder
 from kvsift.io.tensor_file import Kind
 
 GATE = Kind("gate", "kvsift_gate", format=1)
 FILE_NAME = "gate.safetensors"
+SHIPPED = Path(__file__).parent / "shipped"
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:/(?P<file>[^@]+))?(?:@(?P<revision>.+))?")
+_QUERY_WIDTH = 64
+
+
+class GateNetwork(nn.Module):
+    """Predicts from a token's hidden state whether its loss is high."""
+
+    def __init__(self, width: int, kind: str, keys: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(width, _QUERY_WIDTH * (1 if kind == "linear" else 2), bias=False)
+        self.second = (
+            None if kind == "linear" else nn.Linear(2 * _QUERY_WIDTH, _QUERY_WIDTH, bias=False)
+        )
+        self.mixer = (
+            nn.TransformerEncoderLayer(
+                _QUERY_WIDTH, 4, 4 * _QUERY_WIDTH, dropout=0, batch_first=True, norm_first=True
+            )
+            if kind == "transformer"
+            else None
+        )
+        self.keys = nn.Parameter(torch.randn(keys, _QUERY_WIDTH))
+        # The values bound the logit and Adam moves them little, so they start widely spread.
+        self.values = nn.Parameter(torch.linspace(-6, 6, keys))
+
+    def forward(self, states: Tensor, lengths: list[int] | None = None) -> Tensor:
+        """Maps [tokens, width] to [tokens] logits. `lengths` splits the tokens into sequences."""
+        queries = self.first(states)
+        if self.second is not None:
+            queries = self.second(nn.functional.silu(queries))
+        if self.mixer is not None:
+            sequences = queries.split(lengths or LONGEST_SEQUENCE)
+            queries = torch.cat([self.mixer(sequence[None])[0] for sequence in sequences])
+        return (queries @ self.keys.T / _QUERY_WIDTH**0.5).softmax(dim=-1) @ self.values
 
 
 @dataclass(frozen=True)
@@ -74,3 +108,17 @@ def located(source: str) -> Path:
         return Path(
             hf_hub_download(name["repo"], name["file"] or FILE_NAME, revision=name["revision"])
         )
+
+
+def own_gates() -> Path:
+    return data_folder() / "gates"
+
+
+def candidates(model: Identity, adapter: str | None) -> Candidates[Gate]:
+    """Returns the gates that need not be named: those in the package, and the user's."""
+    return Candidates.of(model, adapter, gates_in(SHIPPED, load), gates_in(own_gates(), load))
+
+
+def with_checksum(checksum: str) -> Gate | None:
+    gates = [*gates_in(SHIPPED, load), *gates_in(own_gates(), load)]
+    return next((gate for gate in gates if gate.checksum == checksum), None)

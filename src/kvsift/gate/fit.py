@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvsift.gate.network import GateNetwork
+from kvsift.gate.file import GateNetwork
 from kvsift.gate.recipe import BATCH_TOKENS, LEARNING_RATE, PATIENCE, Recipe
 from kvsift.gate.shards import Labelled, intact, write_tensors
 from kvsift.workers.local import Progress

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from kvsift.gate.network import GateNetwork
+from kvsift.gate.file import GateNetwork
 from kvsift.gate.recipe import share_of
 from kvsift.gate.shards import Labelled, top_of_each
 

@@ -42,13 +42,7 @@ class Kind:
                 raise KvsiftError(f"Cannot write {path}: {first_line(error)}.") from error
 
     def holds(self, path: Path) -> bool:
-        if not path.is_file():  # Opening a pipe would wait for a writer.
-            return False
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                return self.key in (file.metadata() or {})
-        except (OSError, safetensors.SafetensorError):
-            return False
+        return self.key in header_of(path)
 
     def require_replaceable(self, path: Path) -> None:
         """Refuses to overwrite a file of another kind, such as a model's weights."""
@@ -84,6 +78,17 @@ class Kind:
         if header["sha256"] != _checksum(header[self.key], tensors):
             raise ValueError("its checksum does not match")
         return Content(description, tensors, header["sha256"])
+
+
+def header_of(path: Path) -> dict[str, str]:
+    """Returns a safetensors file's metadata, or nothing if the file is absent or unreadable."""
+    if not path.is_file():  # Opening a pipe would wait for a writer.
+        return {}
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except (OSError, safetensors.SafetensorError):
+        return {}
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:

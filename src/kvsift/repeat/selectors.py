@@ -12,8 +12,7 @@ from torch import Tensor
 from kvsift.engine.model import Model
 from kvsift.engine.prompt import Prompt
 from kvsift.errors import KvsiftError
-from kvsift.gate import registry
-from kvsift.gate.file import Gate, load
+from kvsift.gate.file import Gate, candidates, load, with_checksum
 from kvsift.identity.gate_search import announce
 from kvsift.identity.model import Identity
 from kvsift.models.capture import Activations, CaptureSpec
@@ -32,7 +31,7 @@ def require_gate(method: PartRep, model: Identity) -> None:
     """Refuses a named gate that does not fit, or the lack of one that the method insists on."""
     if method.gate is not None:
         load(str(method.gate)).require_fits(model)
-    elif method.selector == "gate" and registry.candidates(model, None).best() is None:
+    elif method.selector == "gate" and candidates(model, None).best() is None:
         raise _no_gate(model)
 
 
@@ -44,7 +43,7 @@ def with_gate_of(method: Method, label: str | None) -> Method:
     options = method.partrep
     if label is None or options is None or options.gate or options.selector not in (None, "gate"):
         return method
-    gate = registry.with_checksum(label)
+    gate = with_checksum(label)
     return method if gate is None else options.with_gate(gate.source)
 
 
@@ -55,7 +54,7 @@ def _gate_for(method: PartRep, model: Identity, adapter: str | None) -> Gate | N
         named.require_fits(model)
         announce(named)
         return named
-    gate = registry.candidates(model, adapter).choose()
+    gate = candidates(model, adapter).choose()
     if gate is None and method.selector == "gate":
         raise _no_gate(model)
     return gate

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvsift.evaluate.explanation import Explanation, Kept
 from kvsift.evaluate.words import same_words
-from kvsift.report.html import Plot, drawing, page
+from kvsift.report.html import Plots, drawing, page
 
 _HEATMAP_KEYS = 128  # A heatmap has this many keys, as in the paper.
 
@@ -47,11 +47,11 @@ def _bits(kept: Kept, tokens: int) -> list[list[str]]:
     return [[base64.b64encode(head).decode() for head in numpy.packbits(m, axis=1)] for m in masks]
 
 
-def _key_plots(explanation: Explanation, layer: int, head: int) -> list[Plot]:
+def _key_plots(explanation: Explanation, layer: int, head: int) -> Plots:
     competing = ~explanation.protected[explanation.key_positions]
     keys, positions = explanation.keys[competing], explanation.key_positions[competing]
     if len(keys) < 3:
-        return []
+        return {}
 
     def mask_of(kept: Kept) -> Tensor:
         return torch.isin(positions, kept[layer][head])
@@ -61,14 +61,14 @@ def _key_plots(explanation: Explanation, layer: int, head: int) -> list[Plot]:
         groups["kept without GraphKV"] = mask_of(explanation.by_round[0])
     groups["kept"] = mask_of(explanation.kept)
     rounds = {f"{n} rounds": mask_of(kept) for n, kept in enumerate(explanation.by_round)}
-    plots: list[Plot] = []
+    plots: Plots = {}
     where = f"layer {layer + 1}, head {head + 1}"
     _similarities(plots, where, {n: keys[mask] for n, mask in groups.items() if mask.sum() > 1})
     _components(plots, where, keys, rounds or {"kept": groups["kept"]})
     return plots
 
 
-def _similarities(plots: list[Plot], where: str, groups: dict[str, Tensor]) -> None:
+def _similarities(plots: Plots, where: str, groups: dict[str, Tensor]) -> None:
     title = f"Cosine between keys, {where}; at most {_HEATMAP_KEYS} of each, evenly spaced"
     with drawing(plots, title, 3 * len(groups) + 3.6, 3) as figure:
         *maps, histogram = figure.subplots(1, len(groups) + 1)
@@ -86,7 +86,7 @@ def _similarities(plots: list[Plot], where: str, groups: dict[str, Tensor]) -> N
         histogram.legend(frameon=False, fontsize=8)
 
 
-def _components(plots: list[Plot], where: str, keys: Tensor, groups: dict[str, Tensor]) -> None:
+def _components(plots: Plots, where: str, keys: Tensor, groups: dict[str, Tensor]) -> None:
     centred = keys - keys.mean(dim=0)
     x, y = (centred @ torch.linalg.svd(centred, full_matrices=False).Vh[:2].T).T
     title = f"Kept keys on the first two principal components, {where}"

@@ -6,7 +6,6 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
@@ -23,15 +22,12 @@ _STYLE: dict[Any, Any] = {
     "svg.hashsalt": "kvsift",
 }
 
-
-@dataclass
-class Plot:
-    title: str
-    data_url: str
+Plots = dict[str, str]
+"""Maps each plot's title to its image, as a data URL."""
 
 
 @contextmanager
-def drawing(plots: list[Plot], title: str, width: float, height: float) -> Iterator[Figure]:
+def drawing(plots: Plots, title: str, width: float, height: float) -> Iterator[Figure]:
     """Yields a figure, and then adds it to `plots` as an image, in which no script can run."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # The font may lack a label's glyph.
@@ -39,7 +35,7 @@ def drawing(plots: list[Plot], title: str, width: float, height: float) -> Itera
         yield figure
         figure.savefig(image, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
     encoded = base64.b64encode(image.getvalue()).decode()
-    plots.append(Plot(title, f"data:image/svg+xml;base64,{encoded}"))
+    plots[title] = f"data:image/svg+xml;base64,{encoded}"
 
 
 def page(name: str, script: str | None = None, **content: Any) -> bytes:

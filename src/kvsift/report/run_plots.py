@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from kvsift.evaluate.folder import Record
-from kvsift.report.html import Plot, drawing
+from kvsift.report.html import Plots, drawing
 from kvsift.report.summary import Line, Summary, answered
 
 _OPTION = re.compile(r"""(?<=[(,])(\w+)=("[^"]*"|'[^']*'|[^,()]*)""")
@@ -21,8 +21,8 @@ Series = dict[str, list[tuple[str, Line]]]
 """Maps a label with one option blanked out to that option's values, each with its line."""
 
 
-def run_plots(summary: Summary) -> list[Plot]:
-    plots: list[Plot] = []
+def run_plots(summary: Summary) -> Plots:
+    plots: Plots = {}
     full = summary.overall[0]
     for option, series in swept(summary).items():
         for measure in ("score", "kl"):
@@ -122,7 +122,7 @@ def needle_grid(
     return lengths, depths, grid
 
 
-def _heatmaps(plots: list[Plot], task: str, records: Sequence[Record], settings: list[str]) -> None:
+def _heatmaps(plots: Plots, task: str, records: Sequence[Record], settings: list[str]) -> None:
     if not settings:
         return
     across = min(_HEATMAPS_ACROSS, len(settings))

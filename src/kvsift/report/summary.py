@@ -50,7 +50,7 @@ class Summary:
             raise KvsiftError(f"{folder.path} holds no run: it has no run.json.")
         require_choice("baseline", baseline, manifest["settings"])
         self.manifest, self.baseline, self.tolerance = manifest, baseline, tolerance
-        self.timings = folder.timings()
+        self.path, self.timings = folder.path, folder.timings()
         self.records = {
             task: [record for n in range(len(digests)) if (record := folder.record(task, n))]
             for task, digests in manifest["tasks"].items()

@@ -1,4 +1,4 @@
-"""`kvsift vllm serve`"""
+"""`kvsift lm-eval` and `kvsift vllm serve`, which run another program with kvsift plugged in."""
 
 import argparse
 import json
@@ -12,19 +12,30 @@ from typer import Argument, Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import say
-from kvsift.errors import KvsiftError
+from kvsift.errors import KvsiftError, require_extra
 
+PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+"""Typer's settings for a command that hands the arguments it does not know to the other program."""
 _POLICY_HELP = "With a budget, the default is auto. A request may name another."
 _BUDGET_HELP = (
     "Tokens per KV head, or a fraction. Without one nothing is evicted, unless --policy or --hold "
     "is given. Those default to 1024."
 )
 
-app = typer.Typer(rich_markup_mode=None, help="Evict inside vLLM.", no_args_is_help=True)
+
+def lm_eval(context: typer.Context) -> None:
+    """Run lm-evaluation-harness, with `--model kvsift` among its model types."""
+    require_extra("kvsift lm-eval", "lm-eval", "lm_eval", "accelerate")
+    from lm_eval.__main__ import cli_evaluate
+
+    import kvsift.harness  # noqa: F401
+
+    sys.argv = ["kvsift lm-eval", *context.args]
+    with shared.scorers_here():
+        cli_evaluate()
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def serve(
+def vllm_serve(
     context: typer.Context,
     model: Annotated[str, Argument(help="As for `vllm serve`.")],
     policy: Annotated[str | None, Option(help=_POLICY_HELP)] = None,
