@@ -16,8 +16,8 @@ from pydantic import ValidationError
 from typing_extensions import is_typeddict
 
 from kvsift.serve.app import Service
-from kvsift.serve.conversation import messages_of
 from kvsift.serve.errors import ApiError
+from kvsift.serve.prompts import messages_of
 from kvsift.serve.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from support import service
 

@@ -304,7 +304,7 @@ def started(command, saved_model, monkeypatch):
         assert status == 0, said
         return services[-1], said
 
-    monkeypatch.setattr("kvsift.serve.http_server.HttpServer", instead_of_http)
+    monkeypatch.setattr("kvsift.serve.app.HttpServer", instead_of_http)
     return start
 
 

@@ -65,8 +65,7 @@ def serve(
 
     from kvsift.cli import opening
     from kvsift.models.free_memory import free_bytes
-    from kvsift.serve.app import Service
-    from kvsift.serve.http_server import HttpServer
+    from kvsift.serve.app import HttpServer, Service
     from kvsift.serve.settings import Defaults, Limits
 
     defaults = Defaults(

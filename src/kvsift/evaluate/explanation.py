@@ -64,9 +64,8 @@ def explain(
 
     (answer,), (sequence,), _ = pipeline.answer([turn], parents, options)
     engine.cut([sequence], answers_ended=True)
-    kept = [
-        held.where(held < answer.read_tokens, -1) for held in positions_in(engine.export(sequence))
-    ]
+    held = positions_in(engine.export(sequence))
+    kept = [positions.where(positions < answer.read_tokens, -1) for positions in held]
     if layer >= len(kept) or head >= len(kept[layer]):
         raise KvsiftError(f"The cache has no layer {layer + 1} with a KV head {head + 1}.")
     uncut = Pipeline(model, Plan.of("full", None, None))
@@ -81,10 +80,7 @@ def explain(
     shared = SharedPrefill(scheduler := Scheduler(model.engine()), [scorer], [repeater])
     if engine.context.can_resume(len(layout.stem), len(ids)):
         shared.add_prefix(layout.stem)
-    preview = repeater.preview(layout)
-    repeated = repeater.rewrite(
-        layout, shared.add_prefix(preview.ids) if preview else None
-    ).positions
+    activations = shared.add_prefix(preview.ids) if (preview := repeater.preview(layout)) else None
     shared.prefill(requests := [Request(Prompt(ids), policy=policy) for policy in policies])
     full, *rows = (scheduler.engine.export(request.sequence) for request in requests)
     by_round, plotted = list(map(positions_in, rows)), full.layers[layer].dense()
@@ -97,7 +93,7 @@ def explain(
         kept=kept,
         by_round=by_round,
         protected=(positions >= len(ids) - scorer.window) | (positions < scorer.sinks),
-        repeated=list(repeated),
+        repeated=list(repeater.rewrite(layout, activations).positions),
         keys=plotted.keys[head].float().cpu(),
         key_positions=plotted.positions[head].long().cpu(),
     )

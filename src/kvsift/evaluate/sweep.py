@@ -114,9 +114,8 @@ class Sweep:
         document = example.opening(layout.turn, layout.plain) if example.shares_context else []
         key = document, [trial.setting for trial in trials]
         shared.prefixes = self._take_cached_document(key)
-        free = (free_memory(engine) or sys.maxsize) + sum(
-            r.sequence.nbytes for r in shared.prefixes
-        )
+        cached = sum(prefix.sequence.nbytes for prefix in shared.prefixes)
+        free = (free_memory(engine) or sys.maxsize) + cached
         if (room := free - (engine.predicted_bytes(engine.policy, [len(layout.plain)]) or 0)) < 0:
             return  # A trial that runs alone and evicts never holds the whole prompt.
         if document:  # The next example may ask about it too, so the worker keeps its prefill.

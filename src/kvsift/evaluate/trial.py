@@ -63,7 +63,7 @@ class Trial:
     """One setting on one example. It is the `PromptSource` of its request."""
 
     rewritten: Rewritten | None = None
-    _document_scores: Scores | None = None
+    _earlier: Scores | None = None  # The selector's scores of a document that was cut first.
 
     def __init__(self, tokenized: TokenizedExample, setting: Setting) -> None:
         self.tokenized, self.setting = tokenized, setting
@@ -85,9 +85,7 @@ class Trial:
 
     @property
     def preview(self) -> Prompt | None:
-        if self.rewritten:
-            return None
-        return self.repeater.preview(self.layout, self._document_scores)
+        return None if self.rewritten else self.repeater.preview(self.layout, self._earlier)
 
     def resolve(self, activations: Activations | None) -> Prompt:
         repeater = self.repeater
@@ -95,7 +93,7 @@ class Trial:
         engine = self.engine  # A model that cannot evict ends the run, and not just this trial.
         try:
             if self.rewritten is None:
-                self.rewritten = repeater.rewrite(self.layout, activations, self._document_scores)
+                self.rewritten = repeater.rewrite(self.layout, activations, self._earlier)
             prompt = dataclasses.replace(self.rewritten.prompt, question=self.tokenized.question)
             context.require_fits(len(prompt.ids) + self.example.longest_answer(prompts) - 1)
             if self.example.choices:  # The last token's logits must come from after the cut.
@@ -125,8 +123,7 @@ class Trial:
     def prefill_rest(self, scheduler: Scheduler, first: Request, request: Request) -> Tensor:
         """Prefills what follows the opening that `first` holds. Returns [1, vocabulary] logits."""
         if first.prompt.resolve(None).is_document:
-            scores = self.repeater.document_scores(first.sequence.ids, first.activations)
-            self._document_scores = scores
+            self._earlier = self.repeater.document_scores(first.sequence.ids, first.activations)
         request.parents, first.sequence = [first.sequence], None
         logits = scheduler.prefill([request])
         request.parents = []
@@ -136,11 +133,6 @@ class Trial:
         """Returns the FLOPs of the prefill, and of choosing the repetition and the cut."""
         assert self.rewritten is not None
         prompt = dataclasses.replace(self.rewritten.prompt, question=self.tokenized.question)
-        repeated = self.rewritten.repeated_tokens
-        return self._forward_flops(prompt, kept) + self._repetition_flops(repeated)
-
-    def _forward_flops(self, prompt: Prompt, kept: int) -> int:
-        """Returns the FLOPs of every chunk of the prompt, and of any replay."""
         repeater, flops, length = self.repeater, self.repeater.model.flops, len(prompt.ids)
         first_cut = self.tokenized.opening or prompt
         schedule = self.engine.schedule(prompt.policy, first_cut)
@@ -151,11 +143,10 @@ class Trial:
             if schedule.replays(len(first_cut.ids)):
                 replayed = min(stop, len(first_cut.ids))
                 size = replay_size(replayed, repeater.prompts, repeater.planner.context.length)
-                total += sum(
-                    flops.passing(min(size, new - n), past + new) for n in range(0, new, size)
-                )
+                for offset in range(0, new, size):
+                    total += flops.passing(min(size, new - offset), past + new)
             start = stop
-        return total
+        return total + self._repetition_flops(self.rewritten.repeated_tokens)
 
     def _repetition_flops(self, repeated: int) -> int:
         repeater, length = self.repeater, len(self.layout.plain)

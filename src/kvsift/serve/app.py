@@ -1,32 +1,38 @@
-"""The HTTP routes. Each parses a request, submits its choices and sends back their output."""
+"""The HTTP layer: the routes, the checks of the API key and the body's size, and uvicorn."""
 
 import asyncio
 import contextlib
+import gc
+import secrets
+import socket
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, TypeVar
 
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvsift.engine.engine import Engine
 from kvsift.engine.model import Model
 from kvsift.engine.serving import ServingScheduler
 from kvsift.errors import KvsiftError
+from kvsift.io.sizes import size
 from kvsift.io.texts import Markup
 from kvsift.serve.bodies import Body
 from kvsift.serve.choice import Choice, ChoiceDelta, Event
-from kvsift.serve.conversation import chat_prompts, messages_of
 from kvsift.serve.errors import ApiError, as_api_error
-from kvsift.serve.guard import Guard, error_response, read_body
 from kvsift.serve.intake import Intake
 from kvsift.serve.logprobs import LogprobsFormatter
 from kvsift.serve.metrics import Metrics
+from kvsift.serve.prompts import chat_prompts, messages_of
 from kvsift.serve.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from kvsift.serve.replies import Reply
 from kvsift.serve.settings import Defaults, Limits
@@ -34,10 +40,59 @@ from kvsift.serve.settings import Defaults, Limits
 _CLIENT_LEFT = 499  # nginx's status for this. No client receives it.
 _TOKENIZER_THREADS = 4  # A text takes a hundred times its size while it is tokenised.
 _PARSER_THREADS = 2  # Parsing holds the interpreter's lock, so more threads would only add memory.
-
+_SECONDS_TO_FINISH = 5
+_SECONDS_TO_SEND_ERRORS = 5
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
+
+
+def error_response(error: ApiError) -> JSONResponse:
+    return JSONResponse(error.body, error.status, _HEADERS.get(error.status))
+
+
+class Guard:
+    """Requires the API key on every route but `/health`, and counts the responses."""
+
+    def __init__(self, app: ASGIApp, key: str | None, metrics: Metrics) -> None:
+        self._app, self._key, self._metrics = app, key, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def count_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start" and scope["path"].startswith("/v1/"):
+                self._metrics.responses.labels(message["status"]).inc()
+            await send(message)
+
+        app = self._app
+        if (
+            scope["type"] == "http"
+            and scope["path"] != "/health"
+            and not self._is_authorized(scope)
+        ):
+            message = "Give the server's API key, as 'Authorization: Bearer KEY'."
+            app = error_response(ApiError(401, message, "invalid_api_key"))
+        await app(scope, receive, count_and_send)
+
+    def _is_authorized(self, scope: Scope) -> bool:
+        if self._key is None:
+            return True
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        same = secrets.compare_digest(key.strip().encode("latin-1"), self._key.encode())
+        return same and scheme.lower() == "bearer"
+
+
+async def read_body(raw_request: Request, max_bytes: int) -> bytes:
+    """Returns the body, or refuses it. A body that declares too many bytes is not read at all."""
+    declared, body = raw_request.headers.get("content-length", ""), bytearray()
+    if not declared.isdecimal() or int(declared) <= max_bytes:
+        async for part in raw_request.stream():
+            body += part
+            if len(body) > max_bytes:
+                break
+        else:
+            return bytes(body)
+    raise ApiError(413, f"The body is over this server's {size(max_bytes)}.", "request_too_large")
 
 
 class Service:
@@ -202,3 +257,25 @@ def build_app(service: Service, key: str | None, origins: Sequence[str]) -> Fast
     app.post("/tokenize")(service.tokenize)
     app.post("/detokenize")(service.detokenize)
     return app
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, service: Service, key: str | None, origins: Sequence[str]) -> None:
+        app = build_app(service, key, origins)
+        timeout = _SECONDS_TO_FINISH + _SECONDS_TO_SEND_ERRORS
+        super().__init__(
+            uvicorn.Config(app, ws="none", log_level="warning", timeout_graceful_shutdown=timeout)
+        )
+        self._service = service
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # A body of many small lists sets off full collections, which stop every thread. They are
+        # short if they can skip all that torch and transformers have loaded.
+        gc.collect()
+        gc.freeze()
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Ends answers that are not done in time with an error, before uvicorn drops them."""
+        asyncio.get_running_loop().call_later(_SECONDS_TO_FINISH, self._service.abort_all)
+        await super().shutdown(sockets)

@@ -13,21 +13,22 @@ from kvsift.repeat.repeater import Repeater
 from kvsift.serve.admission import Admission
 from kvsift.serve.bodies import unsupported
 from kvsift.serve.choice import Choice, Event
-from kvsift.serve.conversation import (
+from kvsift.serve.errors import ApiError, as_api_error
+from kvsift.serve.grammar import Grammar, Grammars, StrictTools
+from kvsift.serve.logprobs import TextLogprobs
+from kvsift.serve.metrics import Metrics
+from kvsift.serve.prompts import (
+    ServedPrompt,
     callable_tools,
     chat_prompts,
+    chat_turn,
+    completion_turns,
     messages_of,
     required_tools,
     tool_span,
 )
-from kvsift.serve.errors import ApiError, as_api_error
-from kvsift.serve.grammar import Grammar, Grammars
-from kvsift.serve.logprobs import TextLogprobs
-from kvsift.serve.metrics import Metrics
-from kvsift.serve.prompts import ServedPrompt, chat_turn, completion_turns
 from kvsift.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from kvsift.serve.settings import Defaults, Limits
-from kvsift.serve.strict_tools import StrictTools
 from kvsift.text.output_stream import ChatStream, OutputStream, stop_texts
 from kvsift.text.prompts import Prompts, Turn
 
@@ -171,9 +172,8 @@ class Intake:
             prompt.tools = tool_span(prompts, messages_of(request), layout.plain)
         if isinstance(request, CompletionRequest) and request.echo and request.logprobs is not None:
             if plan.method.repeats or plan.policy.mode.chunk:
-                raise KvsiftError(
-                    "A prompt's logprobs need it read whole, with no chunks or repeat."
-                )
+                message = "A prompt's logprobs need it read whole, with no chunks or repeat."
+                raise KvsiftError(message)
             prompt.num_logprobs = request.logprobs
         if plan != self._defaults.plan:
             self._admission.require_allowed(plan.policy, prompt.max_length)

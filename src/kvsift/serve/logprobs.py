@@ -68,11 +68,8 @@ class LogprobsFormatter:
 
     def for_chat(self, items: list[TokenLogprobs]) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            return {
-                "token": self.text(token),
-                "logprob": _finite(logprob),
-                "bytes": self._bytes(token),
-            }
+            text, data = self.text(token), self._bytes(token)
+            return {"token": text, "logprob": _finite(logprob), "bytes": data}
 
         content = []
         for item in items:
