@@ -125,7 +125,9 @@ class Intake:
                 if chat
                 else OutputStream(prompts.tokenizer, texts, None, ids)
             )
-            grammar = matcher and Grammar(matcher, stream, vocabulary, bool(required), may_call)
+            grammar = None
+            if matcher:
+                grammar = Grammar(matcher, stream, vocabulary, bool(required), may_call)
             params = _sampling_params(request, nth, max_tokens, has_grammar=bool(matcher))
             choice = Choice(index, prompt, params, stops, stream, grammar, self._metrics, send)
             choice.sampler.constraint = strict.constraint(stream, grammar, vocabulary)
