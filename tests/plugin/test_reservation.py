@@ -46,14 +46,15 @@ def used(monkeypatch):
     return used
 
 
-def started_worker(model, **options):
+def start(model, **options):
+    """Returns the engine too, since dropping it frees the worker's cache."""
     llm = LLM(str(model), **ON_A_CPU | options, **kvsift.vllm.options(budget=48))
-    return llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.worker
+    return llm, llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.worker
 
 
 def test_vllm_refuses_the_extensible_cache_on_a_cpu(saved_model):
     with pytest.raises(ValueError, match="only supported on CUDA and ROCm"):
-        started_worker(saved_model, enable_extensible_kv_cache=True, kv_cache_memory_bytes=None)
+        start(saved_model, enable_extensible_kv_cache=True, kv_cache_memory_bytes=None)
 
 
 def test_the_extensible_cache_leaves_room_under_the_allocators_cap(saved_model, used, monkeypatch):
@@ -77,7 +78,8 @@ def test_the_extensible_cache_leaves_room_under_the_allocators_cap(saved_model, 
     monkeypatch.setattr(extensible_kv_cache, "current_platform", platform)
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda *_: None)
     monkeypatch.setattr(CPUWorker, "compile_or_warm_up_model", warm_up_and_measure)
-    reserved = started_worker(saved_model)._memory.reserved
+    _llm, worker = start(saved_model)
+    reserved = worker._memory.reserved
     margin = extensible_kv_cache.KV_CACHE_MARGIN_FLOOR_BYTES
     free = TOTAL - used() - blocks[0] * BLOCK_BYTES
     assert free - margin == pytest.approx(reserved, abs=2 * BLOCK_BYTES)
@@ -94,10 +96,13 @@ def test_a_profiled_pool_leaves_room(saved_model, used, monkeypatch):
 
     snapshot = MemorySnapshot(device=CPU)
     monkeypatch.setattr(CPUWorker, "determine_available_memory", profile)
-    worker = started_worker(saved_model, kv_cache_memory_bytes=None, gpu_memory_utilization=0.1)
+    _llm, worker = start(saved_model, kv_cache_memory_bytes=None, gpu_memory_utilization=0.1)
     cutter, pool = (
         worker._hooks.cutter,
         sum(layer.kv_cache.nbytes for layer in worker._hooks.layers),
     )
+    # The model and vLLM's own buffers are what profiling saw, apart from the reservation.
+    others = worker.total_consumed - worker._memory.reserved
+    assert 0 < others < 2**26
     needed = pool + cutter._positions.nbytes + cutter._queries.nbytes + worker._memory.reserved
-    assert requested - 2**22 < needed <= requested
+    assert requested - 2**17 < others + needed <= requested
