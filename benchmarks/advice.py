@@ -17,8 +17,8 @@ from benchmarks import verdicts
 from benchmarks.tables import table
 from benchmarks.verdicts import Verdict
 from kvsift.io import rows
-from kvsift.io.disk import require_folder, write_whole
-from kvsift.report.advice import Advice, Changed, Rung
+from kvsift.io.disk import require_folder, write_atomically
+from kvsift.report.advice import Advice, BudgetResult, Changed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # These are the three shortest articles with at least 44 questions in the sample of SQuAD that was
@@ -42,8 +42,8 @@ def tune_on(article: str, squad: Path, runs: Path, measured: set[str]) -> None:
         return
     require_folder(folder := runs / article / verdicts.key_of(left[0]))
     text, questions = folder / "article.txt", folder / "questions.txt"
-    write_whole(text, "\n\n".join(dict.fromkeys(row["context"] for row in found)).encode())
-    write_whole(questions, "\n".join(left).encode())
+    write_atomically(text, "\n\n".join(dict.fromkeys(row["context"] for row in found)).encode())
+    write_atomically(questions, "\n".join(left).encode())
     command = [sys.executable, "-m", "kvsift", "tune", str(text), f"--questions={questions}"]
     command += [f"--model={MODEL}", "--quantize=int16", f"--budget={BUDGETS}"]
     command += [f"--samples={len(left)}", "--max-new-tokens=256", f"--output={folder}"]
@@ -60,13 +60,13 @@ def gather(runs: Path, results: Path) -> list[Verdict]:
     return found
 
 
-def rungs_of(questions: Sequence[Question]) -> list[Rung]:
+def rungs_of(questions: Sequence[Question]) -> list[BudgetResult]:
     """Returns how each budget did on these questions, in the form that `tune` advises from."""
     rungs = []
     for at_budget in zip(*questions, strict=True):
         counts = Counter(verdict.answer for verdict in at_budget)
         rungs.append(
-            Rung(
+            BudgetResult(
                 budget=at_budget[0].budget,
                 examples=len(at_budget),
                 changed=[Changed("", "", "")] * counts["changed"],

@@ -17,9 +17,9 @@ from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import FORMAT, RunFolder
 from kvsift.evaluate.tasks import catalogue
 from kvsift.evaluate.tasks.source import Source
-from kvsift.eviction.budget import Budget
+from kvsift.eviction.options import Budget
 from kvsift.io.disk import held
-from kvsift.io.texts import common_length
+from kvsift.io.texts import common_prefix
 from kvsift.models.support import Context
 from kvsift.text.prompts import Prompts
 
@@ -39,7 +39,7 @@ def job_of(example: Example, prompts: Prompts, allowed: int | str, before: bool)
     if before:
         split = len(example.opening(turn, ids))
     else:
-        split = common_length(ids[:-1], turn.encode(turn.text + "\u00a7"))
+        split = common_prefix(ids[:-1], turn.encode(turn.text + "\u00a7"))
         budget -= len(ids) - split
     parts = {"context": ids[:split], "rest": ids[split:] + example.lead_tokens(prompts)}
     return parts | {"budget": budget, "max_new_tokens": example.max_new_tokens}

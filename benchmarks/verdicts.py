@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvsift.evaluate.folder import RunFolder
-from kvsift.io.disk import write_whole
-from kvsift.report.advice import Rung
+from kvsift.io.disk import write_atomically
+from kvsift.report.advice import BudgetResult
 from kvsift.report.summary import Summary
 
 
@@ -39,7 +39,7 @@ def of_run(folder: Path, article: str) -> Iterator[Verdict]:
     budgets = {label: setting["budget"] for label, setting in settings if setting["budget"]}
     for record in (record for task in summary.records.values() for record in task):
         for label, budget in budgets.items():
-            rung = Rung.of([record], label, budget)
+            rung = BudgetResult.of([record], label, budget)
             if rung is None or rung.same_next_token is None:
                 sys.exit(f"In {folder}, {label} did not both evict and answer every question.")
             yield Verdict(
@@ -65,4 +65,4 @@ def read(path: Path) -> list[Verdict]:
 def write(path: Path, verdicts: Iterable[Verdict]) -> None:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([Verdict._fields, *verdicts])
-    write_whole(path, text.getvalue().encode())
+    write_atomically(path, text.getvalue().encode())

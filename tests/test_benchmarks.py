@@ -74,9 +74,9 @@ def test_the_gpu_benchmark_runs_at_a_small_size():
     assert gpu.measure(bench, parts[2], seconds=0.01) == {"failure": "_TimeUp"}
 
 
-def test_the_repetition_benchmark_counts_more_for_more_reading(tokenizer, own_gates):
+def test_the_repetition_benchmark_counts_more_for_more_reading(tokenizer, user_gate_folder):
     model = tiny("llama")
-    random_gate(own_gates / "gate.safetensors", model, tokenizer)
+    random_gate(user_gate_folder / "gate.safetensors", model, tokenizer)
     records = repeat.measure(model, tokenizer, tokens=200, rounds=2)
     none, gate, surprisal, full = records[:4]
     assert [record["method"] for record in records[4:]] == list(repeat.METHODS[::-1])

@@ -13,7 +13,7 @@ from lm_eval.tasks import TaskManager
 
 from kvsift import Reader
 from kvsift.harness import HarnessModel
-from kvsift.repeat.formatted import turn_within
+from kvsift.repeat.layout import turn_within
 from kvsift.text.prompts import Prompts
 from support.oracle import every_cut, masked_logits
 

@@ -12,7 +12,7 @@ import torch
 import kvsift
 from kvsift import KvsiftError, Reader
 from kvsift.engine import full_cache
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import Policy
 from kvsift.paged.memory_plan import resident_bytes
 from kvsift.text.prompts import Prompts

@@ -8,7 +8,7 @@ from torch import Tensor
 from benchmarks.gpu.bench import Bench
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import DenseKV
+from kvsift.cache.layer import DenseKV
 from kvsift.cache.transfer import to_device
 
 

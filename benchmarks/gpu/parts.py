@@ -14,8 +14,8 @@ from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.scheduler import Scheduler
-from kvsift.engine.serving import ServedRequest, ServingScheduler, reserved_for
-from kvsift.eviction.mode import Mode
+from kvsift.engine.serving import ServedRequest, ServingScheduler, reservation_bytes
+from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import Policy
 from kvsift.paged.engine import PagedEngine
 
@@ -69,7 +69,7 @@ def serve(bench: Bench, clients: int = 64) -> Figures:
     """The server's scheduler, without HTTP or a tokenizer."""
     ids, budget, new = bench.ids(clients, 8192), bench.budget(), bench.tokens(1024)
     engine = PagedEngine(bench.model, Policy.of("auto", budget))
-    each = reserved_for(engine, budget + new)
+    each = reservation_bytes(engine, budget + new)
     scheduler = ServingScheduler(engine, 2 * clients * each, clients)
 
     def request(own: list[int]) -> ServedRequest:

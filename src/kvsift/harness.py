@@ -18,14 +18,14 @@ from kvsift.engine.prompt import Prompt, PromptSource
 from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import PolicyLike
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.models.capture import Activations
 from kvsift.models.support import ContextError
 from kvsift.reader.answering import TurnBuilder
 from kvsift.reader.plan import Plan
-from kvsift.repeat.formatted import turn_within
+from kvsift.repeat.layout import turn_within
 from kvsift.repeat.methods import Method
 from kvsift.repeat.repeater import Repeater
 from kvsift.text.prompts import Prompts

@@ -21,9 +21,8 @@ from kvsift.eviction.policy import KEEP_ALL
 from kvsift.models import tuning
 from kvsift.models.attention_hook import CACHE_ARGUMENTS, attention_setting
 from kvsift.models.capture import Activations, CaptureSpec, capture, in_this_thread, text_layers
-from kvsift.models.patches import Patches
 from kvsift.models.runner import Output
-from kvsift.models.running import input_device, running
+from kvsift.models.running import Patches, input_device, running
 from kvsift.models.support import Context, require_decoder_only
 
 
@@ -89,7 +88,7 @@ class StockEngine(Engine[StockSequence]):
         prompt, ids, past = job.prompt, job.prompt.ids, job.start
         self.context.require_fits(len(ids))
         if past is None or not self._can_continue(past, ids):
-            longest = prompt.most_reused if prompt.capture else len(ids)
+            longest = prompt.max_cached_tokens if prompt.capture else len(ids)
             usable = (p for p in job.parents if p.length <= longest and self._can_continue(p, ids))
             past = parent.fork() if (parent := next(usable, None)) else StockSequence()
         outputs: list[Output] = []

@@ -13,9 +13,9 @@ import kvsift
 from kvsift.attention import torch_prefill
 from kvsift.attention.backend import TORCH
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import DenseKV
+from kvsift.cache.layer import DenseKV
 from kvsift.models.fused import fused_ropes
-from kvsift.models.patches import Patches
+from kvsift.models.running import Patches
 from support.models import FAMILIES, assert_equal, generate, padded, tiny, tokens, using
 from support.oracle import masked_logits, snapshot
 from support.watch import Operations

@@ -99,8 +99,10 @@ def test_killed_it_resumes_to_the_same_records(evaluate, saved_model, jobs):
     assert_same_records(records(), records("straight"))
 
 
-def test_a_run_refuses_anything_else_and_stays_as_it_was(evaluate, tokenizer, model, own_gates):
-    random_gate(own_gates / "a.safetensors", model, tokenizer)
+def test_a_run_refuses_anything_else_and_stays_as_it_was(
+    evaluate, tokenizer, model, user_gate_folder
+):
+    random_gate(user_gate_folder / "a.safetensors", model, tokenizer)
     assert evaluate("--repeat=partrep")[0] == 0
     before = {path: path.read_bytes() for path in Path("run").rglob("*.*")}
     model.model.layers[1].mlp.up_proj.weight.mul_(1.01)
@@ -108,7 +110,7 @@ def test_a_run_refuses_anything_else_and_stays_as_it_was(evaluate, tokenizer, mo
         other.save_pretrained(name)
         tokenizer.save_pretrained(name)
     write_questions("other.csv")
-    random_gate(own_gates / "a.safetensors", model, tokenizer, seed=1)
+    random_gate(user_gate_folder / "a.safetensors", model, tokenizer, seed=1)
     refusals = {
         "another model, ": evaluate("--model=qwen"),
         "another model: other weights": evaluate("--model=tuned"),

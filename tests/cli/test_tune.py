@@ -12,7 +12,7 @@ from kvsift.cli.tune import ladder
 from kvsift.evaluate.tasks import written_questions
 from kvsift.paged.engine import PagedEngine
 from kvsift.paged.prefill import Prefill
-from kvsift.report.advice import Advice, Changed, Rung
+from kvsift.report.advice import Advice, BudgetResult, Changed
 from support.evaluating import records, write_lines
 from support.scripted import ANSWER, scripted
 
@@ -35,7 +35,7 @@ def inputs(command):
 
 def rung(budget, misses, examples):
     sizes = {"cache_bytes": budget, "held_bytes": budget, "full_bytes": 9999}
-    return Rung(
+    return BudgetResult(
         budget=str(budget), examples=examples, changed=[Changed("", "", "")] * misses, **sizes
     )
 
@@ -130,7 +130,7 @@ def test_only_an_answer_that_ends_and_says_something_supports_a_budget():
         (outcome("5", kept=99), outcome("-5", same_next_token=0.5)),
     ]
     stored = [{"question": "?", "outcomes": {"full": full, "a@8": cut}} for full, cut in pairs]
-    found = Rung.of(stored, "a@8", "8")
+    found = BudgetResult.of(stored, "a@8", "8")
     assert (found.examples, found.same, found.cut_short, found.failed) == (6, 1, 2, 1)
     assert [change.found for change in found.changed] == ["", "-5"]
     assert found.same_next_token == pytest.approx(0.9)

@@ -11,8 +11,7 @@ from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.scheduler import Scheduler
-from kvsift.eviction.marks import Marks
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Marks, Mode
 from kvsift.eviction.policy import Policy
 from kvsift.paged import cut
 from kvsift.paged.engine import PagedEngine

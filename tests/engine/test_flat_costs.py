@@ -14,7 +14,7 @@ from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.scheduler import Scheduler
 from kvsift.eviction import ranking
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import Policy
 from kvsift.models.runner import ModelRunner
 from kvsift.paged.engine import PagedEngine

@@ -14,7 +14,7 @@ from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.scheduler import Scheduler
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import Policy
 from kvsift.paged import decode, graphs
 from kvsift.paged.engine import PagedEngine
@@ -99,7 +99,7 @@ def test_rows_join_and_leave_with_one_capture_for_each_bucket(captures, model):
     def answers(captured):
         options = decode.DecodeOptions(**(ON if captured else OFF))
         engine = PagedEngine(model, Policy.of("auto", 48, Mode(hold=True)), options=options)
-        engine.looks_ahead, scheduler, requests = captured, Scheduler(engine), []
+        engine.overlaps_steps, scheduler, requests = captured, Scheduler(engine), []
         for row, new in enumerate([40, 9, 30, 5, 20, 12]):
             prompt = Prompt(tokens(30 + 20 * row, row)[0].tolist())
             requests.append(Request(prompt, SamplingParams(max_new_tokens=new)))

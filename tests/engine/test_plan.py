@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import kvsift
-from kvsift.cli import fitting
+from kvsift.cli import checks
 from kvsift.evaluate.timing import peak_bytes
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import Policy
 from kvsift.models import free_memory
 from kvsift.paged.memory_plan import Sizes, footprint
@@ -62,7 +62,7 @@ def test_ask_chunks_by_itself_only_when_the_prompt_would_not_fit(
     command, saved_model, monkeypatch, free, chunks
 ):
     Path("doc.txt").write_text("Sphinx of black quartz, judge my vow.\n" * 24)
-    monkeypatch.setattr(fitting, "free_bytes", lambda _: free)
+    monkeypatch.setattr(checks, "free_bytes", lambda _: free)
     options = "ask", "doc.txt", "Who?", "--model", saved_model, "--budget=40", "--max-new-tokens=9"
     _, out, err = command(*options)
     assert ("Reading it in chunks of 512" in err) == chunks
@@ -73,7 +73,7 @@ def test_a_model_that_cannot_be_chunked_is_still_tried_whole(command, tokenizer,
     tiny("bloom").save_pretrained("bloom")
     tokenizer.save_pretrained("bloom")
     Path("doc.txt").write_text("Sphinx of black quartz, judge my vow.\n" * 24)
-    monkeypatch.setattr(fitting, "free_bytes", lambda _: 1)
+    monkeypatch.setattr(checks, "free_bytes", lambda _: 1)
     status, _, err = command(
         "ask", "doc.txt", "Who?", "--model=bloom", "--policy=full", "--max-new-tokens=1"
     )

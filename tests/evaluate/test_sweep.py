@@ -13,7 +13,7 @@ from kvsift.evaluate.explanation import explain
 from kvsift.evaluate.settings import Setting, listed, modes, sweep
 from kvsift.evaluate.sweep import Conditions, Sweep, sweep_example
 from kvsift.evaluate.timing import peak_bytes, time_settings
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Mode
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.paged.engine import PagedEngine
 from kvsift.paged.prefill_pass import PartialSequence
@@ -58,8 +58,8 @@ def test_every_policy_on_every_family(family, tokenizer):
 
 @pytest.mark.parametrize("example", [EXAMPLE, CHOICE], ids=["generated", "chosen"])
 @pytest.mark.parametrize("before", [False, True])
-def test_every_repetition(model, tokenizer, own_gates, example, before):
-    random_gate(own_gates / "gate.safetensors", model, tokenizer)
+def test_every_repetition(model, tokenizer, user_gate_folder, example, before):
+    random_gate(user_gate_folder / "gate.safetensors", model, tokenizer)
     settings = sweep(["full,h2o(window=3)"], ["25"], [REPEATS])
     assert_sharing_changes_nothing(model, tokenizer, settings, example, before_question=before)
 
@@ -279,7 +279,7 @@ def test_the_formula_for_flops_equals_a_count(family, tokenizer):
     reader = kvsift.Reader(model := tiny(family), tokenizer, "full")
     with flops.counter() as counter:
         answer = reader.ask(TEXT, QUESTION, max_new_tokens=1)
-    formula = Flops(model).reading(answer.prompt_tokens)
+    formula = Flops(model).prefill(answer.prompt_tokens)
     assert formula == pytest.approx(counter.get_total_flops(), rel=0.005)
 
 

@@ -5,8 +5,8 @@ import torch
 
 import kvsift
 from kvsift import CAKE, GraphKV, KvsiftError, SnapKV
-from kvsift.eviction.budget import Budget
 from kvsift.eviction.names import parse_policy
+from kvsift.eviction.options import Budget
 from kvsift.eviction.policy import Policy
 from support.models import tokens, using
 

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvsift.cache.dense import DenseKV
+from kvsift.cache.layer import DenseKV
 from kvsift.eviction.ranking import among_best, ranks_of, top, top_by_ranks
 from kvsift.eviction.survivors import Survivors
 

@@ -142,9 +142,9 @@ def test_a_replay_keeps_what_it_attends_to_most(model, tokenizer, policy, size, 
     ids, first = prompts.before_question(text), len(prompts.opening)
     scores = torch.zeros(LAYERS, HEADS, len(ids))
     for start in range(first, len(ids), size):
-        cue = prompts.following(replay.REPLAY_ALL)
+        cue = prompts.encode_within(replay.REPLAY_ALL)
         if start > first:
-            cue = prompts.following(replay.REPLAY_PART) + ids[start - 8 : start]
+            cue = prompts.encode_within(replay.REPLAY_PART) + ids[start - 8 : start]
         whole = ids + cue + prompts.closing + ids[start : start + size]
         scored = [*range(first), *range(start, min(len(ids), start + size))]
         for layer, attention in enumerate(

@@ -77,10 +77,10 @@ def repeat(command, saved_model):
     return lambda *options: command("repeat", "prompt.txt", "--model", saved_model, *options)[2]
 
 
-def test_a_worse_gate_leaves_the_shipped_one_in_use(train, repeat, shipped, own_gates):
+def test_a_worse_gate_leaves_the_shipped_one_in_use(train, repeat, shipped, user_gate_folder):
     assert train("--layer=3", "--epochs=3", "-o", shipped)[0] == 0
     _, printed, said = train("--tokens=300", "--epochs=1")
-    (worse,) = own_gates.iterdir()
+    (worse,) = user_gate_folder.iterdir()
     assert "not shown to be better" in printed
     assert f"partrep will use {shipped}" in said
     assert f"Using the gate {shipped}. Passed over, as not shown to be better: {worse}." in repeat()
@@ -88,13 +88,13 @@ def test_a_worse_gate_leaves_the_shipped_one_in_use(train, repeat, shipped, own_
 
 
 def test_a_better_gate_takes_over_but_not_in_a_saved_document(
-    train, repeat, shipped, own_gates, model, tokenizer
+    train, repeat, shipped, user_gate_folder, model, tokenizer
 ):
     random_gate(shipped, model, tokenizer, layer=1)
     document = Reader(model, tokenizer, budget=48, repeat="partrep").read(TEXT)
     document.save("doc.kvsift")
     _, printed, said = train("--layer=3", "--epochs=3", "--json")
-    described, (better,) = json.loads(printed), own_gates.iterdir()
+    described, (better,) = json.loads(printed), user_gate_folder.iterdir()
     (record,) = described["comparison"]["rivals"]
     assert record["recall"] == pytest.approx(described["figures"]["recall"])
     assert "partrep will use this gate" in said, record
@@ -104,9 +104,9 @@ def test_a_better_gate_takes_over_but_not_in_a_saved_document(
     assert (after.token_ids, after.repeated_tokens) == (before.token_ids, before.repeated_tokens)
 
 
-def test_hunch_keeps_its_better_gate_and_names_it(train, command, saved_model, own_gates):
+def test_hunch_keeps_its_better_gate_and_names_it(train, command, saved_model, user_gate_folder):
     assert train("--for=hunch", "--tokens=3000")[0] == 0
-    (better,) = own_gates.with_name("eviction-gates").iterdir()
+    (better,) = user_gate_folder.with_name("eviction-gates").iterdir()
     os.utime(better, (1000, 1000))
     assert f"hunch will use {better}" in train("--for=hunch", "--tokens=300", "--epochs=1")[2]
     Path("a.txt").write_text(TEXT)
@@ -115,7 +115,7 @@ def test_hunch_keeps_its_better_gate_and_names_it(train, command, saved_model, o
 
 
 def test_training_replaces_no_gate_that_the_user_did_not_mean(
-    train, saved_model, own_gates, monkeypatch
+    train, saved_model, user_gate_folder, monkeypatch
 ):
     quick = "--tokens=300", "--epochs=1"
     assert train(*quick, "-o", "out")[0] == 0
@@ -128,4 +128,4 @@ def test_training_replaces_no_gate_that_the_user_did_not_mean(
     shutil.copy("c.jsonl", "out")
     monkeypatch.chdir("out")
     assert train(*quick)[0] == 0
-    assert len(list(own_gates.iterdir())) == 2
+    assert len(list(user_gate_folder.iterdir())) == 2

@@ -113,12 +113,12 @@ def test_a_gate_loads_from_the_hub(gate, tmp_path, monkeypatch):
 
 
 def test_of_gates_that_were_never_compared_the_newest_that_fits_is_found(
-    model, tokenizer, own_gates
+    model, tokenizer, user_gate_folder
 ):
     for age, (name, owner) in enumerate([("b", tiny("qwen3")), ("c", model), ("a", model)]):
-        path = random_gate(own_gates / f"{name}.safetensors", owner, tokenizer)
+        path = random_gate(user_gate_folder / f"{name}.safetensors", owner, tokenizer)
         os.utime(path, (1000 - age, 1000 - age))
-    (own_gates / "broken.safetensors").write_bytes(b"?")
+    (user_gate_folder / "broken.safetensors").write_bytes(b"?")
     with pytest.warns(UserWarning, match=r"broken\.safetensors is damaged.*skipped"):
         best = file.candidates(identity(model, tokenizer), None).best()
     assert best.source.endswith("c.safetensors")

@@ -165,12 +165,14 @@ def test_the_default_layer_is_the_middle_one_that_sees_everything():
     ) == [5]
 
 
-def test_a_trained_gate_is_reported_and_then_found_unasked(train, command, saved_model, own_gates):
+def test_a_trained_gate_is_reported_and_then_found_unasked(
+    train, command, saved_model, user_gate_folder
+):
     status, out, err = train()
     assert status == 0, err
     assert "Labelling tokens" in err
     assert all(word in out for word in ("gate  ", "frequency table", "chance", "held-out"))
-    (gate,) = own_gates.iterdir()
+    (gate,) = user_gate_folder.iterdir()
     assert command("gate", "show", gate)[1] == out
     assert not list(Path("cache/kvsift/training").iterdir())
     Path("prompt.txt").write_text("aaab dEf bbc aa")

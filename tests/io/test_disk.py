@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvsift import KvsiftError
-from kvsift.io.disk import held, require_folder, write_whole
+from kvsift.io.disk import held, require_folder, write_atomically
 from kvsift.io.tensor_file import Kind
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes")
@@ -28,7 +28,7 @@ def test_new_files_and_every_new_folder_are_private(tmp_path):
     tmp_path.chmod(0o755)
     path = tmp_path / "run" / "records" / "00000.json"
     require_folder(path.parent)
-    write_whole(path, b"secret")
+    write_atomically(path, b"secret")
     assert [mode_of(part) for part in (path, *path.parents[:3])] == [0o600, 0o700, 0o700, 0o755]
 
 
@@ -37,7 +37,7 @@ def test_a_replaced_file_keeps_its_mode(tmp_path, mode):
     path = tmp_path / "page.html"
     path.write_text("old")
     path.chmod(mode)
-    write_whole(path, b"new")
+    write_atomically(path, b"new")
     assert (path.read_bytes(), mode_of(path)) == (b"new", mode)
 
 
@@ -46,18 +46,18 @@ def test_of_two_overlapping_writes_one_stays_whole(tmp_path, monkeypatch):
 
     def let_another_writer_in(descriptor):
         monkeypatch.setattr(os, "fsync", sync)
-        write_whole(path, b"short")
+        write_atomically(path, b"short")
         assert path.read_bytes() == b"short"
 
     monkeypatch.setattr(os, "fsync", let_another_writer_in)
-    write_whole(path, b"the longer of the two")
+    write_atomically(path, b"the longer of the two")
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (b"the longer of the two", [path])
 
 
 def test_writing_and_locking_leave_other_files_alone(tmp_path):
     for name in ("doc.partial", "lock"):
         (tmp_path / name).write_text("mine")
-    write_whole(tmp_path / "doc", b"new")
+    write_atomically(tmp_path / "doc", b"new")
     with pytest.raises(KvsiftError, match="lock is not kvsift's"), held(tmp_path, "training"):
         pass
     assert [(tmp_path / name).read_text() for name in ("doc.partial", "lock")] == ["mine"] * 2
@@ -66,13 +66,13 @@ def test_writing_and_locking_leave_other_files_alone(tmp_path):
 def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(KvsiftError, match="not a regular file"):
-        write_whole(tmp_path / "pipe", b"new")
+        write_atomically(tmp_path / "pipe", b"new")
     assert (tmp_path / "pipe").is_fifo()
 
 
 def test_the_longest_name_can_be_written(tmp_path):
     path = tmp_path / ("n" * os.pathconf(tmp_path, "PC_NAME_MAX"))
-    write_whole(path, b"new")
+    write_atomically(path, b"new")
     assert path.read_bytes() == b"new"
 
 

@@ -10,6 +10,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import kvsift
 from kvsift import Document, KvsiftError, Reader
+from kvsift.eviction.policy import KEEP_ALL
 from kvsift.paged.memory_plan import Sizes
 from kvsift.text.prompts import Prompts
 from support import models
@@ -152,7 +153,7 @@ def test_the_plan_and_the_stats_count_what_stock_caches(family):
         model(tokens(5), **using(cache))
     sizes = Sizes.of(model.config, torch.float32, torch.device("cpu"))
     assert (cache.stats().full_cache_bytes, cache.stats().state_bytes) == (kv, state)
-    assert (5 * sizes.token_bytes(None), sizes.state_bytes) == (kv, state)
+    assert (5 * sizes.schedule(KEEP_ALL).token_bytes, sizes.state_bytes) == (kv, state)
 
 
 def test_a_hybrids_failed_step_loses_nothing():

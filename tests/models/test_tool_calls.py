@@ -106,7 +106,7 @@ def spelled(calls):
 
 
 def streamed(prompts, tools, text, ending=Ending.END_OF_TURN):
-    stream = ChatStream(prompts.given({"tools": tools}))
+    stream = ChatStream(prompts.with_arguments({"tools": tools}))
     for token in prompts.tokenizer.encode(text):
         stream.put(token)
     stream.ending = ending

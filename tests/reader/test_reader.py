@@ -54,7 +54,7 @@ def test_a_batch_gives_each_solo_answer_as_rows_stop(reader, model, options, ahe
     pairs = [(TEXT, "Who?"), ("Hi.", "What?"), (TEXT * 2, "Where, and when?")]
     model.generation_config.eos_token_id = [reader.ask(*pairs[0], **options, **SHORT).token_ids[2]]
     solo = [reader.ask(*pair, **options, **SHORT) for pair in pairs]
-    reader._pipeline.engine.looks_ahead = ahead
+    reader._pipeline.engine.overlaps_steps = ahead
     batch = reader.ask_many(pairs, **options, **SHORT)
     for field in ("token_ids", "text", "finish_reason", "cache_bytes"):
         assert [getattr(a, field) for a in batch] == [getattr(a, field) for a in solo]

@@ -62,9 +62,9 @@ def test_every_method_equals_its_rewritten_prompt_from_scratch(family, tokenizer
 @pytest.mark.parametrize("family", ["llama", "gemma4_text", "bloom"])
 @pytest.mark.parametrize("selector", ["gate", "surprisal", "attention"])
 @pytest.mark.parametrize("beams", [1, 3])
-def test_each_token_is_read_once(family, selector, beams, tokenizer, own_gates):
+def test_each_token_is_read_once(family, selector, beams, tokenizer, user_gate_folder):
     model = tiny(family)
-    random_gate(own_gates / "g.safetensors", model, tokenizer)
+    random_gate(user_gate_folder / "g.safetensors", model, tokenizer)
     reader = Reader(model, tokenizer, repeat=PartRep(selector=selector))
     with tokens_through(model.get_input_embeddings()) as counts:
         answer = reader.ask(TEXT, QUESTION, max_new_tokens=1, num_beams=beams)
@@ -187,9 +187,11 @@ def test_an_edited_turn_loses_its_repetition(model, tokenizer):
 
 @pytest.mark.parametrize("family", ["llama", "gemma4_text"])
 @pytest.mark.parametrize("selector", SELECTORS)
-def test_a_document_is_not_read_again_for_its_repetition(family, selector, tokenizer, own_gates):
+def test_a_document_is_not_read_again_for_its_repetition(
+    family, selector, tokenizer, user_gate_folder
+):
     model = tiny(family)
-    random_gate(own_gates / "g.safetensors", model, tokenizer)
+    random_gate(user_gate_folder / "g.safetensors", model, tokenizer)
     reader = Reader(model, tokenizer, repeat=PartRep(selector=selector, tau=0.4))
     document = reader.read(TEXT)
     for question in ("Xylophone?", "Why?", "Xylophone?"):
@@ -314,8 +316,8 @@ def test_a_failure_between_the_two_readings_leaves_no_trace(model, tokenizer, mo
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("selector", SELECTORS)
-def test_cuda_repeats_what_the_cpu_does(model, tokenizer, selector, own_gates):
-    random_gate(own_gates / "g.safetensors", model, tokenizer)
+def test_cuda_repeats_what_the_cpu_does(model, tokenizer, selector, user_gate_folder):
+    random_gate(user_gate_folder / "g.safetensors", model, tokenizer)
     on_cpu, on_cuda = (
         Reader(model.to(device), tokenizer, budget=60, repeat=PartRep(selector=selector)).ask(
             TEXT, QUESTION, **SHORT

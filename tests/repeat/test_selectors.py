@@ -103,8 +103,8 @@ def test_rewriting_with_a_gate_stops_at_its_layer(model, tokenizer, tmp_path):
     assert (len(reached), beyond) == (1, [])
 
 
-def test_with_no_gate_partrep_says_so_once_and_uses_surprisal(model, tokenizer, own_gates):
-    random_gate(own_gates / "other.safetensors", tiny("qwen3"), tokenizer)
+def test_with_no_gate_partrep_says_so_once_and_uses_surprisal(model, tokenizer, user_gate_folder):
+    random_gate(user_gate_folder / "other.safetensors", tiny("qwen3"), tokenizer)
     with pytest.warns(UserWarning, match="surprisal.*kvsift gate train CORPUS --model") as said:
         assert picked(model, tokenizer) == picked(model, tokenizer, selector="surprisal")
     assert len(said) == 1

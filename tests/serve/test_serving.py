@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import kvsift
 from kvsift import Reader
 from kvsift.engine.serving import ServingScheduler
-from kvsift.eviction.budget import Budget
+from kvsift.eviction.options import Budget
 from kvsift.paged.engine import PagedEngine
 from kvsift.serve.errors import ApiError
 from kvsift.serve.intake import Intake
@@ -48,9 +48,11 @@ def alone(model, tokenizer, text, count, **options):
         ("llama", {"hold": True, "renumber": True, "chunk": 40}),
     ],
 )
-def test_rows_of_any_policy_join_and_leave_and_answer_as_alone(tokenizer, own_gates, family, mode):
+def test_rows_of_any_policy_join_and_leave_and_answer_as_alone(
+    tokenizer, user_gate_folder, family, mode
+):
     model = tiny(family)
-    random_gate(own_gates / "gate.safetensors", model, tokenizer)
+    random_gate(user_gate_folder / "gate.safetensors", model, tokenizer)
     requests = [
         (60, {}),
         (3, {"policy": "knorm", "budget": 20}),
@@ -191,7 +193,7 @@ def test_a_later_turn_under_a_late_cut_answers_as_a_chat_does(model, tokenizer, 
             messages = [*chat.messages, {"role": "user", "content": text}]
             service.submit("", messages=messages, max_tokens=20, reuse=reuse)
             expected = chat.ask(text, max_new_tokens=20)
-            wait_until(lambda: service.jobs[-1].is_over and not service.scheduler.active)
+            wait_until(lambda: service.jobs[-1].is_finished and not service.scheduler.active)
             assert service.jobs[-1].tokens == list(expected.token_ids)
     first, second = service.jobs
     prompt = len(first.prompt_ids)

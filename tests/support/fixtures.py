@@ -13,7 +13,7 @@ from support.evaluating import write_questions
 
 
 @pytest.fixture(autouse=True)
-def own_gates(tmp_path, monkeypatch):
+def user_gate_folder(tmp_path, monkeypatch):
     """So that no test finds, or adds to, the gates of whoever runs it."""
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     return tmp_path / "data" / "kvsift" / "gates"

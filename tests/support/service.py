@@ -5,7 +5,7 @@ import queue
 from contextlib import contextmanager
 
 from kvsift.engine.serving import ServingScheduler
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Mode
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import NoRepetition

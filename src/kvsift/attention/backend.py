@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvsift.attention import torch_decode, torch_prefill
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import DenseKV
+from kvsift.cache.layer import DenseKV
 from kvsift.cache.paged import PagedKV
 from kvsift.cache.ranges import Ints
 from kvsift.cache.slots import SlotFormat

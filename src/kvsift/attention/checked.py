@@ -12,7 +12,7 @@ from kvsift.attention.cpp_backend import CppBackend
 from kvsift.attention.kernel_check import KernelCheck
 from kvsift.attention.params import AttentionParams
 from kvsift.attention.torch_prefill import is_plain_causal
-from kvsift.cache.dense import DenseKV
+from kvsift.cache.layer import DenseKV
 from kvsift.cache.slots import SlotFormat
 from kvsift.errors import first_line
 from kvsift.native.layers import layers

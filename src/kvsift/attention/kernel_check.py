@@ -7,9 +7,8 @@ from torch import Tensor
 
 from kvsift.attention.backend import AttentionBackend, AttentionMetadata
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import DenseKV
+from kvsift.cache.layer import DenseKV, PackedKV
 from kvsift.cache.manager import KVCacheManager
-from kvsift.cache.packed import PackedKV
 from kvsift.cache.slots import KVSlots
 from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.transfer import to_device

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvsift.cache.dense import PAD
+from kvsift.cache.layer import PAD
 
 
 class AttentionParams(NamedTuple):

@@ -15,7 +15,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import PAD, DenseKV
+from kvsift.cache.layer import PAD, DenseKV
 
 # How many attention weights are held at once: enough to fill a CPU's cache, or keep a GPU busy.
 _WEIGHTS_PER_BLOCK = {"cpu": 2**21}

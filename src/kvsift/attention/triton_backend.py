@@ -7,7 +7,7 @@ from kvsift.attention.backend import AttentionBackend, AttentionMetadata
 from kvsift.attention.kernels import decode, rope
 from kvsift.attention.kernels.prefill import FlashPrefill
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import DenseKV
+from kvsift.cache.layer import DenseKV
 from kvsift.cache.slots import SlotFormat
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from kvsift.cache.block_pool import ADDRESSES_PER_BLOCK, BLOCK_SIZE, Blocks, blocks_for
-from kvsift.cache.packed import PackedKV
+from kvsift.cache.layer import PackedKV
 from kvsift.cache.ranges import Ints, starts_of
 from kvsift.cache.transfer import to_device
 

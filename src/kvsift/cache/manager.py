@@ -8,8 +8,7 @@ import torch
 
 from kvsift.cache.block_pool import BLOCK_SIZE, BlockPool, Blocks, as_blocks, blocks_for
 from kvsift.cache.block_table import BlockTable
-from kvsift.cache.dense import DenseKV
-from kvsift.cache.packed import PackedKV
+from kvsift.cache.layer import DenseKV, PackedKV
 from kvsift.cache.paged import PagedKV
 from kvsift.cache.ranges import Ints, ranges, starts_of
 from kvsift.cache.slots import KVSlots, SlotFormat

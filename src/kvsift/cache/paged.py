@@ -10,7 +10,7 @@ import numpy as np
 
 from kvsift.cache.block_pool import BLOCK_SIZE
 from kvsift.cache.block_table import BlockTable, gather
-from kvsift.cache.packed import PackedKV
+from kvsift.cache.layer import PackedKV
 
 POSITION_BYTES = 4
 

@@ -1,13 +1,17 @@
-"""Rotates keys and queries as a layer's rotary position embedding (RoPE) does."""
+"""Finds a layer's rotary position embedding (RoPE) from its keys, and rotates vectors by it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvsift.cache.codec import decode, encode
-from kvsift.cache.packed import PackedKV
+from kvsift.cache.layer import PackedKV
 from kvsift.cache.transfer import to_device
+
+PROBE_DISTANCE = 500
+TOLERANCE = 0.05  # This is far above 16-bit rounding, and far below a wrong rotation's error.
 
 
 class Rope(NamedTuple):
@@ -57,3 +61,26 @@ def renumbered(kept: PackedKV, before: Tensor, step: int, rope: Rope) -> PackedK
         keys, exponents = encode(moved, kept.slots.format.bits or 8)
         scales = torch.stack([exponents, scales[:, 1]], dim=1)
     return kept._replace(slots=kept.slots._replace(keys=keys, scales=scales))
+
+
+def candidate_ropes(frequencies: Iterable[Tensor]) -> list[Rope]:
+    """Returns the candidates: each set of frequencies, interleaved or not, and no rotation."""
+    distinct = dict.fromkeys(tuple(inv_freq.tolist()) for inv_freq in frequencies)
+    ropes = [Rope(values, interleaved) for values in distinct for interleaved in (False, True)]
+    return ropes and [*ropes, Rope((), False)]
+
+
+def infer_rope(keys: Tensor, ropes: list[Rope], distance: int) -> Rope | None:
+    """Returns the rope that explains `keys`, [2, heads, dim]: a token at 0 and at `distance`."""
+    steps, (near, far) = keys.new_full((), distance), keys
+    errors = [
+        (relative_error(rope.rotate(near, steps), far), rope)
+        for rope in ropes
+        if 2 * len(rope.frequencies) <= keys.shape[-1]
+    ]
+    error, best = min(errors, key=lambda pair: pair[0], default=(1.0, None))
+    return best if error < TOLERANCE else None
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from kvsift.cache.packed import PackedKV
+from kvsift.cache.layer import PackedKV
 
 RecurrentState = dict[str, Tensor]
 """The [1, ...] states of a hybrid model's recurrent layers. It is empty for any other model."""

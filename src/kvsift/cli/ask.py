@@ -9,7 +9,7 @@ from typer import Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import kept, say, write, write_reasoning
-from kvsift.eviction.budget import Budget
+from kvsift.eviction.options import Budget
 from kvsift.io.sizes import size
 
 if TYPE_CHECKING:

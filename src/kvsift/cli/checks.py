@@ -7,7 +7,7 @@ import torch
 from kvsift.cli.terminal import say
 from kvsift.engine.model import Model
 from kvsift.engine.prompt import document_schedule
-from kvsift.eviction.mode import PLAIN, Mode
+from kvsift.eviction.options import PLAIN, Mode
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.schedule import CutSchedule
 from kvsift.identity.model import Identity
@@ -43,13 +43,13 @@ def check_policy(checkpoint: Checkpoint, policy: Policy) -> None:
         schedule.require_possible()
 
 
-def document_cut_by(checkpoint: Checkpoint, policy: Policy, tokens: int) -> Policy:
+def document_policy(checkpoint: Checkpoint, policy: Policy, tokens: int) -> Policy:
     """Returns the policy that will cut a document of `tokens`, which differs under `auto`."""
     schedule = _schedule(checkpoint, policy)
     return document_schedule(schedule, tokens, checkpoint.prompts).policy if schedule else policy
 
 
-def chunked_if_need_be(checkpoint: Checkpoint, model: Model, policy: Policy, tokens: int) -> Mode:
+def mode_that_fits(checkpoint: Checkpoint, model: Model, policy: Policy, tokens: int) -> Mode:
     """Returns the policy's mode, with a chunk size if a whole prefill would not fit the device."""
     device = model.device
     sizes, free = Sizes.of(checkpoint.config, checkpoint.dtype, device), free_bytes(device)

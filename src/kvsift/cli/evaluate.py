@@ -18,7 +18,7 @@ from kvsift.cli.terminal import aligned, inert, progress, say, write
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
 from kvsift.evaluate.folder import EXAMPLES, PAGE, RESULTS, RunFolder
 from kvsift.evaluate.presets import GATE_CORPUS, PRESETS
-from kvsift.io.disk import held, require_folder, write_whole
+from kvsift.io.disk import held, require_folder, write_atomically
 
 if TYPE_CHECKING:
     from kvsift.evaluate.settings import Setting
@@ -201,7 +201,7 @@ class Experiment:
                 raise KvsiftError(
                     "The model wrote no question that the text answers. Give some with --questions."
                 )
-            write_whole(path, "\n".join([*questions, ""]).encode())
+            write_atomically(path, "\n".join([*questions, ""]).encode())
         return questions
 
     def _train_gates(self, checkpoint: "Checkpoint", folder: RunFolder) -> None:

@@ -10,7 +10,7 @@ from kvsift.cli import options as shared
 from kvsift.cli.groups import Without
 from kvsift.cli.terminal import say
 from kvsift.errors import KvsiftError
-from kvsift.io.disk import require_folder, write_whole
+from kvsift.io.disk import require_folder, write_atomically
 from kvsift.repeat.methods import PartRep
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def explain(
     from kvsift.evaluate import explanation
     from kvsift.reader.marking import AskOptions
     from kvsift.report.explain_page import explain_page
-    from kvsift.text.prompts import asking_about
+    from kvsift.text.prompts import question_messages
 
     if isinstance(source, str):
         # The page compares a cut cache with the full one, so it evicts even when not asked to.
@@ -67,7 +67,7 @@ def explain(
     if plan.policy.scorer is None:
         raise KvsiftError("The policy full keeps everything, which leaves nothing to explain.")
     checkpoint = opening.checkpoint_for(source, loading)
-    messages = asking_about(text, question, system)
+    messages = question_messages(text, question, system)
     plotted = _plotted_head(checkpoint, layer, head)
     check_prompt(checkpoint, method, lambda prompts: prompts.turn(messages))
     check_method(checkpoint, method)
@@ -81,7 +81,7 @@ def explain(
     ask_options = cast(AskOptions, quotes.options() | {"max_new_tokens": max_new_tokens})
     explained = explanation.explain(pipeline, turn, parents, ask_options, method, plotted)
     heading = f"{checkpoint.name}, with {name} at a budget of {plan.policy.budget}."
-    write_whole(output, explain_page(explained, plotted, heading, question))
+    write_atomically(output, explain_page(explained, plotted, heading, question))
     say(f"Wrote {output}")
 
 

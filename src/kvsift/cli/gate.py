@@ -91,7 +91,7 @@ def train(
     )
     slug = re.sub(r"[^\w.-]+", "-", Path(model).name).strip(".-") or "model"
     name = f"{slug}-{digest[:8]}"
-    target = output or store.own_gates() / f"{name}.safetensors"
+    target = output or store.user_gate_folder() / f"{name}.safetensors"
     if is_folder := target.suffix != ".safetensors" or target.is_dir():
         target /= file.FILE_NAME
     if target.exists():

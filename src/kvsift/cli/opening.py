@@ -10,8 +10,8 @@ from kvsift.cli.checks import (
     check_method,
     check_policy,
     check_prompt,
-    chunked_if_need_be,
-    document_cut_by,
+    document_policy,
+    mode_that_fits,
 )
 from kvsift.cli.terminal import layer_progress, say
 from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions
@@ -21,11 +21,11 @@ from kvsift.identity.model import Identity
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.models.loading import Checkpoint
 from kvsift.reader.answering import Pipeline
-from kvsift.reader.document import PrefilledText, read_document, restored, saved_plan
+from kvsift.reader.document import PrefilledText, read_document, restore_document, saved_plan
 from kvsift.reader.plan import Plan
 from kvsift.reader.saved import Saved
 from kvsift.repeat.methods import Method
-from kvsift.text.prompts import asking_about
+from kvsift.text.prompts import question_messages
 
 
 def plan_of(
@@ -73,13 +73,13 @@ def pipeline_for(
     system: str | None = None,
 ) -> tuple[Pipeline, AbstractContextManager[None]]:
     """Returns a pipeline, which chunks `text` if it would not fit, and its prefill's bar."""
-    messages, policy = asking_about(text, question or "?", system), plan.policy
+    messages, policy = question_messages(text, question or "?", system), plan.policy
     tokens = check_prompt(checkpoint, plan.method, lambda p: p.turn(messages), policy.mode)
     model, prompts = load(checkpoint, plan), checkpoint.prompts
     if question is None:
-        policy = document_cut_by(checkpoint, policy, tokens)
+        policy = document_policy(checkpoint, policy, tokens)
     if policy.mode.chunk is None and not plan.method.repeats:
-        mode = chunked_if_need_be(checkpoint, model, policy, tokens)
+        mode = mode_that_fits(checkpoint, model, policy, tokens)
         plan = dataclasses.replace(plan, policy=dataclasses.replace(plan.policy, mode=mode))
     pipeline = pipeline_of(model, plan, options)
     pipeline.check_memory([pipeline.turn(prompts.turn(messages)).layout])  # Before the bar shows.
@@ -100,7 +100,7 @@ def document_of(
 ) -> PrefilledText:
     """Restores a saved document, or prefills a text."""
     if isinstance(source, Saved):
-        return restored(source, pipeline_of(load(checkpoint, plan), plan, options))
+        return restore_document(source, pipeline_of(load(checkpoint, plan), plan, options))
     pipeline, bar = pipeline_for(source, None, plan, checkpoint, options)
     with bar:
         return read_document(pipeline, source)

@@ -17,7 +17,7 @@ from typer import Argument, BadParameter, Option
 
 from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, SamplingParams
 from kvsift.errors import KvsiftError, require_extra
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Mode
 from kvsift.io.documents import is_a_file_name, is_saved, read_documents
 from kvsift.io.texts import require_text
 from kvsift.repeat.connectors import NAMED

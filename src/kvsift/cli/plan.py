@@ -11,7 +11,7 @@ from kvsift.cli.groups import Without
 from kvsift.cli.terminal import aligned, inert, write
 from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS
 from kvsift.errors import KvsiftError, require_count
-from kvsift.eviction.mode import DEFAULT_CHUNK
+from kvsift.eviction.options import DEFAULT_CHUNK
 from kvsift.io.documents import read_documents
 from kvsift.io.sizes import size
 
@@ -45,13 +45,13 @@ def plan(
     from kvsift.models.support import Context
     from kvsift.paged.memory_plan import Sizes, footprint, weight_bytes
     from kvsift.repeat.methods import NoRepetition
-    from kvsift.text.prompts import asking_about
+    from kvsift.text.prompts import question_messages
 
     with shared.scorers_here():
         requested = Policy.requested(DEFAULT_POLICY if policy is None else policy, budget, mode)
     checkpoint = loading.open(evicts=True)
     if tokens is None:
-        messages = asking_about(text, "?")
+        messages = question_messages(text, "?")
         tokens = check_prompt(checkpoint, NoRepetition(), lambda p: p.turn(messages), mode)
     Context.of(checkpoint.config).under(mode).require_fits(tokens)
     check_policy(checkpoint, requested)

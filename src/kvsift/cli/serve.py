@@ -12,7 +12,7 @@ from typer import Option
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import say
 from kvsift.errors import KvsiftError, require_extra
-from kvsift.eviction.budget import Budget
+from kvsift.eviction.options import Budget
 from kvsift.io.sizes import size
 from kvsift.io.text_files import read_text
 from kvsift.repeat.methods import parse_method

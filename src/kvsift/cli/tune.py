@@ -49,7 +49,7 @@ def tune(
     from kvsift.evaluate.settings import listed
     from kvsift.evaluate.tasks.catalogue import DistinctPrompts, PastContextError
     from kvsift.eviction.policy import Policy
-    from kvsift.report.advice import Rung
+    from kvsift.report.advice import BudgetResult
     from kvsift.report.run_page import write_report
     from kvsift.report.summary import Summary
 
@@ -89,7 +89,7 @@ def tune(
         for task, examples in scored.tasks.items()
         for record in summary.records[task][: len(examples)]
     ]
-    results = (Rung.of(records, s.label, s.budget) for s in scored.settings if s.budget)
+    results = (BudgetResult.of(records, s.label, s.budget) for s in scored.settings if s.budget)
     if not (rungs := [rung for rung in results if rung]):
         raise KvsiftError(f"No budget both evicted and answered. See {output / PAGE}.")
     values = {"policy": policy != "auto" and policy, "chunk": chunk, "cache-bits": cache_bits}

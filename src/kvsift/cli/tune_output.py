@@ -8,14 +8,14 @@ from typing import Any
 
 from kvsift.cli.terminal import aligned
 from kvsift.io.sizes import size
-from kvsift.report.advice import Advice, Changed, Rung, fewest_examples
+from kvsift.report.advice import Advice, BudgetResult, Changed, fewest_examples
 
 _SHOWN_CHANGES, _WORDS_BEFORE, _WORDS_AFTER = 5, 8, 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    rungs: list[Rung]
+    rungs: list[BudgetResult]
     rate: float
     flags: list[str]
     """The options that the budgets were tried with, as a user would type them."""
@@ -34,7 +34,7 @@ class Findings:
         return " ".join([f"--budget {safe.budget}", *self.flags]) if safe else None
 
     def as_json(self) -> str:
-        def described(rung: Rung) -> dict[str, Any]:
+        def described(rung: BudgetResult) -> dict[str, Any]:
             changed = [change._asdict() for change in rung.changed]
             return vars(rung) | {"rate": rung.rate, "interval": rung.interval, "changed": changed}
 
@@ -55,7 +55,7 @@ class Findings:
         return "\n\n".join(filter(None, [self._table(), "\n".join(notes), _changes(shown)]))
 
     def _table(self) -> str:
-        def cells(rung: Rung) -> dict[str, str]:
+        def cells(rung: BudgetResult) -> dict[str, str]:
             next_token = rung.same_next_token
             return {
                 "Budget": rung.budget,
@@ -105,7 +105,7 @@ class Findings:
             f"with --questions, and let --samples be at least {examples + more:,}."
         ]
 
-    def _unfinished(self, rung: Rung) -> list[str]:
+    def _unfinished(self, rung: BudgetResult) -> list[str]:
         notes = []
         if rung.cut_short:
             remedy = (
@@ -124,11 +124,11 @@ class Findings:
             if other.failed
         ]
 
-    def _examples_lacking(self, rung: Rung) -> int:
+    def _examples_lacking(self, rung: BudgetResult) -> int:
         return max(1, (rung.examples_to_show(self.rate) or 0) - rung.examples)
 
 
-def _changes(rung: Rung) -> str:
+def _changes(rung: BudgetResult) -> str:
     if not rung.changed:
         return ""
     lines = [f"{_counted(len(rung.changed), 'answer')} changed at {rung.budget}:"]
@@ -151,7 +151,7 @@ def _excerpts(change: Changed) -> list[str]:
     ]
 
 
-def _interval(rung: Rung) -> str:
+def _interval(rung: BudgetResult) -> str:
     return " to ".join(f"{end:.0%}" for end in rung.interval)
 
 

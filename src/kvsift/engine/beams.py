@@ -40,7 +40,7 @@ class _Search:
         for rank, (score, index) in enumerate(candidates):
             row, token = divmod(index, scores.shape[1])
             tokens, sequence = [*self.running[row].tokens, token], self.running[row].sequence
-            if token in stops or length >= request.most_tokens:
+            if token in stops or length >= request.max_tokens:
                 if rank < width:
                     # Only the best needs its cache. The others' scores tell when to stop.
                     is_best = all(score / length > beam.score for beam in self.ended)
@@ -72,5 +72,5 @@ def search_beams(engine: Engine[Any], requests: list[Request], logits: Tensor) -
     for search in searches:
         _, answer, search.request.sequence = search.ended[0]
         for token in answer:
-            if not search.request.is_over:
+            if not search.request.is_finished:
                 search.request.put(token)

@@ -83,7 +83,7 @@ class Engine(ABC, Generic[S]):
         self._model_context = context.length
         self.pack_tokens = 0
         """Short prompts may share one forward pass, up to this many tokens in total."""
-        self.looks_ahead = False
+        self.overlaps_steps = False
         """Whether to queue each decode step before the host has read the last step's tokens."""
 
     @abstractmethod

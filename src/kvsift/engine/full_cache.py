@@ -9,8 +9,7 @@ from typing import Any
 
 from kvsift.engine.engine import Engine
 from kvsift.errors import KvsiftError
-from kvsift.eviction.budget import DEFAULT_BUDGET
-from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
+from kvsift.eviction.options import DEFAULT_BUDGET, DEFAULT_CHUNK, Mode
 from kvsift.eviction.policy import DEFAULT_POLICY, Policy
 from kvsift.io.sizes import size
 from kvsift.models.free_memory import free_bytes, release_unused_memory

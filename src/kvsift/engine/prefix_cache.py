@@ -104,9 +104,9 @@ def _usable_tokens(entry: _Entry, lookup: Lookup) -> int:
         return 0
     # The last token is left out, since it must pass through the model for its logits.
     ids, prompt = lookup.ids[:-1], turn.prompt_tokens
-    if (shared := sequence.shared_with(ids)) < prompt:
+    if (shared := sequence.reusable_prefix(ids)) < prompt:
         return 0
     continues = lookup.continues(turn)
     if continues and shared == sequence.length:
         return shared
-    return sequence.shared_with(ids[:prompt]) if continues or turn.is_lossless else 0
+    return sequence.reusable_prefix(ids[:prompt]) if continues or turn.is_lossless else 0

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from kvsift.errors import KvsiftError
-from kvsift.eviction.marks import UNMARKED, Marks
+from kvsift.eviction.options import UNMARKED, Marks
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.schedule import LONGEST_GUIDE, CutSchedule
 from kvsift.eviction.scorer import Scorer, traits
@@ -52,7 +52,7 @@ class Prompt:
     observers: tuple[Scorer, ...] | None = None
     """The scorers of all the policies that will cut forks of this partial prompt."""
     capture: CaptureSpec | None = None
-    most_reused: int = 0
+    max_cached_tokens: int = 0
     """With `capture`, the longest prefix to take from a parent. It will have no activations."""
 
     @classmethod
@@ -96,7 +96,7 @@ def early_chunks(prompt: Prompt, start: int, schedule: CutSchedule, kept: int) -
 
 def replay_size(length: int, prompts: Prompts, context: int | None) -> int:
     """Returns how many tokens one pass replays after a prompt of `length`. Raises if too few."""
-    cue = len(prompts.following(REPLAY_PART)) + REPLAY_LEAD_TOKENS + len(prompts.closing)
+    cue = len(prompts.encode_within(REPLAY_PART)) + REPLAY_LEAD_TOKENS + len(prompts.closing)
     size = REPLAY_TOKENS if context is None else min(REPLAY_TOKENS, context - length - cue)
     if size < _FEWEST_REPLAY_TOKENS:
         raise KvsiftError(

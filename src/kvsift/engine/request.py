@@ -40,7 +40,7 @@ class Request:
         self.prompt, self.params, self.stream, self.stops = prompt, params, stream, stops
         self.parents, self.policy, self.start = list(parents), policy, start
         self.sampler = SamplerState(params, stops)
-        self.most_tokens = params.max_new_tokens
+        self.max_tokens = params.max_new_tokens
         self.answer_tokens = params.max_new_tokens - 1
         """The decode steps to plan for. An answer's last token is never fed to the model."""
         self.tokens: list[int] = []
@@ -48,7 +48,7 @@ class Request:
         self.cancelled = False
 
     @property
-    def is_over(self) -> bool:
+    def is_finished(self) -> bool:
         return self.cancelled or self.finish_reason is not None
 
     def put(self, token: int) -> None:
@@ -56,12 +56,12 @@ class Request:
         self.sampler.put(token)
         stream, stopped = self.stream, token in self.stops
         if stream is not None and not stopped:
-            stream.stop.is_armed = len(self.tokens) > self.params.min_tokens
+            stream.stop.is_enabled = len(self.tokens) > self.params.min_tokens
             stream.put(token)
             stopped = stream.stop.stopped
         if stopped or self.sampler.is_done:
             self.finish("stop")
-        elif len(self.tokens) >= self.most_tokens:
+        elif len(self.tokens) >= self.max_tokens:
             self.finish("length")
 
     def finish(self, reason: str) -> None:

@@ -80,10 +80,10 @@ class Scheduler:
         engine, lengths = self.engine, [request.sequence.length for request in requests]
         for request, length in zip(requests, lengths, strict=True):
             request.usage = engine.usage(request.sequence)
-            request.most_tokens = engine.context.room_after(length, request.most_tokens)
+            request.max_tokens = engine.context.fitting_new_tokens(length, request.max_tokens)
             if request.params.repetition_penalty != 1:
                 request.sampler.seen_tokens.update(request.sequence.ids)
-        steps = max(request.most_tokens for request in requests) - 1
+        steps = max(request.max_tokens for request in requests) - 1
         engine.context.require_one_rotation(lengths, steps)
         with engine.running():
             if requests[0].params.num_beams > 1:
@@ -109,7 +109,7 @@ class Scheduler:
                 batch = []
         previous, self._undelivered = self._undelivered, self._latest if batch else None
         self._deliver(previous)
-        if not self.engine.looks_ahead or any(
+        if not self.engine.overlaps_steps or any(
             request.sampler.needs_last_token for request in batch
         ):
             self._deliver_pending()
@@ -142,8 +142,8 @@ class Scheduler:
         return [
             request
             for request in self.running
-            if not request.is_over
-            and request.sequence.length - request.usage.tokens + 1 < request.most_tokens
+            if not request.is_finished
+            and request.sequence.length - request.usage.tokens + 1 < request.max_tokens
         ]
 
     def _launch(self, batch: list[Request]) -> None:
@@ -165,11 +165,11 @@ class Scheduler:
     def _deliver(self, step: _Step | None) -> None:
         if step is not None:
             for request, token in zip(step.requests, step.tokens.tolist(), strict=True):
-                if not request.is_over:
+                if not request.is_finished:
                     request.put(token)
 
     def _release(self) -> None:
-        if leaving := [request for request in self.running if request.is_over]:
+        if leaving := [request for request in self.running if request.is_finished]:
             self.running = [request for request in self.running if request not in leaving]
             self._deliver_pending()
             self._latest = None

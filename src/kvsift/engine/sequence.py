@@ -59,7 +59,7 @@ class Sequence(ABC):
     def nbytes(self) -> int:
         """The bytes that the sequence takes, free slots and recurrent state included."""
 
-    def shared_with(self, ids: list[int]) -> int:
+    def reusable_prefix(self, ids: list[int]) -> int:
         """Returns how many leading tokens of `ids` this cache can supply.
 
         It is 0 if they diverge before the last cut.
@@ -82,5 +82,5 @@ def longest_parent(parents: abc.Sequence[S], ids: list[int]) -> tuple[S | None, 
 
     The last of `ids` is left out, since it must pass through the model for its logits.
     """
-    shared = [parent.shared_with(ids[:-1]) for parent in parents]
+    shared = [parent.reusable_prefix(ids[:-1]) for parent in parents]
     return (parents[shared.index(max(shared))], max(shared)) if any(shared) else (None, 0)

@@ -24,7 +24,7 @@ SHORTEST_DOCUMENT = 256
 _MIN_PREFILL_SECONDS = 0.04  # The least time that a prefill runs between two decode steps.
 
 
-def reserved_for(engine: Engine[Any], tokens: int) -> int:
+def reservation_bytes(engine: Engine[Any], tokens: int) -> int:
     """Returns the bytes to reserve for a sequence that holds `tokens` in each KV head."""
     # A head's first and last blocks are partly empty.
     return (tokens + 2 * BLOCK_SIZE) * engine.token_bytes + engine.state_bytes
@@ -202,9 +202,9 @@ class ServingScheduler(Scheduler):
     def _peak_bytes(self, request: ServedRequest) -> int:
         sequence, usage = request.sequence, request.usage
         schedule = self.engine.schedule(request.policy)
-        held = schedule.most_held(usage.tokens, request.most_tokens, usage.kept_tokens)
+        held = schedule.peak_tokens(usage.tokens, request.max_tokens, usage.kept_tokens)
         wide = sequence.nbytes - usage.state_bytes + self.engine.state_bytes
-        return max(wide * sequence.is_wide, reserved_for(self.engine, held))
+        return max(wide * sequence.is_wide, reservation_bytes(self.engine, held))
 
     def _has_room_for(self, request: ServedRequest) -> bool:
         # Choices have the same prompt object, and so count once toward a packed prefill.

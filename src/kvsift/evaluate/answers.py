@@ -88,7 +88,7 @@ class Answers:
         self.reasoning = [stream.reasoning for stream in streams]
 
     def _choose(self, choices: Sequence[str], prompts: Prompts) -> None:
-        choice_ids = [prompts.following(" " + choice) for choice in choices]
+        choice_ids = [prompts.encode_within(" " + choice) for choice in choices]
 
         def logprob_per_character(row: int, index: int) -> float:
             tokens = choice_ids[index]

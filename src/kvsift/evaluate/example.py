@@ -5,7 +5,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 
-from kvsift.io.texts import common_length
+from kvsift.io.texts import common_prefix
 from kvsift.text.prompts import Message, Prompts, Turn
 
 
@@ -45,7 +45,7 @@ class Example:
             entry.name: value
             for entry in dataclasses.fields(self)
             if (value := getattr(self, entry.name)) not in (entry.default, {})
-            and entry.name != "origin"
+            and entry.name not in ("origin", "shares_context")
         }
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -53,7 +53,7 @@ class Example:
         text = self.context + self.question
         if self.chat and (prompts.templated or not self.prefix):
             turn = prompts.turn([*self._messages, {"role": "user", "content": text}])
-            prefix = prompts.following(self.prefix)
+            prefix = prompts.encode_within(self.prefix)
             return Turn(turn.text, lambda content: turn.encode(content) + prefix)
         return prompts.plain_turn(text, "\n" * self.chat + self.prefix)
 
@@ -70,12 +70,12 @@ class Example:
         """Returns the prefix of `ids` that any other question on this context would share."""
         if not self.context.strip():
             return []
-        shared = min(common_length(ids[:-2], turn.encode(self.context + other)) for other in "Q(")
+        shared = min(common_prefix(ids[:-2], turn.encode(self.context + other)) for other in "Q(")
         return ids[:shared]
 
     def longest_answer(self, prompts: Prompts) -> int:
-        lengths = [len(prompts.following(" " + choice)) for choice in self.choices]
+        lengths = [len(prompts.encode_within(" " + choice)) for choice in self.choices]
         return max(lengths, default=self.max_new_tokens) + len(self.lead_tokens(prompts))
 
     def lead_tokens(self, prompts: Prompts) -> list[int]:
-        return prompts.following(self.lead)
+        return prompts.encode_within(self.lead)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvsift.errors import KvsiftError
-from kvsift.io.disk import require_folder, write_whole
+from kvsift.io.disk import require_folder, write_atomically
 
 FORMAT = 2
 PAGE, RESULTS, EXAMPLES = "report.html", "results.csv", "examples.csv"
@@ -18,7 +18,7 @@ Record = dict[str, Any]
 
 def _write(path: Path, content: dict[str, Any]) -> None:
     require_folder(path.parent)
-    write_whole(path, json.dumps(content | {"format": FORMAT}, indent=1).encode())
+    write_atomically(path, json.dumps(content | {"format": FORMAT}, indent=1).encode())
 
 
 def _read(path: Path, *fields: str) -> dict[str, Any] | None:

@@ -8,8 +8,7 @@ from functools import cached_property
 from itertools import product
 
 from kvsift.errors import KvsiftError
-from kvsift.eviction.budget import DEFAULT_BUDGET
-from kvsift.eviction.mode import PLAIN, Mode
+from kvsift.eviction.options import DEFAULT_BUDGET, PLAIN, Mode
 from kvsift.eviction.policy import DEFAULT_POLICY
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import parse_method

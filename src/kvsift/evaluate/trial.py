@@ -139,12 +139,12 @@ class Trial:
         total, start = flops.head, 0
         for stop, guide in [*early_chunks(prompt, 0, schedule, kept), (length, [])]:
             past, new = min(start, kept), stop - start
-            total += (flops.early_chunk if stop < length else flops.passing)(new + len(guide), past)
+            total += (flops.early_chunk if stop < length else flops.forward)(new + len(guide), past)
             if schedule.replays(len(first_cut.ids)):
                 replayed = min(stop, len(first_cut.ids))
                 size = replay_size(replayed, repeater.prompts, repeater.planner.context.length)
                 for offset in range(0, new, size):
-                    total += flops.passing(min(size, new - offset), past + new)
+                    total += flops.forward(min(size, new - offset), past + new)
             start = stop
         return total + self._repetition_flops(self.rewritten.repeated_tokens)
 
@@ -155,7 +155,7 @@ class Trial:
         capture, flops, total = selector.capture or CaptureSpec(), repeater.model.flops, 0
         if isinstance(repeater, BorrowedRepeater):
             flops = repeater.picker.model.flops
-            total = flops.reading(length, max(capture.layers, default=None))
+            total = flops.prefill(length, max(capture.layers, default=None))
         return total + flops.head * length * capture.losses
 
 

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from kvsift.attention.params import AttentionParams
 from kvsift.attention.torch_prefill import attention_weights
-from kvsift.cache.dense import DenseKV
-from kvsift.cache.packed import PackedKV
+from kvsift.cache.layer import DenseKV, PackedKV
 from kvsift.cache.rope import renumbered
 from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.spec import LayerSpec

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import PAD, DenseKV
+from kvsift.cache.layer import PAD, DenseKV
 from kvsift.cache.ranges import ranges
 from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.spec import LayerSpec

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvsift.errors import KvsiftError, require_choice, require_count
-from kvsift.eviction.budget import DEFAULT_BUDGET, Budget
-from kvsift.eviction.mode import PLAIN, Mode
 from kvsift.eviction.names import parse_policy
+from kvsift.eviction.options import DEFAULT_BUDGET, PLAIN, Budget, Mode
 from kvsift.eviction.scorer import NEEDS, LateCut, Layer, Scorer, as_scorer, traits
 
 PolicyLike = str | Scorer | Callable[[Layer], Tensor]

@@ -123,7 +123,7 @@ class CutSchedule:
         total = sum(min(length, budget) * layer_bytes for budget, layer_bytes in pairs)
         return max(kept, -(-total // self.token_bytes))
 
-    def most_held(self, prompt: int, new: int, held: int | None = None) -> int:
+    def peak_tokens(self, prompt: int, new: int, held: int | None = None) -> int:
         """Returns the peak while `new` tokens are decoded, from any late cut on.
 
         `held` is what the prompt's cut leaves, if that has been measured.
@@ -131,7 +131,7 @@ class CutSchedule:
         peak = (self.held(prompt) if held is None else held) + new
         return min(peak, self.held(prompt + new) + self.stride) if self.policy.mode.hold else peak
 
-    def most_held_while_wide(self, prompt: int) -> int:
+    def peak_before_late_cut(self, prompt: int) -> int:
         """Returns the peak before the late cut, or 0 if the first cut keeps no more than it."""
         late, wide = self.policy.late_cut, self.held(prompt, wide=True)
         return wide + late.steps if late and wide > self.held(prompt) else 0

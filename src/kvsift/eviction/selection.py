@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvsift.cache.dense import PAD, DenseKV
-from kvsift.cache.packed import PackedKV
+from kvsift.cache.layer import PAD, DenseKV, PackedKV
 from kvsift.cache.spec import LayerSpec
 from kvsift.cache.transfer import to_device
 from kvsift.errors import KvsiftError
-from kvsift.eviction.marks import tokens_in
+from kvsift.eviction.options import tokens_in
 from kvsift.eviction.ranking import DROP, KEEP, LOWEST_RANK, among_best, in_tiers, ranks_of
 from kvsift.eviction.schedule import Cut, CutSchedule
 from kvsift.eviction.scorer import Layer, ScoreChecks, checked_scores, traits

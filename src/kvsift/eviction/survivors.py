@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvsift.cache.dense import DenseKV
-from kvsift.cache.packed import PackedKV
+from kvsift.cache.layer import DenseKV, PackedKV
 from kvsift.cache.slots import KVSlots
 from kvsift.cache.transfer import to_device
 from kvsift.eviction.ranking import LOWEST_RANK, index_of

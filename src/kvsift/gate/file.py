@@ -110,15 +110,17 @@ def located(source: str) -> Path:
         )
 
 
-def own_gates() -> Path:
+def user_gate_folder() -> Path:
     return data_folder() / "gates"
 
 
 def candidates(model: Identity, adapter: str | None) -> Candidates[Gate]:
     """Returns the gates that need not be named: those in the package, and the user's."""
-    return Candidates.of(model, adapter, gates_in(SHIPPED, load), gates_in(own_gates(), load))
+    return Candidates.of(
+        model, adapter, gates_in(SHIPPED, load), gates_in(user_gate_folder(), load)
+    )
 
 
 def with_checksum(checksum: str) -> Gate | None:
-    gates = [*gates_in(SHIPPED, load), *gates_in(own_gates(), load)]
+    gates = [*gates_in(SHIPPED, load), *gates_in(user_gate_folder(), load)]
     return next((gate for gate in gates if gate.checksum == checksum), None)

@@ -16,7 +16,7 @@ from torch import Tensor
 from kvsift.errors import KvsiftError
 from kvsift.gate.corpus import SECTION, Corpus, sections
 from kvsift.gate.recipe import LONGEST_SEQUENCE, SHORTEST_SEQUENCE, Recipe, share_of
-from kvsift.io.disk import write_whole
+from kvsift.io.disk import write_atomically
 from kvsift.io.tensor_file import header_of
 from kvsift.text.prompts import Prompts
 
@@ -31,7 +31,7 @@ def intact(path: Path) -> bool:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
-    write_whole(path, safetensors.torch.save(tensors, _HEADER | metadata))
+    write_atomically(path, safetensors.torch.save(tensors, _HEADER | metadata))
 
 
 @dataclass(frozen=True)

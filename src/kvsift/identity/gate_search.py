@@ -37,7 +37,7 @@ class TrainedGate(Protocol):
 _Gate = TypeVar("_Gate", bound=TrainedGate)
 
 
-def adapter_of(model: Any) -> str | None:
+def adapter_digest(model: Any) -> str | None:
     """Returns a digest of the model's active adapters, or None if it has none."""
     digests = Weights.of(model).adapter_digests()
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16] if digests else None

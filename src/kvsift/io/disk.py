@@ -49,7 +49,7 @@ def held(folder: Path, work: str) -> AbstractContextManager[object]:
         raise KvsiftError(f"Another {work} is at work in {folder}.") from None
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes) -> None:
     with drafted(path) as draft:
         draft.write_bytes(data)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvsift.errors import KvsiftError
 
 
-def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
     """Returns the length of the longest common prefix."""
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

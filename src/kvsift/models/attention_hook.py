@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, LlamaModel,
 
 from kvsift.attention.params import AttentionParams
 from kvsift.errors import KvsiftError
-from kvsift.models.patches import Patches
+from kvsift.models.running import Patches
 
 NAME = "kvsift"
 CACHE_ARGUMENTS = ("cache", "past_key_values")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from kvsift.attention.backend import TORCH
 from kvsift.attention.checked import backend_for
-from kvsift.models.patches import Patch
+from kvsift.models.running import Patch
 from kvsift.native.layers import is_dense_float32, layers
 
 _ROPE_FUNCTION = "apply_rotary_pos_emb"

@@ -22,7 +22,7 @@ from kvsift.models.support import (
 )
 from kvsift.native.int16 import Int16Linear, convertible, require_int16
 from kvsift.text.prompts import Prompts
-from kvsift.text.tokenizer import with_markers
+from kvsift.text.tokenizer import convert_mistral_tokenizer
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _BITSANDBYTES = ("8bit", "4bit")
@@ -75,7 +75,7 @@ class Checkpoint:
         if evicts:
             require_supported(config, model_class)
         with _loading("tokenizer of", name, suffix):
-            tokenizer = with_markers(
+            tokenizer = convert_mistral_tokenizer(
                 AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
             )
             if len(tokenizer) <= len(tokenizer.added_tokens_decoder):

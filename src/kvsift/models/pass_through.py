@@ -58,7 +58,7 @@ class LatentPassThrough(PassThrough):
         return self.latest
 
 
-def placed(state: RecurrentState, model: Any) -> RecurrentState:
+def state_on_devices(state: RecurrentState, model: Any) -> RecurrentState:
     """Returns the state with each tensor moved to the device of its layer."""
 
     def device(name: str) -> torch.device:

@@ -21,8 +21,7 @@ from kvsift.models.attention_hook import (
 from kvsift.models.capture import in_this_thread
 from kvsift.models.fused import fused_norms, fused_ropes
 from kvsift.models.pass_through import LatentPassThrough, PassThrough
-from kvsift.models.patches import Patches
-from kvsift.models.running import aside, input_device, running
+from kvsift.models.running import Patches, aside, input_device, running
 from kvsift.models.state import ModelState
 from kvsift.models.wiring import Wiring, absorbing
 

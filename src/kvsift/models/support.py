@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from kvsift.errors import KvsiftError
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Mode
 from kvsift.text.prompts import Prompts
 
 
@@ -110,23 +110,23 @@ class Context:
                 "or read it with renumber."
             )
 
-    def require_not_far_past(self, texts: list[str], prompts: Prompts) -> None:
+    def require_plausible_length(self, texts: list[str], prompts: Prompts) -> None:
         """Refuses a huge prompt before all of it is tokenised."""
         if self.length is not None and sum(map(len, texts)) > _CHARACTERS_PER_TOKEN * self.length:
             self.require_fits(max(1, prompts.fewest_tokens(texts, self.length)), counted_all=False)
 
-    def room_after(self, tokens: int, new_tokens: int) -> int:
+    def fitting_new_tokens(self, tokens: int, new_tokens: int) -> int:
         """Returns how many of `new_tokens` fit after `tokens`. The last needs no position."""
         return (
             new_tokens if self.length is None else max(1, min(new_tokens, self.length - tokens + 1))
         )
 
-    def switches(self, shorter: int, longer: int) -> bool:
+    def crosses_rope_switch(self, shorter: int, longer: int) -> bool:
         return self.rope_switch is not None and shorter <= self.rope_switch < longer
 
     def can_resume(self, cached: int, total: int) -> bool:
         """Returns whether prefilling a prompt in two passes rotates its keys as one would."""
-        return not self.switches(cached, total) and total <= (self.rope_stretch or total)
+        return not self.crosses_rope_switch(cached, total) and total <= (self.rope_stretch or total)
 
     def has_room_for_a_guide(self, tokens: int, guide: int) -> bool:
         total = tokens + guide
@@ -134,7 +134,9 @@ class Context:
 
     def require_one_rotation(self, lengths: list[int], steps: int) -> None:
         """Refuses rows that need different LongRoPE rotations, since a batch has only one."""
-        if min(lengths) < max(lengths) and self.switches(min(lengths), max(lengths) + steps):
+        if min(lengths) < max(lengths) and self.crosses_rope_switch(
+            min(lengths), max(lengths) + steps
+        ):
             raise KvsiftError(
                 f"This model's longrope rotation changes past {self.rope_switch:,} tokens, and the "
                 "rows of this batch would lie on both sides of that. Run them one at a time."

@@ -14,7 +14,7 @@ from transformers.activations import GELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from kvsift.models.patches import Patch
+from kvsift.models.running import Patch
 from kvsift.native.layers import MOST_ROWS, WIDTH_MULTIPLE, is_dense_float32, layers
 
 _MLP_TOKENS = {"cpu": 1024}

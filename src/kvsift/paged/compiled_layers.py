@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from kvsift.errors import first_line
-from kvsift.models.patches import Patches
+from kvsift.models.running import Patches
 from kvsift.models.tuning import decoder_layers
 
 # A graph is built for each architecture, batch size and kind of layer in the process.

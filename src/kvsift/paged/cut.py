@@ -147,8 +147,9 @@ class _StackedPass(PrefillPass):
         if new > self._observer.window or "received" in layer.stats:
             return super()._attend(queries, layer)
         # The scorer needs these very weights, so they are computed once for both.
-        weights = layer.attention(self._observer.window).flatten(1, 2).to(queries.dtype)
-        return (weights @ layer.kv.values).unflatten(1, (group, new)).permute(2, 0, 1, 3)
+        weights = layer.attention(self._observer.window).flatten(1, 2)
+        output = (weights @ layer.kv.values.float()).to(queries.dtype)
+        return output.unflatten(1, (group, new)).permute(2, 0, 1, 3)
 
 
 def _for_each_head(positions: np.ndarray, heads: int, device: torch.device) -> Tensor:

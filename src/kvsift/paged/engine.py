@@ -21,11 +21,11 @@ from kvsift.engine.capabilities import Capabilities
 from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions, Engine, Extended, Extension, Pause
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.sequence import Sequence, Stats, Usage
-from kvsift.eviction.budget import Budget
 from kvsift.eviction.evictor import Evictor, finish_all
+from kvsift.eviction.options import Budget
 from kvsift.eviction.policy import KEEP_ALL, Policy
 from kvsift.eviction.scorer import traits
-from kvsift.models.pass_through import placed
+from kvsift.models.pass_through import state_on_devices
 from kvsift.models.runner import ModelRunner, Output
 from kvsift.models.running import running, unwrap
 from kvsift.models.support import Context, require_supported
@@ -68,7 +68,7 @@ class PagedEngine(Engine[PagedSequence]):
         self.require(policy)
         self._setup = PrefillSetup(self.runner, specs, self.context, prompts)
         self.decoder = Decoder(self.runner, options, self.warmup)
-        self.looks_ahead = self.runner.device.type == "cuda" and not self.context.rope_switch
+        self.overlaps_steps = self.runner.device.type == "cuda" and not self.context.rope_switch
         self.pack_tokens = mlp_tokens(self.runner.device) if self._setup.is_plain else 0
 
     def extend(self, jobs: list[Extension], pause: Pause = None) -> list[Extended]:
@@ -112,7 +112,7 @@ class PagedEngine(Engine[PagedSequence]):
     ) -> Output:
         lengths = [sequence.length for sequence in sequences]
         self.context.require_one_rotation(lengths, 1)
-        if self.context.switches(lengths[0], lengths[0] + 1):
+        if self.context.crosses_rope_switch(lengths[0], lengths[0] + 1):
             return self._prefill_again(sequences, tokens.tolist(), hidden_states)
         self.cut(sequences)
         with running(self.model):
@@ -160,7 +160,7 @@ class PagedEngine(Engine[PagedSequence]):
         with running(self.model):
             pairs = zip(snapshot.layers, self.specs, strict=True)
             layers = [layer.to(spec.device) for layer, spec in pairs]
-            state = placed(snapshot.state, self.model)
+            state = state_on_devices(snapshot.state, self.model)
             snapshot = dataclasses.replace(snapshot, layers=layers, state=state)
             return self._store([snapshot], [self.policy], [0])[0]
 

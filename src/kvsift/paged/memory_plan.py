@@ -10,7 +10,7 @@ import torch
 from kvsift.attention.torch_prefill import weights_per_block
 from kvsift.cache.block_pool import BLOCK_SIZE
 from kvsift.engine.prompt import REPLAY_TOKENS
-from kvsift.eviction.mode import DEFAULT_CHUNK, Mode
+from kvsift.eviction.options import DEFAULT_CHUNK, Mode
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.schedule import CutSchedule
 from kvsift.eviction.scorer import QUESTION_TOKENS

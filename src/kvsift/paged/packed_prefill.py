@@ -8,8 +8,7 @@ from torch import Tensor
 
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import DenseKV
-from kvsift.cache.packed import PackedKV
+from kvsift.cache.layer import DenseKV, PackedKV
 from kvsift.cache.ranges import ranges
 from kvsift.cache.transfer import to_device
 from kvsift.engine.engine import Extension, Pause

@@ -20,7 +20,7 @@ from kvsift.engine.prompt import early_chunks, focus_guide, replay_size
 from kvsift.engine.sequence import longest_parent
 from kvsift.errors import KvsiftError
 from kvsift.eviction.evictor import Evictor, finish_all
-from kvsift.eviction.marks import tokens_in
+from kvsift.eviction.options import tokens_in
 from kvsift.eviction.query_stats import Observer
 from kvsift.eviction.schedule import CutSchedule
 from kvsift.models.attention_hook import AttentionHandler
@@ -87,7 +87,7 @@ class Prefill:
         if not context.has_room_for_a_guide(len(ids), len(guide)):
             guide = []
         state.end_with(self.evictor(state, len(guide)))
-        is_one_pass = guide or context.switches(state.position, len(ids))
+        is_one_pass = guide or context.crosses_rope_switch(state.position, len(ids))
         self._run_rest(state, guide, None if is_one_pass else job.pass_tokens)
         self.output = outputs.ending_with(self.output, len(guide))
         return self._finish_evicting(state)
@@ -159,7 +159,7 @@ class Prefill:
         prompt = self._prompt
         if self._past is not None:
             return self._past
-        ids = prompt.ids[: prompt.most_reused + 1] if prompt.capture else prompt.ids
+        ids = prompt.ids[: prompt.max_cached_tokens + 1] if prompt.capture else prompt.ids
         parent, shared = longest_parent(self.job.parents, ids)
         return None if parent is None else parent.past(shared)
 
@@ -214,7 +214,7 @@ class Prefill:
 
     def _begin(self, past: Past | None) -> PrefillPass:
         prompt, marked = self._prompt, self._prompt.marks.pinned
-        if past and self._context.switches(len(past.ids), len(prompt.ids)):
+        if past and self._context.crosses_rope_switch(len(past.ids), len(prompt.ids)):
             past = None  # Its keys were rotated for a shorter sequence.
         if past and any(span.start < past.prefilled and span not in past.pinned for span in marked):
             past = None  # The marked tokens may have been evicted from it.

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import DenseKV
-from kvsift.cache.packed import PackedKV
+from kvsift.cache.layer import DenseKV, PackedKV
 from kvsift.cache.snapshot import Past, Snapshot
 from kvsift.cache.spec import LayerSpec
 from kvsift.engine.sequence import Sequence

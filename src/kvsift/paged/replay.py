@@ -7,9 +7,9 @@ from torch import Tensor
 
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import PAD, DenseKV
+from kvsift.cache.layer import PAD, DenseKV
 from kvsift.engine.prompt import REPLAY_ALL, REPLAY_LEAD_TOKENS, REPLAY_PART, replay_size
-from kvsift.io.texts import common_length
+from kvsift.io.texts import common_prefix
 from kvsift.paged.prefill_pass import PrefillPass
 from kvsift.text.prompts import Prompts
 
@@ -27,8 +27,8 @@ def replay(
 
     `run` passes some tokens through the model, from a position on.
     """
-    first = max(prefill.replayed_until, min(common_length(ids, prompts.opening), len(ids) - 1))
-    whole, part = map(prompts.following, (REPLAY_ALL, REPLAY_PART))
+    first = max(prefill.replayed_until, min(common_prefix(ids, prompts.opening), len(ids) - 1))
+    whole, part = map(prompts.encode_within, (REPLAY_ALL, REPLAY_PART))
     size = replay_size(len(ids), prompts, context)
     for start in range(first, len(ids), size):
         text = range(start, min(len(ids), start + size))

@@ -11,7 +11,7 @@ from kvsift.cache.snapshot import Past, RecurrentState, Snapshot, state_bytes
 from kvsift.cache.transfer import Tokens
 from kvsift.engine.sequence import Sequence
 from kvsift.eviction.schedule import CutSchedule
-from kvsift.io.texts import common_length
+from kvsift.io.texts import common_prefix
 from kvsift.models.pass_through import PassThrough
 
 FIRST_ROOM, _MOST_GROWTH = 64, 256
@@ -158,8 +158,8 @@ class PagedSequence(Sequence):
         ids = self.ids[:length]
         return Past(ids, kv.prefilled, layers, self.shift, self.replayed, self.pinned, state)
 
-    def shared_with(self, ids: list[int]) -> int:
-        shared = common_length(self.ids, ids)
+    def reusable_prefix(self, ids: list[int]) -> int:
+        shared = common_prefix(self.ids, ids)
         is_usable = self.can_be_continued and shared >= self.kv.prefilled
         return self._resumable_length(shared) if is_usable else 0
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import DenseKV
+from kvsift.cache.layer import DenseKV
 from kvsift.cache.manager import BlockWriter, ContinuationWriter, KVCacheManager, NewSequenceWriter
 from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.transfer import to_device

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvsift.attention.params import AttentionParams
 from kvsift.attention.torch_prefill import attention_weights
-from kvsift.cache.dense import DenseKV
+from kvsift.cache.layer import DenseKV
 from kvsift.cache.transfer import to_device
 from kvsift.models.runner import ModelRunner
 from kvsift.models.running import running

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvsift.errors import KvsiftError
-from kvsift.identity.gate_search import Candidates, adapter_of, gates_in
+from kvsift.identity.gate_search import Candidates, adapter_digest, gates_in
 from kvsift.identity.model import Identity
 from kvsift.io.disk import data_folder
 from kvsift.io.tensor_file import Kind
@@ -44,7 +44,7 @@ class EvictionGate:
     checksum: str
 
 
-def own_gates() -> Path:
+def user_gate_folder() -> Path:
     return data_folder() / "eviction-gates"
 
 
@@ -68,7 +68,7 @@ def load(path: Path) -> EvictionGate:
 
 
 def candidates(model: Identity, adapter: str | None) -> Candidates[EvictionGate]:
-    return Candidates.of(model, adapter, [], gates_in(own_gates(), load))
+    return Candidates.of(model, adapter, [], gates_in(user_gate_folder(), load))
 
 
 def gate_for(runner: ModelRunner) -> EvictionGate:
@@ -77,7 +77,7 @@ def gate_for(runner: ModelRunner) -> EvictionGate:
         derived = runner.refresh().derived
         if "eviction gate" not in derived:
             model = Identity.of_weights(runner.model)
-            if not (gate := candidates(model, adapter_of(runner.model)).choose()):
+            if not (gate := candidates(model, adapter_digest(runner.model)).choose()):
                 raise KvsiftError(
                     f"hunch has no gate for {model.name}. Use recital, or train one: "
                     "kvsift gate train CORPUS --model MODEL --for hunch"

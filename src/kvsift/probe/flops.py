@@ -26,11 +26,11 @@ class Flops:
         kv_heads = vars(config).get("num_key_value_heads") or heads
         self._qkv_projection = 2 * config.hidden_size * dim * (heads + 2 * kv_heads)
 
-    def reading(self, tokens: int, layers: int | None = None) -> int:
+    def prefill(self, tokens: int, layers: int | None = None) -> int:
         """Returns a prefill's FLOPs in the first `layers`, or in all and for the last logits."""
-        return (self.head if layers is None else 0) + self.passing(tokens, 0, layers)
+        return (self.head if layers is None else 0) + self.forward(tokens, 0, layers)
 
-    def passing(self, tokens: int, past: int, layers: int | None = None) -> int:
+    def forward(self, tokens: int, past: int, layers: int | None = None) -> int:
         """Returns the FLOPs of `tokens` in the layers, after a cache of `past` tokens."""
         total = 0
         for layer, window in enumerate(self._windows[: len(self._per_token)][:layers]):
@@ -40,7 +40,7 @@ class Flops:
 
     def early_chunk(self, tokens: int, past: int) -> int:
         """Returns the FLOPs of a chunk that stops at the last layer's queries, keys and values."""
-        return self.passing(tokens, past, len(self._per_token) - 1) + self._qkv_projection * tokens
+        return self.forward(tokens, past, len(self._per_token) - 1) + self._qkv_projection * tokens
 
 
 def _pairs(tokens: int, window: int | None) -> int:

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from kvsift.cache.rope import Rope
+from kvsift.cache.rope import (
+    PROBE_DISTANCE,
+    TOLERANCE,
+    Rope,
+    candidate_ropes,
+    infer_rope,
+    relative_error,
+)
 from kvsift.cache.snapshot import state_bytes
 from kvsift.cache.spec import LayerSpec
 from kvsift.models.capture import in_this_thread
@@ -20,7 +27,6 @@ from kvsift.models.support import Context, unsupported
 from kvsift.models.wiring import Expansion, Wiring, latent_of
 from kvsift.probe.copying import copying_of
 from kvsift.probe.eviction_gate import layer_gate
-from kvsift.probe.rope_search import FAR, TOLERANCE, relative_error, rope_of, ropes_with
 from kvsift.probe.trial_run import Call, TrialRun
 
 _LONG_CONTEXT = 2**20
@@ -43,7 +49,9 @@ def layer_specs(runner: ModelRunner) -> list[LayerSpec]:
 
 def _probe(runner: ModelRunner) -> tuple[list[LayerSpec], Wiring]:
     config, ropes = runner.model.config, _possible_ropes(runner.model)
-    distance = min(FAR, (Context.of(config).length or FAR) - 1) if ropes else 1
+    distance = (
+        min(PROBE_DISTANCE, (Context.of(config).length or PROBE_DISTANCE) - 1) if ropes else 1
+    )
     # Two rows hold the same token, so their keys differ only by position.
     positions = [[0], [distance]]
     trial = TrialRun(runner)
@@ -76,7 +84,7 @@ def _probe(runner: ModelRunner) -> tuple[list[LayerSpec], Wiring]:
             value_dim=value.shape[-1],
             bytes_per_token=key[0].nbytes + value[0].nbytes,
             window=call.params.window,
-            rope=rope_of(key[:, :, 0].float(), ropes, distance),
+            rope=infer_rope(key[:, :, 0].float(), ropes, distance),
             readers=readers[layer] - 1,
             quantisable=layer not in biased,
             copying=partial(copying_of, runner, layer),
@@ -179,4 +187,4 @@ def _possible_ropes(model: Any) -> list[Rope]:
     if context.rope_switch is not None or context.rope_stretch is not None:
         return []  # The frequencies change with the length.
     buffers = [b for name, b in model.named_buffers() if name.endswith("inv_freq") and b.ndim == 1]
-    return ropes_with(b for b in buffers if not b.is_meta)
+    return candidate_ropes(b for b in buffers if not b.is_meta)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvsift.attention.backend import TORCH
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import DenseKV
+from kvsift.cache.layer import DenseKV
 from kvsift.errors import KvsiftError, first_line
 from kvsift.models.attention_hook import MaskRequest, inspector
 from kvsift.models.pass_through import PassThrough

@@ -22,7 +22,7 @@ from kvsift.repeat.layout import Layout
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.selectors import Scores
 from kvsift.text.output_stream import ChatStream, Delta, OutputStream, stop_texts
-from kvsift.text.prompts import Prompts, Turn, asking_about
+from kvsift.text.prompts import Prompts, Turn, question_messages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +120,7 @@ class Pipeline:
         system: str | None = None,
     ) -> list[TurnBuilder]:
         return [
-            self.turn(prompts.turn(asking_about(text, question, system)), earlier, question)
+            self.turn(prompts.turn(question_messages(text, question, system)), earlier, question)
             for text, question in pairs
         ]
 
@@ -149,7 +149,7 @@ class Pipeline:
         for turn in turns:
             turn.quotes = quotes
         lengths = [len(turn.layout.plain) for turn in turns]
-        new_tokens = engine.context.room_after(max(lengths), params.max_new_tokens)
+        new_tokens = engine.context.fitting_new_tokens(max(lengths), params.max_new_tokens)
         engine.context.require_one_rotation(lengths, new_tokens - 1)  # Fail before the prefill.
         self.check_memory([turn.layout for turn in turns], parents)
         streams = [self._stream(turn.layout, stops, on_text, on_reasoning) for turn in turns]

@@ -78,4 +78,6 @@ class Chat:
 
 
 def new_chat(pipeline: Pipeline, system: str | None, reuse: Reuse = "wide") -> Chat:
-    return Chat(pipeline, system_messages(system), [], pipeline.prompts.on(datetime.now()), reuse)
+    return Chat(
+        pipeline, system_messages(system), [], pipeline.prompts.at_time(datetime.now()), reuse
+    )

@@ -116,7 +116,9 @@ class Document:
         plan = saved_plan(saved, policy, repeat)
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
         prompts = saved.prompts(Prompts(tokenizer, thinking, template_args))
-        return Document(restored(saved, Pipeline(TransformersModel(model, prompts), plan, options)))
+        return Document(
+            restore_document(saved, Pipeline(TransformersModel(model, prompts), plan, options))
+        )
 
     def _answer(
         self, questions: Iterable[str], options: AskOptions, on_text: OnText
@@ -129,8 +131,8 @@ class Document:
 
 
 def read_document(pipeline: Pipeline, text: str) -> PrefilledText:
-    prompts, engine = pipeline.prompts.on(datetime.now()), pipeline.engine
-    engine.context.require_not_far_past([require_text("document", text)], prompts)
+    prompts, engine = pipeline.prompts.at_time(datetime.now()), pipeline.engine
+    engine.context.require_plausible_length([require_text("document", text)], prompts)
     ids = prompts.before_question(text)
     engine.context.require_fits(len(ids))
     check_full_cache(engine, [len(ids)])
@@ -152,8 +154,8 @@ def saved_plan(saved: Saved, policy: PolicyLike | None, repeat: str | Method | N
     return dataclasses.replace(plan, method=with_gate_of(plan.method, saved.selector))
 
 
-def restored(saved: Saved, pipeline: Pipeline) -> PrefilledText:
-    model, prompts = pipeline.model, pipeline.prompts.on(saved.read_at)
+def restore_document(saved: Saved, pipeline: Pipeline) -> PrefilledText:
+    model, prompts = pipeline.model, pipeline.prompts.at_time(saved.read_at)
     pipeline.engine.capabilities.require_cuts(_NO_SAVING)
     name = model.name or model.architecture
     saved.require_no(model.difference_from(saved.fingerprint), name)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kvsift.engine.sampling_params import Options
 from kvsift.errors import KvsiftError
-from kvsift.eviction.marks import MOST_MARKS, Marks
+from kvsift.eviction.options import MOST_MARKS, Marks
 from kvsift.io.texts import require_text
 from kvsift.text.prompts import Prompts
 

@@ -4,8 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from kvsift.errors import KvsiftError
-from kvsift.eviction.budget import DEFAULT_BUDGET
-from kvsift.eviction.mode import PLAIN, Mode
+from kvsift.eviction.options import DEFAULT_BUDGET, PLAIN, Mode
 from kvsift.eviction.policy import Policy, PolicyLike
 from kvsift.repeat.methods import Method, parse_method
 
@@ -38,7 +37,7 @@ class Plan:
                 "echo, full-h2o and full-trail cut the cache by their own rule, and take no policy "
                 "or budget. To choose those yourself, use the repetition 'full'."
             )
-        if mode.in_use and not method.takes_a_mode:
+        if mode.in_use and not method.supports_mode:
             raise KvsiftError(f"echo and full-h2o cut by their own rule, without {mode.in_use[0]}.")
         if mode.chunk and method.reads_whole_prompt:
             raise KvsiftError(

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from kvsift.engine.engine import DecodeOptions
 from kvsift.engine.sampling_params import Reuse
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import PolicyLike
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.reader.answering import Answer, OnText, Pipeline

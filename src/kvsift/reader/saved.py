@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvsift.cache.packed import PackedKV
+from kvsift.cache.layer import PackedKV
 from kvsift.cache.slots import KVSlots
 from kvsift.cache.snapshot import Snapshot
 from kvsift.errors import KvsiftError
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Mode
 from kvsift.eviction.scorers.auto import FIRST_AUTO, Auto
 from kvsift.identity.fingerprint import Fingerprint
 from kvsift.io.disk import require_folder
@@ -101,7 +101,7 @@ class Saved:
 
     def prompts(self, requested: Prompts) -> Prompts:
         """Returns `requested`, with the saved template arguments for any that it does not set."""
-        return requested.given(self.template_args | requested.arguments)
+        return requested.with_arguments(self.template_args | requested.arguments)
 
     def require_no(self, difference: str | None, model: str) -> None:
         if difference is not None:

@@ -1,16 +1,54 @@
 """Finds a turn's text among its prompt's tokens, and checks that its repetition will fit."""
 
+import re
+import uuid
 from dataclasses import dataclass
 
 import torch
 
 from kvsift.gate.recipe import share_of
-from kvsift.io.texts import common_length
+from kvsift.io.texts import Markup, common_prefix
 from kvsift.models.support import Context, ContextError
 from kvsift.repeat.connectors import BLANK_LINE, Connector
 from kvsift.repeat.methods import Method, PartRep
 from kvsift.repeat.picker import Picker, Splitter
-from kvsift.text.prompts import Prompts, Turn
+from kvsift.text.prompts import Content, Prompts, Turn
+
+
+def turn_within(prompts: Prompts, ids: list[int]) -> Turn | None:
+    """Returns the last user message, or else all but the last line. None if that is blank."""
+    whole = prompts.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    opening, text, ending = _last_message(prompts, whole) or _without_last_line(whole)
+    if not prompts.without_markers(Markup(text)).strip():
+        return None
+
+    def encode(content: Content) -> list[int]:
+        parts = content if isinstance(content, tuple) else (content,)
+        return prompts.plain((Markup(opening), *parts, Markup(ending)))
+
+    return Turn(Markup(text), encode)
+
+
+def _last_message(prompts: Prompts, whole: str) -> tuple[str, str, str] | None:
+    if not prompts.templated:
+        return None
+    placeholder = uuid.uuid4().hex
+    message = {"role": "user", "content": placeholder}
+    earlier = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "7"}]
+    first, _, closing = prompts.render([message]).partition(placeholder)
+    later = prompts.render([*earlier, message]).partition(placeholder)[0]
+    header = first[len(first) - common_prefix(first[::-1], later[::-1]) :]
+    if not (header.strip() and closing.strip()):
+        return None
+    before, closed, ending = whole.rpartition(closing)
+    opening, opened, text = before.rpartition(header)
+    return (opening + opened, text, closed + ending) if opened else None
+
+
+def _without_last_line(whole: str) -> tuple[str, str, str]:
+    """Splits off the last line, which is where an answer starts, as in `Answer:`."""
+    last = re.search(r"\n[^\n]+\n?\Z", whole)
+    return ("", whole[: last.start()], last[0]) if last else ("", whole, "")
 
 
 @dataclass(frozen=True)
@@ -30,7 +68,7 @@ class Layout:
     @property
     def stem(self) -> list[int]:
         """The prefix that the prompt has both with and without its repetition."""
-        return self.head[: common_length(self.head, self.plain[:-1])]
+        return self.head[: common_prefix(self.head, self.plain[:-1])]
 
 
 class Planner:
@@ -43,15 +81,15 @@ class Planner:
 
     def lay_out(self, turn: Turn) -> Layout:
         """Returns the layout. Raises if the prompt, with its repetition, is past the context."""
-        self.context.require_not_far_past([turn.text], self.prompts)
+        self.context.require_plausible_length([turn.text], self.prompts)
         plain = turn.encode(turn.text)
         self.context.require_fits(len(plain))
         if not self.method.appends:
             return Layout(turn, plain, plain, 0)
         # A token can span a boundary, so each is found by encoding two different continuations.
         joined = turn.encode(self.connector.joining(turn.text, "Q"))
-        head = joined[: common_length(joined, turn.encode((turn.text, BLANK_LINE, "\u00a7")))]
-        start = min(common_length(head, turn.encode(other)) for other in "Q(")
+        head = joined[: common_prefix(joined, turn.encode((turn.text, BLANK_LINE, "\u00a7")))]
+        start = min(common_prefix(head, turn.encode(other)) for other in "Q(")
         layout = Layout(turn, plain, head, start)
         limit = self.context.length and self.method.token_limit(self.context.length)
         # A repetition has at most twice the text's tokens, if a space follows every one.
@@ -72,7 +110,7 @@ class Planner:
     def tokens_in(self, repeated: str) -> int:
         """Returns the repetition's length, as it is tokenised after the connector."""
         spaced = "".join(self.connector.before).endswith(" ")
-        return len(self.prompts.following(" " * spaced + repeated)) if repeated else 0
+        return len(self.prompts.encode_within(" " * spaced + repeated)) if repeated else 0
 
     def max_added_tokens(self, repeated: str) -> int:
         """Bounds the tokens that a repetition adds, by its bytes, without tokenising it."""

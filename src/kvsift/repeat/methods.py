@@ -37,7 +37,7 @@ class Method:
     evicts: ClassVar[bool] = False
     """Whether the method cuts the cache by a rule of its own."""
     cut_policy: ClassVar[str | None] = None
-    takes_a_mode: ClassVar[bool] = True
+    supports_mode: ClassVar[bool] = True
     reads_whole_prompt: ClassVar[bool] = False
     """Whether the method chooses from the whole prompt at once, which rules out chunks."""
     is_slow: ClassVar[bool] = False
@@ -67,7 +67,7 @@ class Method:
         return context
 
     def expected_tokens(self, planner: "Planner", layout: "Layout") -> int:
-        return planner.tokens_in(planner.prompts.words_of(layout.turn.text))
+        return planner.tokens_in(planner.prompts.without_markers(layout.turn.text))
 
     def text(self, repeater: "Repeater", layout: "Layout") -> str:
         """Returns what to repeat, for a method with no selector."""
@@ -142,14 +142,14 @@ class Full(Method):
 
     def text(self, repeater: "Repeater", layout: "Layout") -> str:
         is_skipped = self.is_optional and not layout.span
-        return "" if is_skipped else repeater.prompts.words_of(layout.turn.text)
+        return "" if is_skipped else repeater.prompts.without_markers(layout.turn.text)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Echo(Full):
     """Drops the first copy's cache once both copies are prefilled."""
 
-    evicts, takes_a_mode = True, False
+    evicts, supports_mode = True, False
 
     def forgotten(self, layout: "Layout") -> range:
         return layout.span
@@ -160,7 +160,7 @@ class FullH2O(Full):
     """Cuts both copies by H2O, to the prompt's length plus `tau` of the text's."""
 
     tau: float = DEFAULT_TAU
-    evicts, takes_a_mode, cut_policy = True, False, "h2o"
+    evicts, supports_mode, cut_policy = True, False, "h2o"
 
     def cut_budget(self, layout: "Layout", tokens: int) -> int:
         return len(layout.plain) + share_of(len(layout.span), self.tau)
@@ -223,7 +223,7 @@ class SelfSummary(_Shortening):
 
     def writing_flops(self, repeater: "Repeater", prompt: int, repeated: int) -> int:
         flops = repeater.model.flops
-        return flops.reading(prompt + repeated) + flops.head * repeated
+        return flops.prefill(prompt + repeated) + flops.head * repeated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,7 +237,7 @@ class Lingua(_Shortening):
         return self.compressor
 
     def text(self, repeater: "Repeater", layout: "Layout") -> str:
-        words = repeater.prompts.words_of(layout.turn.text)
+        words = repeater.prompts.without_markers(layout.turn.text)
         short = repeater.compressor(BLANK_LINE.join([words] * self.copies), self.tau)
         if not (short or self.appends):
             raise KvsiftError("LLMLingua left nothing of this prompt. Raise tau.")
@@ -245,7 +245,7 @@ class Lingua(_Shortening):
 
     def writing_flops(self, repeater: "Repeater", prompt: int, repeated: int) -> int:
         flops, tokens = repeater.compressor.flops, prompt * self.copies
-        return flops.reading(tokens) + flops.head * tokens
+        return flops.prefill(tokens) + flops.head * tokens
 
 
 @dataclass(frozen=True, kw_only=True)

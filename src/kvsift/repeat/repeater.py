@@ -12,8 +12,8 @@ from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.scheduler import Scheduler
-from kvsift.eviction.mode import PLAIN, Mode
 from kvsift.eviction.names import parse_policy
+from kvsift.eviction.options import PLAIN, Mode
 from kvsift.eviction.policy import Policy
 from kvsift.models.capture import Activations
 from kvsift.repeat.layout import Layout, Planner

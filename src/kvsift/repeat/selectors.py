@@ -97,7 +97,7 @@ class Selector:
             return None
         # A token's loss comes from the token before it, so that one must be prefilled too.
         reused = min(len(earlier.values) if earlier else max(0, start - 1), len(ids) - 1)
-        return Prompt(ids, is_partial=True, capture=self.capture, most_reused=reused)
+        return Prompt(ids, is_partial=True, capture=self.capture, max_cached_tokens=reused)
 
     def scores(
         self, ids: list[int], activations: Activations | None, earlier: Scores | None

@@ -29,7 +29,7 @@ class Changed(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rung:
+class BudgetResult:
     """The results of one budget, on the examples that the full cache answered.
 
     Each example is the same, changed, cut short or failed. Only the first supports the budget.
@@ -49,7 +49,7 @@ class Rung:
     full_bytes: int
 
     @classmethod
-    def of(cls, records: Sequence[Record], label: str, budget: str) -> "Rung | None":
+    def of(cls, records: Sequence[Record], label: str, budget: str) -> "BudgetResult | None":
         """Returns None if the setting has no answer, or evicted nothing."""
         tried = [record for record, _ in answered(records, "full") if label in record["outcomes"]]
         pairs = [
@@ -103,12 +103,12 @@ class Rung:
 
 
 class Advice(NamedTuple):
-    safe: Rung | None
-    unsure: Rung | None
+    safe: BudgetResult | None
+    unsure: BudgetResult | None
     """The smallest budget below `safe` that exceeds the rate, but on too few examples."""
 
     @classmethod
-    def of(cls, rungs: Sequence[Rung], rate: float) -> "Advice":
+    def of(cls, rungs: Sequence[BudgetResult], rate: float) -> "Advice":
         ladder = sorted(rungs, key=lambda rung: -rung.cache_bytes)
         safe = list(takewhile(lambda rung: rung.interval[0] >= rate, ladder))
         unsure = list(takewhile(lambda rung: rung.examples_to_show(rate), ladder[len(safe) :]))

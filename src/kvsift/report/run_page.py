@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kvsift.evaluate.folder import EXAMPLES, PAGE, RESULTS, Record
-from kvsift.io.disk import write_whole
+from kvsift.io.disk import write_atomically
 from kvsift.report import tables
 from kvsift.report.html import page
 from kvsift.report.intervals import Estimate
@@ -118,8 +118,8 @@ def changes(summary: Summary, setting: str) -> list[Change]:
 
 
 def write_report(summary: Summary) -> None:
-    write_whole(summary.path / RESULTS, results_csv(summary))
-    write_whole(summary.path / EXAMPLES, examples_csv(summary))
+    write_atomically(summary.path / RESULTS, results_csv(summary))
+    write_atomically(summary.path / EXAMPLES, examples_csv(summary))
     *per_task, overall = tables.score_tables(summary)
     content = page(
         "run.html",
@@ -134,4 +134,4 @@ def write_report(summary: Summary) -> None:
         max_changes=_MAX_CHANGES,
         versions=summary.manifest["versions"],
     )
-    write_whole(summary.path / PAGE, content)
+    write_atomically(summary.path / PAGE, content)

@@ -7,7 +7,7 @@ from typing import Any
 from kvsift.engine.engine import Engine
 from kvsift.engine.full_cache import largest_budget
 from kvsift.engine.prompt import Prompt
-from kvsift.engine.serving import reserved_for
+from kvsift.engine.serving import reservation_bytes
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.schedule import CutSchedule
 from kvsift.io.sizes import size
@@ -48,7 +48,7 @@ class Admission:
         if not (document and engine.capabilities.cuts):
             return policy, [], needed
         schedule = engine.schedule(policy, Prompt.document(document))
-        document_bytes = reserved_for(engine, schedule.most_held(prompt.max_length, 0))
+        document_bytes = reservation_bytes(engine, schedule.peak_tokens(prompt.max_length, 0))
         total = max(self._prefill_bytes(schedule, prompt, len(document)), needed + document_bytes)
         return (policy, document, total) if total <= cap else (policy, [], needed)
 
@@ -58,7 +58,9 @@ class Admission:
         per_token = {"tokens": 1, "bytes": self._token_bytes}.get(budget.unit, Fraction(1, tokens))
         amount = budget.amount + len(prompt.tools) * per_token
         steps = policy.late_cut.steps if policy.late_cut else 0
-        room = (self._limits.cache_bytes - reserved_for(self._engine, steps)) // self._token_bytes
+        room = (
+            self._limits.cache_bytes - reservation_bytes(self._engine, steps)
+        ) // self._token_bytes
         return dataclasses.replace(
             policy, budget=dataclasses.replace(budget, amount=amount), wide_limit=room
         )
@@ -66,10 +68,10 @@ class Admission:
     def _peak_bytes(self, policy: Policy, prompt: ServedPrompt, new: int) -> int:
         """Returns the most cache that a request holds, while it is prefilled or answered."""
         engine, schedule, tokens = self._engine, self._engine.schedule(policy), prompt.max_length
-        new = engine.context.room_after(len(prompt.layout.plain), new)
-        held = max(schedule.most_held(tokens, new), schedule.most_held_while_wide(tokens))
+        new = engine.context.fitting_new_tokens(len(prompt.layout.plain), new)
+        held = max(schedule.peak_tokens(tokens, new), schedule.peak_before_late_cut(tokens))
         prefill_bytes = self._prefill_bytes(schedule, prompt, tokens) + engine.state_bytes
-        return max(prefill_bytes, reserved_for(engine, held))
+        return max(prefill_bytes, reservation_bytes(engine, held))
 
     def _prefill_bytes(self, schedule: CutSchedule, prompt: ServedPrompt, tokens: int) -> int:
         has_preview = prompt.repeater.selector is not None or prompt.num_logprobs is not None

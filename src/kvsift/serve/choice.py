@@ -91,9 +91,9 @@ class Choice(ServedRequest):
         if self._grammar and self._grammar.error:
             self.finish_reason = None
             return self.fail(KvsiftError(f"The schema could not be held to: {self._grammar.error}"))
-        if self.stops_after_one_call and self.stream.calls and not self.is_over:
+        if self.stops_after_one_call and self.stream.calls and not self.is_finished:
             assert isinstance(self.stream, ChatStream)
-            self.stream.take_the_rest(as_a_call=False)  # This drops the opening of a second call.
+            self.stream.stop_parsing(as_a_call=False)  # This drops the opening of a second call.
             self.finish("stop")
         delta = self._next_delta()
         if is_first or delta != ChoiceDelta(self.index):

@@ -112,7 +112,7 @@ class Grammar:
         if self._is_unconstrained or token in self._opening_tokens():
             return
         if self._stream and not self._has_begun:
-            self._stream.take_the_rest(self._is_a_call)
+            self._stream.stop_parsing(self._is_a_call)
         self._has_begun = True
         self._matcher.consume_token(token)
 

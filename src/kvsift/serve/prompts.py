@@ -10,12 +10,12 @@ import torch
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.serving import SHORTEST_DOCUMENT
 from kvsift.errors import KvsiftError
-from kvsift.io.texts import Markup, common_length
+from kvsift.io.texts import Markup, common_prefix
 from kvsift.models.capture import Activations, CaptureSpec, Logprobs, logprobs_of
 from kvsift.models.support import Context
 from kvsift.reader.answering import TurnBuilder
 from kvsift.repeat.connectors import BLANK_LINE
-from kvsift.repeat.formatted import turn_within
+from kvsift.repeat.layout import turn_within
 from kvsift.serve.messages import AllowedChoice, ChatMessage, Conversation, NamedChoice, Tool
 from kvsift.serve.protocol import MAX_CHOICES, ChatRequest, CompletionRequest
 from kvsift.text.chat_template import Message, template_arguments, thinking_switches
@@ -40,7 +40,9 @@ def chat_prompts(request: Conversation, prompts: Prompts) -> Prompts:
         kwargs["tools"] = [tool.model_dump(exclude_none=True) for tool in shown]
     if request.continue_final_message:
         prompts = prompts.continuing()
-    return prompts.given(template_arguments(tokenizer, None, kwargs | request.chat_template_kwargs))
+    return prompts.with_arguments(
+        template_arguments(tokenizer, None, kwargs | request.chat_template_kwargs)
+    )
 
 
 def messages_of(request: Conversation) -> list[Message]:
@@ -76,9 +78,9 @@ def tool_span(prompts: Prompts, messages: list[Message], ids: list[int]) -> rang
         return range(0)
 
     def changed_by(tools: list[Any] | None) -> tuple[range, int]:
-        other = prompts.given({"tools": tools}).conversation(messages)
-        start = common_length(ids, other)
-        stop = len(ids) - common_length(ids[start:][::-1], other[start:][::-1])
+        other = prompts.with_arguments({"tools": tools}).conversation(messages)
+        start = common_prefix(ids, other)
+        stop = len(ids) - common_prefix(ids[start:][::-1], other[start:][::-1])
         return range(start, stop), len(ids) - len(other)
 
     try:
@@ -142,7 +144,7 @@ class ServedPrompt(TurnBuilder):
             return []
         # A token can span the boundary, so it is found by trying both a letter and a sign.
         others = (type(layout.turn.text)(before_question + start) for start in "Q(")
-        shared = min(common_length(layout.stem, layout.turn.encode(other)) for other in others)
+        shared = min(common_prefix(layout.stem, layout.turn.encode(other)) for other in others)
         return layout.plain[:shared] if shared >= SHORTEST_DOCUMENT else []
 
     @property
@@ -161,7 +163,7 @@ class ServedPrompt(TurnBuilder):
             self.logprobs = activations.logprobs + last
         if not tools:
             return prompt
-        if tools.stop > common_length(ids, plain):  # The tools follow a repetition.
+        if tools.stop > common_prefix(ids, plain):  # The tools follow a repetition.
             added = len(ids) - len(plain)
             tools = range(tools.start + added, tools.stop + added)
         marks = dataclasses.replace(prompt.marks, keep=(tools, *prompt.marks.keep))
@@ -171,7 +173,7 @@ class ServedPrompt(TurnBuilder):
 def chat_turn(request: ChatRequest, prompts: Prompts, context: Context) -> tuple[Turn, str]:
     """Returns the user's last turn, and its text up to where a question would begin."""
     messages = messages_of(request)
-    context.require_not_far_past(
+    context.require_plausible_length(
         [message["content"] for message in messages if message["role"] != "assistant"], prompts
     )
     turn, parts = prompts.turn(messages), request.messages[last_user_turn(messages)].content
@@ -194,7 +196,7 @@ def completion_turns(
             return Turn(Markup(""), lambda _: list(prompt)), ""
         turn = prompts.raw_turn(prompt)
         if repeats:
-            context.require_not_far_past([prompt], prompts)
+            context.require_plausible_length([prompt], prompts)
             turn = turn_within(prompts, turn.encode(turn.text)) or turn
         return turn, _before_last_paragraph(turn.text)
 

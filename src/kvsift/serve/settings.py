@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from kvsift.engine.sampling_params import require_reuse
 from kvsift.errors import KvsiftError, require_count
-from kvsift.eviction.budget import Budget
 from kvsift.eviction.names import requested_policy
+from kvsift.eviction.options import Budget
 from kvsift.eviction.policy import DEFAULT_POLICY
 from kvsift.eviction.scorer import Scorer
 from kvsift.reader.plan import Plan

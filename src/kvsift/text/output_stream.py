@@ -24,7 +24,7 @@ class StopText:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
-        self.is_armed = True
+        self.is_enabled = True
         """While this is False, stop strings pass through as ordinary text."""
         self._stops, self._buffer = stops, ""
 
@@ -33,7 +33,7 @@ class StopText:
         if self.stopped:
             return ""
         text = self._buffer + piece
-        if self.is_armed and (hits := [text.find(stop) for stop in self._stops if stop in text]):
+        if self.is_enabled and (hits := [text.find(stop) for stop in self._stops if stop in text]):
             self.stopped = True
             return text[: min(hits)]
         starts = range(0 if last else len(text))
@@ -178,7 +178,7 @@ class ChatStream(OutputStream):
                 if isinstance(event, Span):
                     self._emit(event)
 
-    def take_the_rest(self, as_a_call: bool) -> None:
+    def stop_parsing(self, as_a_call: bool) -> None:
         """Stops looking for delimiters, which grammar-constrained output does not have.
 
         With `as_a_call`, the rest is one JSON object that holds a tool's name and arguments.

@@ -14,11 +14,11 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from kvsift.errors import KvsiftError
-from kvsift.io.texts import Markup, common_length, require_text
+from kvsift.io.texts import Markup, common_prefix, require_text
 from kvsift.text import chat_template
 from kvsift.text.chat_template import Arguments, Message
 from kvsift.text.responses import ResponseFormat
-from kvsift.text.tokenizer import Piecewise, with_markers
+from kvsift.text.tokenizer import Piecewise, convert_mistral_tokenizer
 
 _PIECE = 2**14  # Characters.
 _SPLIT_TOKENS = 16  # This is more than splitting a text in two can add.
@@ -49,7 +49,7 @@ def user_message(document: str, question: str) -> Message:
     return {"role": "user", "content": f"{document}\n\n{question}"}
 
 
-def asking_about(document: str, question: str, system: str | None = None) -> list[Message]:
+def question_messages(document: str, question: str, system: str | None = None) -> list[Message]:
     return [*system_messages(system), user_message(document, question)]
 
 
@@ -106,7 +106,7 @@ class Prompts:
         thinking: bool | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> None:
-        self.tokenizer = tokenizer = with_markers(tokenizer)
+        self.tokenizer = tokenizer = convert_mistral_tokenizer(tokenizer)
         self._encode = Piecewise(tokenizer).encode
         self.arguments = chat_template.template_arguments(tokenizer, thinking, template_args)
         self.response_format = ResponseFormat.of(tokenizer)
@@ -124,13 +124,13 @@ class Prompts:
         self._marker_text_ids: dict[str, list[int]] = {}
         self.marker_ids = set(tokenizer.convert_tokens_to_ids(list(markers)))
 
-    def on(self, now: datetime) -> "Prompts":
+    def at_time(self, now: datetime) -> "Prompts":
         """Returns a copy with a fixed clock, so that a dated template still matches its cache."""
         prompts = copy.copy(self)
         prompts.now = now
         return prompts
 
-    def given(self, arguments: Arguments) -> "Prompts":
+    def with_arguments(self, arguments: Arguments) -> "Prompts":
         """Returns a copy that passes these further arguments to the template."""
         if not arguments:
             return self
@@ -170,23 +170,23 @@ class Prompts:
         """Returns the prefix that all prompts with a question about `document` share."""
         # A token can span the boundary, so try both a letter and a punctuation mark.
         one, other = self.question(document, "Q"), self.question(document, "(")
-        return one[: common_length(one, other)]
+        return one[: common_prefix(one, other)]
 
     @cached_property
     def opening(self) -> list[int]:
         """The template's tokens before the user's first message."""
         one, other = self._single_message("Q"), self._single_message("(")
-        return one[: common_length(one, other)]
+        return one[: common_prefix(one, other)]
 
     @cached_property
     def closing(self) -> list[int]:
         """The template's tokens between the user's message and the answer."""
         one, other = self._single_message("Q"), self._single_message("7")
-        return one[len(one) - common_length(one[::-1], other[::-1]) :]
+        return one[len(one) - common_prefix(one[::-1], other[::-1]) :]
 
     def question_tokens(self, question: str) -> int:
         """Counts the tokens from the start of a final question to the end of the prompt."""
-        return len(self.following(question.strip())) + len(self.closing)
+        return len(self.encode_within(question.strip())) + len(self.closing)
 
     def _single_message(self, text: str) -> list[int]:
         return self.conversation([{"role": "user", "content": text}])
@@ -202,11 +202,11 @@ class Prompts:
             )
 
         arguments = escape(self.arguments, self._markers)
-        rendered = self.given(arguments).render(list(map(escaped, messages)))
+        rendered = self.with_arguments(arguments).render(list(map(escaped, messages)))
         encode = partial(self._encode, add_special_tokens=not self.templated)
         return self._unescape(rendered, escape, encode)
 
-    def following(self, text: str) -> list[int]:
+    def encode_within(self, text: str) -> list[int]:
         """Encodes `text` as it would be encoded in the middle of a prompt."""
         escape = _MarkerEscaper()
         return self._unescape(escape(text, self._markers), escape, self._encode_inner)
@@ -256,7 +256,7 @@ class Prompts:
 
         return Turn(text, encode)
 
-    def words_of(self, text: str) -> str:
+    def without_markers(self, text: str) -> str:
         """Returns `text` without its markers if it is a `Markup`, and otherwise unchanged."""
         return self._markers.sub("", text) if isinstance(text, Markup) else text
 

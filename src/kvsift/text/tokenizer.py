@@ -15,7 +15,7 @@ _BOUNDARIES_TRIED = 8
 _WORD_END = re.compile(r"(?<=\w)\W")
 
 
-def with_markers(tokenizer: Any) -> Any:
+def convert_mistral_tokenizer(tokenizer: Any) -> Any:
     """Converts a mistral-common tokenizer, which has no chat template and parses no markers."""
     if type(tokenizer).__name__ != "MistralCommonBackend":
         return tokenizer

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from kvsift.engine.capabilities import Capabilities
 from kvsift.errors import KvsiftError, require_choice
-from kvsift.eviction.budget import Budget
-from kvsift.eviction.mode import Mode
 from kvsift.eviction.names import parse_policy, policy_text, requested_policy
+from kvsift.eviction.options import Budget, Mode
 from kvsift.eviction.policy import DEFAULT_POLICY, Policy
 from kvsift.eviction.scorer import Scorer
 from kvsift.eviction.scorers import Auto

@@ -24,7 +24,7 @@ from kvsift.attention.kernels.common import (
     to_logits,
 )
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.dense import DenseKV
+from kvsift.cache.layer import DenseKV
 from kvsift.cache.transfer import to_device
 
 _TILE_BYTES = 2**14

@@ -173,7 +173,7 @@ def _fit_to_context(source: Source, example: Example, where: str, shorten: bool)
         return example
     past = f"past the model's context of {context:,}."
     try:
-        Context(context, None, None).require_not_far_past([example.context], source.prompts)
+        Context(context, None, None).require_plausible_length([example.context], source.prompts)
     except ContextError as error:
         raise PastContextError(
             f"{where}: The prompt has over {context:,} tokens, {past}"

@@ -11,7 +11,7 @@ from kvsift.errors import KvsiftError, first_line, require_count
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.tasks.source import DataSet, Source, converted, text, texts
 from kvsift.io import hub, rows
-from kvsift.io.disk import cache_folder, require_folder, write_whole
+from kvsift.io.disk import cache_folder, require_folder, write_atomically
 from kvsift.io.text_files import read_text
 
 REPOSITORY = "THUDM/LongBench"
@@ -117,7 +117,7 @@ def _prompt(source: Source, name: str) -> str:
                 "Put that file in the --data folder."
             ) from error
         require_folder(path.parent)
-        write_whole(path, json.dumps(prompts).encode())
+        write_atomically(path, json.dumps(prompts).encode())
     try:
         prompt = json.loads(read_text(str(path)))[name]
         prompt.index("{context}")

@@ -30,7 +30,7 @@ def write_questions(
 ) -> list[str]:
     """Returns `existing` and new questions on random passages, up to `count` if it can."""
     no_thinking = dict.fromkeys(thinking_switches(loaded.prompts.tokenizer), False)
-    prompts = loaded.prompts.given(no_thinking)
+    prompts = loaded.prompts.with_arguments(no_thinking)
     rng = random.Random(repr((seed, len(existing))))
     pipeline = Pipeline(loaded.model, Plan.of("full", None, None))
     pipeline.prompts = prompts
@@ -75,7 +75,7 @@ def is_about(passage: str, question: str) -> bool:
 def is_taken_from(passage: str, question: str, answer: str) -> bool:
     """Returns whether what the answer's first sentence adds to the question is in the passage.
 
-    If the text does not answer a question, a model restates it, declines, or rng on its own
+    If the text does not answer a question, a model restates it, declines, or draws on its own
     knowledge. None of those depends on the cache, so each would flatter every budget.
     """
     sentence = _SENTENCE_END.split(_LIST_NUMBER.sub("", answer))[0]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvsift.engine.sequence import Stats
 from kvsift.errors import KvsiftError
-from kvsift.eviction.marks import UNMARKED, Marks
+from kvsift.eviction.options import UNMARKED, Marks
 from kvsift.paged.engine import PagedEngine
 from kvsift.paged.sequence import PagedSequence
 

@@ -21,9 +21,8 @@ from kvsift.engine.sequence import longest_parent
 from kvsift.errors import KvsiftError
 from kvsift.integrations.transformers.cache import Cache, CacheState, state_of
 from kvsift.models.attention_hook import CACHE_ARGUMENT, CACHE_ARGUMENTS
-from kvsift.models.patches import Patches
 from kvsift.models.runner import ModelRunner, Output
-from kvsift.models.running import lock_of, unwrap
+from kvsift.models.running import Patches, lock_of, unwrap
 from kvsift.paged.sequence import PagedSequence
 
 _NOT_TRACEABLE = "kvsift's cache cannot be traced. Leave the model uncompiled; use compile=True."

@@ -13,7 +13,7 @@ from kvsift.engine.model import Description, Model
 from kvsift.engine.prompt import Prompt
 from kvsift.eviction.policy import KEEP_ALL, Policy
 from kvsift.identity.fingerprint import Fingerprint
-from kvsift.identity.gate_search import adapter_of
+from kvsift.identity.gate_search import adapter_digest
 from kvsift.identity.model import Identity, weights_digest
 from kvsift.identity.stamp import Stamp
 from kvsift.integrations.transformers.cache import Cache, CacheState
@@ -111,7 +111,7 @@ class TransformersModel(Model):
 
     @property
     def adapter(self) -> str | None:
-        return adapter_of(self.module)
+        return adapter_digest(self.module)
 
     def eviction_gate_checksum(self) -> str:
         return gate_for(ModelRunner.of(self.module)).checksum

@@ -7,8 +7,7 @@ from typing import Any
 
 from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions
 from kvsift.errors import KvsiftError
-from kvsift.eviction.marks import Marks
-from kvsift.eviction.mode import Mode
+from kvsift.eviction.options import Marks, Mode
 from kvsift.eviction.policy import Policy, PolicyLike
 from kvsift.integrations.transformers.cache import Cache, CacheState
 from kvsift.integrations.transformers.generate_hooks import hooked

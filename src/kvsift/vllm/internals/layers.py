@@ -10,12 +10,11 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from kvsift.attention.params import AttentionParams
-from kvsift.cache.rope import Rope
+from kvsift.cache.rope import PROBE_DISTANCE, Rope, candidate_ropes, infer_rope
 from kvsift.cache.spec import LayerSpec
 from kvsift.models.attention_hook import AttentionHandler
-from kvsift.models.patches import Patches
+from kvsift.models.running import Patches
 from kvsift.probe.copying import CopyingTest
-from kvsift.probe.rope_search import FAR, rope_of, ropes_with
 from kvsift.vllm.internals.refusals import refusal, require_plain_attention
 
 
@@ -66,11 +65,11 @@ def _ropes(runner: Any, layers: list[Any]) -> list[Rope | None]:
             # The table is computed again, since the model's copy is rounded to its dtype.
             cos, sin = module._compute_cos_sin_cache()[1].chunk(2)
             frequencies.append(sin.atan2(cos))
-    candidates, ropes = ropes_with(frequencies) or [Rope((), False)], list[Rope | None]()
-    distance = min(FAR, runner.model_config.max_model_len - 1)
+    candidates, ropes = candidate_ropes(frequencies) or [Rope((), False)], list[Rope | None]()
+    distance = min(PROBE_DISTANCE, runner.model_config.max_model_len - 1)
 
     def find_rope(layer: int, query: Tensor, key: Tensor, value: Tensor, params: Any) -> Tensor:
-        ropes.append(rope_of(key[0].transpose(0, 1).float(), candidates, distance))
+        ropes.append(infer_rope(key[0].transpose(0, 1).float(), candidates, distance))
         return query.new_zeros(1, 2, query.shape[1], value.shape[-1])
 
     _run(runner, layers, find_rope, [runner.model_config.get_vocab_size() // 4] * 2, [0, distance])
