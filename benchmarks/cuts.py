@@ -12,6 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import kvsift
 from benchmarks.operators import counting_operators
 from benchmarks.tables import table
+from benchmarks.vllm_cut import late_cut_operators
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
@@ -49,7 +50,11 @@ def under_sift(model: Any, rows: int) -> int:
     return sum(counts)
 
 
-LOOPS = {"The scheduler": in_the_scheduler, "`sift`": under_sift}
+def in_vllm(_: Any, rows: int) -> int:
+    return late_cut_operators(rows)[0]
+
+
+LOOPS = {"The scheduler": in_the_scheduler, "`sift`": under_sift, "The vLLM plugin": in_vllm}
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from kvsift.cache.transfer import to_host
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.query_stats import PER_TOKEN, QueryStats, forecast, window_of
 from kvsift.eviction.schedule import Cut, CutSchedule
-from kvsift.eviction.scorer import Layer, scores_heads_apart, traits
+from kvsift.eviction.scorer import Layer, is_built_in, traits
 from kvsift.eviction.selection import EqualHeads, Selection, UnequalHeads
 
 
@@ -36,7 +36,9 @@ class PrefilledLayer:
 
 def can_cut_together(policy: Policy) -> bool:
     """Returns whether one `Evictor` can take several rows, provided that their marks are equal."""
-    return bool(policy.scorer and scores_heads_apart(policy.scorer) and not policy.mode.renumber)
+    if policy.scorer is None or policy.mode.renumber:
+        return False
+    return is_built_in(policy.scorer) and traits(policy.scorer).is_headwise
 
 
 class Evictor:
@@ -62,11 +64,11 @@ class Evictor:
         self.rows, self.guide = rows, guide
         self.policy, self._specs, self._forget = schedule.policy, specs, forget
         self._cuts = [Cut(len(row.ids), count) for row, count in zip(rows, kept, strict=True)]
-        self._selection: Selection | None = None
+        self.selection: Selection | None = None
         scorer = schedule.policy.scorer
         if scorer is not None and any(cut.kept < cut.length for cut in self._cuts):
             selection = EqualHeads if traits(scorer).sharing is None else UnequalHeads
-            self._selection = selection(schedule, specs, self._cuts, turn_tokens, rows[0].pinned)
+            self.selection = selection(schedule, specs, self._cuts, turn_tokens, rows[0].pinned)
         self._layers: list[PackedKV] = []
         self._positions_before: list[Tensor] = []
         self._replay_scores: list[Tensor] = []
@@ -74,7 +76,7 @@ class Evictor:
     @property
     def scores(self) -> bool:
         """Whether the scorer runs. It does not if the sequence fits its budget."""
-        return self._selection is not None
+        return self.selection is not None
 
     def add(self, index: int, layer: PrefilledLayer) -> None:
         """Scores a layer and copies the tokens that may be kept. Layers must come in order."""
@@ -83,7 +85,7 @@ class Evictor:
         spec = self._specs[index]
         reach = spec.reachable(stop)
         columns, kv = slice(stop - reach, stop), layer.kv.span(stop - reach, stop)
-        if self._selection is None:
+        if self.selection is None:
             packed = PackedKV.of(layer.kv, layer.counts).without_last(self.guide).last(reach)
             if self._forget:
                 positions = kv.positions[0]  # With no scoring, every head holds the same tokens.
@@ -93,10 +95,9 @@ class Evictor:
             return
         counts = tuple(min(reach, count - self.guide) for count in layer.counts)
         with torch.autocast(kv.keys.device.type, enabled=False):  # Scores are float32.
-            protected = self._selection.protected(kv.positions)
-            self._selection.add(
-                self._for_scorer(index, layer, columns, protected), protected, counts
-            )
+            protected = self.selection.protected(kv.positions)
+            shown = self._for_scorer(index, layer, columns, protected)
+            self.selection.add(shown, protected, counts)
         if "replayed" in self.policy.needs:
             self._replay_scores.append(layer.stats["replayed"][:, columns])
         if self._replay_scores or self.policy.mode.renumber:
@@ -108,16 +109,16 @@ class Evictor:
 
     def unread(self) -> list[Tensor]:
         """Returns the tensors whose values the host must read and pass to `finish`."""
-        if self._selection is None:
+        if self.selection is None:
             return []
-        return [self._selection.checks.results(), *self._selection.counts()]
+        return [self.selection.checks.results(), *self.selection.counts()]
 
     def finish(self, values: list[list[int]]) -> list[Snapshot]:
         """Returns the rows, each with its layers."""
         layers, self._layers = self._layers, []
-        if self._selection is not None:
-            self._selection.checks.verify(values[0])
-            layers = self._for_storage(self._selection.kept(values[1:]))
+        if self.selection is not None:
+            self.selection.checks.verify(values[0])
+            layers = self._for_storage(self.selection.kept(values[1:]))
         for index, row in enumerate(self.rows):
             row.layers = [layer.row(index, len(self.rows)) for layer in layers]
         return self.rows
@@ -150,13 +151,13 @@ class Evictor:
     def _for_scorer(
         self, index: int, layer: PrefilledLayer, columns: slice, protected: Tensor
     ) -> Layer:
-        assert self._selection is not None
+        assert self.selection is not None
         assert self.policy.scorer is not None
         window, needs, stats = self.policy.scorer.window, self.policy.needs, layer.stats
         keys, values, positions = layer.kv.span(columns.start, columns.stop).with_values
         candidates, spec, rows = ~protected, self._specs[index], self.rows
         if layer.params.window is not None or layer.params.padding:
-            candidates &= layer.params.visible(self._selection.lengths(positions), positions)
+            candidates &= layer.params.visible(self.selection.lengths(positions), positions)
         needed: dict[str, object] = {
             name: stats[name][:, columns] for name in PER_TOKEN if name in needs
         }
@@ -170,14 +171,14 @@ class Evictor:
         }
         return Layer(
             index=index,
-            budget=self._selection.plan[index],
+            budget=self.selection.plan[index],
             keys=keys,
             values=values,
             positions=positions,
             candidates=candidates,
             _attend=(lambda: layer.attention(window)[..., columns]) if window else None,
             _needed=needed,
-            _checks=self._selection.checks,
+            _checks=self.selection.checks,
         )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
 from kvsift.eviction.ranking import in_tiers, ranks_of, top
-from kvsift.eviction.scorer import Layer, Wrapper, as_scorer, checked_scores, traits
+from kvsift.eviction.scorer import Layer, Wrapper, checked_scores
 
 _VECTORS = {"q": "queries", "k": "keys", "v": "values"}
 _SIMILARITIES = ("kk", "qq", "qk", "kv", "vv")
@@ -63,12 +63,8 @@ class GraphKV(Wrapper):
         for name in ("clip", "spare_sources"):
             if not isinstance(value := getattr(self, name), bool):
                 raise KvsiftError(f"{name} must be true or false, not {value!r}.")
-        needs = as_scorer(self.base).needs
-        self._inherit(
-            needs=(*needs, "queries") if "q" in self.similarity else needs,
-            # The graph's size depends on the sequence's length and budget.
-            _traits=traits(as_scorer(self.base))._replace(is_headwise=False),
-        )
+        # The graph's size depends on the sequence's length and budget, so heads cannot be stacked.
+        self._inherit(*["queries"] * ("q" in self.similarity), is_headwise=False)
 
     def score(self, layer: Layer) -> Tensor:
         scores = checked_scores(self.base, layer)

@@ -203,12 +203,14 @@ class InPlaceCutter:
     def _cut(self, batch: list[Span], heads: range) -> ScoreChecks:
         part, sequence = slice(heads.start, heads.stop), batch[0].sequence
         kept = [span.length - span.sequence.due.evicted for span in batch if span.sequence.due]
-        evictor = _LayerEvictor(
+        evictor = Evictor(
             CutSchedule(sequence.policy),
             [_for_heads(spec, part) for spec in self.specs],
             [Snapshot([0] * span.length, span.length, []) for span in batch],
             kept,
         )
+        selection = evictor.selection
+        assert isinstance(selection, EqualHeads)
         held = _HeldTokens(self._cache, self._positions, batch, heads)
         entries = to_device([self._entries[span.sequence] for span in batch], self._device)
         # A sequence that keeps fewer tokens than the others has padding before them.
@@ -225,14 +227,14 @@ class InPlaceCutter:
                 sinks = params.sinks.view(self._shape.heads, -1)[part].flatten()
                 params = params._replace(sinks=sinks.tile(len(batch)))
             params = params._replace(padding=held.padding)
-            kv = evictor.cut(layer, PrefilledLayer(held.read(layer), held.counts, params, stats))
-            keys, values, positions = (tensor.flatten(0, 1)[sources] for tensor in kv)
+            evictor.add(layer, PrefilledLayer(held.read(layer), held.counts, params, stats))
+            keys, values, positions = (t.flatten(0, 1)[sources] for t in selection.pop_layer())
             self._cache.write(layer, slots, slot_heads, keys, values)
             self._positions[layer, slots, slot_heads] = positions
 
         for layer, params in enumerate(self.params):
             cut_layer(layer, params)
-        return evictor.selection.checks
+        return selection.checks
 
     def _add_to_stats(self, span: Span, layer: int, queries: Tensor) -> None:
         """Adds [heads, group, new, dim] queries to the totals that the span's scorer needs."""
@@ -305,19 +307,6 @@ class _HeldTokens:
                 tensor.masked_fill_(self._is_padding[..., None], 0)
         stored = self._stored_positions[layer, self.slots, self.heads]
         return DenseKV(keys, values, stored.where(self._is_moved, self._places))
-
-
-class _LayerEvictor(Evictor):
-    """An evictor that hands over each layer as soon as it is cut."""
-
-    @property
-    def selection(self) -> EqualHeads:
-        assert isinstance(self._selection, EqualHeads)
-        return self._selection
-
-    def cut(self, index: int, layer: PrefilledLayer) -> DenseKV:
-        self.add(index, layer)
-        return self.selection.pop_layer()
 
 
 def _for_heads(spec: LayerSpec, heads: slice) -> LayerSpec:

@@ -52,7 +52,13 @@ class Policy:
             for need in scorer.needs:
                 require_choice("need", need, NEEDS)
         parsed = cls(scorer, Budget.parse(budget), mode)
-        parsed._check_mode()
+        name = "hold" if mode.hold else "renumber"
+        if (mode.hold or mode.renumber) and (scorer is None or parsed.budget.unit == "fraction"):
+            raise KvsiftError(
+                f"{name} needs a policy that evicts, and a budget in tokens or bytes."
+            )
+        if "replayed" in parsed.needs and mode.hold:
+            raise KvsiftError("This policy replays the text at each cut, so it cannot hold.")
         if parsed.budget.unit == "tokens":
             parsed.require_budget(int(parsed.budget.amount))
         return parsed
@@ -74,15 +80,6 @@ class Policy:
     @property
     def late_cut(self) -> LateCut | None:
         return traits(self.scorer).late_cut if self.scorer else None
-
-    def _check_mode(self) -> None:
-        for name in {"hold", "renumber"}.intersection(self.mode.in_use):
-            if self.scorer is None or self.budget.unit == "fraction":
-                raise KvsiftError(
-                    f"{name} needs a policy that evicts, and a budget in tokens or bytes."
-                )
-        if "replayed" in self.needs and self.mode.hold:
-            raise KvsiftError("This policy replays the text at each cut, so it cannot hold.")
 
     def require_budget(self, tokens: int, origin: str = "") -> None:
         """Refuses a budget of `tokens` if it is too small. The message includes `origin`."""

@@ -170,15 +170,17 @@ class Wrapper(Scorer):
     base: Scorer
     """Gives the first scores, the protected tokens and the layers' budgets."""
 
-    def _inherit(self, **overrides: Any) -> None:
-        """Copies the base scorer's declarations to this wrapper, except for `overrides`."""
+    def _inherit(self, *more_needs: str, **changed_traits: Any) -> None:
+        """Copies the base scorer's declarations to this wrapper, with these changes."""
         base = as_scorer(self.base)
         if traits(base).for_documents is not None:
             raise KvsiftError("auto stands for two scorers. Wrap linger or recital in its place.")
-        shared = ("window", "sinks", "needs", "_traits")
-        inherited = {name: getattr(base, name) for name in shared}
-        for name, value in ({"base": base} | inherited | overrides).items():
-            object.__setattr__(self, name, value)
+        vars(self).update(base=base, window=base.window, sinks=base.sinks)
+        vars(self).update(needs=(*base.needs, *more_needs))
+        vars(self).update(_traits=traits(base)._replace(**changed_traits))
+
+    def score(self, layer: Layer) -> Tensor:
+        return checked_scores(self.base, layer)
 
     def allocate(self, budget: int, tokens: int, layers: int) -> list[int]:
         return self.base.allocate(budget, tokens, layers)
@@ -193,14 +195,9 @@ def traits(scorer: Scorer) -> Traits:
 
 
 def is_built_in(scorer: Scorer) -> bool:
-    """Returns False for a user's subclass too, which inherits traits but may score otherwise."""
-    return type(scorer).__module__.startswith("kvsift.")
-
-
-def scores_heads_apart(scorer: Scorer) -> bool:
-    """Returns whether the scorer may be given the heads of several sequences as one layer."""
-    base_does = not isinstance(scorer, Wrapper) or scores_heads_apart(scorer.base)
-    return is_built_in(scorer) and traits(scorer).is_headwise and base_does
+    """Returns False for a user's subclass, or a wrapper of one, since it may score otherwise."""
+    wraps_one = not isinstance(scorer, Wrapper) or is_built_in(scorer.base)
+    return wraps_one and type(scorer).__module__.startswith("kvsift.")
 
 
 def replayed_squares(layer: Layer) -> Tensor:

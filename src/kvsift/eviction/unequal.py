@@ -3,10 +3,8 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from torch import Tensor
-
 from kvsift.errors import require_number
-from kvsift.eviction.scorer import BudgetSharing, Layer, Wrapper, as_scorer, checked_scores, traits
+from kvsift.eviction.scorer import BudgetSharing, Layer, Wrapper
 
 
 @dataclass(frozen=True)
@@ -18,13 +16,7 @@ class _Competing(Wrapper):
 
     def __post_init__(self) -> None:
         require_number("floor", self.floor, 0, 1)
-        sharing = BudgetSharing(self._across_layers, self.floor)
-        self._inherit(
-            _traits=traits(as_scorer(self.base))._replace(sharing=sharing, is_headwise=False)
-        )
-
-    def score(self, layer: Layer) -> Tensor:
-        return checked_scores(self.base, layer)
+        self._inherit(sharing=BudgetSharing(self._across_layers, self.floor), is_headwise=False)
 
 
 @dataclass(frozen=True)
@@ -48,10 +40,7 @@ class Even(Wrapper):
     """Keeps the same count in every head and layer, as an engine with one block table needs."""
 
     def __post_init__(self) -> None:
-        self._inherit(_traits=traits(as_scorer(self.base))._replace(sharing=None))
-
-    def score(self, layer: Layer) -> Tensor:
-        return checked_scores(self.base, layer)
+        self._inherit(sharing=None)
 
     def allocate(self, budget: int, tokens: int, layers: int) -> list[int]:
         return [budget] * layers
