@@ -20,7 +20,9 @@ from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
 from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import PolicyLike
+from kvsift.integrations.transformers.cache import Cache, CacheState
 from kvsift.integrations.transformers.model import TransformersModel
+from kvsift.models.attention_hook import CACHE_ARGUMENT
 from kvsift.models.capture import Activations
 from kvsift.models.support import ContextError
 from kvsift.reader.answering import TurnBuilder
@@ -74,7 +76,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
             raise KvsiftError("The kvsift model type takes no mixed_precision_dtype or tp_plan.")
         super().__init__(pretrained, **options)
         self._handle = TransformersModel(self.model, Prompts(self.tokenizer))
-        self._engine = self._handle.engine(plan.policy, plan.evicts)
+        self._engine: Any = self._handle.engine(plan.policy, plan.evicts)
         self._repeater = Repeater(plan.method, self._handle, mode)
 
     def _prefill(self, requests: list[Request], contexts: list[list[int]]) -> Tensor:
@@ -142,7 +144,8 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         padded = partial(pad_sequence, batch_first=True, padding_side="left")
         ids = padded(prompts, padding_value=self.tokenizer.pad_token_id)
         options["attention_mask"] = padded([torch.ones_like(row) for row in prompts])
-        options |= self._handle.generate_options(engine, sequences, logits)
+        if engine.capabilities.cuts:  # Otherwise `generate` prefills the prompts again.
+            options[CACHE_ARGUMENT] = Cache(CacheState(engine, sequences, logits))
         engine.context.require_fits(ids.shape[1] + new - 1)
         with self._handle.in_use():
             output = super()._model_generate(ids, ids.shape[1] + new, stop, **options)

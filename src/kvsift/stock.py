@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, Self
@@ -47,12 +47,6 @@ class StockSequence(Sequence):
         return self.tokens
 
     @property
-    def keys_and_values(self) -> list[Tensor]:
-        layers = getattr(self.cache, "layers", ())
-        parts = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
-        return [part for part in parts if isinstance(part, Tensor) and part.numel()]
-
-    @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in _tensors_in(self.cache) if part.is_floating_point())
 
@@ -91,15 +85,17 @@ class StockEngine(Engine[StockSequence]):
             longest = prompt.max_cached_tokens if prompt.capture else len(ids)
             usable = (p for p in job.parents if p.length <= longest and self._can_continue(p, ids))
             past = parent.fork() if (parent := next(usable, None)) else StockSequence()
+        if not (spec := prompt.capture):
+            return Extended(past, self._forward(past, ids))
         outputs: list[Output] = []
 
         def run(logits: int) -> Output:
             outputs.append(self._forward(past, ids, logits))
             return outputs[0]
 
-        if not prompt.capture:
-            return Extended(past, run(1))
-        activations = self._capture(run, ids, past.length, prompt.capture)
+        with self._attention_received(len(ids)) if spec.attention else nullcontext() as received:
+            activations = capture(self.model, run, ids, past.length, spec)
+        activations.attention = received
         return Extended(past, outputs[0], activations)
 
     def decode(self, sequences: list[StockSequence], tokens: Tokens) -> Output:
@@ -115,7 +111,9 @@ class StockEngine(Engine[StockSequence]):
             return self._forward(past, ids, len(tokens)).logits[0, -len(tokens) :]
 
     def usage(self, sequence: StockSequence) -> Usage:
-        parts = sequence.keys_and_values
+        layers = getattr(sequence.cache, "layers", ())
+        stored = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+        parts = [part for part in stored if isinstance(part, Tensor) and part.numel()]
         size = sum(part.nbytes for part in parts)
         kept = round(fmean([part.shape[-2] for part in parts] or [0]))
         return Usage(sequence.length, kept, size, size, size, sequence.nbytes - size)
@@ -127,11 +125,8 @@ class StockEngine(Engine[StockSequence]):
             seen_tokens=tuple(row.tokens for row in rows),
             kept_tokens=tuple(row.kept_tokens for row in rows),
             cache_bytes=size,
-            position_bytes=0,
             full_cache_bytes=size,
             state_bytes=sum(row.state_bytes for row in rows),
-            compiled=False,
-            warmup_s=0.0,
         )
 
     @property
@@ -187,22 +182,15 @@ class StockEngine(Engine[StockSequence]):
         return Output(output.logits)
 
     def activations(self, ids: list[int], spec: CaptureSpec) -> Activations:
-        """Runs only as many layers as `spec` needs, and keeps no cache."""
+        """Runs only as many layers as `spec` needs, and keeps no cache. It sums no attention."""
         run = partial(self._forward, StockSequence(), ids, use_cache=False)
         with self._prefilling():
-            return self._capture(run, ids, 0, spec, stop_early=True)
+            return capture(self.model, run, ids, 0, spec, stop_early=True)
 
-    def _capture(
-        self,
-        run: Callable[[int], Output],
-        ids: list[int],
-        first: int,
-        spec: CaptureSpec,
-        stop_early: bool = False,
-    ) -> Activations:
-        if not spec.attention:
-            return capture(self.model, run, ids, first, spec, stop_early)
-        received = torch.zeros(len(ids))
+    @contextmanager
+    def _attention_received(self, tokens: int) -> Iterator[Tensor]:
+        """Yields the [tokens] sums of the attention that each token receives within the block."""
+        received = torch.zeros(tokens)
 
         def add(_: nn.Module, __: Any, output: Any) -> None:
             weights = output[1] if isinstance(output, tuple) and len(output) > 1 else None
@@ -214,11 +202,9 @@ class StockEngine(Engine[StockSequence]):
             for layer in text_layers(self.model):
                 for module in layer.children():
                     stack.enter_context(module.register_forward_hook(in_this_thread(add)))
-            activations = capture(self.model, run, ids, first, spec)
+            yield received
         if not received.any():
             raise KvsiftError(
                 f"{self.model.config.model_type} models show no attention weights. "
                 "Use another selector."
             )
-        activations.attention = received
-        return activations

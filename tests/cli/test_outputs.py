@@ -27,15 +27,15 @@ def test_compress_replaces_the_document_of_other_files_only_when_it_is_named(run
         assert "a.kvsift exists, and was made from a.txt" in said
     Path("a.txt").write_text("An edited text.")
     assert run("compress", "./a.txt")[0] == 0
-    assert Saved.read(saved).text == "An edited text."
+    assert Saved(saved).text == "An edited text."
     assert run("compress", "a.md", "-o", saved)[0] == 0
-    assert Saved.read(saved).sources == ["a.md"]
+    assert Saved(saved).sources == ["a.md"]
 
 
 def test_a_document_that_names_no_files_is_known_by_its_text(run):
     shutil.copy(FORMATS / "document-2.kvsift", "a.kvsift")
     assert "made from another text" in run("compress", "a.txt")[2]
-    Path("a.txt").write_text(Saved.read(Path("a.kvsift")).text, "utf-8")
+    Path("a.txt").write_text(Saved(Path("a.kvsift")).text, "utf-8")
     assert run("compress", "a.txt")[0] == 0
 
 
@@ -44,7 +44,7 @@ def test_the_current_folder_is_saved_under_its_name(run, monkeypatch):
     shutil.copy("a.txt", "notes")
     monkeypatch.chdir("notes")
     assert run("compress", ".")[0] == 0
-    assert Saved.read(Path("../notes.kvsift")).sources == ["notes"]
+    assert Saved(Path("../notes.kvsift")).sources == ["notes"]
 
 
 @pytest.mark.usefixtures("no_weights")

@@ -118,6 +118,6 @@ def test_a_saved_document_keeps_the_meaning_that_it_was_saved_under(
     model, tokenizer, tmp_path, monkeypatch
 ):
     Reader(model, tokenizer, budget=48).read(TEXT).save(tmp_path / "saved")
-    assert Saved.read(tmp_path / "saved").policy == "auto"
+    assert Saved(tmp_path / "saved").policy == "auto"
     monkeypatch.setattr("kvsift.eviction.scorers.Auto.stands_for", "trail")
-    assert Saved.read(tmp_path / "saved").policy == "linger"
+    assert Saved(tmp_path / "saved").policy == "linger"

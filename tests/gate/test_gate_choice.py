@@ -43,7 +43,7 @@ def gate(name, adapter=None, **beaten):
     ],
 )
 def test_the_choice_follows_the_comparisons(shipped, stored, adapter, expected):
-    assert Candidates.of(MODEL, adapter, map(gate, shipped), stored).best().source == expected
+    assert Candidates(MODEL, adapter, list(map(gate, shipped)), stored).best().source == expected
 
 
 def test_a_lead_that_chance_could_give_is_no_win():

@@ -46,7 +46,7 @@ def chat(
         source = shared.read_source(files, loading, eviction, system)
 
     from kvsift.cli import opening
-    from kvsift.reader.chat import new_chat
+    from kvsift.reader.chat import Chat
     from kvsift.reader.document import Document
 
     # An explicit --hold turns eviction on. The default only holds if something else does.
@@ -56,8 +56,8 @@ def chat(
         checkpoint = opening.checkpoint_for(source, loading)
         start_chat = Document(opening.document_of(source, plan, checkpoint, options)).chat
     else:
-        loaded = opening.load(loading.open(plan.evicts), plan)
-        start_chat = partial(new_chat, opening.pipeline_of(loaded, plan, options), system)
+        pipeline = opening.pipeline_of(opening.load(loading.open(plan.evicts), plan), plan, options)
+        start_chat = partial(Chat, pipeline, system, document=None)
     _converse(partial(start_chat, reuse=cast(Reuse, reuse)), sampling.options())
 
 

@@ -18,7 +18,7 @@ from kvsift.models.support import Context
 from kvsift.paged.memory_plan import Sizes, chunked_to_fit, footprint
 from kvsift.repeat.layout import Planner
 from kvsift.repeat.lingua import open_compressor
-from kvsift.repeat.methods import Method
+from kvsift.repeat.methods import Lingua, Method
 from kvsift.repeat.selectors import require_gate
 from kvsift.text.prompts import Prompts, Turn
 
@@ -34,8 +34,8 @@ def check_prompt(
 def check_method(checkpoint: Checkpoint, method: Method) -> None:
     if (partrep := method.partrep) and (partrep.gate or partrep.selector == "gate"):
         require_gate(partrep, Identity.of(checkpoint.config, checkpoint.tokenizer))
-    if method.compressor_name is not None:
-        open_compressor(method.compressor_name, "cpu")
+    if isinstance(method, Lingua):
+        open_compressor(method.compressor, "cpu")
 
 
 def check_policy(checkpoint: Checkpoint, policy: Policy) -> None:

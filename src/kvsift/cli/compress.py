@@ -33,7 +33,7 @@ def compress(
     sources = [Path(os.path.abspath(file)).name for file in files]
 
     from kvsift.cli.opening import document_of, plan_of
-    from kvsift.reader.saved import require_writable
+    from kvsift.reader.saved import require_writable, write_document
 
     if output is None:
         output = _default_output(files[0])
@@ -47,7 +47,7 @@ def compress(
         "adapter": _absolute_if_local(checkpoint.adapter),
         "quantize": checkpoint.quantize,
     }
-    document.as_saved(output, origin, sources).write()
+    write_document(document, output, origin, sources)
     stats = document.pipeline.engine.stats([document.sequence])
     say(kept(stats.kept_tokens[0], stats.seen_tokens[0], stats.cache_bytes, stats.full_cache_bytes))
     say(f"Wrote {output} ({size(output.stat().st_size)})")
@@ -74,7 +74,7 @@ def _require_same_sources(output: Path, sources: list[str], text: str) -> None:
         return
     origin = "another text"
     with suppress(KvsiftError):  # An unreadable document may be from other files too.
-        earlier = Saved.read(output)
+        earlier = Saved(output)
         if earlier.sources == sources or (earlier.sources is None and earlier.text == text):
             return
         origin = ", ".join(earlier.sources or [origin])

@@ -20,8 +20,8 @@ from kvsift.engine.prompt import REPLAY_TOKENS
 from kvsift.identity.model import Identity
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.models.loading import Checkpoint
-from kvsift.reader.answering import Pipeline
-from kvsift.reader.document import PrefilledText, read_document, restore_document, saved_plan
+from kvsift.reader.answering import Pipeline, PrefilledText
+from kvsift.reader.document import read_document, restore_document, saved_plan
 from kvsift.reader.plan import Plan
 from kvsift.reader.saved import Saved
 from kvsift.repeat.methods import Method

@@ -247,7 +247,7 @@ def read_source(
     require_no_system(system)
     from kvsift.reader.saved import Saved
 
-    return Saved.read(Path(files[0]))
+    return Saved(Path(files[0]))
 
 
 def require_no_system(system: str | None) -> None:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvsift.cache.transfer import Tokens, to_device
 from kvsift.engine.engine import Engine
 from kvsift.engine.request import Request
 
@@ -66,9 +65,7 @@ def search_beams(engine: Engine[Any], requests: list[Request], logits: Tensor) -
         if not (active := [search for search in active if search.running]):
             break
         beams = [beam for search in active for beam in search.running]
-        last_tokens = [beam.tokens[-1] for beam in beams]
-        tokens = Tokens(to_device(last_tokens, engine.devices[0]), last_tokens)
-        logits = engine.decode([beam.sequence for beam in beams], tokens).logits[:, -1]
+        logits = engine.feed([beam.sequence for beam in beams], [beam.tokens[-1] for beam in beams])
     for search in searches:
         _, answer, search.request.sequence = search.ended[0]
         for token in answer:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvsift.cache.snapshot import Snapshot
-from kvsift.cache.transfer import Tokens
+from kvsift.cache.transfer import Tokens, to_device
 from kvsift.engine.capabilities import Capabilities
 from kvsift.engine.prompt import Prompt, document_schedule
 from kvsift.engine.sequence import Sequence, Stats, Usage
@@ -77,10 +77,10 @@ class Engine(ABC, Generic[S]):
     capabilities: Capabilities
 
     def __init__(self, policy: Policy, context: Context, prompts: Prompts | None) -> None:
-        self.prompts, self.warmup, self.policy = prompts, WarmUp(), policy
+        self.prompts, self.warmup = prompts, WarmUp()
+        self.policy = policy
         """The default policy. Any policy that overrides it has the same mode."""
-        self.context = context.under(policy.mode)
-        self._model_context = context.length
+        self.context, self._model_context = context.under(policy.mode), context.length
         self.pack_tokens = 0
         """Short prompts may share one forward pass, up to this many tokens in total."""
         self.overlaps_steps = False
@@ -93,6 +93,11 @@ class Engine(ABC, Generic[S]):
     @abstractmethod
     def decode(self, sequences: list[S], tokens: Tokens) -> Output:
         """Appends a token to each sequence, after any cut that is due."""
+
+    def feed(self, sequences: list[S], tokens: list[int]) -> Tensor:
+        """Decodes tokens that the host chose. Returns the [rows, vocabulary] logits."""
+        step = Tokens(to_device(tokens, self.devices[0]), tokens)
+        return self.decode(sequences, step).logits[:, -1]
 
     def cut(self, sequences: list[S], answers_ended: bool = False) -> None:
         """Makes the cuts that are due, together. If `answers_ended`, makes the late cuts early."""

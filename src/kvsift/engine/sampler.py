@@ -45,8 +45,10 @@ class SamplerState:
     def needs_last_token(self) -> bool:
         """Whether the host must read this row's last token before its next is sampled."""
         params = self.params
+        if params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1:
+            return True
         early = self.counts.total() < params.min_tokens
-        return bool(params.has_penalties or params.logprobs is not None or self.constraint or early)
+        return bool(params.logprobs is not None or self.constraint or early)
 
     @property
     def is_done(self) -> bool:
@@ -78,16 +80,14 @@ class SamplerState:
 def sample(logits: Tensor, rows: list[SamplerState]) -> Tensor:
     """Returns the [rows] tokens chosen from [rows, vocabulary] logits."""
     adjusted = _constrained(_with_offsets(_with_repetition_penalty(logits, rows), rows), rows)
-    sampled_rows = [index for index, row in enumerate(rows) if row.params.samples]
-    if len(sampled_rows) == len(rows):
+    sampling = {index: row for index, row in enumerate(rows) if row.params.samples}
+    if len(sampling) == len(rows):
         tokens = _draw(adjusted, rows)
     else:
         tokens = adjusted.argmax(dim=-1)
-        if sampled_rows:
-            indices = to_device(sampled_rows, logits.device)
-            tokens.index_copy_(
-                0, indices, _draw(adjusted[indices], [rows[index] for index in sampled_rows])
-            )
+        if sampling:
+            indices = to_device(list(sampling), logits.device)
+            tokens.index_copy_(0, indices, _draw(adjusted[indices], list(sampling.values())))
     _record_logprobs(logits, tokens, rows)
     return tokens
 
@@ -103,25 +103,17 @@ def _record_logprobs(logits: Tensor, tokens: Tensor, rows: list[SamplerState]) -
 
 
 def _with_repetition_penalty(logits: Tensor, rows: list[SamplerState]) -> Tensor:
-    penalised = [
-        (
-            index * logits.shape[1] + np.fromiter(row.seen_tokens, np.int64),
-            row.params.repetition_penalty,
-        )
-        for index, row in enumerate(rows)
-        if row.params.repetition_penalty != 1
-    ]
+    penalised = {index: row for index, row in enumerate(rows) if row.params.repetition_penalty != 1}
     if not penalised:
         return logits
-    row_indices, amounts = zip(*penalised, strict=True)
-    indices, flat = to_device(np.concatenate(row_indices), logits.device), logits.float().flatten()
-    penalty = to_device(
-        np.repeat(amounts, list(map(len, row_indices))), logits.device, torch.float32
-    )
+    width, flat = logits.shape[1], logits.float().flatten()
+    seen = [n * width + np.fromiter(row.seen_tokens, np.int64) for n, row in penalised.items()]
+    amounts = [row.params.repetition_penalty for row in penalised.values()]
+    indices = to_device(np.concatenate(seen), logits.device)
+    penalty = to_device(np.repeat(amounts, list(map(len, seen))), logits.device, torch.float32)
     values = flat[indices]
-    return flat.index_copy(0, indices, (values * penalty).where(values < 0, values / penalty)).view(
-        logits.shape
-    )
+    values = (values * penalty).where(values < 0, values / penalty)
+    return flat.index_copy(0, indices, values).view(-1, width)
 
 
 def _with_offsets(logits: Tensor, rows: list[SamplerState]) -> Tensor:
@@ -152,9 +144,8 @@ def _draw(logits: Tensor, rows: list[SamplerState]) -> Tensor:
         [max(p.temperature or 1, _MIN_TEMPERATURE), p.top_k or 0, p.top_p or 1, p.min_p, draw]
         for p, draw in ((row.params, row.uniform()) for row in rows)
     ]
-    temperature, top_k, top_p, min_p, draw = to_device(
-        settings, logits.device, torch.float32
-    ).split(1, dim=1)
+    columns = to_device(settings, logits.device, torch.float32).split(1, dim=1)
+    temperature, top_k, top_p, min_p, draw = columns
     logits = logits.float()
     probs = (logits - logits.amax(-1, True)).div_(temperature).softmax(dim=-1)
     threshold = min_p * probs.amax(-1, True)
@@ -182,11 +173,8 @@ def _top_k_p_threshold(
         sums = ranked.cumsum(dim=-1)
         mass = top_p * sums[:, -1:].where(top_k > 0, 1)
         is_unfiltered = (top_k == 0) & (top_p == 1)
-        if (
-            not has_top_p_only
-            or count >= vocabulary
-            or (is_unfiltered | (sums[:, -1:] >= mass)).all()
-        ):
+        may_need_more = has_top_p_only and count < vocabulary
+        if not may_need_more or (is_unfiltered | (sums[:, -1:] >= mass)).all():
             break
         count *= 16
     is_kept = ((sums - ranked < mass) | (top_p == 1)) & (ranked > 0)

@@ -64,10 +64,6 @@ class SamplingParams:
             raise KvsiftError("Beam search does not take temperature, top_k or top_p.")
 
     @property
-    def has_penalties(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
-
-    @property
     def samples(self) -> bool:
         if self.temperature is None:
             return self.top_k is not None or self.top_p is not None

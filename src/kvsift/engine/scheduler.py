@@ -70,11 +70,6 @@ class Scheduler:
             logits.append(output.logits[:, -1])
         return torch.cat(logits)
 
-    def feed(self, requests: list[Request], tokens: list[int]) -> Tensor:
-        """Decodes one given token for each request. Returns the [rows, vocabulary] logits."""
-        step = Tokens(to_device(tokens, self.engine.devices[0]), tokens)
-        return self.engine.decode([request.sequence for request in requests], step).logits[:, -1]
-
     def begin(self, requests: list[Request], logits: Tensor) -> None:
         """Gives each prefilled request its first token. A beam search runs to its end here."""
         engine, lengths = self.engine, [request.sequence.length for request in requests]
@@ -99,20 +94,16 @@ class Scheduler:
         On a GPU the host reads a step's tokens only after it has queued the next, so the device
         never stands idle. A row that has stopped meanwhile takes a step too many, which is undone.
         """
-        batch = self._next_batch()
-        if batch:
+        if batch := self._next_batch():
             try:
                 self._launch(batch)
             except Exception as error:
                 # The failed step changed no sequence. Fail the newest request, to free memory.
                 batch[-1].fail(error)
                 batch = []
-        previous, self._undelivered = self._undelivered, self._latest if batch else None
-        self._deliver(previous)
-        if not self.engine.overlaps_steps or any(
-            request.sampler.needs_last_token for request in batch
-        ):
-            self._deliver_pending()
+        self._deliver(queued=self._latest if batch else None)
+        if not self.engine.overlaps_steps or any(r.sampler.needs_last_token for r in batch):
+            self._deliver()
         self._release()
         return len(batch)
 
@@ -124,7 +115,7 @@ class Scheduler:
     def _next_batch(self) -> list[Request]:
         batch = self._unfinished()
         if self._undelivered is not None and self._undelivered.requests != batch:
-            self._deliver_pending()
+            self._deliver()
             batch = self._unfinished()
         self._release()
         try:
@@ -158,11 +149,9 @@ class Scheduler:
         sampled.prefetch()
         self._latest = _Step(batch, sampled)
 
-    def _deliver_pending(self) -> None:
-        step, self._undelivered = self._undelivered, None
-        self._deliver(step)
-
-    def _deliver(self, step: _Step | None) -> None:
+    def _deliver(self, queued: _Step | None = None) -> None:
+        """Gives the undelivered step's tokens to its requests. `queued` takes that step's place."""
+        step, self._undelivered = self._undelivered, queued
         if step is not None:
             for request, token in zip(step.requests, step.tokens.tolist(), strict=True):
                 if not request.is_finished:
@@ -171,7 +160,7 @@ class Scheduler:
     def _release(self) -> None:
         if leaving := [request for request in self.running if request.is_finished]:
             self.running = [request for request in self.running if request not in leaving]
-            self._deliver_pending()
+            self._deliver()
             self._latest = None
             for request in leaving:
                 self.released(request)

@@ -15,16 +15,16 @@ class Stats:
     """Tokens per KV head, averaged over the layers."""
     cache_bytes: int
     """The bytes of the blocks that hold keys and values, free slots included."""
-    position_bytes: int
+    position_bytes: int = 0
     full_cache_bytes: int
     """What keys and values would take with nothing evicted and no padding."""
     state_bytes: int = 0
     """Recurrent and convolutional layers' state, which is never evicted. Not in `cache_bytes`."""
     wide_bytes: int = 0
     """The extra cache that a chat keeps from before its late cut, for its next turn."""
-    compiled: bool
+    compiled: bool = False
     """Whether the decode step is compiled."""
-    warmup_s: float
+    warmup_s: float = 0.0
     """The time spent so far on compiling and on capturing CUDA graphs."""
 
 

@@ -34,7 +34,7 @@ def method_of(setting: Setting, gates: Path | None) -> Method:
     """Returns the setting's repetition method, with its gate from the folder `gates` if there."""
     partrep = setting.plan.method.partrep
     if gates and partrep and (path := gates / f"{partrep.gate}.safetensors").is_file():
-        return partrep.with_gate(path)
+        return dataclasses.replace(partrep, gate=path)
     return setting.plan.method
 
 

@@ -159,12 +159,13 @@ class Sweep:
         logits = prefill(scheduler, trials, requests, shared)
         if shared and is_last:
             shared.free()
-        usage = [scheduler.engine.usage(request.sequence) for request in requests]
+        engine, sequences = scheduler.engine, [request.sequence for request in requests]
+        usage = list(map(engine.usage, sequences))
         rewritten = [trial.rewritten for trial in trials if trial.rewritten]
         if example.choices:
-            logits = scheduler.feed(requests, [turn.prompt.ids[-1] for turn in rewritten])
+            logits = engine.feed(sequences, [turn.prompt.ids[-1] for turn in rewritten])
         for token in example.lead_tokens(model.prompts):
-            logits = scheduler.feed(requests, [token] * len(trials))
+            logits = engine.feed(sequences, [token] * len(trials))
         answers = Answers(scheduler, requests, logits, example, model.prompts)
         for row, trial in enumerate(trials):
             self._outcomes[trial.setting.label] = {

@@ -60,7 +60,7 @@ def label(loaded: Loaded, sequences: list[list[int]]) -> dict[str, Tensor]:
                 recorded[f"{name}.{layer.index}"].append(tensor[:, is_candidate].cpu())
             return scores
 
-    policy, prompts = Policy.of(Recording(), _RECITAL.window + _RECITAL.sinks), loaded.prompts
+    policy, prompts = Policy.of(Recording(), _RECITAL.window + _RECITAL.sinks), loaded.model.prompts
     engine = loaded.model.engine(policy, must_cut=True)
     longest = engine.context.length and engine.context.length // _CONTEXT_DIVISOR
     for ids in sequences:

@@ -116,9 +116,7 @@ def user_gate_folder() -> Path:
 
 def candidates(model: Identity, adapter: str | None) -> Candidates[Gate]:
     """Returns the gates that need not be named: those in the package, and the user's."""
-    return Candidates.of(
-        model, adapter, gates_in(SHIPPED, load), gates_in(user_gate_folder(), load)
-    )
+    return Candidates(model, adapter, gates_in(SHIPPED, load), gates_in(user_gate_folder(), load))
 
 
 def with_checksum(checksum: str) -> Gate | None:

@@ -28,7 +28,7 @@ class Fingerprint:
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any) -> "Fingerprint":
-        weights = Weights.of(model)
+        weights = Weights(model)
         return cls(
             identity=Identity.of(model.config, tokenizer, model),
             rotary=rotary_settings(model.config),

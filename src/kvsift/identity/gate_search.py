@@ -8,8 +8,7 @@ import hashlib
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -39,7 +38,7 @@ _Gate = TypeVar("_Gate", bound=TrainedGate)
 
 def adapter_digest(model: Any) -> str | None:
     """Returns a digest of the model's active adapters, or None if it has none."""
-    digests = Weights.of(model).adapter_digests()
+    digests = Weights(model).adapter_digests()
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16] if digests else None
 
 
@@ -54,26 +53,19 @@ def gates_in(folder: Path, load: Callable[[Path], _Gate]) -> list[_Gate]:
     return gates
 
 
-@dataclass(frozen=True)
 class Candidates(Generic[_Gate]):
     """The gates that fit one model."""
 
-    shipped: list[_Gate]
-    stored: list[_Gate]
-    """The user's gates. Of two that were never compared, the later one is preferred."""
-
-    @classmethod
-    def of(
-        cls, model: Identity, adapter: str | None, shipped: Iterable[_Gate], stored: Iterable[_Gate]
-    ) -> "Candidates[_Gate]":
-        shipped, stored = (
-            [gate for gate in gates if gate.model.difference(model) is None]
-            for gates in (shipped, stored)
-        )
+    def __init__(
+        self, model: Identity, adapter: str | None, shipped: list[_Gate], stored: list[_Gate]
+    ) -> None:
+        self.shipped = [gate for gate in shipped if gate.model.difference(model) is None]
+        stored = [gate for gate in stored if gate.model.difference(model) is None]
         # Results under another adapter do not carry over, so such a gate is the last resort.
         suitable = [gate for gate in stored if _comparison(gate).get("adapter") in (None, adapter)]
         suitable.sort(key=lambda gate: _comparison(gate).get("adapter") is not None)
-        return cls(shipped, suitable if suitable or shipped else stored)
+        self.stored = suitable if suitable or self.shipped else stored
+        """The user's gates. Of two that were never compared, the later one is preferred."""
 
     def rivals(self, replaced: Path) -> list[_Gate]:
         """Returns the gates that a new one must beat, except the one at the path `replaced`."""

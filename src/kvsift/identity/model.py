@@ -28,29 +28,21 @@ class Identity:
 
     @classmethod
     def of(cls, config: Any, tokenizer: Any, model: Any = None) -> "Identity":
-        size = tokenizer.vocab_size
-        vocabulary = sorted((id, word) for word, id in tokenizer.get_vocab().items() if id < size)
-        return cls._of(
-            config, hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(), size, model
-        )
-
-    @classmethod
-    def of_weights(cls, model: Any) -> "Identity":
-        """Identifies a model whose tokenizer is not available."""
-        return cls._of(model.config, "", model.config.get_text_config().vocab_size, model)
-
-    @classmethod
-    def _of(cls, config: Any, tokenizer: str, vocab_size: int, model: Any) -> "Identity":
+        """Identifies a model. Its tokenizer, or the loaded model, may be None."""
         text_config = config.get_text_config()
+        digest, size = "", text_config.vocab_size
+        if tokenizer is not None:
+            size = tokenizer.vocab_size
+            words = sorted((id, word) for word, id in tokenizer.get_vocab().items() if id < size)
+            digest = hashlib.sha256(json.dumps(words).encode()).hexdigest()
+        size = min(size, text_config.vocab_size)
         return cls(
             name=config.name_or_path or config.model_type,
             architecture=text_config.model_type,
             layers=text_config.num_hidden_layers,
             width=text_config.hidden_size,
-            tokenizer=tokenizer,
-            embeddings=None
-            if model is None
-            else _sample_embeddings(model, min(vocab_size, text_config.vocab_size)),
+            tokenizer=digest,
+            embeddings=None if model is None else _sample_embeddings(model, size),
         )
 
     def difference(self, other: "Identity") -> str | None:

@@ -76,10 +76,9 @@ def changed_setting(saved: dict[str, Any], config: Any) -> str | None:
     dropped is ignored, and one that it has added must be at its default.
     """
     current = settings_of(config)
-    added = current.keys() - saved.keys()
     if change := _first_change(saved, current):
         return change
-    if not added:
+    if not (added := current.keys() - saved.keys()):
         return None
     # A default may depend on other settings, so the configuration's class computes it.
     text_config = config.get_text_config()

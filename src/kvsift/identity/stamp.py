@@ -1,7 +1,6 @@
 """Detects that a model has changed since it filled a KV cache that is still in memory."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,33 +18,26 @@ _SAMPLED_VALUES = 8
 _weights_cache: WeakKeyDictionary[nn.Module, tuple[ModelState, Weights]] = WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
 class Stamp:
     """A model's adapters, settings and sampled weights, cheap enough to check on every question."""
 
-    uses: list[AdapterUse]
-    adapter: Tensor
-    base: Tensor
-    settings: dict[str, Any]
-
-    @classmethod
-    def of(cls, model: Any) -> "Stamp":
+    def __init__(self, model: Any) -> None:
         with running(model):
             if model not in _weights_cache or _weights_cache[model][0].changed():
-                _weights_cache[model] = ModelState(model), Weights.of(model)
-            weights, settings = _weights_cache[model][1], settings_of(model.config)
-            return cls(weights.uses, _sample(weights.adapter), _sample(weights.base), settings)
+                _weights_cache[model] = ModelState(model), Weights(model)
+            weights = _weights_cache[model][1]
+            self.adapter, self.base = _sample(weights.adapter), _sample(weights.base)
+            self.model, self.uses, self.settings = model, weights.uses, settings_of(model.config)
 
-    def require_current(self, model: Any, holder: str) -> None:
+    def require_current(self, holder: str) -> None:
         """Raises if the model has changed. `holder` names the cache's owner in the message."""
-        if change := self._change(model):
+        if change := self._change(Stamp(self.model)):
             raise KvsiftError(
                 f"The model has changed since it read this {holder}: it had {change}. "
                 f"Change it back, or start a new {holder}."
             )
 
-    def _change(self, model: Any) -> str | None:
-        now = Stamp.of(model)
+    def _change(self, now: "Stamp") -> str | None:
         if self.uses != now.uses:
             return _adapter_change(self.uses, now.uses)
         if not _same(self.adapter, now.adapter):
@@ -53,7 +45,7 @@ class Stamp:
         if not _same(self.base, now.base):
             return "other weights, as before training or merging an adapter"
         if self.settings != now.settings:
-            return changed_setting(self.settings, model.config)
+            return changed_setting(self.settings, self.model.config)
         return None
 
 

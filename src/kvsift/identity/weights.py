@@ -1,7 +1,6 @@
 """Lists the weights that a model is using: the base weights and those of its active adapters."""
 
 import zlib
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,19 +17,14 @@ class AdapterUse(NamedTuple):
     is_merged: bool
 
 
-@dataclass(frozen=True)
 class Weights:
-    base: list[Tensor]
-    adapter: list[Tensor]
-    uses: list[AdapterUse]
-    """The active adapters of each layer, in layer order."""
+    """All of a model's weights but offloaded ones and quantised ones, whose packing varies."""
 
-    @classmethod
-    def of(cls, model: Any) -> "Weights":
-        """Collects all weights but offloaded ones and quantised ones, whose packing varies."""
+    def __init__(self, model: Any) -> None:
         modules = list(model.named_modules())
-        uses = [use for _, module in modules for use in _adapter_uses(module)]
-        adapters, active = set(getattr(model, "peft_config", ())), {use.name for use in uses}
+        self.uses = [use for _, module in modules for use in _adapter_uses(module)]
+        """The active adapters of each layer, in layer order."""
+        adapters, active = set(getattr(model, "peft_config", ())), {use.name for use in self.uses}
         base: dict[int, Tensor] = {}  # The key is the id, so that a tied weight counts once.
         adapter: dict[int, Tensor] = {}
         for path, module in modules:
@@ -41,7 +35,7 @@ class Weights:
                     base[id(weight)] = weight
                 elif owners & active:
                     adapter[id(weight)] = weight
-        return cls(list(base.values()), list(adapter.values()), uses)
+        self.base, self.adapter = list(base.values()), list(adapter.values())
 
     def adapter_digests(self) -> list[str]:
         """Identifies the active adapters by their weights, whatever their names."""

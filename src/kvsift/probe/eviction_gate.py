@@ -68,7 +68,7 @@ def load(path: Path) -> EvictionGate:
 
 
 def candidates(model: Identity, adapter: str | None) -> Candidates[EvictionGate]:
-    return Candidates.of(model, adapter, [], gates_in(user_gate_folder(), load))
+    return Candidates(model, adapter, [], gates_in(user_gate_folder(), load))
 
 
 def gate_for(runner: ModelRunner) -> EvictionGate:
@@ -76,7 +76,7 @@ def gate_for(runner: ModelRunner) -> EvictionGate:
     with running(runner.model):
         derived = runner.refresh().derived
         if "eviction gate" not in derived:
-            model = Identity.of_weights(runner.model)
+            model = Identity.of(runner.model.config, None, runner.model)
             if not (gate := candidates(model, adapter_digest(runner.model)).choose()):
                 raise KvsiftError(
                     f"hunch has no gate for {model.name}. Use recital, or train one: "

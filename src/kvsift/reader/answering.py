@@ -214,3 +214,14 @@ class Pipeline:
         if isinstance(layout.turn.text, Markup):  # The answer continues a prompt with no template.
             return OutputStream(self.prompts.tokenizer, stops, on_delta, layout.plain)
         return ChatStream(self.prompts, stops, on_delta)
+
+
+class PrefilledText(NamedTuple):
+    pipeline: Pipeline
+    text: str
+    sequence: Any
+    scores: Scores | None
+    prompts: Prompts
+    """The chat template, with its date fixed at when the text was prefilled."""
+    require_same_model: Callable[[str], None]
+    """Raises if the model has changed since the text was prefilled."""

@@ -1,52 +1,41 @@
 """A conversation, which keeps its KV cache from one turn to the next."""
 
 import dataclasses
-from collections.abc import Callable
 from datetime import datetime
 from typing import Any, Unpack
 
 from kvsift.engine.sampling_params import Reuse, require_reuse
 from kvsift.engine.sequence import Stats
 from kvsift.io.texts import require_text
-from kvsift.reader.answering import Answer, OnText, Pipeline
+from kvsift.reader.answering import Answer, OnText, Pipeline, PrefilledText
 from kvsift.reader.marking import AskOptions
-from kvsift.repeat.selectors import Scores
-from kvsift.text.prompts import Message, Prompts, system_messages, user_message
+from kvsift.text.prompts import Message, system_messages, user_message
 
 
 class Chat:
     """A conversation. Each turn prefills, and repeats from, only what is new."""
 
     def __init__(
-        self,
-        pipeline: Pipeline,
-        messages: list[Message],
-        sequences: list[Any],
-        prompts: Prompts,
-        reuse: Reuse,
-        document: str | None = None,
-        scores: Scores | None = None,
-        require_same_model: Callable[[str], None] | None = None,
+        self, pipeline: Pipeline, system: str | None, reuse: Reuse, document: PrefilledText | None
     ) -> None:
         require_reuse(reuse)
-        self.messages = messages
+        self.messages = system_messages(system)
         """The history, as roles and contents. If you edit it, the next turn prefills again."""
-        self._pipeline, self._sequences, self._prompts = pipeline, sequences, prompts
-        self._reuse, self._wide = reuse, list[Any]()
-        self._parents = sequences
-        self._require_same_model = require_same_model
-        self._document, self._scores = document, scores
+        self._pipeline, self._reuse, self._wide = pipeline, reuse, list[Any]()
+        self._prompts = document.prompts if document else pipeline.prompts.at_time(datetime.now())
+        self._sequences = self._parents = [document.sequence] if document else []
+        self._require_same_model = document.require_same_model if document else None
+        # The document's cache is left out, so that it can be freed after the first turn.
+        self._document = document._replace(sequence=None) if document else None
         # Maps an index in the history to the user's message and its parts after repetition.
         self._rewritten: dict[int, tuple[Message, tuple[str, ...]]] = {}
 
     def ask(self, message: str, *, on_text: OnText = None, **options: Unpack[AskOptions]) -> Answer:
         turn, scores = {"role": "user", "content": require_text("user message", message)}, None
         if self._document is not None and not self.messages:
-            turn, scores = user_message(self._document, message), self._scores
-        builder = self._pipeline.turn(
-            self._prompts.turn([*self._rewritten_history(), turn]), scores
-        )
+            turn, scores = user_message(self._document.text, message), self._document.scores
         pipeline, keeps_wide = self._pipeline, self._reuse == "wide"
+        builder = pipeline.turn(self._prompts.turn([*self._rewritten_history(), turn]), scores)
         if self._parents and self._require_same_model is not None:
             self._require_same_model("chat")
         (reply,), sequences, wide = pipeline.answer(
@@ -75,9 +64,3 @@ class Chat:
             if history[index : index + 1] == [message]:
                 history[index] = message | {"content": parts}
         return history
-
-
-def new_chat(pipeline: Pipeline, system: str | None, reuse: Reuse = "wide") -> Chat:
-    return Chat(
-        pipeline, system_messages(system), [], pipeline.prompts.at_time(datetime.now()), reuse
-    )

@@ -2,10 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 from kvsift.engine.engine import DecodeOptions
 from kvsift.engine.full_cache import check_full_cache
@@ -14,54 +14,18 @@ from kvsift.engine.sampling_params import Reuse
 from kvsift.engine.scheduler import Scheduler
 from kvsift.engine.sequence import Stats
 from kvsift.errors import KvsiftError
-from kvsift.eviction.names import built_in_policy, policy_text
+from kvsift.eviction.names import built_in_policy
 from kvsift.eviction.policy import PolicyLike
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.io.texts import require_text
-from kvsift.reader.answering import Answer, OnText, Pipeline
+from kvsift.reader.answering import Answer, OnText, Pipeline, PrefilledText
 from kvsift.reader.chat import Chat
 from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
-from kvsift.reader.saved import Saved
+from kvsift.reader.saved import NO_SAVING, Saved, write_document
 from kvsift.repeat.methods import Method
-from kvsift.repeat.selectors import Scores, with_gate_of
+from kvsift.repeat.selectors import with_gate_of
 from kvsift.text.prompts import Prompts
-
-_NO_SAVING = ", nor save or load their cache"
-
-
-class PrefilledText(NamedTuple):
-    pipeline: Pipeline
-    text: str
-    sequence: Any
-    scores: Scores | None
-    prompts: Prompts
-    """The chat template, with its date fixed at when the text was prefilled."""
-    require_same_model: Callable[[str], None]
-    """Raises if the model has changed since the text was prefilled."""
-
-    def as_saved(
-        self, path: Path, loading: dict[str, str | None], sources: list[str] | None = None
-    ) -> Saved:
-        engine, selector = self.pipeline.engine, self.pipeline.repeater.selector
-        engine.capabilities.require_cuts(_NO_SAVING)
-        self.require_same_model("document")
-        assert self.prompts.now is not None
-        return Saved(
-            text=self.text,
-            read_at=self.prompts.now,
-            template_args=self.prompts.arguments,
-            snapshot=engine.export(self.sequence),
-            policy=policy_text(engine.policy.scorer),
-            budget=str(engine.policy.budget),
-            mode=engine.policy.mode,
-            selector=selector.label if selector else None,
-            scores=self.scores,
-            fingerprint=self.pipeline.model.fingerprint(),
-            loading=loading,
-            sources=sources,
-            path=path,
-        )
 
 
 class Document:
@@ -83,9 +47,8 @@ class Document:
 
     def chat(self, *, reuse: Reuse = "wide") -> Chat:
         """Starts a conversation, whose first message is a question about this text."""
-        pipeline, text, sequence, scores, prompts, require_same_model = self._prefilled
-        require_same_model("document")
-        return Chat(pipeline, [], [sequence], prompts, reuse, text, scores, require_same_model)
+        self._prefilled.require_same_model("document")
+        return Chat(self._prefilled.pipeline, None, reuse, self._prefilled)
 
     def stats(self) -> Stats:
         return self._prefilled.pipeline.engine.stats([self._prefilled.sequence])
@@ -93,7 +56,7 @@ class Document:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the cache, its settings and the whole text to one file."""
         name = self._prefilled.pipeline.model.name or None
-        self._prefilled.as_saved(Path(path), {"model": name}).write()
+        write_document(self._prefilled, Path(path), {"model": name})
 
     @staticmethod
     def load(
@@ -112,13 +75,12 @@ class Document:
 
         `policy` is only for a scorer of your own, which a file cannot name.
         """
-        saved = Saved.read(Path(path))
+        saved = Saved(Path(path))
         plan = saved_plan(saved, policy, repeat)
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
         prompts = saved.prompts(Prompts(tokenizer, thinking, template_args))
-        return Document(
-            restore_document(saved, Pipeline(TransformersModel(model, prompts), plan, options))
-        )
+        pipeline = Pipeline(TransformersModel(model, prompts), plan, options)
+        return Document(restore_document(saved, pipeline))
 
     def _answer(
         self, questions: Iterable[str], options: AskOptions, on_text: OnText
@@ -156,7 +118,7 @@ def saved_plan(saved: Saved, policy: PolicyLike | None, repeat: str | Method | N
 
 def restore_document(saved: Saved, pipeline: Pipeline) -> PrefilledText:
     model, prompts = pipeline.model, pipeline.prompts.at_time(saved.read_at)
-    pipeline.engine.capabilities.require_cuts(_NO_SAVING)
+    pipeline.engine.capabilities.require_cuts(NO_SAVING)
     name = model.name or model.architecture
     saved.require_no(model.difference_from(saved.fingerprint), name)
     if prompts.before_question(saved.text) != saved.snapshot.ids:

@@ -9,7 +9,7 @@ from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import PolicyLike
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.reader.answering import Answer, OnText, Pipeline
-from kvsift.reader.chat import Chat, new_chat
+from kvsift.reader.chat import Chat
 from kvsift.reader.document import Document, read_document
 from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
@@ -94,7 +94,7 @@ class Reader:
 
     def chat(self, system: str | None = None, *, reuse: Reuse = "wide") -> Chat:
         """Starts a conversation, whose cache is cut to the budget at each turn."""
-        return new_chat(self._pipeline, system, reuse)
+        return Chat(self._pipeline, system, reuse, document=None)
 
     def warm_up(self) -> float:
         """Compiles and captures graphs ahead of the first answer. Returns the seconds taken."""

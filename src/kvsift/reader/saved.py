@@ -1,7 +1,6 @@
 """Writes a prefilled and cut document to one file, and reads it back."""
 
 import dataclasses
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,91 +12,87 @@ from kvsift.cache.layer import PackedKV
 from kvsift.cache.slots import KVSlots
 from kvsift.cache.snapshot import Snapshot
 from kvsift.errors import KvsiftError
+from kvsift.eviction.names import policy_text
 from kvsift.eviction.options import Mode
 from kvsift.eviction.scorers.auto import FIRST_AUTO, Auto
 from kvsift.identity.fingerprint import Fingerprint
 from kvsift.io.disk import require_folder
 from kvsift.io.tensor_file import Kind
+from kvsift.reader.answering import PrefilledText
 from kvsift.repeat.selectors import Scores
 from kvsift.text.prompts import Prompts
 
 DOCUMENT = Kind("saved document", "kvsift_document", format=3)
+NO_SAVING = ", nor save or load their cache"
 
 
-@dataclass(frozen=True, kw_only=True)
+def write_document(
+    document: PrefilledText,
+    path: Path,
+    loading: dict[str, str | None],
+    sources: list[str] | None = None,
+) -> None:
+    pipeline, engine, prompts = document.pipeline, document.pipeline.engine, document.prompts
+    engine.capabilities.require_cuts(NO_SAVING)
+    document.require_same_model("document")
+    require_writable(path)
+    snapshot, selector = engine.export(document.sequence), pipeline.repeater.selector
+    tensors = {
+        "text": torch.frombuffer(bytearray(document.text.encode()), dtype=torch.uint8),
+        "ids": torch.tensor(snapshot.ids, dtype=torch.int32),
+    }
+    for index, layer in enumerate(snapshot.layers):
+        tensors |= {f"{name}.{index}": part for name, part in _layer_tensors(layer).items()}
+    tensors |= {f"replayed.{index}": scores for index, scores in enumerate(snapshot.replayed)}
+    tensors |= {f"state.{name}": part for name, part in snapshot.state.items()}
+    if document.scores is not None:
+        scores = {"values": document.scores.values, "next_losses": document.scores.next_losses}
+        tensors |= {f"scores.{name}": part for name, part in scores.items() if part is not None}
+    assert prompts.now is not None
+    description = {
+        "read_at": prompts.now.isoformat(),
+        "template_args": prompts.arguments,
+        "layers": len(snapshot.layers),
+        "shift": snapshot.shift,
+        "policy": policy_text(engine.policy.scorer),
+        "auto": Auto.stands_for,
+        "budget": str(engine.policy.budget),
+        "mode": dataclasses.asdict(engine.policy.mode),
+        "selector": selector.label if selector else None,
+        "fingerprint": dataclasses.asdict(pipeline.model.fingerprint()),
+        "loading": loading,
+        "sources": sources,
+    }
+    DOCUMENT.write(path, description, tensors)
+
+
 class Saved:
-    text: str
-    read_at: datetime
-    """When it was prefilled. Some chat templates state the date."""
-    template_args: dict[str, Any]
-    snapshot: Snapshot
-    policy: str | None
-    """The policy's name, or None for a user's scorer, since a file may not name code to run."""
-    budget: str
-    mode: Mode
-    selector: str | None
-    """The name of the selector that gave `scores`."""
-    scores: Scores | None
-    fingerprint: Fingerprint
-    loading: dict[str, str | None]
-    """The model, and the command's options for loading it, as far as they are known."""
-    sources: list[str] | None
-    """The files that the command read. It is None from the library, or format 1 or 2."""
-    path: Path
+    """The contents of a file that `write_document` wrote."""
 
-    def write(self) -> None:
-        require_writable(self.path)
-        snapshot = self.snapshot
-        tensors = {
-            "text": torch.frombuffer(bytearray(self.text.encode()), dtype=torch.uint8),
-            "ids": torch.tensor(snapshot.ids, dtype=torch.int32),
-        }
-        for index, layer in enumerate(snapshot.layers):
-            tensors |= {f"{name}.{index}": part for name, part in _layer_tensors(layer).items()}
-        tensors |= {f"replayed.{index}": scores for index, scores in enumerate(snapshot.replayed)}
-        tensors |= {f"state.{name}": part for name, part in snapshot.state.items()}
-        if self.scores is not None:
-            scores = {"values": self.scores.values, "next_losses": self.scores.next_losses}
-            tensors |= {f"scores.{name}": part for name, part in scores.items() if part is not None}
-        description = {
-            "read_at": self.read_at.isoformat(),
-            "template_args": self.template_args,
-            "layers": len(snapshot.layers),
-            "shift": snapshot.shift,
-            "policy": self.policy,
-            "auto": Auto.stands_for,
-            "budget": self.budget,
-            "mode": dataclasses.asdict(self.mode),
-            "selector": self.selector,
-            "fingerprint": dataclasses.asdict(self.fingerprint),
-            "loading": self.loading,
-            "sources": self.sources,
-        }
-        DOCUMENT.write(self.path, description, tensors)
-
-    @classmethod
-    def read(cls, path: Path) -> "Saved":
+    def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise KvsiftError(f"Cannot read {path}: there is no such file.")
+        self.path = path
         with DOCUMENT.reading(path, path) as (description, tensors, _):
-            scores = None
-            if description["selector"] is not None:
-                scores = Scores(tensors["scores.values"], tensors.get("scores.next_losses"))
-            return cls(
-                text=tensors["text"].numpy().tobytes().decode(),
-                read_at=datetime.fromisoformat(description["read_at"]),
-                template_args=description.get("template_args", {}),
-                snapshot=_snapshot(description, tensors),
-                policy=_policy(description),
-                budget=description["budget"],
-                mode=Mode(**description["mode"]),
-                selector=description["selector"],
-                scores=scores,
-                fingerprint=Fingerprint.from_json(description["fingerprint"]),
-                loading=description["loading"],
-                sources=description.get("sources"),
-                path=path,
-            )
+            self.text = tensors["text"].numpy().tobytes().decode()
+            self.read_at = datetime.fromisoformat(description["read_at"])
+            """When it was prefilled. Some chat templates state the date."""
+            self.template_args: dict[str, Any] = description.get("template_args", {})
+            self.snapshot = _snapshot(description, tensors)
+            self.policy = _policy(description)
+            """The policy's name, or None for a user's scorer: a file may not name code to run."""
+            self.budget: str = description["budget"]
+            self.mode = Mode(**description["mode"])
+            self.selector: str | None = description["selector"]
+            """The name of the selector that gave `scores`."""
+            self.scores = None
+            if self.selector is not None:
+                self.scores = Scores(tensors["scores.values"], tensors.get("scores.next_losses"))
+            self.fingerprint = Fingerprint.from_json(description["fingerprint"])
+            self.loading: dict[str, str | None] = description["loading"]
+            """The model, and the command's options for loading it, as far as they are known."""
+            self.sources: list[str] | None = description.get("sources")
+            """The files that the command read. It is None from the library, or format 1 or 2."""
 
     def prompts(self, requested: Prompts) -> Prompts:
         """Returns `requested`, with the saved template arguments for any that it does not set."""

@@ -14,6 +14,8 @@ from kvsift.repeat.methods import Method, PartRep
 from kvsift.repeat.picker import Picker, Splitter
 from kvsift.text.prompts import Content, Prompts, Turn
 
+_ROOM_TO_ANSWER = 256
+
 
 def turn_within(prompts: Prompts, ids: list[int]) -> Turn | None:
     """Returns the last user message, or else all but the last line. None if that is blank."""
@@ -90,8 +92,9 @@ class Planner:
         joined = turn.encode(self.connector.joining(turn.text, "Q"))
         head = joined[: common_prefix(joined, turn.encode((turn.text, BLANK_LINE, "\u00a7")))]
         start = min(common_prefix(head, turn.encode(other)) for other in "Q(")
-        layout = Layout(turn, plain, head, start)
-        limit = self.context.length and self.method.token_limit(self.context.length)
+        layout, limit = Layout(turn, plain, head, start), self.context.length
+        if limit and self.method.is_optional:
+            limit -= min(_ROOM_TO_ANSWER, limit // 8)
         # A repetition has at most twice the text's tokens, if a space follows every one.
         if limit is not None and len(joined) + 2 * len(layout.span) > limit:
             needed = len(joined) - 1 + self.method.expected_tokens(self, layout)

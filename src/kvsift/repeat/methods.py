@@ -3,7 +3,6 @@
 Importing this does not import torch, so that a command can refuse a misspelt name at once.
 """
 
-import dataclasses
 import os
 import re
 from dataclasses import dataclass, field
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 
 SELECTORS = ("gate", "surprisal", "low-loss", "random", "attention")
 WINDOWS = ("none", "word", "neighbours")
-_ROOM_TO_ANSWER = 256
 _ASK_FOR_SUMMARY = "Do not answer yet. Summarise the key facts of the text above in a few words."
 
 
@@ -32,7 +30,7 @@ class Method:
     appends: ClassVar[bool] = True
     """Whether the repetition follows the text. Otherwise it replaces the text."""
     is_optional: ClassVar[bool] = False
-    """Whether to repeat nothing, rather than fail, if the context lacks the room."""
+    """Whether to repeat nothing, rather than fail, if that would leave no room to answer."""
     doubles: ClassVar[bool] = False
     evicts: ClassVar[bool] = False
     """Whether the method cuts the cache by a rule of its own."""
@@ -54,17 +52,9 @@ class Method:
         """The method itself if it is PartRep, which picks tokens by their scores, or else None."""
         return None
 
-    @property
-    def compressor_name(self) -> str | None:
-        return None
-
     def without_its_cut(self) -> "Method":
         """Returns the method to use where a policy cuts the cache, or where nothing can."""
         return self
-
-    def token_limit(self, context: int) -> int:
-        """Returns the most tokens that the prompt may have with its repetition."""
-        return context
 
     def expected_tokens(self, planner: "Planner", layout: "Layout") -> int:
         return planner.tokens_in(planner.prompts.without_markers(layout.turn.text))
@@ -122,9 +112,6 @@ class PartRep(Method):
     @property
     def partrep(self) -> "PartRep":
         return self
-
-    def with_gate(self, gate: str | os.PathLike[str]) -> "PartRep":
-        return dataclasses.replace(self, gate=gate)
 
     def expected_tokens(self, planner: "Planner", layout: "Layout") -> int:
         return planner.tokens_of_a_random_pick(self, layout)
@@ -187,9 +174,6 @@ class FullTrail(Full):
 class FullIfItFits(Full):
     is_optional = True
 
-    def token_limit(self, context: int) -> int:
-        return context - min(_ROOM_TO_ANSWER, context // 8)
-
 
 @dataclass(frozen=True, kw_only=True)
 class AutoRepetition(FullIfItFits, FullTrail):
@@ -231,10 +215,6 @@ class Lingua(_Shortening):
     compressor: str = "openai-community/gpt2"
     copies: ClassVar[int] = 1
     """How many copies of the text are compressed together."""
-
-    @property
-    def compressor_name(self) -> str:
-        return self.compressor
 
     def text(self, repeater: "Repeater", layout: "Layout") -> str:
         words = repeater.prompts.without_markers(layout.turn.text)

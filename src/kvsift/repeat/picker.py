@@ -37,11 +37,10 @@ class Splitter:
         for position in span:
             if ids[position] in self._marker_ids:
                 pieces.append(Piece(" ", range(0)))
-            elif (text := self._text(ids[first : position + 1])).endswith(
-                "\ufffd"
-            ) and position + 1 in span:
-                continue  # The character's other bytes are in the next token.
             else:
+                text = self._text(ids[first : position + 1])
+                if text.endswith("\ufffd") and position + 1 in span:
+                    continue  # The character's other bytes are in the next token.
                 pieces.append(Piece(text, range(first, position + 1)))
             first = position + 1
         while pieces and not pieces[-1].text.strip():
@@ -94,10 +93,8 @@ class Picker:
     def best(self, scores: Sequence[float], tau: float) -> list[int]:
         """Returns the pieces with the top tau of the tokens, best first. Ties go to the earlier."""
         pieces = self._pieces
-        best_score = {
-            index: max(scores[t] for t in p.tokens) for index, p in enumerate(pieces) if p.tokens
-        }
-        order = sorted(best_score, key=best_score.__getitem__, reverse=True)
+        order = [index for index, piece in enumerate(pieces) if piece.tokens]
+        order.sort(key=lambda index: max(scores[t] for t in pieces[index].tokens), reverse=True)
         totals = list(accumulate(len(pieces[index].tokens) for index in order))
         return order[: max(1, bisect_right(totals, share_of(self.tokens, tau)))]
 
@@ -115,22 +112,15 @@ class Picker:
 
     def positions(self, picked: Sequence[int]) -> list[int]:
         """Returns the prompt positions of the tokens in `text(picked)`."""
-        return [
-            token for index in self._with_windows(picked) for token in self._pieces[index].tokens
-        ]
+        return [t for index in self._with_windows(picked) for t in self._pieces[index].tokens]
 
     def best_that_fit(self, picked: Sequence[int], fits: Callable[[str], bool]) -> Sequence[int]:
         """Returns the longest prefix of `picked` whose text `fits`. No window is split."""
         if fits(self.text(picked)):
             return picked
-        fitting, too_many = 0, len(picked)
-        while too_many - fitting > 1:
-            middle = (fitting + too_many) // 2
-            if fits(self.text(picked[:middle])):
-                fitting = middle
-            else:
-                too_many = middle
-        return picked[:fitting]
+        drops = range(len(picked))
+        dropped = bisect_left(drops, True, lo=1, key=lambda n: fits(self.text(picked[:-n])))
+        return picked[:-dropped]
 
     def _with_windows(self, picked: Sequence[int]) -> list[int]:
         return sorted({near for piece in picked for near in self._window_of(piece)})

@@ -18,7 +18,7 @@ from kvsift.eviction.policy import Policy
 from kvsift.models.capture import Activations
 from kvsift.repeat.layout import Layout, Planner
 from kvsift.repeat.lingua import Compressor
-from kvsift.repeat.methods import Method, PartRep
+from kvsift.repeat.methods import Lingua, Method, PartRep
 from kvsift.repeat.selectors import Scores, Selector
 
 
@@ -39,8 +39,8 @@ class Repeater:
         self.selector = Selector(method.partrep, model) if method.partrep else None
         self.cut_scorer = parse_policy(method.cut_policy or "full")
         """The scorer of the method's own cut, if it has one."""
-        if method.compressor_name is not None:
-            self.compressor = Compressor(method.compressor_name, model.device)
+        if isinstance(method, Lingua):
+            self.compressor = Compressor(method.compressor, model.device)
 
     def within(self, tokens: int) -> "Repeater":
         """Returns a copy that treats the model's context as `tokens` long."""
@@ -76,13 +76,6 @@ class Repeater:
             policy = Policy.of(self.cut_scorer, max(self.cut_scorer.window, budget), self._mode)
         prompt = Prompt(ids, policy, method.forgotten(layout))
         return Rewritten(parts, prompt, planner.tokens_in(repeated), positions)
-
-    def rewrite_alone(self, layout: Layout) -> Rewritten:
-        """Rewrites a turn that will not be prefilled here, running as few layers as it can."""
-        preview, activations = self.preview(layout), None
-        if preview and preview.capture:
-            activations = self.model.activations(preview.ids, preview.capture)
-        return self.rewrite(layout, activations)
 
     def document(self, ids: list[int]) -> Prompt:
         """Returns a document's prompt, which captures what the selector will score it by."""

@@ -59,4 +59,8 @@ def with_text(prompt: str | list[Message], text: str) -> str | list[Message]:
 
 
 def rewritten(repeater: Repeater, prompt: str | list[Message], raw: bool) -> Rewritten:
-    return repeater.rewrite_alone(repeater.planner.lay_out(turn_of(repeater.prompts, prompt, raw)))
+    """Rewrites a prompt that will not be prefilled here, running as few layers as it can."""
+    layout, activations = repeater.planner.lay_out(turn_of(repeater.prompts, prompt, raw)), None
+    if (preview := repeater.preview(layout)) and preview.capture:
+        activations = repeater.model.activations(preview.ids, preview.capture)
+    return repeater.rewrite(layout, activations)

@@ -3,7 +3,7 @@
 import shlex
 import warnings
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -32,7 +32,7 @@ def require_gate(method: PartRep, model: Identity) -> None:
     if method.gate is not None:
         load(str(method.gate)).require_fits(model)
     elif method.selector == "gate" and candidates(model, None).best() is None:
-        raise _no_gate(model)
+        raise KvsiftError(_no_gate(model))
 
 
 def with_gate_of(method: Method, label: str | None) -> Method:
@@ -44,7 +44,7 @@ def with_gate_of(method: Method, label: str | None) -> Method:
     if label is None or options is None or options.gate or options.selector not in (None, "gate"):
         return method
     gate = with_checksum(label)
-    return method if gate is None else options.with_gate(gate.source)
+    return method if gate is None else replace(options, gate=gate.source)
 
 
 def _gate_for(method: PartRep, model: Identity, adapter: str | None) -> Gate | None:
@@ -54,32 +54,23 @@ def _gate_for(method: PartRep, model: Identity, adapter: str | None) -> Gate | N
         named.require_fits(model)
         announce(named)
         return named
-    gate = candidates(model, adapter).choose()
-    if gate is None and method.selector == "gate":
-        raise _no_gate(model)
+    if (gate := candidates(model, adapter).choose()) is None:
+        if method.selector == "gate":
+            raise KvsiftError(_no_gate(model))
+        warnings.warn(_no_gate(model, ", so partrep selects by surprisal"), stacklevel=3)
     return gate
 
 
-def _no_gate(model: Identity) -> KvsiftError:
-    return KvsiftError(f"No gate fits {model.name}. {_how_to_train(model)}")
-
-
-def _how_to_train(model: Identity) -> str:
-    return f"Train one with: kvsift gate train CORPUS --model {shlex.quote(model.name)}"
+def _no_gate(model: Identity, consequence: str = "") -> str:
+    command = f"kvsift gate train CORPUS --model {shlex.quote(model.name)}"
+    return f"No gate fits {model.name}{consequence}. Train one with: {command}"
 
 
 class Selector:
     def __init__(self, method: PartRep, model: Model) -> None:
         self._seed, self.gate = method.seed, None
         if method.selector in (None, "gate"):
-            identity = model.identity()
-            self.gate = _gate_for(method, identity, model.adapter)
-            if self.gate is None:
-                warnings.warn(
-                    f"No gate fits {identity.name}, so partrep selects by surprisal. "
-                    + _how_to_train(identity),
-                    stacklevel=2,
-                )
+            self.gate = _gate_for(method, model.identity(), model.adapter)
         self._name = method.selector or ("gate" if self.gate else "surprisal")
         self.label = self.gate.checksum if self.gate else self._name
         """Selectors with the same label can extend each other's scores."""

@@ -11,7 +11,6 @@ from kvsift.engine.model import Description, Model
 from kvsift.errors import KvsiftError, require_count, require_extra
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.models.loading import Checkpoint
-from kvsift.text.prompts import Prompts
 
 T = TypeVar("T")
 
@@ -29,10 +28,6 @@ class Loaded:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Loaded":
         return cls(TransformersModel.load(checkpoint))
-
-    @property
-    def prompts(self) -> Prompts:
-        return self.model.prompts
 
     def once(self, key: object, make: Callable[[], T]) -> T:
         if key not in self.kept:
@@ -52,7 +47,7 @@ class Workers(ABC):
         return result
 
     def describe(self) -> Description:
-        return self.call(_describe)
+        return self.call(lambda loaded: loaded.model.describe())
 
 
 class ThisProcess(Workers):
@@ -71,15 +66,11 @@ def open_workers(
     """Opens this process or a Ray cluster as the workers. The weights load with the first job."""
     if count is not None:
         require_count("--workers", count, 1)
-    if ray is None:
-        if count is not None:
+        if ray is None:
             raise KvsiftError("--workers counts a Ray cluster's workers. Add --ray ADDRESS.")
+    if ray is None:
         return nullcontext(ThisProcess(lambda: Loaded.of(checkpoint)))
     require_extra("--ray", "ray", "ray")
     from kvsift.workers.cluster import connected
 
     return connected(ray, checkpoint, count)
-
-
-def _describe(loaded: Loaded) -> Description:
-    return loaded.model.describe()

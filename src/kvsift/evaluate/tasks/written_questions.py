@@ -29,8 +29,8 @@ def write_questions(
     loaded: Loaded, text: str, existing: list[str], count: int, seed: int
 ) -> list[str]:
     """Returns `existing` and new questions on random passages, up to `count` if it can."""
-    no_thinking = dict.fromkeys(thinking_switches(loaded.prompts.tokenizer), False)
-    prompts = loaded.prompts.with_arguments(no_thinking)
+    no_thinking = dict.fromkeys(thinking_switches(loaded.model.prompts.tokenizer), False)
+    prompts = loaded.model.prompts.with_arguments(no_thinking)
     rng = random.Random(repr((seed, len(existing))))
     pipeline = Pipeline(loaded.model, Plan.of("full", None, None))
     pipeline.prompts = prompts

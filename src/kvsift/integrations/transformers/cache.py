@@ -98,9 +98,7 @@ class Cache(transformers.Cache):
         rows = len(self._state.sequences)
         self._state.select([row // repeats for row in range(rows * repeats)])
 
-    @property
-    def is_croppable(self) -> bool:
-        return False
+    is_croppable = False
 
     def crop(self, *_: Any, **__: Any) -> NoReturn:
         raise KvsiftError(

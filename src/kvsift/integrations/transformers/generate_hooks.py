@@ -19,9 +19,9 @@ from kvsift.engine.full_cache import check_full_cache
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.sequence import longest_parent
 from kvsift.errors import KvsiftError
-from kvsift.integrations.transformers.cache import Cache, CacheState, state_of
+from kvsift.integrations.transformers.cache import Cache, state_of
 from kvsift.models.attention_hook import CACHE_ARGUMENT, CACHE_ARGUMENTS
-from kvsift.models.runner import ModelRunner, Output
+from kvsift.models.runner import ModelRunner
 from kvsift.models.running import Patches, lock_of, unwrap
 from kvsift.paged.sequence import PagedSequence
 
@@ -51,10 +51,7 @@ class GenerateHooks:
 
         @wraps(stock_generate)
         def generate(*args: Any, **kwargs: Any) -> Any:
-            given = map(kwargs.get, CACHE_ARGUMENTS)
-            if (
-                cache := next((value for value in given if isinstance(value, Cache)), None)
-            ) is None:
+            if (cache := _cache_among(kwargs)) is None:
                 return stock_generate(*args, **kwargs)
             for name in _OVERRIDDEN_SETTINGS:
                 if getattr(model.generation_config, name, None) is not None:
@@ -69,18 +66,19 @@ class GenerateHooks:
         self.patches = Patches((model, name, hook) for name, hook in hooks.items())
 
     def _cache_in(self, arguments: Mapping[str, Any]) -> Cache | None:
-        for cache in map(arguments.get, CACHE_ARGUMENTS):
-            if isinstance(cache, Cache):
-                if state_of(cache).engine.model is not self._model:
-                    raise KvsiftError("This kvsift cache was made for another model.")
-                _refuse_other_inputs(arguments, self._allowed)
-                return cache
-        return None
+        if (cache := _cache_among(arguments)) is not None:
+            if state_of(cache).engine.model is not self._model:
+                raise KvsiftError("This kvsift cache was made for another model.")
+            if arguments.get("output_attentions"):
+                raise KvsiftError("output_attentions does not work with a kvsift cache.")
+            for name, value in arguments.items():
+                if isinstance(value, Tensor) and name not in self._allowed:
+                    raise KvsiftError(f"A tensor of {name} does not work with a kvsift cache.")
+        return cache
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = dict(zip(self._positional, args, strict=False)) | kwargs
-        cache = self._cache_in(arguments)
-        if cache is None:
+        if (cache := self._cache_in(arguments)) is None:
             with self._lock:
                 return self._stock_forward(*args, **kwargs)
         ids, hidden = arguments["input_ids"], bool(arguments.get("output_hidden_states"))
@@ -100,14 +98,11 @@ class GenerateHooks:
                 Extension(Prompt(prompt, marks=state.marks), past, logits=n, hidden_states=hidden)
                 for prompt, past, n in zip(prompts, parents, counts, strict=True)
             ]
-            output = _padded_output(
-                cache, self._run(state, jobs), logit_mask, real if hidden else None
-            )
+            output = self._run(cache, jobs, logit_mask, real)
         return output.to_tuple() if arguments.get("return_dict") is False else output
 
     def _prefill(self, ids: Tensor, config: Any, arguments: dict[str, Any], **kwargs: Any) -> Any:
-        cache = self._cache_in(arguments)
-        if cache is None:
+        if (cache := self._cache_in(arguments)) is None:
             return self._stock_prefill(ids, config, arguments, **kwargs)
         arguments["use_cache"] = True  # Some fine-tuned models were saved with it off.
         state = state_of(cache)
@@ -136,25 +131,30 @@ class GenerateHooks:
             Extension(Prompt(prompt, marks=state.marks), past, **options)
             for prompt, past in zip(prompts, parents, strict=True)
         ]
-        last = real.new_ones(len(jobs), 1)
-        return _padded_output(cache, self._run(state, jobs), last, real if hidden else None)
+        return self._run(cache, jobs, real.new_ones(len(jobs), 1), real)
 
-    def _run(self, state: CacheState, jobs: list[Extension]) -> list[Output]:
-        """Prefills the jobs into the cache. A prompt that beams repeat is prefilled once."""
+    def _run(self, cache: Cache, jobs: list[Extension], logit_mask: Tensor, real: Tensor) -> Any:
+        """Prefills the jobs into the cache. A prompt that beams repeat is prefilled once.
+
+        The two masks mark the columns to fill in the padded logits and hidden states.
+        """
         self.prefills += 1
+        state = state_of(cache)
         distinct: list[Extension] = []
-        lengths, cached = [], 0
         for job in jobs:
             state.engine.context.require_fits(len(job.prompt.ids))
             if job not in distinct:
                 distinct.append(job)
-                lengths.append(len(job.prompt.ids))
-                cached += longest_parent(job.parents, job.prompt.ids)[1]
-        check_full_cache(state.engine, lengths, cached)
+        cached = sum(longest_parent(job.parents, job.prompt.ids)[1] for job in distinct)
+        check_full_cache(state.engine, [len(job.prompt.ids) for job in distinct], cached)
         results, rows = state.engine.extend(distinct), list(map(distinct.index, jobs))
         state.sequences = [result.sequence for result in results]
         state.select(rows)
-        return [results[row].output for row in rows]
+        outputs, hidden = [results[row].output for row in rows], None
+        if jobs[0].hidden_states:
+            layers = zip(*(output.hidden_states or () for output in outputs), strict=True)
+            hidden = tuple(_padded(list(layer), real) for layer in layers)
+        return _output(cache, _padded([output.logits for output in outputs], logit_mask), hidden)
 
 
 def _after_history(parents: list[list[PagedSequence]], rows: list[list[int]]) -> list[list[int]]:
@@ -162,12 +162,9 @@ def _after_history(parents: list[list[PagedSequence]], rows: list[list[int]]) ->
     return [(past[0].ids if past else []) + new for past, new in zip(parents, rows, strict=True)]
 
 
-def _refuse_other_inputs(arguments: Mapping[str, Any], allowed: set[str]) -> None:
-    if arguments.get("output_attentions"):
-        raise KvsiftError("output_attentions does not work with a kvsift cache.")
-    for name, value in arguments.items():
-        if isinstance(value, Tensor) and name not in allowed:
-            raise KvsiftError(f"A tensor of {name} does not work with a kvsift cache.")
+def _cache_among(arguments: Mapping[str, Any]) -> Cache | None:
+    given = map(arguments.get, CACHE_ARGUMENTS)
+    return next((cache for cache in given if isinstance(cache, Cache)), None)
 
 
 def _real_tokens(ids: Tensor, mask: Tensor | None) -> Tensor:
@@ -180,8 +177,7 @@ def _real_tokens(ids: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _unpadded(ids: Tensor, real: Tensor) -> list[list[int]]:
-    rows = ids.where(real, -1).tolist()
-    sequences = [[token for token in row if token >= 0] for row in rows]
+    sequences = [[token for token in row if token >= 0] for row in ids.where(real, -1).tolist()]
     if not all(sequences):
         raise KvsiftError("A row of this batch has no tokens but padding.")
     return sequences
@@ -192,33 +188,17 @@ def _require_plain_positions(
 ) -> None:
     if position_ids is None:
         return
-    lengths = torch.tensor(
-        [[past[0].length if past else 0] for past in parents], device=real.device
-    )
-    position_ids = position_ids[..., -real.shape[1] :].to(real.device)
-    if (real & (position_ids != lengths + real.cumsum(dim=1) - 1)).any():
+    lengths = [[past[0].length if past else 0] for past in parents]
+    expected = torch.tensor(lengths, device=real.device) + real.cumsum(dim=1) - 1
+    if (real & (position_ids[..., -real.shape[1] :].to(real.device) != expected)).any():
         raise KvsiftError(
             "These position_ids do not count the tokens that the kvsift cache has seen. "
             "Pass the whole history, and leave position_ids out."
         )
 
 
-def _output(cache: Cache, logits: Tensor, hidden_states: Any) -> CausalLMOutputWithPast:
-    fields: dict[str, Any] = {
-        "logits": logits,
-        "hidden_states": hidden_states,
-        CACHE_ARGUMENT: cache,
-    }
-    return CausalLMOutputWithPast(**fields)
-
-
-def _padded_output(cache: Cache, rows: list[Output], logits: Tensor, hidden: Tensor | None) -> Any:
-    """Pads the rows' outputs into a batch. The two masks mark the columns to fill."""
-    states = None
-    if hidden is not None:
-        layers = zip(*(row.hidden_states or () for row in rows), strict=True)
-        states = tuple(_padded(list(layer), hidden) for layer in layers)
-    return _output(cache, _padded([row.logits for row in rows], logits), states)
+def _output(cache: Any, logits: Any, hidden: Any) -> CausalLMOutputWithPast:
+    return CausalLMOutputWithPast(logits=logits, hidden_states=hidden, **{CACHE_ARGUMENT: cache})
 
 
 def _padded(rows: list[Tensor], real: Tensor) -> Tensor:

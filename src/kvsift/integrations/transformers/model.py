@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,9 +16,7 @@ from kvsift.identity.fingerprint import Fingerprint
 from kvsift.identity.gate_search import adapter_digest
 from kvsift.identity.model import Identity, weights_digest
 from kvsift.identity.stamp import Stamp
-from kvsift.integrations.transformers.cache import Cache, CacheState
 from kvsift.integrations.transformers.generate_hooks import hooked
-from kvsift.models.attention_hook import CACHE_ARGUMENT
 from kvsift.models.capture import Activations, CaptureSpec
 from kvsift.models.loading import Checkpoint
 from kvsift.models.runner import ModelRunner
@@ -59,17 +57,6 @@ class TransformersModel(Model):
                 warnings.warn(f"This model decodes uncompiled, because {error}", stacklevel=4)
             return StockEngine(self.module)
 
-    def generate_options(
-        self, engine: Engine[Any], sequences: list[Any], logits: torch.Tensor
-    ) -> dict[str, Any]:
-        """Returns the arguments with which `generate` continues these prefilled prompts.
-
-        For the stock engine there are none, and `generate` prefills the prompts again.
-        """
-        if not isinstance(engine, PagedEngine):
-            return {}
-        return {CACHE_ARGUMENT: Cache(CacheState(engine, sequences, logits))}
-
     @property
     def device(self) -> torch.device:
         return input_device(self.module)
@@ -105,9 +92,8 @@ class TransformersModel(Model):
         return Flops(self.module)
 
     def identity(self, with_tokenizer: bool = True) -> Identity:
-        if not with_tokenizer:
-            return Identity.of_weights(self.module)
-        return Identity.of(self.module.config, self.prompts.tokenizer, self.module)
+        tokenizer = self.prompts.tokenizer if with_tokenizer else None
+        return Identity.of(self.module.config, tokenizer, self.module)
 
     @property
     def adapter(self) -> str | None:
@@ -127,4 +113,4 @@ class TransformersModel(Model):
         return fingerprint.difference(self.module, self.prompts.tokenizer)
 
     def watch(self) -> Callable[[str], None]:
-        return partial(Stamp.of(self.module).require_current, self.module)
+        return Stamp(self.module).require_current
