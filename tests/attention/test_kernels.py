@@ -16,9 +16,8 @@ from hypothesis import strategies as st
 
 import kvsift
 from kvsift.attention.backend import TORCH, AttentionBackend
-from kvsift.attention.checked import CheckedBackend
+from kvsift.attention.checked import CheckedBackend, KernelCheck
 from kvsift.attention.cpp_backend import CppBackend
-from kvsift.attention.kernel_check import KernelCheck
 from kvsift.native.layers import Layers, layers
 from support.models import assert_equal, generate, tokens
 
@@ -159,8 +158,8 @@ def test_the_kernels_compile_for_a_gpu_once_for_any_head_count(capability, share
 
 
 class Wrong(AttentionBackend):
-    def decode(self, query, *others):
-        return super().decode(query * 1.01, *others)
+    def decode(self, call):
+        return super().decode(call._replace(query=call.query * 1.01))
 
 
 class Unbuilt(AttentionBackend):

@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvsift.attention.kernel_check import KernelCheck
+from kvsift.attention.checked import KernelCheck
 from kvsift.attention.kernels import decode, prefill, rope
 from kvsift.attention.triton_backend import TritonBackend
 

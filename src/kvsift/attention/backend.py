@@ -2,50 +2,14 @@
 
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kvsift.attention import torch_decode, torch_prefill
-from kvsift.attention.params import AttentionParams
+from kvsift.attention.params import AttentionParams, DecodeCall
 from kvsift.cache.layer import DenseKV
-from kvsift.cache.paged import PagedKV
-from kvsift.cache.ranges import Ints
 from kvsift.cache.slots import SlotFormat
 from kvsift.native.build import recording
-
-
-class AttentionMetadata:
-    """Describes the sequences of one decode step to attention.
-
-    Kernels read only the `inputs` tensor, so a CUDA graph serves any batch that is written to it.
-    """
-
-    def __init__(self, caches: list[PagedKV], inputs: Tensor) -> None:
-        """`inputs` is the result of `describe(caches, rows)`, as a tensor on the device."""
-        self.caches = caches
-        self._inputs = {inputs.device: inputs}
-
-    @staticmethod
-    def describe(caches: list[PagedKV], rows: int) -> Ints:
-        """Returns [1 + layers, rows]: new tokens' positions, then each layer's table addresses.
-
-        Rows past the last of `caches` are padding. Their address is 0, and kernels skip them.
-        """
-        inputs = np.zeros((1 + caches[0].layer_count, rows), dtype=np.int64)
-        inputs[0, : len(caches)] = [cache.length for cache in caches]
-        for tables in zip(*(cache.tables for cache in caches), strict=True):
-            addresses = np.array([table.layer_addresses for table in tables])
-            inputs[1:, : len(caches)][list(tables[0].layers)] = addresses.T
-        return inputs
-
-    def format(self, layer: int) -> SlotFormat:
-        return self.caches[0].table_of(layer).pool.format
-
-    def inputs_on(self, device: torch.device) -> Tensor:
-        if device not in self._inputs:
-            self._inputs[device] = next(iter(self._inputs.values())).to(device)
-        return self._inputs[device]
 
 
 class AttentionBackend:
@@ -88,23 +52,14 @@ class AttentionBackend:
         """
         return torch_prefill.strongest_attention(queries, kv, params)
 
-    def decode(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        params: AttentionParams,
-        metadata: AttentionMetadata,
-        layer: int,
-    ) -> Tensor:
+    def decode(self, call: DecodeCall) -> Tensor:
         """Writes each row's new token to its blocks, then attends to them.
 
-        query is [rows, query heads, 1, dim], and key and value are [rows, heads, 1, dim].
         Returns [rows, 1, query heads, dim], zero in padding rows.
         """
         if recording.tape is not None:
             raise RuntimeError("The torch backend cannot be replayed.")
-        return torch_decode.attend(query, key, value, params, metadata.caches, layer)
+        return torch_decode.attend(call)
 
     def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """Applies the rotary embedding that pairs the two halves of a vector, as in Llama.

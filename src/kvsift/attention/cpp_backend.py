@@ -5,8 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from kvsift.attention.backend import AttentionBackend, AttentionMetadata
-from kvsift.attention.params import AttentionParams
+from kvsift.attention.backend import AttentionBackend
+from kvsift.attention.params import DecodeCall
 from kvsift.cache import block_pool, block_table, codec
 from kvsift.cache.slots import SlotFormat
 from kvsift.native.build import Kernel, library
@@ -22,18 +22,11 @@ class CppBackend(AttentionBackend):
         fills_vectors = format.key_dim % width == format.value_dim % width == 0
         return dtype == torch.float32 and format.dtype in _C_TYPES and fills_vectors
 
-    def decode(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        params: AttentionParams,
-        metadata: AttentionMetadata,
-        layer: int,
-    ) -> Tensor:
+    def decode(self, call: DecodeCall) -> Tensor:
+        query, key, value, params, metadata, layer = call
         format = metadata.format(layer)
         if not self.can_capture(format, query.dtype):
-            return super().decode(query, key, value, params, metadata, layer)
+            return super().decode(call)
         (rows, heads, _, _), query_heads = key.shape, query.shape[1]
         if format.bits == 4:  # A 4-bit cache is stored after a Hadamard transform.
             query, key, value = map(codec.hadamard, (query, key, value))

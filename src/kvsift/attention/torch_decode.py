@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvsift.attention.params import AttentionParams
+from kvsift.attention.params import AttentionParams, DecodeCall
 from kvsift.attention.torch_prefill import cpu_flash
 from kvsift.cache.block_pool import BLOCK_SIZE, Placement, Slab
 from kvsift.cache.paged import PagedKV
@@ -50,17 +50,8 @@ class Run:
 class Parts(NamedTuple):
     """Says which partial results belong to each lane."""
 
-    of_lane: Tensor  # [lanes, max parts]: indices of each lane's partial results
-    padding: Tensor  # [lanes, max parts], bool
-
-
-class Pages(NamedTuple):
-    """All blocks of all lanes, for the path that gathers them."""
-
-    placements: list[Placement]
-    lanes: Tensor  # [blocks]
-    first_step: Tensor  # [blocks, BLOCK_SIZE]: the step from which each slot holds a token
-    parts: Parts
+    of_lane: Tensor  # [rows, heads, max parts]: indices of each lane's partial results
+    padding: Tensor  # [rows, heads, max parts], bool
 
 
 class DecodePlan:
@@ -77,11 +68,10 @@ class DecodePlan:
         self._offsets = ranges(0 * self._sizes, self._sizes) * BLOCK_SIZE
         prompt_slots = np.concatenate([table.prompt_slots[heads] for table in tables])
         self._first_slot = prompt_slots - np.concatenate([table.kept[heads] for table in tables])
-        head_count = heads.stop - heads.start
-        self._new_slot = prompt_slots + np.repeat([cache.decoded for cache in caches], head_count)
-        self.positions = to_device(
-            np.repeat([cache.length for cache in caches], head_count), self._device, torch.int32
-        )
+        self._heads = heads.stop - heads.start
+        self._new_slot = prompt_slots + np.repeat([cache.decoded for cache in caches], self._heads)
+        lengths = np.repeat([cache.length for cache in caches], self._heads)
+        self.positions = to_device(lengths, self._device, torch.int32)
 
         # A run begins wherever a lane does, or a block does not follow the one before.
         begins = np.r_[True, np.diff(self._blocks) != 1] | (self._offsets == 0)
@@ -133,19 +123,20 @@ class DecodePlan:
         return float((self._new_slot - self._first_slot).sum()) / len(self.runs[0])
 
     @cached_property
-    def pages(self) -> Pages:
+    def pages(self) -> tuple[list[Placement], Tensor, Tensor, Parts]:
+        """Every block's place and lane, the step at which each slot fills, and their `Parts`."""
         slots = self._offsets[:, None] + np.arange(BLOCK_SIZE)
         unused = slots < self._first_slot[self._lanes, None]
         first_step = np.where(unused, self.steps, slots - self._new_slot[self._lanes, None])
         lanes, steps = (to_device(part, self._device) for part in (self._lanes, first_step))
-        return Pages(self.pool.locate(self._blocks), lanes, steps, self._parts(self._lanes))
+        return self.pool.locate(self._blocks), lanes, steps, self._parts(self._lanes)
 
     def _parts(self, lanes: Ints) -> Parts:
         counts, by_lane = np.bincount(lanes), np.argsort(lanes, kind="stable")
-        nth = np.arange(counts.max())
-        padding = nth >= counts[:, None]
+        nth, shape = np.arange(counts.max()), (-1, self._heads, 1)
+        padding = nth >= counts.reshape(shape)
         # Padding repeats the lane's first part, so that a NaN in another lane cannot reach it.
-        of_lane = by_lane[starts_of(counts)[:, None] + np.where(padding, 0, nth)]
+        of_lane = by_lane[starts_of(counts).reshape(shape) + np.where(padding, 0, nth)]
         return Parts(to_device(of_lane, self._device), to_device(padding, self._device, torch.bool))
 
 
@@ -173,35 +164,26 @@ def _plan_for(caches: list[PagedKV], layer: int) -> tuple[DecodePlan, int]:
     return plan, 0
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    params: AttentionParams,
-    caches: list[PagedKV],
-    layer: int,
-) -> Tensor:
-    rows, heads = len(caches), key.shape[1]
+def attend(call: DecodeCall) -> Tensor:
+    query, key, value, params, metadata, layer = call
+    rows = len(metadata.caches)
     if rows < len(query):
-        output = attend(query[:rows], key[:rows], value[:rows], params, caches, layer)
+        output = attend(call._replace(query=query[:rows], key=key[:rows], value=value[:rows]))
         return F.pad(output, (0, 0, 0, 0, 0, 0, 0, len(query) - rows))
-    plan, step = _plan_for(caches, layer)
-    lanes = rows * heads
+    plan, step = _plan_for(metadata.caches, layer)
     plan.write(key[:, :, 0].flatten(0, 1), value[:, :, 0].flatten(0, 1), step)
     # A group's query heads go in the token dimension, so that keys need not be repeated.
-    queries = query.reshape(lanes, 1, -1, query.shape[-1])
+    queries = query.reshape(rows * key.shape[1], 1, -1, query.shape[-1])
     can_fuse = query.is_cpu and params.fusable and key.shape[-1] == value.shape[-1]
     if can_fuse and plan.slots_per_run >= _SLOTS_WORTH_A_CALL:
-        output = _run_by_run(queries, plan, step, params, heads)
+        output = _run_by_run(queries, plan, step, params)
     else:
         with torch.autocast(query.device.type, enabled=False):  # In 16 bits q·k can overflow.
-            output = _all_blocks(queries[:, 0], plan, step, params, heads)
+            output = _all_blocks(queries[:, 0], plan, step, params)
     return output.to(query.dtype).reshape(rows, 1, query.shape[1], -1)
 
 
-def _run_by_run(
-    queries: Tensor, plan: DecodePlan, step: int, params: AttentionParams, heads: int
-) -> Tensor:
+def _run_by_run(queries: Tensor, plan: DecodePlan, step: int, params: AttentionParams) -> Tensor:
     (runs, parts), format = plan.runs, plan.pool.format
     if not format.bits:
         queries = queries.to(format.dtype)
@@ -224,12 +206,10 @@ def _run_by_run(
     if parts is None:
         return outputs
     lses = torch.cat([lse for _, lse in results])
-    return _merged(outputs[:, 0], lses[:, 0], parts, params, heads)
+    return _merged(outputs[:, 0], lses[:, 0], parts, params)
 
 
-def _all_blocks(
-    queries: Tensor, plan: DecodePlan, step: int, params: AttentionParams, heads: int
-) -> Tensor:
+def _all_blocks(queries: Tensor, plan: DecodePlan, step: int, params: AttentionParams) -> Tensor:
     placements, lanes, first_step, parts = plan.pages
     keys, values, key_positions, _ = plan.pool.read(placements).dequantised(queries.dtype)
     values = values if values.shape[-1] else keys
@@ -240,13 +220,11 @@ def _all_blocks(
     logits = logits.where(visible[:, None], _MASKED)  # [blocks, group, slots]
     # An unused slot may hold anything, and a NaN would survive a weight of 0.
     outputs = logits.softmax(dim=-1) @ values.float().masked_fill_(~visible[..., None], 0)
-    return _merged(outputs, logits.logsumexp(dim=-1), parts, params, heads)
+    return _merged(outputs, logits.logsumexp(dim=-1), parts, params)
 
 
-def _merged(
-    outputs: Tensor, lses: Tensor, parts: Parts, params: AttentionParams, heads: int
-) -> Tensor:
+def _merged(outputs: Tensor, lses: Tensor, parts: Parts, params: AttentionParams) -> Tensor:
     """Merges [parts, group, dim] outputs by their [parts, group] log-sum-exps, lane by lane."""
     lses = lses[parts.of_lane].masked_fill_(parts.padding[..., None], _MASKED).mT
-    shares = params.softmax(lses.unflatten(0, (-1, heads)).unsqueeze(-2)).view_as(lses)
-    return (shares.mT[..., None] * outputs[parts.of_lane]).sum(dim=1)
+    shares = params.softmax(lses.unsqueeze(-2)).view_as(lses)
+    return (shares.mT[..., None] * outputs[parts.of_lane]).sum(dim=2)

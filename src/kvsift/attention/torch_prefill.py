@@ -177,13 +177,11 @@ def _to_cached_tokens(
     parts = [part[:, None] for part in (queries, past.keys, past.values)]
     if not params.padding:
         return cpu_flash(*parts, scale=params.scale)
-    outputs, lses = zip(
-        *(
-            cpu_flash(rows[None], keys[None, :, skip:], values[None, :, skip:], scale=params.scale)
-            for rows, keys, values, skip in zip(*parts, params.padding, strict=True)
-        ),
-        strict=True,
-    )
+    results = [
+        cpu_flash(rows[None], keys[None, :, skip:], values[None, :, skip:], scale=params.scale)
+        for rows, keys, values, skip in zip(*parts, params.padding, strict=True)
+    ]
+    outputs, lses = zip(*results, strict=True)
     return torch.cat(outputs), torch.cat(lses)
 
 

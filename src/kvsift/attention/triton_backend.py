@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvsift.attention.backend import AttentionBackend, AttentionMetadata
+from kvsift.attention.backend import AttentionBackend
 from kvsift.attention.kernels import decode, rope
 from kvsift.attention.kernels.prefill import FlashPrefill
 from kvsift.attention.params import AttentionParams
@@ -12,17 +12,16 @@ from kvsift.cache.slots import SlotFormat
 
 
 class TritonBackend(AttentionBackend):
+    decode = staticmethod(decode.attend)
+    rotate = staticmethod(rope.rotate)
+
     def can_capture(self, format: SlotFormat, dtype: torch.dtype) -> bool:
         return True
 
     def prefill(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, received: Tensor | None = None
     ) -> Tensor:
-        flash = FlashPrefill(queries, kv, params)
-        output = flash.output()
-        if received is not None:
-            received += flash.received()
-        return output
+        return FlashPrefill(queries, kv, params).output(received)
 
     def prefill_packed(
         self, queries: Tensor, kv: DenseKV, params: AttentionParams, bounds: list[int]
@@ -33,18 +32,3 @@ class TritonBackend(AttentionBackend):
         self, queries: Tensor, kv: DenseKV, params: AttentionParams
     ) -> tuple[Tensor, Tensor]:
         return FlashPrefill(queries, kv, params).strongest()
-
-    def decode(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        params: AttentionParams,
-        metadata: AttentionMetadata,
-        layer: int,
-    ) -> Tensor:
-        inputs, format = metadata.inputs_on(query.device), metadata.format(layer)
-        return decode.attend(query, key, value, params, inputs[0], inputs[1 + layer], format)
-
-    def rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        return rope.rotate(query, key, cos, sin)

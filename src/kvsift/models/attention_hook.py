@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,13 +40,8 @@ class MaskRequest:
         return self
 
 
-class AttentionHandler(Protocol):
-    def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
-    ) -> Tensor:
-        """Attends over [rows, heads, new, dim] inputs. Returns [rows, new, heads, dim]."""
-
-
+AttentionHandler = Callable[[int, Tensor, Tensor, Tensor, AttentionParams], Tensor]
+"""Takes a layer's index and [rows, heads, new, dim] q, k and v. Returns [rows, new, heads, dim]."""
 running_pass: ContextVar[tuple[AttentionHandler, Iterator[int]]] = ContextVar("kvsift pass")
 """The handler of the running forward pass, and the indices of its remaining layers."""
 inspector: ContextVar[Callable[[object, dict[str, Any]], None] | None] = ContextVar(
@@ -66,31 +61,20 @@ def handled_by(handler: AttentionHandler, layers: Sequence[int] = ()) -> Iterato
 
 
 def attention_setting(model: nn.Module, name: str) -> Patches:
-    configs = {
-        id(config): config
-        for module in model.modules()
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig)
-    }
-    return Patches((c, "_attn_implementation_internal", name) for c in configs.values())
+    candidates = (vars(module).get("config") for module in model.modules())
+    configs = {id(config): config for config in candidates if isinstance(config, PreTrainedConfig)}
+    return Patches((config, "_attn_implementation_internal", name) for config in configs.values())
 
 
 def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: MaskRequest | None,
-    **options: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     if options.get("dropout"):
         raise KvsiftError("The model is in training mode, with dropout. Call model.eval() first.")
     scale = options.get("scaling")
-    params = (
-        query.shape[-1] ** -0.5 if scale is None else scale,
-        getattr(attention_mask, "window", None),
-        options.get("softcap"),
-        options.get("s_aux"),
-    )
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    window = getattr(attention_mask, "window", None)
+    params = scale, window, options.get("softcap"), options.get("s_aux")
     if "kvsift_compiled" in options:
         return torch.ops.kvsift.attend(query, key, value, *params), None
     if check := inspector.get():
@@ -109,13 +93,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *params: Any) -> Tensor:
     return handler(next(layers), query, key, value, AttentionParams(*params))
 
 
-def _mask(
-    mask_function: Callable[..., Tensor],
-    local_size: int | None = None,
-    config: Any = None,
-    **_: Any,
-) -> Any:
-    chunk = getattr(config, "attention_chunk_size", None)
+def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **extra: Any) -> Any:
+    chunk = getattr(extra.get("config"), "attention_chunk_size", None)
     return MaskRequest(local_size, mask_function, chunked=bool(chunk) and chunk == local_size)
 
 
@@ -132,9 +111,7 @@ _library.define(
 _library.impl("attend", lambda *args: _attend(*args).contiguous(), "CompositeExplicitAutograd")
 
 
+@torch.library.register_fake(f"{NAME}::attend", lib=_library)
 def _output_like(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     rows, heads, new, _width = query.shape
     return query.new_empty(rows, new, heads, value.shape[-1])
-
-
-torch.library.register_fake(f"{NAME}::attend", _output_like, lib=_library)

@@ -1,6 +1,6 @@
 """Captures hidden states, losses and log-probabilities from any causal model's forward pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,12 +26,8 @@ def logprobs_of(logits: Tensor, tokens: Tensor, top: int) -> list[Logprobs]:
     """Returns the log-probabilities of [rows] tokens under [rows, vocabulary] logits."""
     logprobs = logits.float().log_softmax(dim=-1)
     chosen, (values, ids) = logprobs.gather(1, tokens[:, None])[:, 0], logprobs.topk(top)
-    return [
-        Logprobs(token, logprob, list(zip(*best, strict=True)))
-        for token, logprob, *best in zip(
-            tokens.tolist(), chosen.tolist(), ids.tolist(), values.tolist(), strict=True
-        )
-    ]
+    rows = zip(tokens.tolist(), chosen.tolist(), ids.tolist(), values.tolist(), strict=True)
+    return [Logprobs(token, score, list(zip(*best, strict=True))) for token, score, *best in rows]
 
 
 _LOGITS_PER_CPU_BLOCK, _LOGITS_PER_GPU_BLOCK = 2**24, 2**27
@@ -138,25 +134,19 @@ def capture(
         last = output.logits[0, -1].float()
         is_plain_head = torch.equal(last.cpu(), at_head["logits"][0, -1].float().cpu())
         logits_of = head if is_plain_head else partial(_final_logits, model)
-        losses = [last.new_empty(0)]
-        for logits, labels in _in_blocks(logits_of, at_head["states"], ids[first + 1 :], len(last)):
+        states, targets, losses = at_head["states"], ids[first + 1 :], [last.new_empty(0)]
+        block_size = _LOGITS_PER_CPU_BLOCK if states.is_cpu else _LOGITS_PER_GPU_BLOCK
+        rows = max(1, block_size // len(last))
+        for start in range(0, len(targets), rows):  # Blocks of logits bound the memory.
+            block = targets[start : start + rows]
+            logits = logits_of(states[:, start : start + len(block)])[0].float()
+            labels = to_device(block, logits.device)
             losses.append(F.cross_entropy(logits, labels, reduction="none"))
             if spec.likeliest is not None:
                 activations.logprobs += logprobs_of(logits, labels, spec.likeliest)
         activations.losses = torch.cat(losses).cpu()
         activations.next_losses = -last.log_softmax(dim=0).cpu()
     return activations
-
-
-def _in_blocks(
-    logits_of: Callable[[Tensor], Tensor], states: Tensor, targets: list[int], vocabulary: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields logits and labels for [1, tokens, width] states in blocks, to bound memory."""
-    rows = max(1, (_LOGITS_PER_CPU_BLOCK if states.is_cpu else _LOGITS_PER_GPU_BLOCK) // vocabulary)
-    for start in range(0, len(targets), rows):
-        block = targets[start : start + rows]
-        logits = logits_of(states[:, start : start + len(block)])[0].float()
-        yield logits, to_device(block, logits.device)
 
 
 def _final_logits(model: Any, states: Tensor) -> Tensor:

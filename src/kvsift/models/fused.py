@@ -50,8 +50,7 @@ def _rms_norm(module: Any, hidden: Tensor, *more: Tensor) -> Tensor:
 def _norm_agrees(module: nn.Module) -> bool:
     """Tries the fused norm. Some families add 1 to the weight, and some normalise in groups."""
     weight = module.get_parameter("weight")
-    sample = torch.linspace(-1, 3, 2 * len(weight), device=weight.device).view(1, 2, -1)
-    sample = sample.to(weight.dtype)
+    sample = torch.linspace(-1, 3, 2 * len(weight), device=weight.device).view(1, 2, -1).to(weight)
     try:
         expected = type(module).forward(module, sample)
     except TypeError:  # A gated norm needs a second input.

@@ -14,12 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 
 from kvsift.errors import KvsiftError, first_line, installed, require_choice, require_extra
 from kvsift.io import hub
-from kvsift.models.support import (
-    auto_class_of,
-    model_class_of,
-    require_decoder_only,
-    require_supported,
-)
+from kvsift.models import support
 from kvsift.native.int16 import Int16Linear, convertible, require_int16
 from kvsift.text.prompts import Prompts
 from kvsift.text.tokenizer import convert_mistral_tokenizer
@@ -69,11 +64,11 @@ class Checkpoint:
         suffix = f" at revision {revision!r}" if revision else ""
         with _loading("model", name, suffix):
             config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-        if (model_class := model_class_of(config)) is None:
+        if (model_class := support.model_class_of(config)) is None:
             raise KvsiftError(f"{name!r} is a {config.model_type}, not a causal language model.")
-        require_decoder_only(config)
+        support.require_decoder_only(config)
         if evicts:
-            require_supported(config, model_class)
+            support.require_supported(config, model_class)
         with _loading("tokenizer of", name, suffix):
             tokenizer = convert_mistral_tokenizer(
                 AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
@@ -129,7 +124,7 @@ class Checkpoint:
         if installed("accelerate"):
             options["device_map"] = self.device or "auto"
         with _loading("weights of", self.name):
-            model: Any = auto_class_of(self.config).from_pretrained(self.name, **options)
+            model: Any = support.auto_class_of(self.config).from_pretrained(self.name, **options)
             if "device_map" not in options:
                 model.to(self.device)
         linears = convertible(model)  # Listed first, so that an adapter's layers are left out.
@@ -139,16 +134,13 @@ class Checkpoint:
             with _loading("adapter", self.adapter):
                 model = PeftModel.from_pretrained(model, self.adapter)
         if self.quantize == "int16":
-            self._to_int16(model, linears)
+            for linear in linears:
+                Int16Linear.convert(linear)
+            model.config.quantization_config = {"quant_method": "int16"}
+            # A model that reads a layer's weight itself fails here, and not in the first answer.
+            with _loading("int16 weights of", self.name), torch.no_grad():
+                model(input_ids=torch.zeros(1, 2, dtype=torch.long))
         return model.eval()
-
-    def _to_int16(self, model: Any, linears: list[torch.nn.Linear]) -> None:
-        for linear in linears:
-            Int16Linear.convert(linear)
-        model.config.quantization_config = {"quant_method": "int16"}
-        # A model that reads a layer's weight itself fails here, and not in the first answer.
-        with _loading("int16 weights of", self.name), torch.no_grad():
-            model(input_ids=torch.zeros(1, 2, dtype=torch.long))
 
 
 def _placement(name: str) -> torch.device | None:

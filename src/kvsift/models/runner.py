@@ -84,6 +84,12 @@ class ModelRunner:
         kind = self.device.type
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
+    @property
+    def prepared(self) -> Prepared:
+        """The latest result of `refresh`."""
+        assert self._prepared is not None
+        return self._prepared
+
     def refresh(self) -> Prepared:
         """Returns the model's `Prepared`, rebuilt if the model has changed. `forward` needs it."""
         # Applied patches would look like changes.
@@ -117,7 +123,6 @@ class ModelRunner:
         `logits` says which tokens get logits: a count of the last ones, or their indices. Layers
         that share keys may skip every token but those and the last `queries` (0 means all).
         """
-        assert self._prepared is not None
         cache, wiring = self.new_cache() if cache is None else cache, self.wiring
         arguments: dict[str, Any] = {CACHE_ARGUMENT: cache}
         if self.selects_logits:
@@ -131,13 +136,12 @@ class ModelRunner:
             forward = uncompiled
         with ExitStack() as stack:
             stack.enter_context(handled_by(handler, wiring.owners))
-            stack.enter_context(self.applying(self._prepared.attention))
+            stack.enter_context(self.applying(self.prepared.attention))
             if wiring.owners and queries is not None and isinstance(logits, int) and logits:
                 arguments["logits_to_keep"] = queries and max(queries, logits)
+                head = self.model.get_output_embeddings()
                 last = in_this_thread(lambda _, inputs: (inputs[0][:, -logits:],))
-                stack.enter_context(
-                    self.model.get_output_embeddings().register_forward_pre_hook(last)
-                )
+                stack.enter_context(head.register_forward_pre_hook(last))
             output = forward(
                 input_ids=ids, position_ids=positions, use_cache=True, return_dict=True, **arguments
             )

@@ -18,6 +18,7 @@ Patch = tuple[object, str, object]
 """A patch is an object, the name of its attribute, and the replacement."""
 
 _ABSENT = object()
+_CPU_IS_FULL = "can't allocate memory"
 
 
 class Patches:
@@ -103,14 +104,11 @@ def running(model: nn.Module) -> Iterator[None]:
     with lock_of(model), torch.inference_mode(False), torch.no_grad():
         try:
             yield
-        except OutOfMemoryError:
-            raise
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-                "can't allocate memory" in str(error)
-            ):
-                raise OutOfMemoryError(
-                    "Out of memory; the model and the cache are as they were. Use a shorter "
-                    f"prompt, a smaller budget or quantised weights. ({first_line(error)})"
-                ) from error
-            raise
+            is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
+            if isinstance(error, OutOfMemoryError) or not (is_full or _CPU_IS_FULL in str(error)):
+                raise
+            raise OutOfMemoryError(
+                "Out of memory; the model and the cache are as they were. Use a shorter prompt, "
+                f"a smaller budget or quantised weights. ({first_line(error)})"
+            ) from error

@@ -31,15 +31,10 @@ def without_weights(config: Any, dtype: torch.dtype, **options: Any) -> Any:
         return auto_class_of(config).from_config(config, dtype=dtype, **options)
 
 
-_ATTENTION_LAYERS = {
-    "full_attention",
-    "sliding_attention",
-    "chunked_attention",
-    "hybrid",
-    "hybrid_sliding",
-}
-_CHARACTERS_PER_TOKEN = 8  # This is twice the average of prose.
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_ATTENTION_LAYERS |= {"hybrid", "hybrid_sliding"}  # These also have a recurrent state.
 _OTHER_LAYERS = {"linear_attention", "conv", "moe", "mlp"}
+_CHARACTERS_PER_TOKEN = 8  # This is twice the average of prose.
 
 
 class ContextError(KvsiftError):
@@ -117,9 +112,8 @@ class Context:
 
     def fitting_new_tokens(self, tokens: int, new_tokens: int) -> int:
         """Returns how many of `new_tokens` fit after `tokens`. The last needs no position."""
-        return (
-            new_tokens if self.length is None else max(1, min(new_tokens, self.length - tokens + 1))
-        )
+        room = None if self.length is None else self.length - tokens + 1
+        return new_tokens if room is None else max(1, min(new_tokens, room))
 
     def crosses_rope_switch(self, shorter: int, longer: int) -> bool:
         return self.rope_switch is not None and shorter <= self.rope_switch < longer
@@ -134,9 +128,8 @@ class Context:
 
     def require_one_rotation(self, lengths: list[int], steps: int) -> None:
         """Refuses rows that need different LongRoPE rotations, since a batch has only one."""
-        if min(lengths) < max(lengths) and self.crosses_rope_switch(
-            min(lengths), max(lengths) + steps
-        ):
+        shortest, longest = min(lengths), max(lengths)
+        if shortest < longest and self.crosses_rope_switch(shortest, longest + steps):
             raise KvsiftError(
                 f"This model's longrope rotation changes past {self.rope_switch:,} tokens, and the "
                 "rows of this batch would lie on both sides of that. Run them one at a time."

@@ -113,12 +113,8 @@ def _decode_linear(parameters: dict[str, Any], inputs: Tensor) -> Tensor:
     weight, bias = parameters["weight"], parameters["bias"]
     outputs, width = weight.shape
     rows, inputs = inputs.numel() // width, inputs.contiguous()
-    if (
-        0 < rows <= MOST_ROWS
-        and inputs.shape[-1] == width
-        and _all_dense_float32(inputs, weight, bias)
-        and not torch.is_autocast_enabled("cpu")
-    ):
+    fits = 0 < rows <= MOST_ROWS and inputs.shape[-1] == width
+    if fits and _all_dense_float32(inputs, weight, bias) and not torch.is_autocast_enabled("cpu"):
         if width % WIDTH_MULTIPLE == 0 and (kernels := layers()):
             return kernels.linear(inputs, weight, bias)
         if outputs % _BLOCK_OUTPUTS == 0 and rows in slow_mkl_rows():

@@ -67,10 +67,8 @@ class Kernel:
 
     def __init__(self, function: Any, pointers: int, integers: int, floats: int = 0) -> None:
         function.restype = None
-        self._function, self._pack = (
-            function,
-            struct.Struct(f"{pointers}P{integers}i{floats}f0P").pack,
-        )
+        self._function = function
+        self._pack = struct.Struct(f"{pointers}P{integers}i{floats}f0P").pack
 
     def __call__(self, tensors: tuple[Tensor | None, ...], *numbers: float) -> None:
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]

@@ -14,25 +14,21 @@ from kvsift.native.build import Kernel, compiler, library
 MOST_ROWS = 16
 """With more rows than this, torch's linear layer is faster than the kernel."""
 WIDTH_MULTIPLE = 16
+_ELEMENTWISE = ("add", "multiply", "silu")
 
 
 def is_dense_float32(value: object) -> bool:
     """Returns whether a kernel can read `value` through its pointer."""
-    return (
-        (type(value) is Tensor or type(value) is nn.Parameter)
-        and value.dtype is torch.float32
-        and value.is_cpu
-        and value.is_contiguous()
-    )
+    if type(value) is Tensor or type(value) is nn.Parameter:
+        return value.dtype is torch.float32 and value.is_cpu and value.is_contiguous()
+    return False
 
 
 class Layers:
     def __init__(self, built: ctypes.CDLL) -> None:
         self._linear, self._rotate = Kernel(built.linear, 4, 4), Kernel(built.rotate, 4, 3)
         self._rms_norm = Kernel(built.rms_norm, 3, 2, 1)
-        self._elementwise = {
-            name: Kernel(built[name], 3, 1) for name in ("add", "multiply", "silu")
-        }
+        self._elementwise = {name: Kernel(built[name], 3, 1) for name in _ELEMENTWISE}
         self.run_all = built.run_all
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -55,16 +55,9 @@ class Tape(TorchDispatchMode):
             self._calls.append(run)
             del self._pending[:]
 
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if (
-            operator in _ELEMENTWISE
-            and not kwargs
-            and all(
-                is_dense_float32(operand) and operand.shape == args[0].shape for operand in args
-            )
-        ):
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        alike = (is_dense_float32(operand) and operand.shape == args[0].shape for operand in args)
+        if operator in _ELEMENTWISE and not kwargs and all(alike):
             return self._kernels.elementwise(_ELEMENTWISE[operator], *args)
         result = operator(*args, **(kwargs or {}))
         reshapes = operator.is_view or torch.Tag.inplace_view in operator.tags

@@ -38,8 +38,7 @@ def why_not_compiled(model: nn.Module) -> str | None:
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is not None and not quantizer.is_compileable:
         return f"{type(quantizer).__name__} does not compile"
-    layers = decoder_layers(model)
-    if not layers:
+    if not (layers := decoder_layers(model)):
         return "its decoder layers were not found"
     if any(hasattr(layer, "_hf_hook") for layer in layers):
         return "it is offloaded or spread over several devices"
@@ -95,9 +94,8 @@ def _replay_of_last_call(
     graph, inputs, outputs = call
     indices = {id(tensor): index for index, tensor in enumerate(activations)}
     expected_ids = indices.keys() | map(id, weights)
-    if len(outputs) != 1 or outputs[0] is not output:
-        return None
-    if any(isinstance(item, Tensor) and id(item) not in expected_ids for item in inputs):
+    unexpected = any(isinstance(item, Tensor) and id(item) not in expected_ids for item in inputs)
+    if unexpected or len(outputs) != 1 or outputs[0] is not output:
         return None
     swaps = [(slot, indices[id(item)]) for slot, item in enumerate(inputs) if id(item) in indices]
     fixed = [None if id(item) in indices else item for item in inputs]

@@ -10,25 +10,24 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvsift.cache.ranges import Ints
-from kvsift.cache.transfer import staged, to_device
+from kvsift.cache.transfer import staged
 from kvsift.errors import first_line
 from kvsift.models.runner import Output
 from kvsift.models.support import Context
 from kvsift.native.tape import Tape
 from kvsift.paged.host_waits import host_waits
 
-Forward = Callable[[Tensor, Tensor], Output]
-"""A decode step over [rows] tokens and [2 + layers, rows] inputs. Running it twice is harmless."""
+Forward = Callable[[], Output]
+"""A decode step over fixed buffers. Running it twice is harmless."""
 
 
 class CapturedStep(NamedTuple):
     replay: Callable[[], Tensor]
-    tokens: Tensor
-    inputs: Tensor
+    tokens: Tensor  # [rows]
+    inputs: Tensor  # [2 + layers, rows]
 
     def __call__(self, tokens: Tensor, inputs: Ints) -> Tensor:
         self.tokens[: len(tokens)].copy_(tokens)
@@ -95,49 +94,43 @@ class Graphs:
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self.steps: dict[object, CapturedStep] = {}
+        self._device, self._warned = device, set[str]()
         self.why_unusable = _why_unusable(model, device)
         self.failed_rows = math.inf
         """The smallest batch size whose capture failed. Neither it nor a larger one is tried."""
-        self._device, self._warned = device, set[str]()
         self._recorder: CudaRecorder | TapeRecorder | None = None
 
     def capture(
-        self,
-        key: object,
-        can_capture: Callable[[], bool],
-        eager: Forward,
-        forward: Forward,
-        tokens: Tensor,
-        inputs: Ints,
-    ) -> None:
-        """Adds `forward` to `steps` if it can be captured. `eager` is the same step, uncompiled."""
-        device, rows = self._device, inputs.shape[1]
-        buffers = F.pad(tokens, (0, rows - len(tokens))), to_device(inputs, device)
+        self, rows: int, can_capture: Callable[[], bool], eager: Forward, forward: Forward
+    ) -> Callable[[], Tensor] | None:
+        """Returns the replay of `forward`, if possible. `eager` is the same step, uncompiled."""
         try:
             # These calls compile the layers, and build and check every kernel that the step uses.
-            forward(*buffers)
-            eager(*buffers)
+            forward()
+            eager()
             if not can_capture():
-                return
+                return None
             # A wait would fail the capture, which can leave torch's allocator in a bad state.
             with host_waits() as waits:
-                eager(*buffers)
+                eager()
         except torch.OutOfMemoryError as error:
-            return self._fail(rows, first_line(error))
+            self._fail(rows, first_line(error))
+            return None
         if waits:
-            return self._fail(rows, f"the model waits for the GPU in {waits[0]}")
+            self._fail(rows, f"the model waits for the GPU in {waits[0]}")
+            return None
         if self._recorder is None:
-            self._recorder = CudaRecorder(device) if is_cuda(device) else TapeRecorder()
+            self._recorder = CudaRecorder(self._device) if is_cuda(self._device) else TapeRecorder()
         try:
             # Autocast's cache of cast weights would be freed while the graph still reads it.
-            with _no_autocast_cache(device):
-                replay = self._recorder.record(lambda: forward(*buffers).logits)
+            with _no_autocast_cache(self._device.type):
+                return self._recorder.record(lambda: forward().logits)
         except RuntimeError as error:
             # What the failed capture allocated is freed only with the whole pool, so the other
             # graphs are dropped too. The smaller ones are captured again when they are next needed.
             self.steps, self._recorder = {}, None
-            return self._fail(rows, first_line(error))
-        self.steps[key] = CapturedStep(replay, *buffers)
+            self._fail(rows, first_line(error))
+            return None
 
     def warn_once(self, reason: str) -> None:
         # A CPU needs no warning, since it falls back to compiled layers.
@@ -168,8 +161,7 @@ def _why_unusable(model: Any, device: torch.device) -> str | None:
     return None
 
 
-def _no_autocast_cache(device: torch.device) -> torch.autocast:
-    kind = device.type
+def _no_autocast_cache(kind: str) -> torch.autocast:
     enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
     torch.clear_autocast_cache()
     return torch.autocast(kind, dtype, enabled, cache_enabled=False)

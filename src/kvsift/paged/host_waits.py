@@ -17,43 +17,28 @@ _INDEXING = ("index", "index_put", "index_put_")
 def host_waits() -> Iterator[list[str]]:
     """Yields a list that collects the name of each waiting operator, on a CPU as on a GPU."""
     names: list[str] = []
-    with _Operators(names), _Reads(names):
+
+    class Reads(TorchFunctionMode):
+        """Catches the tensor methods that read values with no call of an operator on a CPU."""
+
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if (name := getattr(func, "__name__", "")) in _READS:
+                names.append(name)
+            return func(*args, **(kwargs or {}))
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            name = func.__name__.partition(".")[0]
+            if _waits(name, func.tags, args, kwargs or {}, result):
+                names.append(name)
+            return result
+
+    with Operators(), Reads():
         yield names
 
 
-class _Reads(TorchFunctionMode):
-    """Catches the tensor methods that read values with no call of an operator on a CPU."""
-
-    def __init__(self, names: list[str]) -> None:
-        super().__init__()
-        self._names = names
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if (name := getattr(function, "__name__", "")) in _READS:
-            self._names.append(name)
-        return function(*args, **(kwargs or {}))
-
-
-class _Operators(TorchDispatchMode):
-    def __init__(self, names: list[str]) -> None:
-        super().__init__()
-        self._names = names
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = operator(*args, **(kwargs or {}))
-        name = operator.__name__.partition(".")[0]
-        if _waits(name, operator.tags, args, kwargs or {}, result):
-            self._names.append(name)
-        return result
-
-
-def _waits(
-    name: str, tags: list[torch.Tag], args: Any, kwargs: dict[str, Any], result: Any
-) -> bool:
+def _waits(name: str, tags: list[torch.Tag], args: Any, kwargs: Any, result: Any) -> bool:
     if name in _INDEXING:
         return any(isinstance(index, Tensor) and index.dtype == torch.bool for index in args[1])
     if name == "repeat_interleave":

@@ -10,6 +10,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 NO_LOGIT = tl.constexpr(-1e30)  # It is finite, so that a wholly masked tile gives no NaN.
 
 
+@triton.constexpr_function
 def padded(size: int) -> int:
     """Rounds `size` up to one that `tl.dot` accepts."""
     return max(16, triton.next_power_of_2(size))
@@ -22,9 +23,9 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, 
 
 
 @triton.jit
-def load_rows(starts, present, DIM: tl.constexpr, WIDTH: tl.constexpr):
-    """Loads [rows, WIDTH] from [rows] pointers, with zeros past DIM and in rows not `present`."""
-    dims = tl.arange(0, WIDTH)[None, :]
+def load_rows(starts, present, DIM: tl.constexpr):
+    """Loads from [rows] pointers, with zeros as padding past DIM and in rows not `present`."""
+    dims = tl.arange(0, padded(DIM))[None, :]
     return tl.load(starts[:, None] + dims, mask=present[:, None] & (dims < DIM), other=0)
 
 
@@ -44,9 +45,9 @@ def to_logits(products, scale, SOFTCAP: tl.constexpr):
 
 
 @triton.jit
-def product(left, right):
+def product(left, right, accumulator=None):
     """Multiplies in full float32. By default Triton rounds float32 operands to TF32."""
-    return tl.dot(left, right, input_precision="ieee")
+    return tl.dot(left, right, accumulator, input_precision="ieee")
 
 
 @triton.jit
@@ -54,7 +55,5 @@ def online_softmax(logits, values, row_max, total, accumulator):
     """Adds [queries, keys] logits and [keys, dim] values to each query's running softmax."""
     new_max = tl.maximum(row_max, tl.max(logits, 1))
     weights, decay = tl.exp2(logits - new_max[:, None]), tl.exp2(row_max - new_max)
-    accumulator = tl.dot(
-        weights.to(values.dtype), values, accumulator * decay[:, None], input_precision="ieee"
-    )
+    accumulator = product(weights.to(values.dtype), values, accumulator * decay[:, None])
     return new_max, total * decay + tl.sum(weights, 1), accumulator

@@ -21,9 +21,8 @@ from kvsift.attention.kernels.common import (
     store_rows,
     to_logits,
 )
-from kvsift.attention.params import AttentionParams
+from kvsift.attention.params import DecodeCall
 from kvsift.cache import block_pool, block_table, codec
-from kvsift.cache.slots import SlotFormat
 
 BLOCK_SIZE = tl.constexpr(block_pool.BLOCK_SIZE)
 ADDRESSES_PER_BLOCK = tl.constexpr(block_pool.ADDRESSES_PER_BLOCK)
@@ -44,16 +43,10 @@ _TILE_BYTES = 2**15
 _MIN_SPANS, _MAX_SPANS, _TARGET_PROGRAMS = 8, 32, 2048
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    params: AttentionParams,
-    positions: Tensor,
-    tables: Tensor,
-    format: SlotFormat,
-) -> Tensor:
-    """Implements `AttentionBackend.decode`. positions and tables are [rows], from the metadata."""
+def attend(call: DecodeCall) -> Tensor:
+    """Implements `AttentionBackend.decode`."""
+    query, key, value, params, metadata, layer = call
+    inputs, format = metadata.inputs_on(query.device), metadata.format(layer)
     rows, heads = key.shape[:2]
     group = query.shape[1] // heads
     query, key, value = (part[:, :, 0].contiguous() for part in (query, key, value))
@@ -65,31 +58,21 @@ def attend(
     parts = query.new_empty(rows, heads, group, spans, format.value_dim, dtype=torch.float32)
     lses = parts.new_empty(parts.shape[:-1])
     output = query.new_empty(rows, 1, heads * group, format.value_dim)
-    widths = padded(format.key_dim), padded(format.value_dim)
-    arguments = positions, tables, parts, lses, params.scale
+    arguments = query, inputs[0], inputs[1 + layer], parts, lses, params.scale
     constants = {
         "KEY_DIM": format.key_dim,
         "VALUE_DIM": format.value_dim,
-        "KEY_WIDTH": widths[0],
-        "VALUE_WIDTH": widths[1],
         "GROUP": group,
         "SPANS": spans,
         "STORED": _STORED[format.dtype],
         "SOFTCAP": params.softcap,
     }
-    launch(
-        _attend_to_spans,
-        (spans, heads, rows),
-        query,
-        *arguments,
-        WINDOW=params.window,
-        GROUP_WIDTH=padded(group),
-        TILE=min(64, padded(_TILE_BYTES // (2 * max(widths) * query.itemsize))),
-        num_stages=2,
-        **constants,
-    )
+    widest = padded(max(format.key_dim, format.value_dim))
+    tile = min(64, padded(_TILE_BYTES // (2 * widest * query.itemsize)))
+    options = {"WINDOW": params.window, "TILE": tile, "num_stages": 2}
+    launch(_attend_to_spans, (spans, heads, rows), *arguments, **options, **constants)
     extra = key, value, params.sinks, output
-    launch(_append_and_merge, (group, heads, rows), query, *arguments, *extra, **constants)
+    launch(_append_and_merge, (group, heads, rows), *arguments, *extra, **constants)
     return codec.hadamard(output).to(output.dtype) if format.bits == 4 else output
 
 
@@ -116,16 +99,16 @@ def _scale_of(exponents):
 
 
 @triton.jit
-def _read(blocks, slots, used, part, STORED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
+def _read(blocks, slots, used, part, STORED: tl.constexpr, DIM: tl.constexpr):
     if STORED == tl.uint8:  # Each byte holds two 4-bit codes, one from each half of the vector.
-        dims = tl.arange(0, WIDTH)[None, :]
+        dims = tl.arange(0, padded(DIM))[None, :]
         starts = _slots_of(blocks, slots, part, STORED, DIM // 2)
         present = used[:, None] & (dims < DIM)
         pairs = tl.load(starts[:, None] + dims % (DIM // 2), mask=present).to(tl.int32)
         codes = tl.where(dims < DIM // 2, pairs & 15, pairs >> 4)
         vectors = tl.where(present, codes.to(tl.float32) - 7.5, 0.0)
     else:
-        vectors = load_rows(_slots_of(blocks, slots, part, STORED, DIM), used, DIM, WIDTH)
+        vectors = load_rows(_slots_of(blocks, slots, part, STORED, DIM), used, DIM)
     if STORED.is_int():
         exponents = tl.load(_slots_of(blocks, slots, 3, tl.int8, 2) + part)
         return vectors.to(tl.float32) * _scale_of(exponents)[:, None]
@@ -139,12 +122,10 @@ def _nibbles(steps):
 
 
 @triton.jit
-def _write(
-    blocks, slot, source, writes, part, STORED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
-):
+def _write(blocks, slot, source, writes, part, STORED: tl.constexpr, DIM: tl.constexpr):
     """Stores the vector at `source` if `writes`. Returns it rounded, as later steps read it."""
     always = slot >= 0
-    vector = load_rows(source, always, DIM, WIDTH).to(tl.float32)
+    vector = load_rows(source, always, DIM).to(tl.float32)
     if STORED.is_int():
         largest = tl.maximum(tl.max(tl.abs(vector), 1), 1e-30)
         octaves = tl.log2(largest / (LARGEST_BYTE if STORED == tl.int8 else LARGEST_NIBBLE))
@@ -152,8 +133,10 @@ def _write(
         scale = _scale_of(exponent)[:, None]
         tl.store(_slots_of(blocks, slot, 3, tl.int8, 2) + part, exponent.to(tl.int8), mask=writes)
     if STORED == tl.uint8:
+        dims = tl.arange(0, padded(DIM))[None, :]
+        present = always[:, None] & (dims < DIM // 2)
         low = _nibbles(vector / scale)
-        high = _nibbles(load_rows(source + DIM // 2, always, DIM // 2, WIDTH) / scale)
+        high = _nibbles(tl.load((source + DIM // 2)[:, None] + dims, mask=present, other=0) / scale)
         pairs = (low + 16 * high).to(tl.uint8)
         store_rows(_slots_of(blocks, slot, part, STORED, DIM // 2), pairs, writes, DIM // 2)
         return (low - 7.5) * scale
@@ -176,14 +159,11 @@ def _attend_to_spans(
     scale,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    KEY_WIDTH: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     SPANS: tl.constexpr,
     STORED: tl.constexpr,
     SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
-    GROUP_WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):
     span, head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -198,22 +178,22 @@ def _attend_to_spans(
     start = first + span * length
     stop = tl.minimum(new, start + length)
     # A group's query heads are the rows of one matrix product, so its keys are read once.
-    in_group = tl.arange(0, GROUP_WIDTH) < GROUP
-    query_heads = (row * tl.num_programs(1) + head) * GROUP + tl.arange(0, GROUP_WIDTH)
+    in_group = tl.arange(0, padded(GROUP)) < GROUP
+    query_heads = (row * tl.num_programs(1) + head) * GROUP + tl.arange(0, padded(GROUP))
     indices = query_heads * SPANS + span
-    row_max = tl.full([GROUP_WIDTH], NO_LOGIT, tl.float32)
+    row_max = tl.full([padded(GROUP)], NO_LOGIT, tl.float32)
     if start >= stop:
         tl.store(lses + indices, row_max, mask=in_group)
         return
-    queries = load_rows(query + query_heads * KEY_DIM, in_group, KEY_DIM, KEY_WIDTH)
-    total = tl.zeros([GROUP_WIDTH], tl.float32)
-    accumulator = tl.zeros([GROUP_WIDTH, VALUE_WIDTH], tl.float32)
+    queries = load_rows(query + query_heads * KEY_DIM, in_group, KEY_DIM)
+    total = tl.zeros([padded(GROUP)], tl.float32)
+    accumulator = tl.zeros([padded(GROUP), padded(VALUE_DIM)], tl.float32)
     for tile_start in range(start, stop, TILE):
         slots = tile_start + tl.arange(0, TILE)
         used = slots < stop
         slots = tl.minimum(slots, stop - 1)  # The table has no address past the last slot.
-        keys = _read(blocks, slots, used, 0, STORED, KEY_DIM, KEY_WIDTH).to(queries.dtype)
-        values = _read(blocks, slots, used, 1, STORED, VALUE_DIM, VALUE_WIDTH).to(queries.dtype)
+        keys = _read(blocks, slots, used, 0, STORED, KEY_DIM).to(queries.dtype)
+        values = _read(blocks, slots, used, 1, STORED, VALUE_DIM).to(queries.dtype)
         if WINDOW is not None:
             used &= tl.load(_slots_of(blocks, slots, 2, tl.int32, 1)) > position - WINDOW
         logits = to_logits(product(queries, tl.trans(keys)), scale, SOFTCAP)
@@ -238,8 +218,6 @@ def _append_and_merge(
     output,  # [rows, heads, group, value dim]
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    KEY_WIDTH: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     SPANS: tl.constexpr,
     STORED: tl.constexpr,
@@ -249,22 +227,21 @@ def _append_and_merge(
     lane = row * tl.num_programs(1) + head + tl.arange(0, 1)  # The helpers need shape [1].
     query_head, always = lane * GROUP + member, lane >= 0
     table = tl.load(tables + row)
-    merged = tl.zeros([1, VALUE_WIDTH], tl.float32)
+    merged = tl.zeros([1, padded(VALUE_DIM)], tl.float32)
     if table != 0:
         position = tl.load(positions + row)
         blocks, _, new = _head_of(table, head, position)
         slot, writes = new + tl.arange(0, 1), query_head % GROUP == 0
-        new_key = _write(blocks, slot, key + lane * KEY_DIM, writes, 0, STORED, KEY_DIM, KEY_WIDTH)
-        source = value + lane * VALUE_DIM
-        new_value = _write(blocks, slot, source, writes, 1, STORED, VALUE_DIM, VALUE_WIDTH)
+        new_key = _write(blocks, slot, key + lane * KEY_DIM, writes, 0, STORED, KEY_DIM)
+        new_value = _write(blocks, slot, value + lane * VALUE_DIM, writes, 1, STORED, VALUE_DIM)
         tl.store(_slots_of(blocks, slot, 2, tl.int32, 1), position.to(tl.int32), mask=writes)
 
-        new_query = load_rows(query + query_head * KEY_DIM, always, KEY_DIM, KEY_WIDTH)
+        new_query = load_rows(query + query_head * KEY_DIM, always, KEY_DIM)
         logit = to_logits(tl.sum(new_query.to(tl.float32) * new_key), scale, SOFTCAP)
         indices = query_head * SPANS + tl.arange(0, SPANS)
         span_lses = tl.load(lses + indices)
         used = span_lses != NO_LOGIT
-        span_outputs = load_rows(parts + indices * VALUE_DIM, used, VALUE_DIM, VALUE_WIDTH)
+        span_outputs = load_rows(parts + indices * VALUE_DIM, used, VALUE_DIM)
         row_max = tl.maximum(tl.max(span_lses), logit)
         shares, new_share = tl.exp2(span_lses - row_max), tl.exp2(logit - row_max)
         total = tl.sum(shares) + new_share

@@ -61,23 +61,20 @@ class FlashPrefill:
             "key_strides": keys.stride()[:2],
             "positions_stride": positions.stride(0),
             "KEY_DIM": dim,
-            "KEY_WIDTH": padded(dim),
             "GROUP": self._group,
             "SOFTCAP": params.softcap,
             "WINDOW": params.window,
             "TILE": self._tile,
         }
 
-    def output(self) -> Tensor:
-        """Returns the attention output, [new, heads, group, dim]."""
+    def output(self, received: Tensor | None = None) -> Tensor:
+        """Returns the attention output, [new, heads, group, dim], and adds to `received`."""
         dim = self._values.shape[-1]
         output = self._queries.new_empty(self._new, self._heads, self._group, dim)
         self._attend(output)
+        if received is not None:
+            received += self._scores(strongest=False)[0]
         return output
-
-    def received(self) -> Tensor:
-        """Returns each key's summed attention. Call `output` first, for the log-sum-exps."""
-        return self._scores(strongest=False)[0]
 
     def strongest(self) -> tuple[Tensor, Tensor]:
         self._attend(None)
@@ -98,7 +95,6 @@ class FlashPrefill:
             bounds=self._offsets[self._heads :],
             value_strides=values.stride()[:2],
             VALUE_DIM=dim,
-            VALUE_WIDTH=padded(dim),
             ROWS=rows,
             num_warps=8 if rows == 128 else 4,
             num_stages=2,
@@ -143,8 +139,6 @@ def _attend(
     positions_stride,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    KEY_WIDTH: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -163,45 +157,39 @@ def _attend(
     queries += head * query_strides[0] + member * query_strides[1]
     keys, values = keys + head * key_strides[0], values + head * value_strides[0]
     positions += head * positions_stride
-    query_tile = load_rows(queries + rows * query_strides[2], present, KEY_DIM, KEY_WIDTH)
+    query_tile = load_rows(queries + rows * query_strides[2], present, KEY_DIM)
 
     row_max, total = tl.full([ROWS], NO_LOGIT, tl.float32), tl.zeros([ROWS], tl.float32)
     if sinks is not None:  # A sink is a first key with no value.
         row_max = total + tl.load(sinks + query_head).to(tl.float32) * LOG2_E
         total += 1
-    accumulator = tl.zeros([ROWS, VALUE_WIDTH], tl.float32)
-    first, stop = (
-        prompt_start + tl.load(first_columns + head),
-        past + tl.minimum(top + ROWS, prompt_stop),
-    )
+    weighted = tl.zeros([ROWS, padded(VALUE_DIM)], tl.float32)
+    first = prompt_start + tl.load(first_columns + head)
+    stop = past + tl.minimum(top + ROWS, prompt_stop)
     if WINDOW is None:
         unmasked_stop = first + (past + top - first) // TILE * TILE
     else:
         first = tl.maximum(first, past + top - WINDOW + 1)
         unmasked_stop = first
     for masked in tl.static_range(2):  # First the tiles that need no mask, then the rest.
-        for left in range(
-            unmasked_stop if masked else first, stop if masked else unmasked_stop, TILE
-        ):
+        start, end = (unmasked_stop, stop) if masked else (first, unmasked_stop)
+        for left in range(start, end, TILE):
             columns = left + tl.arange(0, TILE).to(tl.int64)
             used = columns < stop if masked else tl.full([TILE], True, tl.int1)
-            key_tile = load_rows(keys + columns * key_strides[1], used, KEY_DIM, KEY_WIDTH)
+            key_tile = load_rows(keys + columns * key_strides[1], used, KEY_DIM)
             logits = to_logits(product(query_tile, tl.trans(key_tile)), scale, SOFTCAP)
             if masked:
                 visible = _visible(past + rows[:, None], columns[None, :], stop, positions, WINDOW)
                 logits = tl.where(visible, logits, float("-inf"))
             # With no output, the compiler drops the values' product as unused.
-            value_starts = values + columns * value_strides[1]
-            value_tile = load_rows(value_starts, used, VALUE_DIM, VALUE_WIDTH)
-            row_max, total, accumulator = online_softmax(
-                logits, value_tile, row_max, total, accumulator
-            )
+            value_tile = load_rows(values + columns * value_strides[1], used, VALUE_DIM)
+            row_max, total, weighted = online_softmax(logits, value_tile, row_max, total, weighted)
 
     total = tl.maximum(total, 1.0)  # It is below 1 only in rows past the end.
     tl.store(lses + query_head * new + rows, row_max + tl.log2(total), mask=present)
     if output is not None:
         starts = output + (rows * tl.num_programs(1) + query_head) * VALUE_DIM
-        result = (accumulator / total[:, None]).to(output.dtype.element_ty)
+        result = (weighted / total[:, None]).to(output.dtype.element_ty)
         store_rows(starts, result, present, VALUE_DIM)
 
 
@@ -220,7 +208,6 @@ def _score(
     key_strides,
     positions_stride,
     KEY_DIM: tl.constexpr,
-    KEY_WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -230,8 +217,7 @@ def _score(
     left, head, tokens = tl.program_id(0) * TILE, tl.program_id(1).to(tl.int64), past + new
     columns, first = left + tl.arange(0, TILE).to(tl.int64), tl.load(first_columns + head)
     used = (columns >= first) & (columns < tokens)
-    keys += head * key_strides[0]
-    key_tile = load_rows(keys + columns * key_strides[1], used, KEY_DIM, KEY_WIDTH)
+    key_tile = load_rows(keys + head * key_strides[0] + columns * key_strides[1], used, KEY_DIM)
     positions += head * positions_stride
     stop = tl.where(left + TILE > first, new, 0)
     if WINDOW is not None:
@@ -243,7 +229,7 @@ def _score(
         weights = tl.zeros([TILE, TILE], tl.float32)  # [keys, queries]
         for member in range(GROUP):
             starts = queries + head * query_strides[0] + rows * query_strides[2]
-            query_tile = load_rows(starts + member * query_strides[1], present, KEY_DIM, KEY_WIDTH)
+            query_tile = load_rows(starts + member * query_strides[1], present, KEY_DIM)
             lse = tl.load(lses + (head * GROUP + member) * new + rows, mask=present, other=0)
             logits = to_logits(product(key_tile, tl.trans(query_tile)), scale, SOFTCAP)
             # A visible logit never exceeds its log-sum-exp. A masked one may, and would overflow.

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvsift.attention.kernels.common import launch
+from kvsift.attention.kernels.common import launch, padded
 
-_HEADS_PER_PROGRAM = 8
+HEADS_PER_PROGRAM = tl.constexpr(8)
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -16,8 +16,8 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     query, key = (part.transpose(1, 2).contiguous() for part in (query, key))
     cos, sin = (part.expand(rows, new, dim).contiguous() for part in (cos, sin))
     results = torch.empty_like(query), torch.empty_like(key)
-    sizes = query_heads, key.shape[2], dim, triton.next_power_of_2(dim), _HEADS_PER_PROGRAM
-    grid = rows * new, triton.cdiv(query_heads, _HEADS_PER_PROGRAM)
+    sizes = query_heads, key.shape[2], dim
+    grid = rows * new, triton.cdiv(query_heads, HEADS_PER_PROGRAM.value)
     launch(_rotate, grid, query, key, cos, sin, *results, *sizes, enable_fp_fusion=False)
     return results[0].transpose(1, 2), results[1].transpose(1, 2)
 
@@ -47,13 +47,11 @@ def _rotate(
     QUERY_HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HEADS: tl.constexpr,
 ):
-    dims = tl.arange(0, WIDTH)[None, :]
+    dims = tl.arange(0, padded(DIM))[None, :]
     offsets = tl.program_id(0).to(tl.int64) * DIM + dims
     token_cos = tl.load(cos + offsets, mask=dims < DIM).to(tl.float32)
     token_sin = tl.load(sin + offsets, mask=dims < DIM).to(tl.float32)
-    heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    heads = tl.program_id(1) * HEADS_PER_PROGRAM + tl.arange(0, HEADS_PER_PROGRAM)[:, None]
     _rotate_heads(query, new_query, token_cos, token_sin, heads, QUERY_HEADS, DIM)
     _rotate_heads(key, new_key, token_cos, token_sin, heads, KEY_HEADS, DIM)
