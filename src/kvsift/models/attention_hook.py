@@ -111,7 +111,9 @@ _library.define(
 _library.impl("attend", lambda *args: _attend(*args).contiguous(), "CompositeExplicitAutograd")
 
 
-@torch.library.register_fake(f"{NAME}::attend", lib=_library)
 def _output_like(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     rows, heads, new, _width = query.shape
     return query.new_empty(rows, new, heads, value.shape[-1])
+
+
+torch.library.register_fake(f"{NAME}::attend", _output_like, lib=_library)

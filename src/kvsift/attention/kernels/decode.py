@@ -58,7 +58,7 @@ def attend(call: DecodeCall) -> Tensor:
     parts = query.new_empty(rows, heads, group, spans, format.value_dim, dtype=torch.float32)
     lses = parts.new_empty(parts.shape[:-1])
     output = query.new_empty(rows, 1, heads * group, format.value_dim)
-    arguments = query, inputs[0], inputs[1 + layer], parts, lses, params.scale
+    arguments = inputs[0], inputs[1 + layer], parts, lses, params.scale
     constants = {
         "KEY_DIM": format.key_dim,
         "VALUE_DIM": format.value_dim,
@@ -70,9 +70,9 @@ def attend(call: DecodeCall) -> Tensor:
     widest = padded(max(format.key_dim, format.value_dim))
     tile = min(64, padded(_TILE_BYTES // (2 * widest * query.itemsize)))
     options = {"WINDOW": params.window, "TILE": tile, "num_stages": 2}
-    launch(_attend_to_spans, (spans, heads, rows), *arguments, **options, **constants)
+    launch(_attend_to_spans, (spans, heads, rows), query, *arguments, **options, **constants)
     extra = key, value, params.sinks, output
-    launch(_append_and_merge, (group, heads, rows), *arguments, *extra, **constants)
+    launch(_append_and_merge, (group, heads, rows), query, *arguments, *extra, **constants)
     return codec.hadamard(output).to(output.dtype) if format.bits == 4 else output
 
 
@@ -133,9 +133,8 @@ def _write(blocks, slot, source, writes, part, STORED: tl.constexpr, DIM: tl.con
         scale = _scale_of(exponent)[:, None]
         tl.store(_slots_of(blocks, slot, 3, tl.int8, 2) + part, exponent.to(tl.int8), mask=writes)
     if STORED == tl.uint8:
-        dims = tl.arange(0, padded(DIM))[None, :]
+        low, dims = _nibbles(vector / scale), tl.arange(0, padded(DIM))[None, :]
         present = always[:, None] & (dims < DIM // 2)
-        low = _nibbles(vector / scale)
         high = _nibbles(tl.load((source + DIM // 2)[:, None] + dims, mask=present, other=0) / scale)
         pairs = (low + 16 * high).to(tl.uint8)
         store_rows(_slots_of(blocks, slot, part, STORED, DIM // 2), pairs, writes, DIM // 2)
