@@ -23,11 +23,11 @@ def short_passes():
 @pytest.fixture
 def in_place(monkeypatch):
     """The length of each prompt that took this path."""
-    lengths, prefill = [], engine.prefill_in_place
+    lengths, original = [], engine.prefill_in_place
 
-    def noting(setup, manager, job, schedule, pause):
-        lengths.append(len(job.prompt.ids))
-        return prefill(setup, manager, job, schedule, pause)
+    def noting(prefill, manager):
+        lengths.append(len(prefill.job.prompt.ids))
+        return original(prefill, manager)
 
     monkeypatch.setattr(engine, "prefill_in_place", noting)
     return lengths

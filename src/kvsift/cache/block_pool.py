@@ -158,9 +158,8 @@ class BlockPool:
     def write(self, ids: Ints, source: KVSlots) -> None:
         """Copies the [blocks, BLOCK_SIZE, ...] `source` into the blocks `ids`."""
         for slab, list_indices, blocks in self.locate(ids):
-            slab.blocks.write(
-                blocks, source if list_indices is None else source.select(list_indices)
-            )
+            part = source if list_indices is None else source.select(list_indices)
+            slab.blocks.write(blocks, part)
 
     def _add_slab(self, count: int, permanent: bool = False) -> int:
         slots = self.format.empty(count * BLOCK_SIZE)

@@ -37,25 +37,14 @@ class BlockTable:
         self.pool, self.layers, self.kept, self.position = prompt.pool, layers, kept, position
         self.prompt_slots: Ints = -(-kept // BLOCK_SIZE) * BLOCK_SIZE
         self.decode_slots: int = decode.ids.shape[1] * BLOCK_SIZE
-        self._prompt, self._decode = prompt, decode
-
-    @property
-    def block_count(self) -> int:
-        return self._prompt.ids.size + self._decode.ids.size
+        self.row_sizes: Ints = (self.prompt_slots + self.decode_slots) // BLOCK_SIZE
+        self._prompt, self._decode, self._row_starts = prompt, decode, starts_of(self.row_sizes)
 
     @cached_property
     def blocks(self) -> Ints:
         """The block ids of every head's row, concatenated."""
         ends = np.repeat(np.cumsum(self.prompt_slots // BLOCK_SIZE), self._decode.ids.shape[1])
         return np.insert(self._prompt.ids, ends, self._decode.ids.ravel())
-
-    @cached_property
-    def row_sizes(self) -> Ints:
-        return (self.prompt_slots + self.decode_slots) // BLOCK_SIZE
-
-    @cached_property
-    def _row_starts(self) -> Ints:
-        return starts_of(self.row_sizes)
 
     def blocks_of(self, layer: int) -> Ints:
         heads = self.layers[layer]
@@ -68,9 +57,8 @@ class BlockTable:
 
     def extended(self, slots: int) -> "BlockTable":
         new = self.pool.allocate(len(self.kept) * blocks_for(slots))
-        return self._with_decode_blocks(
-            np.hstack([self._decode.ids, new.ids.reshape(len(self.kept), -1)])
-        )
+        columns = new.ids.reshape(len(self.kept), -1)
+        return self._with_decode_blocks(np.hstack([self._decode.ids, columns]))
 
     def writable_at(self, decoded: int) -> "BlockTable":
         """Returns a table in which no fork shares the next token's block (copy-on-write)."""

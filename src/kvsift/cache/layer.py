@@ -26,9 +26,12 @@ class DenseKV(NamedTuple):
 
     @classmethod
     def of_new_tokens(
-        cls, key: Tensor, value: Tensor, positions: Tensor, dtype: torch.dtype
+        cls, key: Tensor, value: Tensor, positions: Tensor | int, dtype: torch.dtype
     ) -> "DenseKV":
-        """Takes a model's [1, heads, new, dim] key and value, and their [new] positions."""
+        """Takes a model's [1, heads, new, dim] key and value, and their positions or the first."""
+        if isinstance(positions, int):
+            stop = positions + key.shape[2]
+            positions = torch.arange(positions, stop, dtype=torch.int32, device=key.device)
         parts = key[0].to(dtype), value[0].to(dtype), positions.expand(key.shape[1], -1)
         return cls(*(part.contiguous() for part in parts))
 

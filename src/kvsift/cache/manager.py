@@ -1,6 +1,7 @@
 """Owns an engine's block pools, and writes prefilled sequences into them."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +20,10 @@ from kvsift.cache.transfer import to_device
 class _StoredLayer(NamedTuple):
     """One layer of one sequence, once it is in blocks."""
 
+    allocation: Blocks  # It holds the blocks until a table does.
     kept: Ints  # [heads]
     prompt: Ints  # [blocks], head by head
     decode: Ints  # [heads, blocks]
-
-
-_LayersByPool = dict[BlockPool, dict[int, _StoredLayer]]
-"""One sequence's layers, by their pool and their index."""
 
 
 class KVCacheManager:
@@ -45,27 +43,29 @@ class KVCacheManager:
         The snapshots are emptied layer by layer, which keeps the peak low.
         """
         room_blocks = np.array([blocks_for(slots) for slots in room])
-        allocations = []  # They hold the blocks until the tables do.
-        stored: list[_LayersByPool] = [{} for _ in snapshots]
-        for layer in range(len(snapshots[0].layers)):
+        layers = []
+        for _ in range(len(snapshots[0].layers)):
             sources = [snapshot.layers.pop(0) for snapshot in snapshots]
             pool = self.pool_for(sources[0].slots.format)
-            allocation, rows = _store_layer(pool, sources, room_blocks)
-            allocations.append(allocation)
-            for layers, row in zip(stored, rows, strict=True):
-                layers.setdefault(pool, {})[layer] = row
-        pairs = zip(stored, snapshots, strict=True)
-        return [_paged_kv(layers, len(snapshot.ids)) for layers, snapshot in pairs]
+            layers.append(_store_layer(pool, sources, room_blocks))
+        rows = zip(zip(*layers, strict=True), snapshots, strict=True)
+        return [_paged_kv(stored, len(snapshot.ids)) for stored, snapshot in rows]
 
 
-def _paged_kv(stored: _LayersByPool, length: int) -> PagedKV:
-    """Builds the cache of a sequence that has seen `length` tokens from its stored layers."""
-    return PagedKV((_table(pool, layers, length) for pool, layers in stored.items()), length)
+def _paged_kv(stored: Sequence[_StoredLayer], length: int) -> PagedKV:
+    """Builds the cache of a sequence that has seen `length` tokens, with a table for each pool."""
+    tables = []
+    for pool in dict.fromkeys(layer.allocation.pool for layer in stored):
+        layers = {i: layer for i, layer in enumerate(stored) if layer.allocation.pool is pool}
+        bounds = accumulate((len(layer.kept) for layer in layers.values()), initial=0)
+        heads = dict(zip(layers, starmap(slice, pairwise(bounds)), strict=True))
+        _, *columns = zip(*layers.values(), strict=True)
+        kept, prompt, decode = map(np.concatenate, columns)
+        tables.append(BlockTable(heads, kept, Blocks(pool, prompt), Blocks(pool, decode), length))
+    return PagedKV(tables, length)
 
 
-def _store_layer(
-    pool: BlockPool, sources: list[PackedKV], room: Ints
-) -> tuple[Blocks, list[_StoredLayer]]:
+def _store_layer(pool: BlockPool, sources: list[PackedKV], room: Ints) -> list[_StoredLayer]:
     """Stores all rows in one allocation, in which each head's free blocks follow its tokens."""
     kept = np.array([source.counts for source in sources])  # [rows, heads]
     filled = -(-kept // BLOCK_SIZE)
@@ -91,32 +91,31 @@ def _store_layer(
 
     def stored(row: int) -> _StoredLayer:
         decode = allocation.ids[(firsts[row] + filled[row])[:, None] + np.arange(room[row])]
-        return _StoredLayer(kept[row], prompt[bounds[row] : bounds[row + 1]], decode)
+        return _StoredLayer(allocation, kept[row], prompt[bounds[row] : bounds[row + 1]], decode)
 
-    return allocation, [stored(row) for row in range(len(sources))]
-
-
-def _table(pool: BlockPool, layers: dict[int, _StoredLayer], position: int) -> BlockTable:
-    heads, start = {}, 0
-    for layer, stored in layers.items():
-        heads[layer], start = slice(start, start + len(stored.kept)), start + len(stored.kept)
-    kept, prompt, decode = map(np.concatenate, zip(*layers.values(), strict=True))
-    return BlockTable(heads, kept, Blocks(pool, prompt), Blocks(pool, decode), position)
+    return [stored(row) for row in range(len(sources))]
 
 
-class _LayerBlocks(NamedTuple):
-    pool: BlockPool
-    rows: Ints  # [heads, blocks]
-    unused: int
-    """The slots before the first token, since a prompt is aligned to the end of its last block."""
-
-
-class BlockWriter(ABC):
+class BlockWriter:
     """Writes an uncut prompt straight into blocks, one forward pass at a time."""
+
+    def __init__(self, manager: KVCacheManager, tokens: int, room: int) -> None:
+        """Each head gets blocks for a prompt of `tokens`, and `room` free slots after them."""
+        self._manager, self._tokens, self._room = manager, tokens, room
+        self._fork: PagedKV | None = None
+        self._stored: list[_StoredLayer] = []
+
+    def continue_from(self, parent: PagedKV, shared: int) -> None:
+        """Shares the blocks of an uncut parent's first `shared` tokens, and leaves it unchanged."""
+        self._fork = parent.fork()
+        self._fork.truncate(shared)
+        self._fork.reserve(self._tokens - shared + self._room)
 
     def append(self, layer: int, start: int, new: DenseKV) -> DenseKV:
         """Stores a layer's tokens from position `start` on. Returns a copy of the whole layer."""
-        pool, rows, unused = self._blocks_of(layer, new)
+        pool, rows = self._blocks_of(layer, new)
+        # A prompt is aligned to the end of its last block, so its first slots may be unused.
+        unused = -(self._fork.prefilled if self._fork else self._tokens) % BLOCK_SIZE
         first, stop = unused + start, unused + start + new.tokens
         filled = rows[:, : blocks_for(stop)]
         copy = pool.read(pool.locate(filled.ravel()))
@@ -129,52 +128,24 @@ class BlockWriter(ABC):
         pool.write(filled[:, changed:].ravel(), as_blocks(slots))
         return held.span(unused, stop)
 
-    @abstractmethod
     def finish(self) -> PagedKV:
         """Returns the sequence's cache, once every layer has the whole prompt."""
+        kv = self._fork or _paged_kv(self._stored, self._tokens)
+        kv.length = self._tokens
+        return kv
 
-    @abstractmethod
-    def _blocks_of(self, layer: int, like: DenseKV) -> _LayerBlocks: ...
-
-
-class NewSequenceWriter(BlockWriter):
-    def __init__(self, manager: KVCacheManager, tokens: int, room: int) -> None:
-        """Each head gets blocks for a prompt of `tokens`, and `room` free slots after them."""
-        self._manager, self._tokens, self._room = manager, tokens, room
-        self._allocations: dict[int, Blocks] = {}
-        self._layers: dict[int, _LayerBlocks] = {}
-
-    def finish(self) -> PagedKV:
-        stored: _LayersByPool = {}
-        for layer, (pool, rows, _) in self._layers.items():
-            prompt, decode = np.hsplit(rows, [blocks_for(self._tokens)])
-            kept = np.full(len(rows), self._tokens)
-            stored.setdefault(pool, {})[layer] = _StoredLayer(kept, prompt.ravel(), decode)
-        return _paged_kv(stored, self._tokens)
-
-    def _blocks_of(self, layer: int, like: DenseKV) -> _LayerBlocks:
+    def _blocks_of(self, layer: int, like: DenseKV) -> tuple[BlockPool, Ints]:
+        """Returns the layer's pool, and its [heads, blocks] ids."""
+        heads = len(like.keys)
+        if self._fork:
+            table = self._fork.table_of(layer)
+            return table.pool, table.blocks_of(layer).reshape(heads, -1)
         # Only a layer's first keys show the dtype that the model gives them.
-        if layer not in self._layers:
-            pool, heads = self._manager.pool_for(KVSlots(*like).format), len(like.keys)
-            per_head = blocks_for(self._tokens) + blocks_for(self._room)
-            self._allocations[layer] = pool.allocate(heads * per_head)
-            rows = self._allocations[layer].ids.reshape(heads, per_head)
-            self._layers[layer] = _LayerBlocks(pool, rows, -self._tokens % BLOCK_SIZE)
-        return self._layers[layer]
-
-
-class ContinuationWriter(BlockWriter):
-    def __init__(self, parent: PagedKV, shared: int, tokens: int, room: int) -> None:
-        """Shares the blocks of an uncut parent's first `shared` tokens, and leaves it unchanged."""
-        self._tokens, self._kv = tokens, parent.fork()
-        self._kv.truncate(shared)
-        self._kv.reserve(tokens - shared + room)
-
-    def finish(self) -> PagedKV:
-        self._kv.length = self._tokens
-        return self._kv
-
-    def _blocks_of(self, layer: int, like: DenseKV) -> _LayerBlocks:
-        table = self._kv.table_of(layer)
-        rows = table.blocks_of(layer).reshape(len(like.keys), -1)
-        return _LayerBlocks(table.pool, rows, -self._kv.prefilled % BLOCK_SIZE)
+        if layer == len(self._stored):
+            pool, filled = self._manager.pool_for(KVSlots(*like).format), blocks_for(self._tokens)
+            allocation = pool.allocate(heads * (filled + blocks_for(self._room)))
+            prompt, decode = np.hsplit(allocation.ids.reshape(heads, -1), [filled])
+            kept = np.full(heads, self._tokens)
+            self._stored.append(_StoredLayer(allocation, kept, prompt.ravel(), decode))
+        allocation = self._stored[layer].allocation
+        return allocation.pool, allocation.ids.reshape(heads, -1)

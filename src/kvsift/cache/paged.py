@@ -30,15 +30,12 @@ class PagedKV:
         """Identifies the current tables, among those of all sequences."""
         self.plans: dict[object, Any] = {}
         """An attention backend's cached results. They are dropped when the tables change."""
-        self._writable_until = 0
+        self.writable_until = 0
+        """Tokens before this position can be written without a call to `reserve`."""
 
     @property
     def decoded(self) -> int:
         return self.length - self.prefilled
-
-    @property
-    def can_append(self) -> bool:
-        return self.length < self._writable_until
 
     @property
     def kept_tokens(self) -> float:
@@ -60,7 +57,7 @@ class PagedKV:
 
     @property
     def block_bytes(self) -> int:
-        return sum(table.block_count * table.pool.block_bytes for table in self.tables)
+        return sum(int(table.row_sizes.sum()) * table.pool.block_bytes for table in self.tables)
 
     def table_of(self, layer: int) -> BlockTable:
         return next(table for table in self.tables if layer in table.layers)
@@ -72,27 +69,20 @@ class PagedKV:
 
     def fork(self) -> "PagedKV":
         """Returns a cache that shares these blocks. A shared block is copied when it is written."""
-        self._writable_until = 0
+        self.writable_until = 0
         return PagedKV((table.trimmed(self.decoded) for table in self.tables), self.length)
 
-    def make_room(self, growth: int) -> None:
-        """Makes the next token's slot writable. If none is free, adds `growth` to each head."""
-        tables = [table.writable_at(self.decoded) for table in self.tables]
-        if self.decoded == tables[0].decode_slots:
-            tables = [table.extended(growth) for table in tables]
-        self._replace(tables)
-        self._writable_until = self.prefilled + tables[0].decode_slots
-
-    def reserve(self, slots: int) -> None:
-        """Gives each head at least `slots` free slots, which no fork shares."""
+    def reserve(self, slots: int, growth: int = 0) -> None:
+        """Gives each head `slots` free slots that no fork shares. It grows by at least `growth`."""
         tables = [table.writable_at(self.decoded) for table in self.tables]
         if (missing := self.decoded + slots - tables[0].decode_slots) > 0:
-            tables = [table.extended(missing) for table in tables]
+            tables = [table.extended(max(missing, growth)) for table in tables]
         self._replace(tables)
+        self.writable_until = self.prefilled + tables[0].decode_slots
 
     def truncate(self, length: int) -> None:
         """Drops the tokens from `length` on, and releases the blocks that are left empty."""
-        self._writable_until, self.length = 0, length
+        self.writable_until, self.length = 0, length
         self._replace([table.trimmed(self.decoded) for table in self.tables])
 
     def free(self) -> None:

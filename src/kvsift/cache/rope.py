@@ -11,7 +11,7 @@ from kvsift.cache.layer import PackedKV
 from kvsift.cache.transfer import to_device
 
 PROBE_DISTANCE = 500
-TOLERANCE = 0.05  # This is far above 16-bit rounding, and far below a wrong rotation's error.
+_TOLERANCE = 0.05  # This is far above 16-bit rounding, and far below a wrong rotation's error.
 
 
 class Rope(NamedTuple):
@@ -74,13 +74,18 @@ def infer_rope(keys: Tensor, ropes: list[Rope], distance: int) -> Rope | None:
     """Returns the rope that explains `keys`, [2, heads, dim]: a token at 0 and at `distance`."""
     steps, (near, far) = keys.new_full((), distance), keys
     errors = [
-        (relative_error(rope.rotate(near, steps), far), rope)
+        (_relative_error(rope.rotate(near, steps), far), rope)
         for rope in ropes
         if 2 * len(rope.frequencies) <= keys.shape[-1]
     ]
     error, best = min(errors, key=lambda pair: pair[0], default=(1.0, None))
-    return best if error < TOLERANCE else None
+    return best if error < _TOLERANCE else None
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
+def differs(actual: Tensor, expected: Tensor) -> bool:
+    """Returns whether two tensors differ by more than rounding."""
+    return _relative_error(actual, expected) > _TOLERANCE
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((actual.float() - expected.float()).norm() / expected.float().norm())

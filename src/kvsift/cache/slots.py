@@ -38,9 +38,8 @@ class SlotFormat(NamedTuple):
         def tensor(dtype: torch.dtype, *width: int) -> Tensor:
             return torch.empty(count, *width, dtype=dtype, device=self.device)
 
-        keys, values = (
-            tensor(self.dtype, dim // self.packing) for dim in (self.key_dim, self.value_dim)
-        )
+        keys = tensor(self.dtype, self.key_dim // self.packing)
+        values = tensor(self.dtype, self.value_dim // self.packing)
         scales = tensor(torch.int8, 2) if self.bits else None
         return KVSlots(keys, values, tensor(torch.int32), scales)
 
@@ -54,9 +53,8 @@ class KVSlots(NamedTuple):
     @property
     def format(self) -> SlotFormat:
         keys, packing = self.keys, 2 if bits_of(self.keys.dtype) == 4 else 1
-        return SlotFormat(
-            keys.device, keys.dtype, keys.shape[-1] * packing, self.values.shape[-1] * packing
-        )
+        key_dim, value_dim = keys.shape[-1] * packing, self.values.shape[-1] * packing
+        return SlotFormat(keys.device, keys.dtype, key_dim, value_dim)
 
     @property
     def tensors(self) -> list[Tensor]:

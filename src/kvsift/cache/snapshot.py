@@ -1,8 +1,7 @@
-"""A sequence outside the block pool: what prefill produces, and what is saved."""
+"""A sequence outside the block pool: what a prefill continues and produces, and what is saved."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,18 +13,6 @@ RecurrentState = dict[str, Tensor]
 
 def state_bytes(state: RecurrentState) -> int:
     return sum(tensor.nbytes for tensor in state.values())
-
-
-class Past(NamedTuple):
-    """The cached prefix that a prefill continues: a `Snapshot` whose layers are yielded lazily."""
-
-    ids: list[int]
-    prefilled: int
-    layers: Iterator[PackedKV]
-    shift: int
-    replayed: tuple[Tensor, ...]
-    pinned: tuple[range, ...]
-    state: RecurrentState
 
 
 @dataclass
@@ -43,10 +30,11 @@ class Snapshot:
     is_wide: bool = False
     """Whether it holds more than its budget, until a late cut."""
     state: RecurrentState = field(default_factory=dict)
+    lazy_layers: Iterable[PackedKV] = ()
+    """In place of `layers`, these are copied out of the block pool as `drain` reaches each."""
 
-    def drain(self) -> Past:
-        """Returns a `Past` that removes each layer from this snapshot, so that it can be freed."""
-        layers = (self.layers.pop(0) for _ in range(len(self.layers)))
-        return Past(
-            self.ids, self.prefilled, layers, self.shift, self.replayed, self.pinned, self.state
-        )
+    def drain(self) -> Iterator[PackedKV]:
+        """Yields each layer and removes it from this snapshot, so that it can be freed."""
+        while self.layers:
+            yield self.layers.pop(0)
+        yield from self.lazy_layers

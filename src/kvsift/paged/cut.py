@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.block_table import gather
-from kvsift.cache.snapshot import Past, Snapshot
+from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.transfer import to_device
 from kvsift.engine.engine import Extension
 from kvsift.engine.prompt import Prompt
@@ -43,10 +43,8 @@ def cut_all(
         if setup.is_plain and start < sequence.length and not takes_more_passes:
             by_new_tokens[sequence.length - start].append(sequence)
             continue
-        job = Extension(Prompt(sequence.ids, question=0), logits=0)
-        prefill = Prefill(
-            setup, job, schedule, None, sequence.past(start), sequence.kept_by_a_cut()
-        )
+        job, kept = Extension(Prompt(sequence.ids, question=0), logits=0), sequence.kept_by_a_cut()
+        prefill = Prefill(setup, job, schedule, None, sequence.past(start), kept)
         evictor = prefill.run() if sequence.kv.decoded else prefill.cut_again()
         yield [sequence], finish_all([evictor])
     for new, rows in by_new_tokens.items():
@@ -91,9 +89,8 @@ def _cut_in_one_pass(
         layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
         outputs = []
-        for stacked, *parts in zip(
-            passes, *(t.split(sizes) for t in (query, key, value)), strict=True
-        ):
+        inputs = query.split(sizes), key.split(sizes), value.split(sizes)
+        for stacked, *parts in zip(passes, *inputs, strict=True):
             with suppress(StopForwardError):
                 outputs.append(stacked.attend_rows(layer, parts, params))
         if not outputs:
@@ -120,7 +117,7 @@ class _StackedPass(PrefillPass):
             gather([row.kv.table_of(layer) for row in rows], layer, decoded)
             for layer in range(len(setup.specs))
         )
-        past = Past(first.ids[:-new], first.kv.prefilled, layers, first.shift, (), first.pinned, {})
+        past = Snapshot(first.ids[:-new], first.kv.prefilled, [], first.shift, lazy_layers=layers)
         super().__init__(past, Observer.of([scorer]), setup.specs)
         snapshots = [
             Snapshot(row.ids, row.length, [], row.shift, pinned=row.pinned) for row in rows

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -72,9 +72,8 @@ class PagedEngine(Engine[PagedSequence]):
         self.pack_tokens = mlp_tokens(self.runner.device) if self._setup.is_plain else 0
 
     def extend(self, jobs: list[Extension], pause: Pause = None) -> list[Extended]:
-        setup = self._setup
         prefills = [
-            Prefill(setup, job, self.schedule(job.policy, job.prompt), pause) for job in jobs
+            Prefill(self._setup, job, self.schedule(job.policy, job.prompt), pause) for job in jobs
         ]
         # By row, each job gives either a finished sequence or an evictor whose tokens need storing.
         sequences: dict[int, Sequence] = {}
@@ -90,13 +89,11 @@ class PagedEngine(Engine[PagedSequence]):
                     forks[job.start.origin][row] = prefill  # Only its cut is left to do.
                 elif len(jobs) > 1 and can_be_packed(job, schedule, self.pack_tokens):
                     short[row] = prefill
-                elif prefills_in_place(setup, job, schedule):
-                    sequences[row], prefill.output, _ = prefill_in_place(
-                        setup, self.manager, job, schedule, pause
-                    )
+                elif prefills_in_place(prefill):
+                    sequences[row] = prefill_in_place(prefill, self.manager)
                 else:
                     evictors[row] = prefill.run()
-            evictors |= prefill_packed(setup, short, self.pack_tokens, pause)
+            evictors |= prefill_packed(self._setup, short, self.pack_tokens, pause)
             for rows in forks.values():
                 evictors.update(zip(rows, Prefill.cut_forks([*rows.values()]), strict=True))
             if evictors:
@@ -144,17 +141,15 @@ class PagedEngine(Engine[PagedSequence]):
                 job = Extension(Prompt(ids[:due], question=0), logits=due - sequence.length)
                 earlier, kept = sequence.past(sequence.kv.prefilled), sequence.kept_by_a_cut(due)
                 prefill = Prefill(self._setup, job, sequence.schedule, None, earlier, kept)
-                past, logits = finish_all([prefill.run()])[0].drain(), [prefill.output.logits[0]]
+                past, logits = finish_all([prefill.run()])[0], [prefill.output.logits[0]]
             job = Extension(Prompt(ids), logits=len(ids) - len(past.ids))
             (prefill := Prefill(self._setup, job, self.schedule(KEEP_ALL), past=past)).run()
         return torch.cat([*logits, prefill.output.logits[0]])[-len(tokens) :]
 
     def export(self, sequence: PagedSequence) -> Snapshot:
         past = sequence.past()
-        layers = [layer.compact() for layer in past.layers]
-        return Snapshot(
-            past.ids, past.prefilled, layers, past.shift, past.replayed, state=past.state
-        )
+        layers = [layer.compact() for layer in past.drain()]
+        return dataclasses.replace(past, layers=layers, lazy_layers=(), pinned=())
 
     def restore(self, snapshot: Snapshot) -> PagedSequence:
         with running(self.model):
@@ -291,9 +286,9 @@ class PagedEngine(Engine[PagedSequence]):
         for sequence in sequences:
             sequence.live = None  # A step that fails leaves the state half written.
         output = self.decoder.step(sequences, tokens, hidden_states, cache=batch)
-        lengths = [sequence.length + 1 for sequence in sequences]
-        for sequence, live in zip(sequences, LiveState.of_rows(batch, lengths), strict=True):
-            sequence.live = live
+        for row, sequence in enumerate(sequences):
+            read, place = partial(batch.state_of, row), (row, len(sequences))
+            sequence.live = LiveState(read, sequence.length + 1, batch, place)
         return output
 
     def _state_of(self, sequence: PagedSequence) -> RecurrentState:
@@ -319,10 +314,8 @@ class PagedEngine(Engine[PagedSequence]):
         if 2 * budget > (self.context.length or sys.maxsize):
             return
         policy = dataclasses.replace(self.policy, budget=Budget.parse(budget))
-        sequence, before = (
-            self._dummy_sequence(budget + _WARM_UP_SPARE_TOKENS, policy),
-            self.warmup.seconds,
-        )
+        sequence = self._dummy_sequence(budget + _WARM_UP_SPARE_TOKENS, policy)
+        before = self.warmup.seconds
         for _ in range(sequence.next_cut - sequence.length + 1):
             self.decode([sequence], Tokens(to_device([0], self.runner.device), [0]))
         self.logits_after(sequence, [0, 0])
@@ -332,12 +325,9 @@ class PagedEngine(Engine[PagedSequence]):
         self, sequences: list[PagedSequence], tokens: list[int], hidden_states: bool
     ) -> Output:
         """Decodes the token at which LongRoPE changes the rotation of all those before it."""
-        jobs = [
-            Extension(
-                Prompt([*s.ids, token]), policy=s.schedule.policy, hidden_states=hidden_states
-            )
-            for s, token in zip(sequences, tokens, strict=True)
-        ]
+        job = partial(Extension, hidden_states=hidden_states)
+        rows = zip(sequences, tokens, strict=True)
+        jobs = [job(Prompt([*s.ids, token]), policy=s.schedule.policy) for s, token in rows]
         results = self.extend(jobs)
         for sequence, result in zip(sequences, results, strict=True):
             sequence.become(result.sequence)

@@ -42,10 +42,11 @@ class Sizes:
         """Returns None if the configuration does not give the sizes."""
         text = config.get_text_config()
         try:
-            shapes, width = cache_shapes(config, dtype), text.hidden_size
+            (layers, state_bytes), width = cache_shapes(config, dtype), text.hidden_size
             mlp = vars(text).get("moe_intermediate_size") or vars(text).get("intermediate_size")
             sizes = cls(
-                **shapes._asdict(),
+                layers=layers,
+                state_bytes=state_bytes,
                 width=width,
                 query_heads=text.num_attention_heads,
                 mlp=int(mlp or 4 * width),
@@ -57,20 +58,12 @@ class Sizes:
             return None
         return sizes if sizes.layers else None
 
-    @property
-    def heads(self) -> int:
-        return max(layer.heads for layer in self.layers)
-
-    @property
-    def dim(self) -> int:
-        return max(layer.numbers for layer in self.layers) // 2
-
     def schedule(self, policy: Policy, context: int | None = None) -> CutSchedule:
         bits = policy.mode.cache_bits
         layer_bytes = tuple(layer.heads * self._slot_bytes(layer, bits) for layer in self.layers)
         return CutSchedule(policy, layer_bytes, context)
 
-    def held(self, tokens: int, bits: int | None) -> int:
+    def held(self, tokens: int, bits: int | None = None) -> int:
         """Returns the bytes of a cache of `tokens`, with their positions."""
         return sum(
             min(tokens, layer.window or tokens)
@@ -110,46 +103,45 @@ def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 2) -> Foo
     if not (sizes.state_bytes or any(tokens >= (layer.window or inf) for layer in sizes.layers)):
         new = min(new, uncut_pass_tokens(policy, sizes.device) or new)
     keys = min(tokens, kept + new)
-
-    def held(count: int, bits: int | None = mode.cache_bits) -> int:
-        return sizes.held(count, bits)
-
-    survivors = held(kept, None if kept < tokens else mode.cache_bits)
+    cache, wide = sizes.held(last, mode.cache_bits), sizes.held(kept, mode.cache_bits)
+    survivors = sizes.held(kept) if kept < tokens else wide
     if new < tokens and policy.shares_across_layers:
-        survivors += held(kept)  # The layers not yet reached hold what the last chunk kept.
-    reading = survivors + _one_layer(sizes, policy, new, keys, kept)
+        survivors += wide  # The layers not yet reached hold what the last chunk kept.
+    working = _one_layer(sizes, policy, new, keys, kept)
+    reading = survivors + working
     if schedule.replays(tokens):
         again = min(new, REPLAY_TOKENS)
         replaying = _one_layer(sizes, policy, again, keys + again, kept)
-        first = _one_layer(sizes, policy, new, keys, kept)
-        reading = held(keys, None) + max(first, replaying)
+        reading = sizes.held(keys) + max(working, replaying)
     room = answer + BLOCK_SIZE // 2
     if mode.hold:
         room = min(room, schedule.stride + BLOCK_SIZE // 2)
-    written = held(last) + (room + BLOCK_SIZE // 2) * schedule.token_bytes
+    written = cache + (room + BLOCK_SIZE // 2) * schedule.token_bytes
     # Eviction while decoding builds the new blocks beside the old.
     copies = 2.5 if mode.hold and answer > room else 1 + 1 / len(sizes.layers)
     decoding = int(copies * written) + 2 * _FLOAT32 * sizes.vocabulary
     if last < kept:  # A late cut holds the wide cache, the kept tokens and their copy.
-        decoding = max(decoding, held(kept) + int(1.5 * held(last, None)))
+        decoding = max(decoding, wide + int(1.5 * sizes.held(last)))
     state = sizes.state_bytes  # Decoding holds the prompt's state as well as the current one.
-    return Footprint(held(last), held(kept), reading + state, decoding + 2 * state, state)
+    return Footprint(cache, wide, reading + state, decoding + 2 * state, state)
 
 
 def _one_layer(sizes: Sizes, policy: Policy, new: int, keys: int, kept: int) -> int:
     """Returns a layer's peak working memory, when `new` tokens attend to `keys` in all."""
+    heads = max(layer.heads for layer in sizes.layers)
+    dim = max(layer.numbers for layer in sizes.layers) // 2
     states = new * sizes.itemsize * sizes.width
-    queries = new * sizes.itemsize * sizes.query_heads * sizes.dim
-    one_key = sizes.itemsize * sizes.heads * sizes.dim
+    queries = new * sizes.itemsize * sizes.query_heads * dim
+    one_key = sizes.itemsize * heads * dim
     # The embeddings and the layer's input stay alive throughout, as do the rotary tables.
-    always = 2 * states + 2 * new * sizes.itemsize * sizes.dim
+    always = 2 * states + 2 * new * sizes.itemsize * dim
     rotating = states + 4 * queries + 2 * new * one_key
     scoring = 0
     if policy.scorer is not None and kept < keys:
         window = _FLOAT32 * sizes.query_heads * min(new, policy.scorer.window) * keys
-        scoring = window + 2 * _FLOAT32 * sizes.heads * sizes.dim * keys
+        scoring = window + 2 * _FLOAT32 * heads * dim * keys
     if {"received", "replayed"} & set(policy.needs):
-        weights = sizes.query_heads // sizes.heads * new * keys
+        weights = sizes.query_heads // heads * new * keys
         scoring = max(scoring, _FLOAT32 * min(weights, 2 * weights_per_block(sizes.device)))
     attending = states + 2 * queries + 2 * (new + keys) * one_key + scoring
     # In 16 bits a norm works on two float32 copies.
@@ -162,10 +154,9 @@ def _one_layer(sizes: Sizes, policy: Policy, new: int, keys: int, kept: int) -> 
 
 def resident_bytes(sizes: Sizes, policy: Policy, prompt_tokens: list[int]) -> int:
     """Predicts the memory that a batch takes: its caches, and the work on its longest prompt."""
-    held = sum(
-        footprint(sizes, policy, tokens).held + sizes.state_bytes for tokens in prompt_tokens
-    )
-    longest = footprint(sizes, policy, max(prompt_tokens))
+    footprints = {tokens: footprint(sizes, policy, tokens) for tokens in prompt_tokens}
+    held = sum(footprints[tokens].held + sizes.state_bytes for tokens in prompt_tokens)
+    longest = footprints[max(prompt_tokens)]
     return held + int((longest.peak - longest.held - longest.state) / _SAFE_SHARE)
 
 

@@ -54,53 +54,41 @@ def prefill_packed(
                 room = pack_tokens
             packs[-1][row], room = evictors[row], room - length
     for pack in packs:
-        for row, output in zip(pack, _PackedPass(setup, [*pack.values()]).run(pause), strict=True):
+        outputs = _run_pack(setup, [*pack.values()], pause)
+        for row, output in zip(pack, outputs, strict=True):
             prefills[row].output = output
     return {row: evictor for pack in packs for row, evictor in pack.items()}
 
 
-class _PackedPass:
-    """One forward pass. Either all of its prompts are evicted from, or none is."""
+def _run_pack(setup: PrefillSetup, evictors: list[Evictor], pause: Pause) -> list[Output]:
+    """Makes one forward pass. Either all of its prompts are evicted from, or none is."""
+    runner, lengths = setup.runner, np.array([len(evictor.rows[0].ids) for evictor in evictors])
+    bounds = list(accumulate(lengths.tolist(), initial=0))
+    positions = to_device(ranges(0 * lengths, lengths), runner.device, torch.int32)
+    spans = dict(zip(evictors, pairwise(bounds), strict=True))
 
-    def __init__(self, setup: PrefillSetup, evictors: list[Evictor]) -> None:
-        self._setup, self._evictors = setup, evictors
-        lengths = np.array([len(evictor.rows[0].ids) for evictor in evictors])
-        self._bounds = list(accumulate(lengths.tolist(), initial=0))
-        self._positions = to_device(ranges(0 * lengths, lengths), setup.runner.device, torch.int32)
-
-    def run(self, pause: Pause) -> list[Output]:
-        runner = self._setup.runner
-        tokens = [token for evictor in self._evictors for token in evictor.rows[0].ids]
-        ids, lasts = to_device([tokens], runner.device), to_device(self._bounds[1:], runner.device)
-        output = runner.forward(pausing(self, pause), ids, self._positions.long()[None], lasts - 1)
-        return [Output(logits) for logits in output.logits.split(1, dim=1)]
-
-    def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    def attend(
+        layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
-        kv = DenseKV.of_new_tokens(key, value, self._positions.to(key.device), query.dtype)
-        queries = query[0].unflatten(0, (key.shape[1], -1))  # [heads, group, new, dim]
-        output = backend_for(query.device).prefill_packed(queries, kv, params, self._bounds)
-        if self._evictors[0].scores:
-            self._evict(layer, queries, kv, params)
-        else:
-            self._keep(layer, kv)
+        kv = DenseKV.of_new_tokens(key, value, positions.to(key.device), query.dtype)
+        queries, spec = query[0].unflatten(0, (key.shape[1], -1)), setup.specs[layer]
+        output = backend_for(query.device).prefill_packed(queries, kv, params, bounds)
+        if evictors[0].scores:
+            for evictor, (start, stop) in spans.items():
+                assert evictor.policy.scorer is not None
+                observer, tokens = Observer.of([evictor.policy.scorer]), stop - start
+                stats = observer.observe({}, queries[:, :, start:stop], tokens, 0, spec.rope)
+                counts = (tokens,) * len(queries)
+                evictor.add(layer, PrefilledLayer(kv.span(start, stop), counts, params, stats))
+        else:  # Each row views the same tensors, so device work does not grow with the rows.
+            whole = PackedKV.of(kv).quantised(spec.stored_bits(evictors[0].policy.mode.cache_bits))
+            for evictor, (start, stop) in spans.items():
+                reach = spec.reachable(stop - start)
+                starts = tuple(head + stop - reach for head in whole.starts)
+                evictor.keep(PackedKV(whole.slots, starts, (reach,) * spec.heads))
         return output.flatten(1, 2)[None]
 
-    def _evict(self, layer: int, queries: Tensor, kv: DenseKV, params: AttentionParams) -> None:
-        rope = self._setup.specs[layer].rope
-        for evictor, (start, stop) in zip(self._evictors, pairwise(self._bounds), strict=True):
-            assert evictor.policy.scorer is not None
-            observer, tokens = Observer.of([evictor.policy.scorer]), stop - start
-            stats = observer.observe({}, queries[:, :, start:stop], tokens, 0, rope)
-            counts = (tokens,) * len(queries)
-            evictor.add(layer, PrefilledLayer(kv.span(start, stop), counts, params, stats))
-
-    def _keep(self, layer: int, kv: DenseKV) -> None:
-        """Gives each row a view of the same tensors, so device work does not grow with the rows."""
-        spec, mode = self._setup.specs[layer], self._evictors[0].policy.mode
-        whole = PackedKV.of(kv).quantised(spec.stored_bits(mode.cache_bits))
-        for evictor, (start, stop) in zip(self._evictors, pairwise(self._bounds), strict=True):
-            reach = spec.reachable(stop - start)
-            starts = tuple(head + stop - reach for head in whole.starts)
-            evictor.keep(PackedKV(whole.slots, starts, (reach,) * spec.heads))
+    packed = [token for evictor in evictors for token in evictor.rows[0].ids]
+    ids, lasts = to_device([packed], runner.device), to_device(bounds[1:], runner.device) - 1
+    output = runner.forward(pausing(attend, pause), ids, positions.long()[None], lasts)
+    return [Output(logits) for logits in output.logits.split(1, dim=1)]

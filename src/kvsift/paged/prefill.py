@@ -7,12 +7,12 @@ score the tokens before it. Its keys are then dropped.
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvsift.attention.params import AttentionParams
-from kvsift.cache.snapshot import Past
+from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.spec import LayerSpec
 from kvsift.cache.transfer import to_device
 from kvsift.engine.engine import Extension, Pause
@@ -28,10 +28,8 @@ from kvsift.models.capture import Activations, capture
 from kvsift.models.runner import ModelRunner, Output
 from kvsift.models.support import Context
 from kvsift.paged.prefill_pass import PartialSequence, PrefillPass, StopForwardError
-from kvsift.paged.replay import replay
+from kvsift.paged.replay import replay_passes
 from kvsift.text.prompts import Prompts
-
-_NO_OUTPUT = Output(torch.empty(1, 0, 0))
 
 
 @dataclass(frozen=True)
@@ -53,25 +51,23 @@ class PrefillSetup:
         return runner.selects_logits and not (one_rotation or runner.wiring.why_not_plain)
 
 
+@dataclass
 class Prefill:
     """One job's forward passes. Its methods must be called within `ModelRunner.prefilling`."""
 
-    def __init__(
-        self,
-        setup: PrefillSetup,
-        job: Extension,
-        schedule: CutSchedule,
-        pause: Pause = None,
-        past: Past | None = None,
-        kept: int | None = None,
-    ) -> None:
-        """`past` overrides the job's parents, and `kept` overrides the schedule's last cut."""
-        self._setup, self.job, self.schedule, self._pause = setup, job, schedule, pause
-        self._prompt, self._context, self._past = job.prompt, setup.context, past
-        length, is_answered = len(job.prompt.ids), job.answer_tokens > 0
-        self._kept = schedule.kept(length, wide=is_answered) if kept is None else kept
-        self._is_wide = is_answered and schedule.cuts_late(length)
-        self.output = _NO_OUTPUT
+    setup: PrefillSetup
+    job: Extension
+    schedule: CutSchedule
+    pause: Pause = None
+    past: Snapshot | None = None  # It overrides the job's parents.
+    kept: int | None = None  # It overrides the schedule's last cut.
+
+    def __post_init__(self) -> None:
+        self._prompt, self._context, kept = self.job.prompt, self.setup.context, self.kept
+        length, is_answered = len(self._prompt.ids), self.job.answer_tokens > 0
+        self._kept = self.schedule.kept(length, wide=is_answered) if kept is None else kept
+        self._is_wide = is_answered and self.schedule.cuts_late(length)
+        self.output = Output(torch.empty(1, 0, 0))
         self.activations: Activations | None = None
 
     def run(self) -> Evictor:
@@ -79,9 +75,9 @@ class Prefill:
         ids, job, context = self._prompt.ids, self.job, self._context
         context.require_fits(len(ids))
         if self.schedule.replays(len(ids)):
-            assert self._setup.prompts is not None
-            replay_size(len(ids), self._setup.prompts, context.length)  # Refuses before any work.
-        outputs = _ChunkOutputs(len(ids), job.logits)
+            assert self.setup.prompts is not None
+            replay_size(len(ids), self.setup.prompts, context.length)  # Refuses before any work.
+        outputs: list[Output] = []
         state = self._resumed() or self._run_early_chunks(outputs)
         guide = focus_guide(self._prompt, self.schedule.policy) if self._kept < len(ids) else []
         if not context.has_room_for_a_guide(len(ids), len(guide)):
@@ -89,7 +85,7 @@ class Prefill:
         state.end_with(self.evictor(state, len(guide)))
         is_one_pass = guide or context.crosses_rope_switch(state.position, len(ids))
         self._run_rest(state, guide, None if is_one_pass else job.pass_tokens)
-        self.output = outputs.ending_with(self.output, len(guide))
+        self.output = _joined([*outputs, _without_guide(self.output, len(guide))])
         return self._finish_evicting(state)
 
     def run_partial(self) -> PartialSequence:
@@ -104,11 +100,11 @@ class Prefill:
 
     def cut_again(self) -> Evictor:
         """Cuts a past that holds the whole prompt. Its last token is prefilled again as a guide."""
-        state = self._begin(self._past)
+        state = self._begin(self.past)
         state.end_with(self.evictor(state, guide=1))
         state.wants_output = False
         with suppress(StopForwardError):
-            self._forward(state, state, self._prompt.ids[-1:], state.position - state.shift - 1)
+            self._forward(state, self._prompt.ids[-1:], state.position - state.shift - 1)
         return self._finish_evicting(state)
 
     @staticmethod
@@ -126,22 +122,17 @@ class Prefill:
 
     def evictor(self, state: PrefillPass, guide: int = 0) -> Evictor:
         """Returns the evictor of the prompt's last cut."""
-        ids = self._prompt.ids
-        row = state.snapshot(ids)
+        ids, specs, forget = self._prompt.ids, self.setup.specs, self._prompt.forget
+        row, turn = state.snapshot(ids), len(ids) - len(state.past.ids) if state.past.ids else 0
         row.is_wide = self._is_wide
         return Evictor(
-            self.schedule,
-            self._setup.specs,
-            [row],
-            [self._kept],
-            turn_tokens=len(ids) - state.first if state.first else 0,
-            guide=guide,
-            forget=self._prompt.forget,
+            self.schedule, specs, [row], [self._kept], turn_tokens=turn, guide=guide, forget=forget
         )
 
     def replay(self, state: PrefillPass, ids: list[int]) -> None:
-        assert self._setup.prompts is not None
-        replay(state, ids, self._setup.prompts, self._context.length, partial(self._forward, state))
+        assert self.setup.prompts is not None
+        for tokens, handler in replay_passes(state, ids, self.setup.prompts, self._context.length):
+            self._forward(state, tokens, len(ids) - state.shift, replay=handler)
 
     def _resumed(self) -> PrefillPass | None:
         """Returns the state of the job's partial prompt, if this prompt can continue it."""
@@ -149,22 +140,22 @@ class Prefill:
             return None
         ids, state = self._prompt.ids, start.take_state()
         is_prefix = start.length < len(ids) and ids[: start.length] == start.ids
-        may_lack_marks = self._prompt.marks.pinned and state.first
+        may_lack_marks = self._prompt.marks.pinned and state.past.ids
         if may_lack_marks or not (is_prefix and self._context.can_resume(start.length, len(ids))):
             return None
         self._pin(state)
         return state
 
-    def _longest_past(self) -> Past | None:
+    def _longest_past(self) -> Snapshot | None:
         prompt = self._prompt
-        if self._past is not None:
-            return self._past
+        if self.past is not None:
+            return self.past
         ids = prompt.ids[: prompt.max_cached_tokens + 1] if prompt.capture else prompt.ids
         parent, shared = longest_parent(self.job.parents, ids)
         return None if parent is None else parent.past(shared)
 
-    def _run_early_chunks(self, outputs: "_ChunkOutputs") -> PrefillPass:
-        """Prefills and cuts every chunk but the last. Returns the state for the last."""
+    def _run_early_chunks(self, outputs: list[Output]) -> PrefillPass:
+        """Prefills and cuts all but the last chunk, adding to `outputs`. Returns the next state."""
         ids, schedule, hidden_states = self._prompt.ids, self.schedule, self.job.hidden_states
         state, kept = self._begin(self._longest_past()), schedule.kept(len(ids), wide=True)
         for stop, guide in early_chunks(self._prompt, state.position, schedule, kept):
@@ -174,14 +165,17 @@ class Prefill:
                     "start alone, so it cannot be read in chunks."
                 )
             start, rows = state.position, [state.snapshot(ids[:stop])]
-            state.end_with(Evictor(schedule, self._setup.specs, rows, [kept], guide=len(guide)))
-            logits = outputs.logits_needed(start, stop)
-            state.wants_output = bool(logits or hidden_states)
+            state.end_with(Evictor(schedule, self.setup.specs, rows, [kept], guide=len(guide)))
+            logits = max(0, stop - max(start, len(ids) - self.job.logits))
+            state.wants_output = is_wanted = bool(logits or hidden_states)
             with suppress(StopForwardError):
                 tokens = ids[start:stop] + guide
                 output = self._run(state, tokens, logits + len(guide) if logits else 1)
-                outputs.add(output, start, stop, len(guide))
-            state = self._begin(finish_all([self._finish_evicting(state)])[0].drain())
+                if is_wanted:
+                    output = _without_guide(output, len(guide))
+                    last = output.logits[:, output.logits.shape[1] - logits :]
+                    outputs.append(output._replace(logits=last.clone()))
+            state = self._begin(finish_all([self._finish_evicting(state)])[0])
         return state
 
     def _run_rest(self, state: PrefillPass, guide: list[int], pass_tokens: int | None) -> None:
@@ -197,7 +191,7 @@ class Prefill:
         if spec is None:
             run(logits and logits + len(guide))
             return
-        runner = self._setup.runner
+        runner = self.setup.runner
         state.tally = torch.zeros(len(tokens), device=runner.device) if spec.attention else None
         self.activations = capture(runner.model, run, tokens, state.position, spec)
         if state.tally is not None:
@@ -212,7 +206,7 @@ class Prefill:
             state.evict_with([evictor])
         return evictor
 
-    def _begin(self, past: Past | None) -> PrefillPass:
+    def _begin(self, past: Snapshot | None) -> PrefillPass:
         prompt, marked = self._prompt, self._prompt.marks.pinned
         if past and self._context.crosses_rope_switch(len(past.ids), len(prompt.ids)):
             past = None  # Its keys were rotated for a shorter sequence.
@@ -220,7 +214,7 @@ class Prefill:
             past = None  # The marked tokens may have been evicted from it.
         scorer = self.schedule.policy.scorer
         scorers = prompt.observers or ([] if scorer is None else [scorer])
-        state = PrefillPass(past, Observer.of(scorers), self._setup.specs)
+        state = PrefillPass(past, Observer.of(scorers), self.setup.specs)
         self._pin(state)
         return state
 
@@ -232,21 +226,19 @@ class Prefill:
         self.schedule.require_room_for_marks(tokens_in(state.pinned), length)
 
     def _run(self, state: PrefillPass, tokens: list[int], logits: int) -> Output:
-        first, hidden_states = state.position - state.shift, self.job.hidden_states
-        if not self._setup.runner.wiring.state_bytes:
-            return self._forward(state, state, tokens, first, logits, hidden_states)
+        first = state.position - state.shift
+        if not self.setup.runner.wiring.state_bytes:
+            return self._forward(state, tokens, first, logits)
         # Every recurrent layer must see the text, and none may remember a guide.
         guide, wants_output = state.evictor.guide if state.evictor else 0, state.wants_output
         text, state.wants_output = tokens[: len(tokens) - guide], True
         text_logits = logits and max(1, logits - guide) if wants_output else 1
-        output = self._forward(
-            state, state, text, first, text_logits, hidden_states, updates_recurrent=True
-        )
+        output = self._forward(state, text, first, text_logits)
         if not guide:
             return output
         state.wants_output = False
         with suppress(StopForwardError):
-            self._forward(state, state, tokens[len(text) :], first + len(text))
+            self._forward(state, tokens[len(text) :], first + len(text))
         # Blanks stand for the guide, as if it had been in the same forward pass.
         padded = partial(torch.nn.functional.pad, pad=(0, 0, 0, guide))
         states = output.hidden_states
@@ -255,54 +247,38 @@ class Prefill:
     def _forward(
         self,
         state: PrefillPass,
-        handler: AttentionHandler,
         tokens: list[int],
         first: int,
         logits: int = 1,
-        hidden_states: bool = False,
-        updates_recurrent: bool = False,
+        replay: AttentionHandler | None = None,
     ) -> Output:
-        """Runs `tokens` from position id `first` on. Recurrent layers start from `state`."""
-        runner, queries = self._setup.runner, state.queries_wanted if handler is state else 0
-        ids, handler = to_device([tokens], runner.device), pausing(handler, self._pause)
+        """Runs `tokens` from position id `first` on. Recurrent layers start from `state`.
+
+        They update it too, unless this is a replay or it ends in `StopForwardError`.
+        """
+        runner, hidden_states = self.setup.runner, self.job.hidden_states and not replay
+        ids, handler = to_device([tokens], runner.device), pausing(replay or state, self.pause)
         positions = torch.arange(first, first + len(tokens), device=ids.device)[None]
         cache = runner.new_cache([state.recurrent], first)
+        queries = 0 if replay else state.queries_wanted
         output = runner.forward(handler, ids, positions, logits, hidden_states, cache, queries)
-        if updates_recurrent:
+        if runner.wiring.state_bytes and not replay:
             state.recurrent = cache.state_of(0)
         return output
 
 
-class _ChunkOutputs:
+def _without_guide(output: Output, guide: int) -> Output:
+    (logits, states), text = output, slice(-guide or None)
+    return Output(logits[:, text], states and tuple(state[:, text] for state in states))
+
+
+def _joined(chunks: list[Output]) -> Output:
     """Joins the chunks' outputs into what one forward pass of the whole prompt would give."""
-
-    def __init__(self, tokens: int, logits: int) -> None:
-        self._first_with_logits = tokens - logits
-        self._logits: list[Tensor] = []
-        self._states: list[list[Tensor]] = []
-
-    def logits_needed(self, start: int, stop: int) -> int:
-        """Returns how many of the tokens from `start` to `stop` need their logits."""
-        return max(0, stop - max(start, self._first_with_logits))
-
-    def add(self, output: Output, start: int, stop: int, guide: int) -> None:
-        end = output.logits.shape[1] - guide
-        if count := self.logits_needed(start, stop):
-            self._logits.append(output.logits[:, end - count : end])
-        if output.hidden_states is not None:
-            self._states.append([state[:, : stop - start] for state in output.hidden_states])
-
-    def ending_with(self, last: Output, guide: int) -> Output:
-        logits, states = last
-        if guide:
-            logits = logits[:, :-guide]
-            states = states and tuple(state[:, :-guide] for state in states)
-        if self._logits:
-            logits = torch.cat([*self._logits, logits], dim=1)
-        if self._states:
-            layers = zip(*self._states, states or (), strict=True)
-            states = tuple(torch.cat(layer, dim=1) for layer in layers)
-        return Output(logits, states)
+    if len(chunks) == 1:
+        return chunks[0]
+    layers = zip(*(chunk.hidden_states or () for chunk in chunks), strict=True)
+    states = tuple(torch.cat(layer, dim=1) for layer in layers)
+    return Output(torch.cat([chunk.logits for chunk in chunks], dim=1), states or None)
 
 
 def pausing(handler: AttentionHandler, pause: Pause) -> AttentionHandler:
@@ -310,10 +286,8 @@ def pausing(handler: AttentionHandler, pause: Pause) -> AttentionHandler:
     if pause is None:
         return handler
 
-    def handle(
-        layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
-    ) -> Tensor:
-        output = handler(layer, query, key, value, params)
+    def handle(*inputs: Any, **named: Any) -> Tensor:
+        output = handler(*inputs, **named)
         pause()
         return output
 

@@ -1,7 +1,6 @@
 """The attention of a prefill, in which each layer attends, observes its queries and evicts."""
 
 import copy
-from collections.abc import Iterator
 from typing import Self
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.layer import DenseKV, PackedKV
-from kvsift.cache.snapshot import Past, Snapshot
+from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.spec import LayerSpec
 from kvsift.engine.sequence import Sequence
 from kvsift.eviction.evictor import Evictor, PrefilledLayer
@@ -28,10 +27,11 @@ class PrefillPass:
     It copies what it needs of `past`, so a failure loses nothing.
     """
 
-    def __init__(self, past: Past | None, observer: Observer, specs: list[LayerSpec]) -> None:
-        self.first = self.position = len(past.ids) if past else 0
-        """`first` counts the tokens of `past`, and `position` counts all tokens so far."""
-        self.shift = past.shift if past else 0
+    def __init__(self, past: Snapshot | None, observer: Observer, specs: list[LayerSpec]) -> None:
+        self.past = past = past or Snapshot([], 0, [])
+        self.position = len(past.ids)
+        """How many tokens have been prefilled so far, with those of `past`."""
+        self.shift, self.pinned, self.recurrent = past.shift, past.pinned, past.state
         self.layers: dict[int, PackedKV] = {}
         """The layers that are held uncut, because more tokens or a replay will follow."""
         self.stats: list[QueryStats] = [{} for _ in specs]
@@ -42,15 +42,10 @@ class PrefillPass:
         """Whether eviction waits for a replay, and so for `evict_with`."""
         self.wants_output = True
         """If not set, the forward pass ends in `StopForwardError`."""
-        self.replayed = past.replayed if past else ()
-        self.replayed_until = past.prefilled if past and past.replayed else 0
-        self.pinned = past.pinned if past else ()
-        self.recurrent = past.state if past else {}
         self._params: dict[int, AttentionParams] = {}
         self._open: dict[int, PrefilledLayer] = {}  # This forward pass still reads these layers.
         self._calls, self._calls_in_a_pass = 0, sum(1 + spec.readers for spec in specs)
-        self._past: Iterator[PackedKV] = past.layers if past else iter(())
-        self._observer, self._specs = observer, specs
+        self._past_layers, self._observer, self._specs = past.drain(), observer, specs
 
     def snapshot(self, ids: list[int]) -> Snapshot:
         """Returns the sequence as an `Evictor` takes it, with no layers yet."""
@@ -75,9 +70,8 @@ class PrefillPass:
     def fork(self) -> Self:
         """Returns a copy that shares its tensors. A later pass replaces them and writes to none."""
         fork = copy.copy(self)
-        vars(fork).update(
-            layers=dict(self.layers), stats=list(self.stats), _params=dict(self._params), _open={}
-        )
+        fork.layers, fork.stats = dict(self.layers), list(self.stats)
+        vars(fork).update(_params=dict(self._params), _open={})
         return fork
 
     @property
@@ -111,10 +105,9 @@ class PrefillPass:
             raise StopForwardError
         return output.flatten(1, 2)[None].to(query.device)
 
-    def _positions(self, key: Tensor) -> Tensor:
-        """Returns the positions of the new tokens, as [new] or [heads, new]."""
-        span = self.position, self.position + key.shape[2]
-        return torch.arange(*span, dtype=torch.int32, device=key.device)
+    def _positions(self, key: Tensor) -> Tensor | int:
+        """Returns the first new token's position, or every one's as [heads, new]."""
+        return self.position
 
     def _extended(
         self, layer: int, queries: Tensor, key: Tensor, value: Tensor, params: AttentionParams
@@ -123,7 +116,7 @@ class PrefillPass:
         heads, new = key.shape[1:3]
         kv = DenseKV.of_new_tokens(key, value, self._positions(key), queries.dtype)
         counts = (new,) * heads
-        if past := self.layers.pop(layer, None) or next(self._past, None):
+        if past := self.layers.pop(layer, None) or next(self._past_layers, None):
             counts = tuple(new + count for count in past.counts)
             params = params._replace(padding=past.padding)
             kv = past.to(key.device).dense(queries.dtype).followed_by(kv)

@@ -1,8 +1,7 @@
 """KVzip's replay: the model is asked to repeat the text, and its attention is recorded."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from kvsift.attention.checked import backend_for
@@ -16,25 +15,19 @@ from kvsift.text.prompts import Prompts
 _SINKS = 4
 
 
-def replay(
-    prefill: PrefillPass,
-    ids: list[int],
-    prompts: Prompts,
-    context: int | None,
-    run: Callable[["ReplayPass", list[int], int], object],
-) -> None:
-    """Adds `replayed` to the query statistics of a prefill of `ids` that has yet to evict.
-
-    `run` passes some tokens through the model, from a position on.
-    """
-    first = max(prefill.replayed_until, min(common_prefix(ids, prompts.opening), len(ids) - 1))
+def replay_passes(
+    prefill: PrefillPass, ids: list[int], prompts: Prompts, context: int | None
+) -> Iterator[tuple[list[int], "ReplayPass"]]:
+    """Yields the tokens and handler of each pass. They add `replayed` to the prefill's stats."""
+    scored = prefill.past.prefilled if prefill.past.replayed else 0
+    first = max(scored, min(common_prefix(ids, prompts.opening), len(ids) - 1))
     whole, part = map(prompts.encode_within, (REPLAY_ALL, REPLAY_PART))
     size = replay_size(len(ids), prompts, context)
     for start in range(first, len(ids), size):
         text = range(start, min(len(ids), start + size))
         cue = whole if start == first else part + ids[start - REPLAY_LEAD_TOKENS : start]
-        handler = ReplayPass(prefill, len(ids), first, text)
-        run(handler, cue + prompts.closing + ids[text.start : text.stop], len(ids) - prefill.shift)
+        tokens = cue + prompts.closing + ids[text.start : text.stop]
+        yield tokens, ReplayPass(prefill, len(ids), first, text)
 
 
 class ReplayPass:
@@ -50,8 +43,7 @@ class ReplayPass:
         prefill, backend, (heads, new) = self._prefill, backend_for(key.device), key.shape[1:3]
         packed, stats = prefill.layers[layer], prefill.stats[layer]
         held, queries = packed.to(key.device).dense(), query[0].unflatten(0, (heads, -1))
-        positions = self._length + torch.arange(new, dtype=torch.int32, device=key.device)
-        fresh = DenseKV.of_new_tokens(key, value, positions, query.dtype)
+        fresh = DenseKV.of_new_tokens(key, value, self._length, query.dtype)
         params = params._replace(padding=packed.padding)
         # As in the paper, the scores' softmax leaves out the parts that other passes replay.
         evicted = self._length - held.tokens
@@ -66,8 +58,8 @@ class ReplayPass:
         for columns, in_scored in spans:
             scores[:, columns, 0].clamp_(min=largest[:, in_scored])
             scores[:, columns, 1] += squares[:, in_scored]
-        if prefill.replayed:
-            earlier = (held.positions != PAD) & (held.positions < prefill.replayed_until)
-            scores.masked_scatter_(earlier[..., None], prefill.replayed[layer].to(scores.device))
+        if (past := prefill.past).replayed:
+            earlier = (held.positions != PAD) & (held.positions < past.prefilled)
+            scores.masked_scatter_(earlier[..., None], past.replayed[layer].to(scores.device))
         prefill.stats[layer] = stats | {"replayed": scores}
         return backend.prefill(queries, held.followed_by(fresh), params).flatten(1, 2)[None]

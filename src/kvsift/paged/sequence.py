@@ -3,11 +3,11 @@
 import copy
 import sys
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from kvsift.cache.paged import PagedKV
-from kvsift.cache.snapshot import Past, RecurrentState, Snapshot, state_bytes
+from kvsift.cache.snapshot import RecurrentState, Snapshot, state_bytes
 from kvsift.cache.transfer import Tokens
 from kvsift.engine.sequence import Sequence
 from kvsift.eviction.schedule import CutSchedule
@@ -31,13 +31,6 @@ class LiveState(NamedTuple):
     batch: PassThrough | None = None
     place: tuple[int, int] = (0, 1)
     """The sequence's row in `batch`, and the batch size."""
-
-    @classmethod
-    def of_rows(cls, batch: PassThrough, lengths: list[int]) -> list["LiveState"]:
-        return [
-            cls(partial(batch.state_of, row), length, batch, (row, len(lengths)))
-            for row, length in enumerate(lengths)
-        ]
 
     def detached(self) -> "LiveState":
         """Returns a copy that neither changes with its batch nor keeps that batch alive."""
@@ -80,9 +73,8 @@ class PagedSequence(Sequence):
         """Decoded tokens stay on the device until this is asked for."""
         if unread := [self._decoded[index] for index in range(len(self._ids), self.length)]:
             steps = Tokens.read_all([step for step, _ in unread])
-            self._ids = self._ids + [
-                step[row] for step, (_, row) in zip(steps, unread, strict=True)
-            ]
+            tokens = [step[row] for step, (_, row) in zip(steps, unread, strict=True)]
+            self._ids = self._ids + tokens
             self._decoded = {}
         return self._ids
 
@@ -111,17 +103,15 @@ class PagedSequence(Sequence):
     def kept_by_a_cut(self, length: int | None = None) -> int:
         """Returns how many tokens the next cut keeps, if it comes now or at `length`."""
         schedule, length = self.schedule, length or self.length
-        return (
-            schedule.late_cut(self.kv.prefilled, length).kept
-            if self.is_wide
-            else schedule.kept(length)
-        )
+        if self.is_wide:
+            return schedule.late_cut(self.kv.prefilled, length).kept
+        return schedule.kept(length)
 
     def make_room(self) -> None:
         """Gives each head a slot for the next token."""
-        if not self.kv.can_append:
+        if self.kv.length >= self.kv.writable_until:
             growth = max(FIRST_ROOM, min(self.kv.decoded, _MOST_GROWTH))
-            self.kv.make_room(max(1, min(growth, self.steps_expected, self.next_cut - self.length)))
+            self.kv.reserve(1, min(growth, self.steps_expected, self.next_cut - self.length))
 
     def append(self, step: Tokens, row: int) -> None:
         """Counts the token that a step wrote. Until then, the step can be run again."""
@@ -145,7 +135,7 @@ class PagedSequence(Sequence):
         kept = {"can_be_continued": can_be_continued, "_final_length": self._final_length}
         vars(self).update(vars(other) | kept)
 
-    def past(self, length: int | None = None) -> Past:
+    def past(self, length: int | None = None) -> Snapshot:
         """Returns the sequence as it was at `length`, which may not precede the last prefill.
 
         With recurrent layers it may cover fewer, and the rest must be prefilled again.
@@ -154,9 +144,9 @@ class PagedSequence(Sequence):
         length = self._resumable_length(self.length if length is None else length)
         if length > kv.prefilled and self.live:
             state = self.live.read()
+        past = Snapshot(self.ids[:length], kv.prefilled, [], self.shift, self.replayed, self.pinned)
         layers = (kv.gather(layer, length) for layer in range(kv.layer_count))
-        ids = self.ids[:length]
-        return Past(ids, kv.prefilled, layers, self.shift, self.replayed, self.pinned, state)
+        return replace(past, state=state, lazy_layers=layers)
 
     def reusable_prefix(self, ids: list[int]) -> int:
         shared = common_prefix(self.ids, ids)

@@ -7,7 +7,6 @@ shares the blocks of what it continues.
 """
 
 from contextlib import suppress
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,15 +14,13 @@ from torch import Tensor
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.layer import DenseKV
-from kvsift.cache.manager import BlockWriter, ContinuationWriter, KVCacheManager, NewSequenceWriter
+from kvsift.cache.manager import BlockWriter, KVCacheManager
 from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.transfer import to_device
-from kvsift.engine.engine import Extended, Extension, Pause
 from kvsift.engine.sequence import longest_parent
 from kvsift.eviction.policy import Policy
-from kvsift.eviction.schedule import CutSchedule
 from kvsift.models.tuning import mlp_tokens
-from kvsift.paged.prefill import PrefillSetup, pausing
+from kvsift.paged.prefill import Prefill, PrefillSetup, pausing
 from kvsift.paged.prefill_pass import StopForwardError
 from kvsift.paged.sequence import FIRST_ROOM, PagedSequence
 
@@ -42,10 +39,10 @@ def pass_tokens_for(setup: PrefillSetup, policy: Policy, tokens: int) -> int | N
     return None
 
 
-def prefills_in_place(setup: PrefillSetup, job: Extension, schedule: CutSchedule) -> bool:
+def prefills_in_place(prefill: Prefill) -> bool:
     """Returns whether `prefill_in_place` can run this job, and gains by it."""
-    prompt = job.prompt
-    pass_tokens = pass_tokens_for(setup, schedule.policy, len(prompt.ids))
+    job, prompt = prefill.job, prefill.job.prompt
+    pass_tokens = pass_tokens_for(prefill.setup, prefill.schedule.policy, len(prompt.ids))
     is_cut = prompt.policy is not None or bool(prompt.forget)
     needs_more_output = job.logits != 1 or job.hidden_states or prompt.capture
     if pass_tokens is None or is_cut or needs_more_output or job.start:
@@ -54,53 +51,35 @@ def prefills_in_place(setup: PrefillSetup, job: Extension, schedule: CutSchedule
     return len(prompt.ids) > pass_tokens if parent is None else parent.is_uncut
 
 
-def prefill_in_place(
-    setup: PrefillSetup,
-    manager: KVCacheManager,
-    job: Extension,
-    schedule: CutSchedule,
-    pause: Pause,
-) -> Extended:
-    """Returns the sequence and its last logits. Call it within `ModelRunner.prefilling`."""
-    ids, runner = job.prompt.ids, setup.runner
+def prefill_in_place(prefill: Prefill, manager: KVCacheManager) -> PagedSequence:
+    """Sets the prefill's output and returns its sequence. Call within `ModelRunner.prefilling`."""
+    setup, job, ids = prefill.setup, prefill.job, prefill.job.prompt.ids
     setup.context.require_fits(len(ids))
-    pass_tokens = pass_tokens_for(setup, schedule.policy, len(ids))
+    pass_tokens = pass_tokens_for(setup, prefill.schedule.policy, len(ids))
     assert pass_tokens is not None
     pass_tokens = min(pass_tokens, job.pass_tokens or pass_tokens)
-    room = min(FIRST_ROOM, job.answer_tokens)
+    writer = BlockWriter(manager, len(ids), room=min(FIRST_ROOM, job.answer_tokens))
     parent, shared = longest_parent(job.parents, ids)
-    writer = (
-        NewSequenceWriter(manager, len(ids), room)
-        if parent is None
-        else ContinuationWriter(parent.kv, shared, len(ids), room)
-    )
+    if parent is not None:
+        writer.continue_from(parent.kv, shared)
+
+    def attend(
+        layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor:
+        kv = writer.append(layer, start, DenseKV.of_new_tokens(key, value, start, query.dtype))
+        # Only the last pass's output is used, so the others end with their last layer's keys.
+        if layer == len(setup.specs) - 1 and stop < len(ids):
+            raise StopForwardError
+        queries = query[0].unflatten(0, (key.shape[1], -1))  # [heads, group, new, dim]
+        return backend_for(query.device).prefill(queries, kv, params).flatten(1, 2)[None]
+
+    handler = pausing(attend, prefill.pause)
     for start in range(shared, len(ids), pass_tokens):
         stop = min(start + pass_tokens, len(ids))
-        # Only the last pass's output is used, so the others end with their last layer's keys.
-        last_layer = len(setup.specs) - 1 if stop < len(ids) else None
-        handler = pausing(partial(_attend, writer, start, last_layer), pause)
-        tokens = to_device([ids[start:stop]], runner.device)
+        tokens = to_device([ids[start:stop]], setup.runner.device)
         with suppress(StopForwardError):
-            output = runner.forward(handler, tokens, torch.arange(start, stop)[None])
+            prefill.output = setup.runner.forward(handler, tokens, torch.arange(start, stop)[None])
     snapshot = Snapshot(ids, len(ids), [], pinned=job.prompt.marks.pinned)
-    sequence = PagedSequence(snapshot, schedule, job.answer_tokens)
+    sequence = PagedSequence(snapshot, prefill.schedule, job.answer_tokens)
     sequence.kv = writer.finish()
-    return Extended(sequence, output)
-
-
-def _attend(
-    writer: BlockWriter,
-    start: int,
-    last_layer: int | None,
-    layer: int,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    params: AttentionParams,
-) -> Tensor:
-    positions = torch.arange(start, start + key.shape[2], dtype=torch.int32)
-    kv = writer.append(layer, start, DenseKV.of_new_tokens(key, value, positions, query.dtype))
-    if layer == last_layer:
-        raise StopForwardError
-    queries = query[0].unflatten(0, (key.shape[1], -1))  # [heads, group, new, dim]
-    return backend_for(query.device).prefill(queries, kv, params).flatten(1, 2)[None]
+    return sequence

@@ -24,12 +24,8 @@ class CachedLayer(NamedTuple):
     """As in `LayerSpec`. Only the weights can show that a layer is not."""
 
 
-class CacheShapes(NamedTuple):
-    layers: list[CachedLayer]
-    state_bytes: int = 0
-
-
-def cache_shapes(config: Any, dtype: torch.dtype) -> CacheShapes:
+def cache_shapes(config: Any, dtype: torch.dtype) -> tuple[list[CachedLayer], int]:
+    """Returns the layers that cache keys, and the bytes of the recurrent layers' state."""
     text = config.get_text_config()
     kinds = set(getattr(text, "layer_types", None) or ())
     is_plain = kinds <= _PLAIN_LAYERS and not any(vars(text).get(n) for n in _UNUSUAL_SETTINGS)
@@ -38,7 +34,7 @@ def cache_shapes(config: Any, dtype: torch.dtype) -> CacheShapes:
     query_heads = text.num_attention_heads
     heads = int(getattr(text, "num_key_value_heads", None) or query_heads)
     dim = int(getattr(text, "head_dim", None) or text.hidden_size // query_heads)
-    return CacheShapes([CachedLayer(window, heads, 2 * dim) for window in configured_windows(text)])
+    return [CachedLayer(window, heads, 2 * dim) for window in configured_windows(text)], 0
 
 
 def configured_windows(text_config: Any) -> list[int | None]:
@@ -48,7 +44,7 @@ def configured_windows(text_config: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def _trace_shapes(config: Any, dtype: torch.dtype) -> CacheShapes:
+def _trace_shapes(config: Any, dtype: torch.dtype) -> tuple[list[CachedLayer], int]:
     """Finds the shapes by running one token through the model on the meta device."""
     model = without_weights(copy.deepcopy(config), dtype, attn_implementation="eager")
     model.set_experts_implementation("batched_mm")  # The others need real routing values.
@@ -56,15 +52,10 @@ def _trace_shapes(config: Any, dtype: torch.dtype) -> CacheShapes:
     with torch.no_grad():
         model(torch.zeros(1, 1, dtype=torch.long, device="meta"), **{CACHE_ARGUMENT: cache})
     state.layers = cache.layers
-    attending: list[Any] = [
-        layer for layer in cache.layers if getattr(layer, "keys", None) is not None
-    ]
-    layers = [
-        CachedLayer(
-            getattr(layer, "sliding_window", None),
-            layer.keys.shape[1],
-            layer.keys.shape[-1] + layer.values.shape[-1],
-        )
-        for layer in attending
-    ]
-    return CacheShapes(layers, state_bytes(state.state_of(0)))
+    layers = []
+    layer: Any
+    for layer in cache.layers:
+        if (keys := getattr(layer, "keys", None)) is not None:
+            window, value_dim = getattr(layer, "sliding_window", None), layer.values.shape[-1]
+            layers.append(CachedLayer(window, keys.shape[1], keys.shape[-1] + value_dim))
+    return layers, state_bytes(state.state_of(0))

@@ -43,8 +43,7 @@ class CopyingTest:
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
-        positions = torch.arange(len(self.ids), dtype=torch.int32, device=key.device)
-        kv, count = DenseKV.of_new_tokens(key, value, positions, query.dtype), self._count
+        kv, count = DenseKV.of_new_tokens(key, value, 0, query.dtype), self._count
         weights = attention_weights(query[0].unflatten(0, (key.shape[1], -1)), kv, params)
         to_first_copy = weights[:, :, count + 2 :, _SINK_TOKENS : count + 1]
         scores = to_first_copy.amax(dim=(1, 2)).mean(dim=1).nan_to_num()

@@ -9,14 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from kvsift.cache.rope import (
-    PROBE_DISTANCE,
-    TOLERANCE,
-    Rope,
-    candidate_ropes,
-    infer_rope,
-    relative_error,
-)
+from kvsift.cache.rope import PROBE_DISTANCE, Rope, candidate_ropes, differs, infer_rope
 from kvsift.cache.snapshot import state_bytes
 from kvsift.cache.spec import LayerSpec
 from kvsift.models.capture import in_this_thread
@@ -49,24 +42,20 @@ def layer_specs(runner: ModelRunner) -> list[LayerSpec]:
 
 def _probe(runner: ModelRunner) -> tuple[list[LayerSpec], Wiring]:
     config, ropes = runner.model.config, _possible_ropes(runner.model)
-    distance = (
-        min(PROBE_DISTANCE, (Context.of(config).length or PROBE_DISTANCE) - 1) if ropes else 1
-    )
+    context = Context.of(config).length or PROBE_DISTANCE
+    distance = min(PROBE_DISTANCE, context - 1) if ropes else 1
     # Two rows hold the same token, so their keys differ only by position.
     positions = [[0], [distance]]
     trial = TrialRun(runner)
     calls = trial.run(positions)
     owners, cached = _owners(config, calls), [call for call in calls if call.cached]
     readers, expansions = Counter(owners), _expansions(runner, cached)
-    calls_in_long_context = TrialRun(runner, length=_LONG_CONTEXT).run(positions)
+    in_long_context = zip(calls, TrialRun(runner, _LONG_CONTEXT).run(positions), strict=True)
     wiring = Wiring(
         owners=tuple(owners) if len(cached) < len(calls) else (),
         expansions=expansions,
         state_bytes=state_bytes(trial.state_of(0)),
-        reads_length=any(
-            relative_error(one.query, other.query) > TOLERANCE
-            for one, other in zip(calls, calls_in_long_context, strict=True)
-        ),
+        reads_length=any(differs(short.query, long.query) for short, long in in_long_context),
         is_chunked=any(call.params.chunked for call in calls),
     )
     _require_state_is_carried(runner, trial)
@@ -153,14 +142,13 @@ def _expansions(runner: ModelRunner, cached: list[Call]) -> dict[int, Expansion]
     has_several_heads = any(call.cached and call.cached[0].shape[1] > 1 for call in cached)
     if has_several_heads or len(layers) < len(cached):
         raise refusal
-    calls, expansions = TrialRun(runner, returns_basis=True).run([[0]]), {}
+    calls, expansions = TrialRun(runner, gives_basis=True).run([[0]]), {}
     for layer, call in zip(layers, cached, strict=True):
         expansions[layer] = Expansion(calls[layer].key[0].clone(), calls[layer].value[0].clone())
         assert call.cached is not None
         latent = latent_of(*call.cached).float()
         for matrix, expanded in zip(expansions[layer], (call.key, call.value), strict=True):
-            fits = matrix.shape[1] == latent.shape[-1]
-            if not fits or relative_error(latent @ matrix.float(), expanded) > TOLERANCE:
+            if matrix.shape[1] != latent.shape[-1] or differs(latent @ matrix.float(), expanded):
                 raise refusal
     return expansions
 

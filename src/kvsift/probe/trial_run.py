@@ -36,19 +36,15 @@ class TrialRun(PassThrough):
     logits: Tensor
 
     def __init__(
-        self,
-        runner: ModelRunner,
-        length: int = 0,
-        returns_basis: bool = False,
-        attends: bool = False,
+        self, runner: ModelRunner, length: int = 0, gives_basis: bool = False, attends: bool = False
     ) -> None:
-        """With `returns_basis`, `update` returns unit vectors in place of the cached latents.
+        """With `gives_basis`, `update` returns unit vectors in place of the cached latents.
 
         Unless `attends` is set, every attention output is zero.
         """
         super().__init__(runner.model.config, length)
         self._runner, self._config = runner, runner.model.config
-        self._returns_basis, self._attends = returns_basis, attends
+        self._gives_basis, self._attends = gives_basis, attends
         self._calls: list[Call] = []
         self._pending_updates: list[tuple[Tensor, Tensor]] = []
 
@@ -80,7 +76,7 @@ class TrialRun(PassThrough):
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         self._pending_updates.append((key_states, value_states))
-        if not self._returns_basis:
+        if not self._gives_basis:
             return key_states, value_states
         first, second = key_states.shape[-1], value_states.shape[-1]
         basis = torch.eye(first + second).to(key_states)[None, None]
@@ -94,8 +90,7 @@ class TrialRun(PassThrough):
         cached = self._pending_updates.pop() if self._pending_updates else None
         self._calls.append(Call(query, key, value, params, cached))
         if self._attends:
-            positions = torch.arange(key.shape[2], device=key.device)
-            kv = DenseKV.of_new_tokens(key, value, positions, query.dtype)
+            kv = DenseKV.of_new_tokens(key, value, 0, query.dtype)
             queries = query[0].unflatten(0, (key.shape[1], -1))
             return TORCH.prefill(queries, kv, params).flatten(1, 2)[None]
         return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[-1])
