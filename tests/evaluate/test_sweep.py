@@ -284,7 +284,7 @@ def test_the_formula_for_flops_equals_a_count(family, tokenizer):
 
 
 def test_flops_count_only_active_experts_and_visible_keys():
-    llama, mistral, mixtral = (Flops(tiny(f)).reading(100) for f in ("llama", "mistral", "mixtral"))
+    llama, mistral, mixtral = (Flops(tiny(f)).prefill(100) for f in ("llama", "mistral", "mixtral"))
     assert llama - mistral == 3 * 4 * 64 * sum(range(61))
     assert mixtral - llama == 3 * 2 * 100 * (3 * 64 * 96 + 64 * 4)
 
