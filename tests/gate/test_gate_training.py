@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import filelock
@@ -15,7 +16,7 @@ from kvsift.gate import collect, file, fit, shards
 from kvsift.gate.corpus import Corpus
 from kvsift.gate.recall import Recall, by_gate, by_rarity, chance
 from kvsift.gate.recipe import KINDS, Recipe, checked_layers
-from kvsift.gate.shards import Labelled, write_tensors
+from kvsift.gate.shards import write_tensors
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded, ThisProcess
@@ -41,14 +42,14 @@ def labelled(tmp_path, tokenizer, recipe, **corpus):
     write_corpus(tmp_path / "c.jsonl", **corpus)
     source = Corpus(sources=[str(tmp_path / "c.jsonl")])
     found = shards.split_corpus(source, tokenizer, 1024, recipe, tmp_path)
-    return [[Labelled(shard, "m") for shard in split.shards] for split in found.values()]
+    return [[replace(shard, model="m") for shard in split.shards] for split in found.values()]
 
 
 def with_a_signal(shards):
     """Makes states in which one small dimension predicts the loss, and another is huge."""
     torch.manual_seed(0)
     for shard in shards:
-        states = torch.randn(shard.shard.tokens, 8)
+        states = torch.randn(shard.tokens, 8)
         write_tensors(shard.path("losses"), {"losses": states[:, 0].clone()})
         write_tensors(shard.path(1), {"states": (states * 4 ** torch.arange(8.0)).bfloat16()})
 
@@ -92,7 +93,7 @@ def test_a_label_is_a_top_loss_of_its_sequence_beside_that_tokens_state(
         quietly,
     )
     states, labels = [], []
-    for ids in shard.shard.sequences():
+    for ids in map(torch.tensor, shard.sequences()):
         output = model(ids[None], output_hidden_states=True)
         losses = [-output.logits[0, t - 1].log_softmax(0)[ids[t]] for t in range(1, len(ids))]
         least = sorted(losses)[-max(1, len(losses) * 15 // 100)]
@@ -117,7 +118,7 @@ def test_each_kind_learns_what_there_is_to_learn(tmp_path, tokenizer, kind, monk
 
 def test_the_frequency_table_picks_the_rarest(tmp_path, tokenizer):
     train, _, (test,) = labelled(tmp_path, tokenizer, Recipe())
-    ids = torch.cat([ids[1:] for ids in test.shard.sequences()])
+    ids = torch.cat([torch.tensor(ids[1:]) for ids in test.sequences()])
     scores, (a, b, c) = by_rarity(train)(test), tokenizer.encode("abc")
     assert scores[ids == a].max() < scores[ids == b].max() < scores[ids == c].max()
 

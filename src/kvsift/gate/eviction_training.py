@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import safetensors
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvsift.gate.eviction_labels import collect, layer_count, layer_of
+from kvsift.gate.collect import collect_replays
 from kvsift.gate.recipe import Recipe
+from kvsift.gate.shards import Shard
 from kvsift.gate.training import Training
 from kvsift.identity.gate_search import compared
 from kvsift.identity.model import Identity
@@ -28,14 +30,16 @@ def train_eviction_gate(training: Training) -> tuple[list[LayerGate], dict[str, 
     device, progress, model = training.device, training.progress, training.workers.call(_identity)
     rivals = candidates(model, training.adapter).rivals(training.target)
     train, test = training.shards("train"), training.shards("test")
-    collect(training.workers, train + test, progress)
+    collect_replays(training.workers, train + test, progress)
     layers, rows = [], []
-    for index in range(count := layer_count(train[0])):
+    with safetensors.safe_open(train[0].path("replay"), "pt") as file:
+        count = len(file.keys()) // 2  # Each layer has its inputs and its scores.
+    for index in range(count):
         progress("Fitting layers", index, count)
-        inputs, scores = (tensor.to(device) for tensor in layer_of(train, index))
+        inputs, scores = _layer_of(train, index, device)
         layers.append(_fit(inputs, (scores + _FLOOR).log(), training.recipe))
         head_means = (scores + _FLOOR).log().mean(dim=1, keepdim=True)
-        inputs, scores = (tensor.to(device) for tensor in layer_of(test, index))
+        inputs, scores = _layer_of(test, index, device)
         by_rivals = (rival.layers[index].to(device)(inputs) for rival in rivals)
         rows.append([scores, layers[-1](inputs), head_means.expand_as(scores), *by_rivals])
     progress("Fitting layers", count, count)
@@ -56,6 +60,16 @@ def train_eviction_gate(training: Training) -> tuple[list[LayerGate], dict[str, 
 
 def _identity(loaded: Loaded) -> Identity:
     return loaded.model.identity(with_tokenizer=False)
+
+
+def _layer_of(shards: list[Shard], layer: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Returns one layer's [heads, tokens, key and value] inputs and [heads, tokens] scores."""
+    parts = []
+    for shard in shards:
+        with safetensors.safe_open(shard.path("replay"), "pt") as file:
+            parts.append([file.get_tensor(f"{name}.{layer}") for name in ("inputs", "scores")])
+    inputs, scores = (torch.cat(tensors, dim=1).float() for tensors in zip(*parts, strict=True))
+    return inputs.to(device), scores.to(device)
 
 
 def _fit(inputs: Tensor, targets: Tensor, recipe: Recipe) -> LayerGate:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from kvsift.errors import KvsiftError
 from kvsift.gate.recipe import KINDS, LONGEST_SEQUENCE
-from kvsift.identity.gate_search import Candidates, gates_in
+from kvsift.identity.gate_search import Candidates, TrainedGate, gates_in
 from kvsift.identity.model import Identity
 from kvsift.io import hub
 from kvsift.io.disk import data_folder
@@ -30,16 +30,13 @@ class GateNetwork(nn.Module):
     def __init__(self, width: int, kind: str, keys: int) -> None:
         super().__init__()
         self.first = nn.Linear(width, _QUERY_WIDTH * (1 if kind == "linear" else 2), bias=False)
-        self.second = (
-            None if kind == "linear" else nn.Linear(2 * _QUERY_WIDTH, _QUERY_WIDTH, bias=False)
-        )
-        self.mixer = (
-            nn.TransformerEncoderLayer(
+        self.second = self.mixer = None
+        if kind != "linear":
+            self.second = nn.Linear(2 * _QUERY_WIDTH, _QUERY_WIDTH, bias=False)
+        if kind == "transformer":
+            self.mixer = nn.TransformerEncoderLayer(
                 _QUERY_WIDTH, 4, 4 * _QUERY_WIDTH, dropout=0, batch_first=True, norm_first=True
             )
-            if kind == "transformer"
-            else None
-        )
         self.keys = nn.Parameter(torch.randn(keys, _QUERY_WIDTH))
         # The values bound the logit and Adam moves them little, so they start widely spread.
         self.values = nn.Parameter(torch.linspace(-6, 6, keys))
@@ -56,14 +53,9 @@ class GateNetwork(nn.Module):
 
 
 @dataclass(frozen=True)
-class Gate:
-    source: str
-    """The path or Hub name, for messages."""
-    description: dict[str, Any]
-    model: Identity
+class Gate(TrainedGate):
     layer: int
     network: GateNetwork
-    checksum: str
 
     def require_fits(self, model: Identity) -> None:
         if difference := self.model.difference(model):
@@ -91,7 +83,7 @@ def load(source: str | Path) -> Gate:
         with torch.device("meta"):
             network = GateNetwork(model.width, description["kind"], description["keys"])
         network.load_state_dict(tensors, assign=True)
-        return Gate(str(source), description, model, layer, network.eval(), checksum)
+        return Gate(str(source), description, model, checksum, layer, network.eval())
 
 
 def located(source: str) -> Path:

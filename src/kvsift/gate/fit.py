@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvsift.gate.file import GateNetwork
 from kvsift.gate.recipe import BATCH_TOKENS, LEARNING_RATE, PATIENCE, Recipe
-from kvsift.gate.shards import Labelled, intact, write_tensors
+from kvsift.gate.shards import Shard, intact, write_tensors
 from kvsift.workers.local import Progress
 
 _SHUFFLED_SHARDS = 8
@@ -34,17 +34,17 @@ class Fit:
 
     def __init__(
         self,
-        train: Sequence[Labelled],
-        validation: Sequence[Labelled],
+        train: Sequence[Shard],
+        validation: Sequence[Shard],
         layer: int,
         recipe: Recipe,
         device: torch.device,
     ) -> None:
         self._train, self._validation = train, validation
         self._layer, self._recipe, self._device = layer, recipe, device
-        data = [[(s.shard.name, s.model) for s in split] for split in (train, validation)]
+        data = [[(s.name, s.model) for s in split] for split in (train, validation)]
         name = hashlib.sha256(f"{data} {layer} {recipe}".encode()).hexdigest()[:16]
-        self._checkpoint = train[0].shard.folder / f"{name}.fit.safetensors"
+        self._checkpoint = train[0].folder / f"{name}.fit.safetensors"
         self.status = _Status()
         # A few hidden dimensions are hundreds of times the rest, but Adam steps all weights alike.
         # Training therefore normalises each, and folds the scale into the first matrix afterwards.
@@ -93,9 +93,9 @@ class Fit:
     @torch.no_grad()
     def _validation_loss(self) -> float:
         total = sum(self._loss(*b).item() * len(b[0]) for b in self._by_sequence(self._validation))
-        return total / sum(shard.shard.tokens for shard in self._validation)
+        return total / sum(shard.tokens for shard in self._validation)
 
-    def _by_token(self, shards: Sequence[Labelled], shuffle: torch.Generator) -> Batches:
+    def _by_token(self, shards: Sequence[Shard], shuffle: torch.Generator) -> Batches:
         left_over: list[tuple[Tensor, Tensor]] = []
         for start in range(0, len(shards), _SHUFFLED_SHARDS):
             group = shards[start : start + _SHUFFLED_SHARDS]
@@ -106,7 +106,7 @@ class Fit:
             left_over = [(states[rest], labels[rest])]
         yield *left_over[0], None
 
-    def _by_sequence(self, shards: Sequence[Labelled]) -> Batches:
+    def _by_sequence(self, shards: Sequence[Shard]) -> Batches:
         for shard in shards:
             states, labels = shard.states(self._layer), shard.labels(self._recipe.tau)
             start, lengths = 0, []

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from kvsift.gate.file import GateNetwork
 from kvsift.gate.recipe import share_of
-from kvsift.gate.shards import Labelled, top_of_each
+from kvsift.gate.shards import Shard, top_of_each
 
-Scores = Callable[[Labelled], Tensor]
+Scores = Callable[[Shard], Tensor]
 """Maps a shard to [tokens] scores. The highest are picked."""
 
 _RESAMPLES = 1000
@@ -18,21 +18,21 @@ _RESAMPLES = 1000
 
 def by_gate(network: GateNetwork, layer: int) -> Scores:
     @torch.no_grad()
-    def scores(shard: Labelled) -> Tensor:
+    def scores(shard: Shard) -> Tensor:
         return network(shard.states(layer).to(network.keys), shard.lengths()).cpu()
 
     return scores
 
 
-def by_rarity(train: Sequence[Labelled]) -> Scores:
-    def ids_of(shard: Labelled) -> list[int]:
-        return torch.cat([ids[1:] for ids in shard.shard.sequences()]).tolist()
+def by_rarity(train: Sequence[Shard]) -> Scores:
+    def ids_of(shard: Shard) -> list[int]:
+        return [token for ids in shard.sequences() for token in ids[1:]]
 
     counts = Counter(token for shard in train for token in ids_of(shard))
     return lambda shard: torch.tensor([-counts[token] for token in ids_of(shard)])
 
 
-def chance(shards: Sequence[Labelled], tau: float) -> float:
+def chance(shards: Sequence[Shard], tau: float) -> float:
     """Returns the expected recall of picking tokens at random."""
     picks = [(share_of(length, tau), length) for shard in shards for length in shard.lengths()]
     return sum(k * k / length for k, length in picks) / sum(k for k, _ in picks)
@@ -41,7 +41,7 @@ def chance(shards: Sequence[Labelled], tau: float) -> float:
 class Recall:
     """The share of each sequence's top `tau` by loss that is also in its top `tau` by `scores`."""
 
-    def __init__(self, shards: Sequence[Labelled], scores: Scores, tau: float) -> None:
+    def __init__(self, shards: Sequence[Shard], scores: Scores, tau: float) -> None:
         found: Counter[int] = Counter()
         positives: Counter[int] = Counter()
         outcomes = []
@@ -49,7 +49,7 @@ class Recall:
             lengths, labels = shard.lengths(), shard.labels(tau)
             hits = labels & top_of_each(scores(shard).split(lengths), tau)
             outcomes.append(hits[labels])
-            by_sequence = zip(shard.shard.documents(), hits.split(lengths), strict=True)
+            by_sequence = zip(shard.documents(), hits.split(lengths), strict=True)
             for document, sequence_hits in by_sequence:
                 found[document] += int(sequence_hits.sum())
                 positives[document] += share_of(len(sequence_hits), tau)

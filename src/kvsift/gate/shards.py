@@ -44,31 +44,27 @@ class Shard:
     folder: Path
     name: str
     tokens: int
+    model: str = ""
+    """A digest of the weights of the model that labels the shard."""
 
-    def path(self, part: str | int, model: str = "") -> Path:
-        return self.folder / ".".join(filter(None, [self.name, model, str(part), "safetensors"]))
+    @property
+    def ids_path(self) -> Path:
+        return self.folder / f"{self.name}.ids.safetensors"
 
-    def sequences(self) -> list[Tensor]:
-        stored = safetensors.torch.load_file(self.path("ids"))
-        return list(stored["ids"].split(stored["lengths"].tolist()))
+    def path(self, part: str | int) -> Path:
+        """Returns the file of one part of the model's labels, such as a layer or the losses."""
+        return self.folder / f"{self.name}.{self.model}.{part}.safetensors"
+
+    def sequences(self) -> list[list[int]]:
+        stored = safetensors.torch.load_file(self.ids_path)
+        return [ids.tolist() for ids in stored["ids"].split(stored["lengths"].tolist())]
 
     def documents(self) -> list[int]:
         """Returns the number of the document that each sequence came from."""
-        return safetensors.torch.load_file(self.path("ids"))["documents"].tolist()
-
-
-@dataclass(frozen=True)
-class Labelled:
-    """A shard with one model's losses and hidden states. `model` is a digest of its weights."""
-
-    shard: Shard
-    model: str
-
-    def path(self, part: str | int) -> Path:
-        return self.shard.path(part, self.model)
+        return safetensors.torch.load_file(self.ids_path)["documents"].tolist()
 
     def lengths(self) -> list[int]:
-        return [len(sequence) - 1 for sequence in self.shard.sequences()]
+        return (safetensors.torch.load_file(self.ids_path)["lengths"] - 1).tolist()
 
     def states(self, layer: int) -> Tensor:
         """Returns a layer's hidden states: [tokens, width], bfloat16."""
@@ -113,14 +109,11 @@ class Split:
             return
         name = hashlib.sha256(str(self._pending).encode()).hexdigest()[:16]
         documents, sequences = zip(*self._pending, strict=True)
-        parts = {
-            "ids": list(chain.from_iterable(sequences)),
-            "lengths": [len(ids) for ids in sequences],
-            "documents": documents,
-        }
-        shard = Shard(self.folder, name, sum(len(ids) - 1 for ids in sequences))
-        if not intact(shard.path("ids")):
-            write_tensors(shard.path("ids"), {k: torch.tensor(part) for k, part in parts.items()})
+        ids, lengths = list(chain.from_iterable(sequences)), list(map(len, sequences))
+        parts = {"ids": ids, "lengths": lengths, "documents": documents}
+        shard = Shard(self.folder, name, len(ids) - len(sequences))
+        if not intact(shard.ids_path):
+            write_tensors(shard.ids_path, {k: torch.tensor(part) for k, part in parts.items()})
         self.shards.append(shard)
         self._pending = []
 

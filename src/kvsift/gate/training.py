@@ -1,6 +1,6 @@
 """Trains PartRep's gate and measures it. `hunch` shares the labelled corpus, `Training`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from kvsift.gate.file import GateNetwork, candidates
 from kvsift.gate.fit import Fit
 from kvsift.gate.recall import Recall, by_gate, by_rarity, chance
 from kvsift.gate.recipe import DEFAULT_TAU, Recipe
-from kvsift.gate.shards import Labelled, Split
+from kvsift.gate.shards import Shard, Split
 from kvsift.identity.gate_search import compared
 from kvsift.identity.model import Identity
 from kvsift.workers.local import Loaded, Progress, Workers
@@ -35,8 +35,9 @@ class Training:
     def __post_init__(self) -> None:
         self.model, self.adapter = self.workers.describe(), self.workers.call(_adapter)
 
-    def shards(self, split: str) -> list[Labelled]:
-        return [Labelled(shard, self.model.weights[:12]) for shard in self.splits[split].shards]
+    def shards(self, split: str) -> list[Shard]:
+        digest = self.model.weights[:12]
+        return [replace(shard, model=digest) for shard in self.splits[split].shards]
 
     def description(self, model: Identity, *splits: str, **design: Any) -> dict[str, Any]:
         """Returns the start of the description of a gate that used `splits`."""
@@ -65,8 +66,8 @@ def train_partrep_gate(
     train, validation, test = map(training.shards, ("train", "validation", "test"))
     collect(training.workers, train + validation + test, layers, model.width, training.progress)
 
-    def fitted(shards: list[Labelled], layer: int) -> tuple[GateNetwork, dict[str, Any]]:
-        tokens = sum(labelled.shard.tokens for labelled in shards)
+    def fitted(shards: list[Shard], layer: int) -> tuple[GateNetwork, dict[str, Any]]:
+        tokens = sum(shard.tokens for shard in shards)
         fit = Fit(shards, validation, layer, recipe, training.device)
         network = fit.run(f"Epochs on layer {layer}, {tokens:,} tokens", training.progress)
         return network, {

@@ -9,8 +9,9 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
@@ -22,15 +23,13 @@ _logger = logging.getLogger("kvsift.gates")
 _Z_95 = 1.96
 
 
-class TrainedGate(Protocol):
-    @property
-    def source(self) -> str: ...
-    @property
-    def description(self) -> dict[str, Any]: ...
-    @property
-    def model(self) -> Identity: ...
-    @property
-    def checksum(self) -> str: ...
+@dataclass(frozen=True)
+class TrainedGate:
+    source: str
+    """The path or Hub name, for messages."""
+    description: dict[str, Any]
+    model: Identity
+    checksum: str
 
 
 _Gate = TypeVar("_Gate", bound=TrainedGate)

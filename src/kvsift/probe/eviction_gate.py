@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvsift.errors import KvsiftError
-from kvsift.identity.gate_search import Candidates, adapter_digest, gates_in
+from kvsift.identity.gate_search import Candidates, TrainedGate, adapter_digest, gates_in
 from kvsift.identity.model import Identity
 from kvsift.io.disk import data_folder
 from kvsift.io.tensor_file import Kind
@@ -36,12 +36,8 @@ class LayerGate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class EvictionGate:
-    source: str
-    description: dict[str, Any]
-    model: Identity
+class EvictionGate(TrainedGate):
     layers: list[LayerGate]
-    checksum: str
 
 
 def user_gate_folder() -> Path:
@@ -64,7 +60,7 @@ def load(path: Path) -> EvictionGate:
             for index in range(description["layers"])
         ]
         model = Identity(**description["model"])
-        return EvictionGate(str(path), description, model, layers, checksum)
+        return EvictionGate(str(path), description, model, checksum, layers)
 
 
 def candidates(model: Identity, adapter: str | None) -> Candidates[EvictionGate]:
