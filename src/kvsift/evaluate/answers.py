@@ -1,16 +1,17 @@
-"""Decodes prefilled requests, and measures how far their predictions are from the full cache's."""
+"""Sets up and chooses answers, and measures how far a cache's predictions are from another's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from kvsift.engine.engine import Engine
 from kvsift.engine.model import Model
 from kvsift.engine.request import Request
 from kvsift.engine.sampling_params import SamplingParams
-from kvsift.engine.scheduler import Scheduler
 from kvsift.evaluate.example import Example
 from kvsift.text.output_stream import ChatStream, OutputStream
 from kvsift.text.prompts import Prompts
@@ -26,10 +27,6 @@ class Predictions:
     """[tokens]: the most likely token at each step of the whole answer."""
     logprobs: Tensor
     """[tokens, vocabulary], for the first `FIDELITY_TOKENS` steps only, to bound memory."""
-
-    @classmethod
-    def of(cls, logits: Tensor) -> "Predictions":
-        return cls(logits.argmax(dim=-1), logits[:FIDELITY_TOKENS].float().log_softmax(dim=-1))
 
     def distance(self, other: "Predictions") -> dict[str, float]:
         """Returns an outcome's measures of how far `other` is from these predictions."""
@@ -58,56 +55,32 @@ def answer_options(
     return params, stops, ChatStream(prompts) if is_chat_turn else OutputStream(prompts.tokenizer)
 
 
-class Answers:
-    """Decodes or chooses each prefilled request's answer to one example."""
+class Predictor:
+    """Scores any answer to a prefilled request, from a fork of its prompt's cache."""
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        requests: list[Request],
-        logits: Tensor,
-        example: Example,
-        prompts: Prompts,
-    ) -> None:
-        self._logits, self._engine = logits, scheduler.engine  # logits is [rows, vocabulary].
-        self._sequences = [request.sequence.fork() for request in requests]  # Prompts only.
-        self.texts: list[str]
-        self.reasoning = [""] * len(requests)
-        self.cut_short = [False] * len(requests)
-        """Whether each answer was still going when it reached the limit on its length."""
-        self.tokens: Sequence[list[int]]
-        if example.choices:
-            self._choose(example.choices, prompts)
-            return
-        scheduler.begin(requests, logits)
-        scheduler.run()
-        streams = [request.stream for request in requests if request.stream]
-        self.tokens = [request.tokens for request in requests]
-        self.cut_short = [request.finish_reason == "length" for request in requests]
-        self.texts = [stream.text for stream in streams]
-        self.reasoning = [stream.reasoning for stream in streams]
+    def __init__(self, engine: Engine[Any], request: Request, logits: Tensor) -> None:
+        self._engine, self._prompt = engine, request.sequence.fork()
+        self._first_logits = logits[None]  # [1, vocabulary]
 
-    def _choose(self, choices: Sequence[str], prompts: Prompts) -> None:
-        choice_ids = [prompts.encode_within(" " + choice) for choice in choices]
+    def choose(self, choices: Sequence[str], prompts: Prompts) -> tuple[str, list[int]]:
+        """Returns the likeliest choice, and its tokens."""
+        choice_ids = {choice: prompts.encode_within(" " + choice) for choice in choices}
 
-        def logprob_per_character(row: int, index: int) -> float:
-            tokens = choice_ids[index]
-            logprobs = self._logits_along(row, tokens).float().log_softmax(dim=-1)
-            total = logprobs[range(len(tokens)), tokens].sum().item()
-            return total / (1 + len(choices[index]))
+        def logprob_per_character(choice: str) -> float:
+            tokens = choice_ids[choice]
+            logprobs = self._logits_along(tokens).float().log_softmax(dim=-1)
+            return logprobs[range(len(tokens)), tokens].sum().item() / (1 + len(choice))
 
-        best = [
-            max(range(len(choices)), key=lambda index: logprob_per_character(row, index))
-            for row in range(len(self._logits))
-        ]
-        self.texts, self.tokens = [choices[n] for n in best], [choice_ids[n] for n in best]
+        best = max(choices, key=logprob_per_character)
+        return best, choice_ids[best]
 
-    def _logits_along(self, row: int, tokens: list[int]) -> Tensor:
-        """Returns a row's [tokens, vocabulary] logits for each token, given those before it."""
-        logits = self._logits[row : row + 1]
+    def predictions(self, tokens: list[int]) -> Predictions:
+        logits = self._logits_along(tokens)
+        logprobs = logits[:FIDELITY_TOKENS].float().log_softmax(dim=-1)
+        return Predictions(logits.argmax(dim=-1), logprobs)
+
+    def _logits_along(self, tokens: list[int]) -> Tensor:
+        """Returns the [tokens, vocabulary] logits for each token, given those before it."""
         if len(tokens) == 1:
-            return logits
-        return torch.cat([logits, self._engine.logits_after(self._sequences[row], tokens[:-1])])
-
-    def predictions(self, row: int, tokens: list[int]) -> Predictions:
-        return Predictions.of(self._logits_along(row, tokens))
+            return self._first_logits
+        return torch.cat([self._first_logits, self._engine.logits_after(self._prompt, tokens[:-1])])

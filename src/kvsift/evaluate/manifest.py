@@ -32,7 +32,7 @@ class Manifest:
         self, checkpoint: Checkpoint, conditions: Conditions, seed: int, tasks: Tasks
     ) -> None:
         """Records or checks all that can be compared before the weights load."""
-        model = self._content["model"]
+        model, stored = self._content["model"], self._content["conditions"]
         identity = Identity.of(checkpoint.config, checkpoint.tokenizer)
         if model and (difference := Identity(**model["identity"]).difference(identity)):
             raise self._refusal(f"another model, {model['name']} ({difference})")
@@ -42,13 +42,11 @@ class Manifest:
         self._require_same(model, {"quantize": checkpoint.quantize})
         question = "before" if conditions.before_question else "in-view"
         requested = {"question": question, "num_beams": conditions.beams, "seed": seed}
-        self._require_same(self._content["conditions"], requested)
+        self._require_same(stored, requested)
         arguments = checkpoint.prompts.arguments
-        stored = self._content["conditions"].setdefault(
-            "template_args", {} if self._content["tasks"] else arguments
-        )
-        if stored != arguments:
-            raise self._refusal(f"the template arguments {stored}, not {arguments}")
+        earlier = stored.setdefault("template_args", {} if self._content["tasks"] else arguments)
+        if earlier != arguments:
+            raise self._refusal(f"the template arguments {earlier}, not {arguments}")
         self._take_tasks(tasks)
         self._take_records_of_format_1(tasks)
 
@@ -85,9 +83,8 @@ class Manifest:
         model = self._content["model"]
         self._require_same(model, {"dtype": description.dtype})
         if model.setdefault("weights", description.weights) != description.weights:
-            raise self._refusal(
-                f"another model: other weights or another adapter on {model['name']}"
-            )
+            name = model["name"]
+            raise self._refusal(f"another model: other weights or another adapter on {name}")
         model.setdefault("identity", dataclasses.asdict(description.identity))
         packages = {name: version(name) for name in ("kvsift", "torch", "transformers")}
         versions = packages | {"python": platform.python_version(), "device": description.device}

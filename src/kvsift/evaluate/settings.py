@@ -1,4 +1,4 @@
-"""A setting is variant policy, budget, repetition and mode. Parses the options that list them."""
+"""A setting is one policy, budget, repetition and mode. Parses the options that list them."""
 
 import dataclasses
 import re
@@ -94,17 +94,15 @@ def sweep(
     repeats: Sequence[str],
     modes: Sequence[Mode] = (PLAIN,),
 ) -> list[Setting]:
-    """Returns the full cache's setting, then every combination. Refuses an invalid variant."""
+    """Returns the full cache's setting, then every combination. Refuses an invalid one."""
     policies, budgets, repeats = map(listed, (policies, budgets, repeats))
     policies = policies or ["full" if repeats and not budgets else DEFAULT_POLICY]
     settings = [FULL]
-    for repeat, policy, budget, mode in product(
-        repeats or ["none"], policies, budgets or [str(DEFAULT_BUDGET)], modes
-    ):
+    repeats, budgets = repeats or ["none"], budgets or [str(DEFAULT_BUDGET)]
+    for repeat, policy, budget, mode in product(repeats, policies, budgets, modes):
         repeat = "none" if repeat.lower() == "none" else repeat
-        cuts_itself = (
-            not _PICKER.fullmatch(repeat) and parse_method(repeat).without_its_cut().evicts
-        )
+        has_picker = _PICKER.fullmatch(repeat)
+        cuts_itself = not has_picker and parse_method(repeat).without_its_cut().evicts
         if Plan.of(policy, budget, None).evicts and not cuts_itself:
             settings.append(Setting(policy, budget, repeat, mode))
         else:

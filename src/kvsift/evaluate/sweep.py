@@ -16,7 +16,7 @@ from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
 from kvsift.evaluate import metrics
-from kvsift.evaluate.answers import Answers, Predictions, answer_options
+from kvsift.evaluate.answers import Predictions, Predictor, answer_options
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import OUT_OF_MEMORY
 from kvsift.evaluate.repeaters import repeater_of
@@ -42,9 +42,7 @@ class Conditions:
 def trials_of(
     loaded: Loaded, conditions: Conditions, example: Example, settings: Sequence[Setting]
 ) -> list[Trial]:
-    tokenized = cache(
-        lambda repeater: TokenizedExample(example, repeater, conditions.before_question)
-    )
+    tokenized = cache(partial(TokenizedExample, example, conditions.before_question))
     return [Trial(tokenized(repeater_of(loaded, s, conditions.gates)), s) for s in settings]
 
 
@@ -62,9 +60,8 @@ class Sweep:
         self._loaded, self._conditions, self._example = loaded, conditions, example
         self._reference: tuple[list[int], Predictions] | None = None  # The full cache's answer.
         self._outcomes: dict[str, Outcome] = {}
-        ordered = sorted(
-            dict.fromkeys([FULL, *settings]), key=lambda s: (s.repeat != "none", s.repeat)
-        )
+        unique = dict.fromkeys([FULL, *settings])
+        ordered = sorted(unique, key=lambda setting: (setting.repeat != "none", setting.repeat))
         self._trials = trials_of(loaded, conditions, example, ordered)
 
     def run(self, share: bool = True) -> dict[str, Outcome]:
@@ -166,15 +163,22 @@ class Sweep:
             logits = engine.feed(sequences, [turn.prompt.ids[-1] for turn in rewritten])
         for token in example.lead_tokens(model.prompts):
             logits = engine.feed(sequences, [token] * len(trials))
-        answers = Answers(scheduler, requests, logits, example, model.prompts)
-        for row, trial in enumerate(trials):
+        predictors = list(map(partial(Predictor, engine), requests, logits))
+        streams = [request.stream for request in requests if request.stream]
+        if example.choices:
+            answers = [predictor.choose(example.choices, model.prompts) for predictor in predictors]
+        else:
+            scheduler.begin(requests, logits)
+            scheduler.run()
+            answers = [(streams[row].text, request.tokens) for row, request in enumerate(requests)]
+        for row, (trial, (text, tokens)) in enumerate(zip(trials, answers, strict=True)):
             self._outcomes[trial.setting.label] = {
-                "output": answers.texts[row],
-                "score": metrics.score(answers.texts[row], example),
-                **self._fidelity(trial, answers, row),
-                **({"reasoning": text} if (text := answers.reasoning[row]) else {}),
-                "new_tokens": len(answers.tokens[row]),
-                "cut_short": answers.cut_short[row],
+                "output": text,
+                "score": metrics.score(text, example),
+                **self._fidelity(trial, predictors[row], tokens),
+                **({"reasoning": reasoning} if (reasoning := streams[row].reasoning) else {}),
+                "new_tokens": len(tokens),
+                "cut_short": requests[row].finish_reason == "length",
                 "prompt_tokens": len(trial.layout.plain),
                 "repeated_tokens": rewritten[row].repeated_tokens,
                 "kept_tokens": usage[row].kept_tokens,
@@ -183,15 +187,15 @@ class Sweep:
                 "prefill_flops": trial.prefill_flops(usage[row].kept_tokens),
             }
 
-    def _fidelity(self, trial: Trial, answers: Answers, row: int) -> dict[str, float]:
-        """Returns how closely a row predicts the full cache's answer, if there is one."""
+    def _fidelity(self, trial: Trial, predictor: Predictor, answer: list[int]) -> dict[str, float]:
+        """Returns how closely a trial predicts the full cache's answer, if there is one."""
         if trial.setting == FULL:
-            self._reference = answers.tokens[row], answers.predictions(row, answers.tokens[row])
+            self._reference = answer, predictor.predictions(answer)
             return {"kl": 0.0, "top1": 1.0, "same_next_token": 1.0}
         if self._reference is None:
             return {}
         tokens, expected = self._reference
-        return expected.distance(answers.predictions(row, tokens))
+        return expected.distance(predictor.predictions(tokens))
 
 
 def _batches(trials: list[Trial], room: int) -> list[list[Trial]]:

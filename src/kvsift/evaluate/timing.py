@@ -32,12 +32,11 @@ def time_settings(
         (trial,) = trials_of(loaded, conditions, example, [setting])
         scheduler, started = Scheduler(trial.engine), time.perf_counter()
         request = trial.request(SamplingParams(max_new_tokens=TIMED_TOKENS))
-        scheduler.begin([request], prefill(scheduler, [trial], [request]))
+        scheduler.begin([request], prefill(scheduler, [trial], [request], shared=None))
         first_token = time.perf_counter()
         scheduler.run()
-        return first_token - started, (len(request.tokens) - 1) / (
-            time.perf_counter() - first_token
-        )
+        decode_seconds = time.perf_counter() - first_token
+        return first_token - started, (len(request.tokens) - 1) / decode_seconds
 
     for number in range(rounds + 1):
         for setting in settings[:: -1 if number % 2 else 1]:

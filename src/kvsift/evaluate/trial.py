@@ -33,8 +33,8 @@ class TokenizedExample:
     """An example as one repeater tokenises it, whatever the policy."""
 
     example: Example
-    repeater: Repeater
     cuts_before_question: bool
+    repeater: Repeater
 
     @cached_property
     def layout(self) -> Layout:
@@ -160,10 +160,7 @@ class Trial:
 
 
 def prefill(
-    scheduler: Scheduler,
-    trials: list[Trial],
-    requests: list[Request],
-    shared: SharedPrefill | None = None,
+    scheduler: Scheduler, trials: list[Trial], requests: list[Request], shared: SharedPrefill | None
 ) -> Tensor:
     """Prefills each trial's request, after its opening if it has one. Returns their logits."""
     firsts = list(map(Trial.first_request, trials, requests))
