@@ -12,7 +12,6 @@ from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import NoRepetition
 from kvsift.serve.intake import Intake
-from kvsift.serve.metrics import Metrics
 from kvsift.serve.protocol import ChatRequest
 from kvsift.serve.settings import Defaults, Limits
 from kvsift.text.prompts import Prompts
@@ -41,7 +40,7 @@ def measure(model: Any, tokenizer: Any) -> Records:
         plan=plan, repeat=NoRepetition(), names_a_policy=True, reuse_documents=False
     )
     scheduler = ServingScheduler(handle.engine(plan.policy), 2**30, ROWS)
-    intake = Intake(scheduler, handle, defaults, limits, Metrics(scheduler))
+    intake = Intake(scheduler, handle, defaults, limits)
     # So short that the rows share one prefill, and every timed step has all of them.
     messages = [{"role": "user", "content": f"{prose(tokenizer, 40)}\n\nList its terms."}]
 

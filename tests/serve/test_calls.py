@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from kvsift.errors import KvsiftError
 from kvsift.serve.errors import ApiError
 from support.call_templates import CALLS, template_with, tool
 from support.models import CHATML
@@ -96,14 +97,14 @@ def test_only_allowed_tools_are_shown_and_called():
     assert calls("auto", "wind") == []
     assert "files.read" not in service.prompts.decode(service.jobs[-1].prompt_ids)
     assert calls("required", "wind") == [("wind", "{}")]
-    with pytest.raises(ApiError, match="rain, which is not among the tools"):
+    with pytest.raises(KvsiftError, match="rain, which is not among the tools"):
         calls("auto", "rain")
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize("template", [CHATML, None])
 def test_a_template_without_tools_gets_one_message_that_names_the_remedy(template, choice):
-    with pytest.raises(ApiError, match="--chat-template FILE") as refusal:
+    with pytest.raises(KvsiftError, match="--chat-template FILE") as refusal:
         writing(XML, template).answer(tools=READ, tool_choice=choice)
     assert "tool_choice" not in str(refusal.value)
 
@@ -119,7 +120,7 @@ def test_an_unknown_form_inside_familiar_tags_is_refused_unless_a_call_is_requir
     service = writing(
         XML, template_with("<tool_call>{{ call.name }}({{ call.arguments }})</tool_call>")
     )
-    with pytest.raises(ApiError, match="cannot tell how"):
+    with pytest.raises(KvsiftError, match="cannot tell how"):
         service.answer(tools=READ)
     assert service.answer(tools=[tool("wind")], tool_choice="required").calls == [("wind", "{}")]
 

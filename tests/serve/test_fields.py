@@ -17,7 +17,6 @@ from typing_extensions import is_typeddict
 
 from kvsift.serve.app import Service
 from kvsift.serve.errors import ApiError
-from kvsift.serve.prompts import messages_of
 from kvsift.serve.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from support import service
 
@@ -176,7 +175,7 @@ def test_a_refusal_reaches_the_template_as_what_the_assistant_said():
     refusals = [{"refusal": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}]
     messages = [USER, *({"role": "assistant"} | refusal for refusal in refusals)]
     request = ChatRequest.parse(json.dumps({"messages": messages}))
-    assert [message["content"] for message in messages_of(request)] == ["Hi", "No.", "No."]
+    assert [message["content"] for message in request.for_template()] == ["Hi", "No.", "No."]
 
 
 def collections_in(schema, path=()):

@@ -226,7 +226,7 @@ def test_layers_that_a_scorer_leaves_whole_are_counted(model, tokenizer):
     with pytest.raises(ApiError, match=r"needs .* of cache"):
         Service(model, tokenizer, slots=120).submit(TEXT, policy=whole, max_tokens=20)
     limits = dataclasses.replace(service.limits, budget=Budget.parse(48))
-    service.intake = Intake(service.scheduler, service.model, service.defaults, limits, None)
+    service.intake = Intake(service.scheduler, service.model, service.defaults, limits)
     with pytest.raises(ApiError, match="this server allows 48"):
         service.submit(TEXT, policy=whole)
 
@@ -271,7 +271,7 @@ def test_choices_still_share_a_prefill_when_another_prompt_fails(model, tokenize
 def test_the_limit_on_budgets_counts_what_hold_grows_back_to(model, tokenizer):
     service = Service(model, tokenizer, "knorm", hold=True)
     limits = dataclasses.replace(service.limits, budget=Budget.parse(60))
-    service.intake = Intake(service.scheduler, service.model, service.defaults, limits, None)
+    service.intake = Intake(service.scheduler, service.model, service.defaults, limits)
     service.submit(TEXT, budget=60)
     with pytest.raises(ApiError, match="keep 61 tokens, and this server allows 60"):
         service.submit(TEXT, budget=61)
@@ -291,7 +291,7 @@ def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenised(model, tokenize
     service = Service(model, tokenizer)
     with (
         mock.patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode,
-        pytest.raises(ApiError, match=r"has over [\d,]+ tokens"),
+        pytest.raises(kvsift.KvsiftError, match=r"has over [\d,]+ tokens"),
     ):
         service.submit(word * 300_000)
     assert sum(len(call.args[0]) for call in encode.call_args_list) < 50_000

@@ -12,7 +12,6 @@ from kvsift.repeat.methods import NoRepetition
 from kvsift.serve.choice import ChoiceDelta
 from kvsift.serve.errors import ApiError
 from kvsift.serve.intake import Intake
-from kvsift.serve.metrics import Metrics
 from kvsift.serve.protocol import ChatRequest, CompletionRequest
 from kvsift.serve.settings import Defaults, Limits
 from kvsift.text.prompts import Prompts
@@ -41,8 +40,8 @@ class Service:
         self.engine = self.model.engine(plan.policy, plan.evicts)
         self.engine.pack_tokens *= packs
         self.scheduler = ServingScheduler(self.engine, limits.cache_bytes, limits.batch)
-        self.metrics = Metrics(self.scheduler)
-        self.intake = Intake(self.scheduler, self.model, defaults, limits, self.metrics)
+        self.intake = Intake(self.scheduler, self.model, defaults, limits)
+        self.metrics = self.intake.metrics
         self.events, self.jobs, self.on_event = queue.Queue(), [], lambda number: None
 
     def submit(self, text, **options):

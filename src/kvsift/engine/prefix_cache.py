@@ -1,7 +1,7 @@
 """Keeps the sequences of finished requests, for later requests that continue them.
 
 All clients share this cache, and none may change or read another's answer. So a cut sequence serves
-only a prompt that contains its whole answer, and an answer is reused whole or not index all.
+only a prompt that contains its whole answer, and an answer is reused whole or not at all.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from kvsift.engine.sequence import Sequence
 
 _MAX_ENTRIES = 256  # Every entry is compared with every new prompt.
 _SPARE_TOKENS = 16  # An answer that is tokenised again can take more tokens than the model wrote.
+
+Decode = Callable[[list[int]], str]
 
 
 @dataclass
@@ -24,25 +26,17 @@ class CachedTurn:
     answer_ids: list[int] = field(default_factory=list)
     answer_text: str = ""
 
-
-class Lookup(NamedTuple):
-    """A new request's cache key and prompt, and a function that turns its tokens into text."""
-
-    key: object
-    ids: list[int]
-    decode: Callable[[list[int]], str]
-
-    def continues(self, turn: CachedTurn) -> bool:
-        """Returns whether this prompt holds the cached turn's whole answer, as tokens or text.
+    def is_continued_by(self, ids: list[int], decode: Decode) -> bool:
+        """Returns whether the prompt `ids` holds this turn's whole answer, as tokens or text.
 
         A template may drop an answer's reasoning or trim it, and then only its text is the same.
         """
-        answer, rest = turn.answer_ids, self.ids[turn.prompt_tokens :]
+        answer, rest = self.answer_ids, ids[self.prompt_tokens :]
         if rest[: len(answer)] == answer:
-            return bool(self.decode(answer).strip())  # Blank text would match too many prompts.
-        text = turn.answer_text.strip()
+            return bool(decode(answer).strip())  # Blank text would match too many prompts.
+        text = self.answer_text.strip()
         start = rest[: len(text.encode(errors="replace")) + _SPARE_TOKENS]
-        return bool(text) and self.decode(start).lstrip().startswith(text)
+        return bool(text) and decode(start).lstrip().startswith(text)
 
 
 class _Entry(NamedTuple):
@@ -64,9 +58,9 @@ class PrefixCache:
         if len(self._entries) > _MAX_ENTRIES:
             self.drop_oldest()
 
-    def find_turn(self, lookup: Lookup) -> Sequence | None:
-        """Returns the longest sequence that this prompt may continue."""
-        usable = [_usable_tokens(entry, lookup) for entry in self._entries]
+    def find_turn(self, key: object, ids: list[int], decode: Decode) -> Sequence | None:
+        """Returns the longest sequence that the prompt `ids` may continue."""
+        usable = [_usable_tokens(entry, key, ids, decode) for entry in self._entries]
         if not any(usable):
             return None
         sequence = self._use(usable.index(tokens := max(usable)))
@@ -97,16 +91,16 @@ class PrefixCache:
         return self._entries[-1].sequence
 
 
-def _usable_tokens(entry: _Entry, lookup: Lookup) -> int:
+def _usable_tokens(entry: _Entry, key: object, ids: list[int], decode: Decode) -> int:
     """Returns the length of the entry's whole sequence, or of its prompt alone, or 0."""
-    key, sequence, turn = entry
-    if turn is None or key != lookup.key:
+    sequence, turn = entry.sequence, entry.turn
+    if turn is None or entry.key != key:
         return 0
     # The last token is left out, since it must pass through the model for its logits.
-    ids, prompt = lookup.ids[:-1], turn.prompt_tokens
-    if (shared := sequence.reusable_prefix(ids)) < prompt:
+    leading, prompt = ids[:-1], turn.prompt_tokens
+    if (shared := sequence.reusable_prefix(leading)) < prompt:
         return 0
-    continues = lookup.continues(turn)
+    continues = turn.is_continued_by(ids, decode)
     if continues and shared == sequence.length:
         return shared
-    return sequence.reusable_prefix(ids[:prompt]) if continues or turn.is_lossless else 0
+    return sequence.reusable_prefix(leading[:prompt]) if continues or turn.is_lossless else 0

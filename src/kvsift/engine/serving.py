@@ -1,4 +1,4 @@
-"""The server's scheduler, which has its request thread, a cap on the KV cache and a prefix cache.
+"""The server's scheduler, which has its own thread, a cap on the KV cache and a prefix cache.
 
 It prefills one long prompt or a pack of short ones at a time, and decodes between their layers.
 """
@@ -13,7 +13,7 @@ from typing import Any
 
 from kvsift.cache.block_pool import BLOCK_SIZE
 from kvsift.engine.engine import Engine, Pause
-from kvsift.engine.prefix_cache import CachedTurn, Lookup, PrefixCache
+from kvsift.engine.prefix_cache import CachedTurn, PrefixCache
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
@@ -38,32 +38,22 @@ class ServedRequest(Request):
     policy: Policy
     settings: object
     """Only requests with equal settings share cached sequences."""
-    marks: object = None
-    """The text that the user pinned. A sequence that was cut under other marks is not reused."""
+    cache_key: object = None
+    """A turn is reused only under equal settings, marks and `reuse`. This key holds all three."""
     document: list[int]
     """The prefix of the prompt that is cut by itself and cached for other questions, if any."""
     reserved_bytes: int
     """The most KV cache that the request will hold from now on."""
     reused_tokens = 0
     reuse = "wide"
+    may_reuse_prefix = True
+    reusable = True
+    """Whether a later turn could continue this request's sequence."""
     cached_turn: CachedTurn | None = None
     """The prompt's entry in the prefix cache, which gets the answer when that is finished."""
 
-    @property
-    def cache_key(self) -> object:
-        return self.settings, self.marks, self.reuse
-
     def detokenize(self, ids: list[int]) -> str:
         return ""
-
-    @property
-    def may_reuse_prefix(self) -> bool:
-        return True
-
-    @property
-    def reusable(self) -> bool:
-        """Whether a later turn could continue this request's sequence."""
-        return True
 
     def fail(self, error: Exception) -> None:
         self.cancelled = True
@@ -246,7 +236,7 @@ class ServingScheduler(Scheduler):
 
     def _find_parents(self, request: ServedRequest, pause: Pause) -> None:
         """Sets the cached sequence that a request continues. It may prefill a document for it."""
-        if not (request.may_reuse_prefix or request.document):
+        if not request.may_reuse_prefix:
             return
         document, cache = request.document, self.prefix_cache
         self._longest_cached(request)  # This marks it as used, so that it is dropped last.
@@ -267,7 +257,7 @@ class ServingScheduler(Scheduler):
     def _longest_cached(self, request: ServedRequest) -> Sequence | None:
         cache = self.prefix_cache
         sequences = (
-            cache.find_turn(Lookup(request.cache_key, request.prompt_ids, request.detokenize)),
+            cache.find_turn(request.cache_key, request.prompt_ids, request.detokenize),
             cache.find_document(request.settings, request.document),
         )
         return max(filter(None, sequences), key=lambda sequence: sequence.length, default=None)

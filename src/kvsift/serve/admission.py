@@ -39,12 +39,9 @@ class Admission:
         """
         engine, cap, policy = self._engine, self._limits.cache_bytes, self._fitted(policy, prompt)
         if (needed := self._peak_bytes(policy, prompt, new)) > cap:
-            raise ApiError(
-                400,
-                f"This request needs {size(needed)} of cache, and this server has {size(cap)}. "
-                + self._advice(policy, prompt, new),
-                "cache_limit_exceeded",
-            )
+            message = f"This request needs {size(needed)} of cache, and this server has {size(cap)}"
+            advice = self._advice(policy, prompt, new)
+            raise ApiError(400, f"{message}. {advice}", "cache_limit_exceeded")
         if not (document and engine.capabilities.cuts):
             return policy, [], needed
         schedule = engine.schedule(policy, Prompt.document(document))
@@ -58,12 +55,9 @@ class Admission:
         per_token = {"tokens": 1, "bytes": self._token_bytes}.get(budget.unit, Fraction(1, tokens))
         amount = budget.amount + len(prompt.tools) * per_token
         steps = policy.late_cut.steps if policy.late_cut else 0
-        room = (
-            self._limits.cache_bytes - reservation_bytes(self._engine, steps)
-        ) // self._token_bytes
-        return dataclasses.replace(
-            policy, budget=dataclasses.replace(budget, amount=amount), wide_limit=room
-        )
+        room = self._limits.cache_bytes - reservation_bytes(self._engine, steps)
+        budget = dataclasses.replace(budget, amount=amount)
+        return dataclasses.replace(policy, budget=budget, wide_limit=room // self._token_bytes)
 
     def _peak_bytes(self, policy: Policy, prompt: ServedPrompt, new: int) -> int:
         """Returns the most cache that a request holds, while it is prefilled or answered."""

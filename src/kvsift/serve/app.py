@@ -32,7 +32,7 @@ from kvsift.serve.errors import ApiError, as_api_error
 from kvsift.serve.intake import Intake
 from kvsift.serve.logprobs import LogprobsFormatter
 from kvsift.serve.metrics import Metrics
-from kvsift.serve.prompts import chat_prompts, messages_of
+from kvsift.serve.prompts import chat_prompts
 from kvsift.serve.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from kvsift.serve.replies import Reply
 from kvsift.serve.settings import Defaults, Limits
@@ -65,17 +65,13 @@ class Guard:
             await send(message)
 
         app = self._app
-        if (
-            scope["type"] == "http"
-            and scope["path"] != "/health"
-            and not self._is_authorized(scope)
-        ):
+        if not self._is_authorized(scope):
             message = "Give the server's API key, as 'Authorization: Bearer KEY'."
             app = error_response(ApiError(401, message, "invalid_api_key"))
         await app(scope, receive, count_and_send)
 
     def _is_authorized(self, scope: Scope) -> bool:
-        if self._key is None:
+        if self._key is None or scope["type"] != "http" or scope["path"] == "/health":
             return True
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         same = secrets.compare_digest(key.strip().encode("latin-1"), self._key.encode())
@@ -100,8 +96,8 @@ class Service:
         self, name: str, model: Model, engine: Engine[Any], defaults: Defaults, limits: Limits
     ) -> None:
         self.scheduler = ServingScheduler(engine, limits.cache_bytes, limits.batch)
-        self.metrics = Metrics(self.scheduler)
-        self._intake = Intake(self.scheduler, model, defaults, limits, self.metrics)
+        self._intake = Intake(self.scheduler, model, defaults, limits)
+        self.metrics = self._intake.metrics
         self._name, self._limits, self._prompts = name, limits, model.prompts
         self._formatter = LogprobsFormatter(model.prompts.tokenizer)
         self._stopping: ApiError | None = None
@@ -139,21 +135,19 @@ class Service:
 
     async def tokenize(self, raw_request: Request) -> Response:
         request = await self._parse(raw_request, TokenizeRequest)
-        self._require_served(request.model)
 
         def encode() -> list[int]:
             if (request.prompt is None) != bool(request.messages):
                 raise KvsiftError("Give either a prompt or messages.")
             if request.prompt is not None:
                 return self._prompts.plain(Markup(request.prompt), request.add_special_tokens)
-            return chat_prompts(request, self._prompts).conversation(messages_of(request))
+            return chat_prompts(request, self._prompts).conversation(request.for_template())
 
         ids, context = await self._run_tokenizer(encode), self.scheduler.engine.context
         return JSONResponse({"count": len(ids), "max_model_len": context.length, "tokens": ids})
 
     async def detokenize(self, raw_request: Request) -> Response:
         request = await self._parse(raw_request, DetokenizeRequest)
-        self._require_served(request.model)
         self._intake.require_tokens("tokens", request.tokens)
         text = await self._run_tokenizer(lambda: self._prompts.tokenizer.decode(request.tokens))
         return JSONResponse({"prompt": text})
@@ -167,7 +161,9 @@ class Service:
         """Validates the body on another thread, so that a large one blocks no other route."""
         body = await read_body(raw_request, self._limits.body_bytes)
         async with self._parsing:
-            return await run_in_threadpool(kind.parse, body)
+            request = await run_in_threadpool(kind.parse, body)
+        self._require_served(request.model)
+        return request
 
     async def _run_tokenizer(self, work: Callable[[], T]) -> T:
         async with self._tokenising:
@@ -184,7 +180,6 @@ class Service:
     async def _answer(
         self, raw_request: Request, request: ChatRequest | CompletionRequest
     ) -> Response:
-        self._require_served(request.model)
         self._intake.require_room()  # A full queue is refused before any tokenising.
         events, loop = asyncio.Queue[Event](), asyncio.get_running_loop()
 
@@ -197,7 +192,7 @@ class Service:
         watcher = asyncio.create_task(self._cancel_when_closed(raw_request, choices, events))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        reply = Reply(request, self._name, choices, self._prompts, self._formatter)
+        reply = Reply(request, self._name, choices, self._formatter)
         deltas = _deltas(events, len(choices))
         if not request.stream:
             return JSONResponse(await reply.complete(deltas))

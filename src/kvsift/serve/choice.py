@@ -36,72 +36,62 @@ class ChoiceDelta:
 
 
 Event = ChoiceDelta | ApiError
+Send = Callable[[Event], None]
 
 
+@dataclass(eq=False, repr=False)
 class Choice(ServedRequest):
+    index: int
     prompt: ServedPrompt
+    params: SamplingParams
+    stops: list[int]
     stream: OutputStream
+    grammar: Grammar | None
+    metrics: Metrics
+    send: Send
     generates = True
     """False for `max_tokens: 0`, which only prefills the prompt."""
     stops_after_one_call = False
     text_logprobs: TextLogprobs | None = None
     """If set, only the tokens that spell the answer's text have their log-probabilities sent."""
 
-    def __init__(
-        self,
-        index: int,
-        prompt: ServedPrompt,
-        params: SamplingParams,
-        stops: list[int],
-        stream: OutputStream,
-        grammar: Grammar | None,
-        metrics: Metrics,
-        send: Callable[[Event], None],
-    ) -> None:
-        super().__init__(prompt, params, stops, stream)
-        self.index, self.prompt_ids, self.marks = index, prompt.layout.plain, prompt.quotes
-        self.sampler.constraint = self._grammar = grammar
-        self._metrics, self._send = metrics, send
+    def __post_init__(self) -> None:
+        super().__init__(self.prompt, self.params, self.stops, self.stream)
+        self.prompt_ids = self.prompt.layout.plain
+        self.may_reuse_prefix = self.prompt.num_logprobs is None  # Cached tokens have no logprobs.
         self._arrived, self._sent = time.perf_counter(), (0, 0, 0)
-
-    @property
-    def may_reuse_prefix(self) -> bool:
-        return self.prompt.num_logprobs is None  # A cached token has no log-probability.
-
-    @property
-    def reusable(self) -> bool:
-        # A client's next turn would lack the repetition, and so not match the sequence.
-        return self.generates and not self.prompt.repeated_tokens
 
     def detokenize(self, ids: list[int]) -> str:
         return self.prompt.repeater.prompts.decode(ids)
 
     def put(self, token: int) -> None:
         if is_first := not self.tokens:
-            self._metrics.prompt_tokens.inc(len(self.prompt_ids))
-            self._metrics.reused_tokens.inc(self.reused_tokens)
-            self._metrics.first_token_seconds.observe(time.perf_counter() - self._arrived)
+            # A client's next turn would lack the repetition, and so not match the sequence.
+            self.reusable = self.generates and not self.prompt.repeated_tokens
+            self.metrics.prompt_tokens.inc(len(self.prompt_ids))
+            self.metrics.reused_tokens.inc(self.reused_tokens)
+            self.metrics.first_token_seconds.observe(time.perf_counter() - self._arrived)
         if not self.generates:
             self.tokens.append(token)
             self.finish_reason = "length"
-            return self._send(ChoiceDelta(self.index, finish_reason="length"))
+            return self.send(ChoiceDelta(self.index, finish_reason="length"))
         if token in self.stops:
             self.stream.ending = Ending.END_OF_TURN
         super().put(token)
-        if self._grammar and self._grammar.error:
+        if self.grammar and self.grammar.error:
             self.finish_reason = None
-            return self.fail(KvsiftError(f"The schema could not be held to: {self._grammar.error}"))
+            return self.fail(KvsiftError(f"The schema could not be held to: {self.grammar.error}"))
         if self.stops_after_one_call and self.stream.calls and not self.is_finished:
             assert isinstance(self.stream, ChatStream)
             self.stream.stop_parsing(as_a_call=False)  # This drops the opening of a second call.
             self.finish("stop")
         delta = self._next_delta()
         if is_first or delta != ChoiceDelta(self.index):
-            self._send(delta)
+            self.send(delta)
 
     def fail(self, error: Exception) -> None:
         super().fail(error)
-        self._send(as_api_error(error))
+        self.send(as_api_error(error))
 
     def _next_delta(self) -> ChoiceDelta:
         stream, (text, reasoning, calls), reason = self.stream, self._sent, self.finish_reason

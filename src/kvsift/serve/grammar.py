@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from typing import Any
@@ -19,7 +20,7 @@ from kvsift.serve.errors import ApiError
 from kvsift.serve.messages import Tool
 from kvsift.serve.protocol import GenerationRequest
 from kvsift.text.call_forms import JsonForm, ToolCall
-from kvsift.text.output_stream import ChatStream, OutputStream
+from kvsift.text.output_stream import ChatStream
 from kvsift.text.response_parser import ResponseParser, State
 from kvsift.text.tool_schemas import ToolSchema
 
@@ -34,7 +35,7 @@ class Grammars:
     """Compiles schemas into llguidance's matchers, and caches them."""
 
     def __init__(self, tokenizer: Any, vocabulary: int, stops: list[int]) -> None:
-        self._tokenizer, self._vocabulary, self._stops = tokenizer, vocabulary, stops
+        self._tokenizer, self.vocabulary, self._stops = tokenizer, vocabulary, stops
         self._compiled = lru_cache(32)(self._compile)
         self._bytes = LLTokenizer("byte")
 
@@ -68,7 +69,7 @@ class Grammars:
 
     @cached_property
     def tokens(self) -> LLTokenizer:
-        width = max(self._vocabulary, len(self._tokenizer))
+        width = max(self.vocabulary, len(self._tokenizer))
         try:
             return llguidance.hf.from_tokenizer(self._tokenizer, width, self._stops or None)
         except ValueError as error:
@@ -80,30 +81,25 @@ class Grammars:
         return _checked(self.tokens, field, grammar)
 
 
+@dataclass
 class Grammar:
     """Constrains one answer by a matcher. The model may think first, or call a tool instead."""
 
-    def __init__(
-        self,
-        matcher: LLMatcher,
-        stream: OutputStream,
-        vocabulary: int,
-        is_a_call: bool,
-        may_call: bool,
-    ) -> None:
-        self._matcher, self._vocabulary = matcher.deep_copy(), vocabulary
-        self._stream = stream if isinstance(stream, ChatStream) else None
-        self._is_a_call, self._may_call = is_a_call, may_call and not is_a_call
-        self._has_begun = False
+    matcher: LLMatcher
+    stream: ChatStream | None
+    vocabulary: int
+    is_a_call: bool
+    may_call: bool
+    _has_begun = False
 
     @property
     def is_done(self) -> bool:
-        return self._matcher.is_stopped()
+        return self.matcher.is_stopped()
 
     def allowed(self) -> NDArray[np.bool_] | None:
         if self._is_unconstrained:
             return None
-        allowed = allowed_by(self._matcher, self._vocabulary)
+        allowed = allowed_by(self.matcher, self.vocabulary)
         allowed[self._opening_tokens()] = True
         return allowed
 
@@ -111,36 +107,36 @@ class Grammar:
         """Advances the matcher by a token. Call it before the stream gets that token."""
         if self._is_unconstrained or token in self._opening_tokens():
             return
-        if self._stream and not self._has_begun:
-            self._stream.stop_parsing(self._is_a_call)
+        if self.stream and not self._has_begun:
+            self.stream.stop_parsing(self.is_a_call)
         self._has_begun = True
-        self._matcher.consume_token(token)
+        self.matcher.consume_token(token)
 
     @property
     def error(self) -> str:
-        return self._matcher.get_error().partition("\n")[0]
+        return self.matcher.get_error().partition("\n")[0]
 
     @property
     def _is_unconstrained(self) -> bool:
         """Whether the model has yet to reach its answer, or has called a tool instead."""
-        if not (parser := self._stream and self._stream.parser):
+        if not (parser := self.stream and self.stream.parser):
             return False
         if parser.has_called:
-            return self._may_call
+            return self.may_call
         is_opening = bool(parser.held.strip())
         return parser.state is not State.ANSWER or is_opening
 
     def _opening_tokens(self) -> list[int]:
-        if not (self._stream and self._stream.parser and self._stream.format):
+        if not (self.stream and self.stream.parser and self.stream.format):
             return []
-        return self._stream.format.first_tokens(not self._stream.parser.has_thought, self._may_call)
+        return self.stream.format.first_tokens(not self.stream.parser.has_thought, self.may_call)
 
 
 class StrictTools:
     """Checks each call of a `strict` tool, and constrains JSON arguments as they are decoded."""
 
     def __init__(self, grammars: Grammars, tools: list[Tool]) -> None:
-        self._grammars = grammars
+        self.grammars = grammars
         self._tools = {tool.function.name: tool for tool in tools if tool.function.strict}
         self._checkers = grammars.checkers(list(self._tools.values()))
         # The tokenizer is built here, since on the scheduler's thread that would stall answers.
@@ -159,58 +155,51 @@ class StrictTools:
         checker = self._checkers[call.name].deep_copy()
         return checker.consume_tokens(list(text.encode())) and checker.is_accepting()
 
-    def constraint(
-        self, stream: OutputStream, grammar: Grammar | None, vocabulary: int
-    ) -> Constraint | None:
+    def constraint(self, stream: ChatStream | None, grammar: Grammar | None) -> Constraint | None:
         """Returns one answer's constraint. Outside a strict call, `grammar` applies."""
-        parser = stream.parser if isinstance(stream, ChatStream) else None
+        parser = stream.parser if stream else None
         if self._tools and parser and isinstance(parser.form, JsonForm):
-            return _StrictCallConstraint(self, parser, parser.form, grammar, vocabulary)
+            return _StrictCall(self, parser, parser.form, grammar)
         return grammar
 
     def matcher(self, name: str, written: str, closes_an_object: bool) -> LLMatcher | None:
         """Returns a matcher for the rest of the arguments, unless they have already gone wrong."""
         if name not in self._tools or self._tokens is None:
             return None
-        matcher = self._grammars.arguments(self._tools[name], closes_an_object)
+        matcher = self.grammars.arguments(self._tools[name], closes_an_object)
         fits = matcher.consume_tokens(self._tokens.tokenize_str(written))
         return matcher if fits and not matcher.is_accepting() else None
 
 
-class _StrictCallConstraint:
-    def __init__(
-        self,
-        tools: StrictTools,
-        parser: ResponseParser,
-        form: JsonForm,
-        grammar: Grammar | None,
-        vocabulary: int,
-    ) -> None:
-        self._tools, self._parser, self._form = tools, parser, form
-        self._grammar, self._vocabulary = grammar, vocabulary
-        self._matcher: LLMatcher | None = None
-        self._call_start: int | None = None  # Where the latest call whose name is known begins.
+@dataclass
+class _StrictCall:
+    tools: StrictTools
+    parser: ResponseParser
+    form: JsonForm
+    grammar: Grammar | None
+    _matcher: LLMatcher | None = None
+    _call_start: int | None = None  # Where the latest call whose name is known begins.
 
     @property
     def is_done(self) -> bool:
-        return self._grammar is not None and self._grammar.is_done
+        return self.grammar is not None and self.grammar.is_done
 
     def allowed(self) -> NDArray[np.bool_] | None:
-        parser, form = self._parser, self._form
+        parser, form = self.parser, self.form
         is_new_call = parser.state is State.CALL and parser.held_at != self._call_start
         if is_new_call and (head := form.before_arguments.match(parser.held)):
             self._call_start, written = parser.held_at, parser.held[head.end() :]
-            self._matcher = self._tools.matcher(head["name"], written, form.holds_name)
+            self._matcher = self.tools.matcher(head["name"], written, form.holds_name)
         if self._matcher is not None:
-            return allowed_by(self._matcher, self._vocabulary)
-        return self._grammar.allowed() if self._grammar else None
+            return allowed_by(self._matcher, self.tools.grammars.vocabulary)
+        return self.grammar.allowed() if self.grammar else None
 
     def put(self, token: int) -> None:
         if self._matcher is not None:
             if not self._matcher.consume_token(token) or self._matcher.is_accepting():
                 self._matcher = None
-        elif self._grammar is not None:
-            self._grammar.put(token)
+        elif self.grammar is not None:
+            self.grammar.put(token)
 
 
 def allowed_by(matcher: LLMatcher, vocabulary: int) -> NDArray[np.bool_]:

@@ -1,6 +1,6 @@
 """Turns an HTTP request into choices for the scheduler, after every check that needs no model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import lru_cache
 
 from kvsift.engine.model import Model
@@ -12,21 +12,12 @@ from kvsift.reader.plan import Plan
 from kvsift.repeat.repeater import Repeater
 from kvsift.serve.admission import Admission
 from kvsift.serve.bodies import unsupported
-from kvsift.serve.choice import Choice, Event
-from kvsift.serve.errors import ApiError, as_api_error
+from kvsift.serve.choice import Choice, Send
+from kvsift.serve.errors import ApiError
 from kvsift.serve.grammar import Grammar, Grammars, StrictTools
 from kvsift.serve.logprobs import TextLogprobs
 from kvsift.serve.metrics import Metrics
-from kvsift.serve.prompts import (
-    ServedPrompt,
-    callable_tools,
-    chat_prompts,
-    chat_turn,
-    completion_turns,
-    messages_of,
-    required_tools,
-    tool_span,
-)
+from kvsift.serve.prompts import ServedPrompt, chat_prompts, chat_turn, completion_turns, tool_span
 from kvsift.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from kvsift.serve.settings import Defaults, Limits
 from kvsift.text.output_stream import ChatStream, OutputStream, stop_texts
@@ -38,22 +29,16 @@ _SMALLEST_TOP_P = 1e-9  # OpenAI's 0 means the likeliest token alone.
 
 class Intake:
     def __init__(
-        self,
-        scheduler: ServingScheduler,
-        model: Model,
-        defaults: Defaults,
-        limits: Limits,
-        metrics: Metrics,
+        self, scheduler: ServingScheduler, model: Model, defaults: Defaults, limits: Limits
     ) -> None:
         self._scheduler, self._defaults, self._limits = scheduler, defaults, limits
-        self._engine, self._prompts, self._metrics = scheduler.engine, model.prompts, metrics
-        prompts, mode = model.prompts, defaults.plan.policy.mode
-        self._admission = Admission(self._engine, limits)
-        self._vocabulary = model.vocabulary
-        self._stop_tokens = model.stop_tokens
-        added = prompts.tokenizer.added_tokens_decoder
+        self._engine, self._prompts = scheduler.engine, model.prompts
+        self._vocabulary, self._stop_tokens = model.vocabulary, model.stop_tokens
+        self._admission, self.metrics = Admission(self._engine, limits), Metrics(scheduler)
+        tokenizer, mode = model.prompts.tokenizer, defaults.plan.policy.mode
+        added = tokenizer.added_tokens_decoder
         self._special_tokens = {id for id, token in added.items() if token.special}
-        self._grammars = Grammars(prompts.tokenizer, self._vocabulary, self._stop_tokens)
+        self._grammars = Grammars(tokenizer, self._vocabulary, self._stop_tokens)
         self._repeater = lru_cache(16)(lambda method: Repeater(method, model, mode))
         self._repeater(defaults.plan.method)
 
@@ -72,25 +57,15 @@ class Intake:
             self.require_room(len(choices))
             self._scheduler.submit(choices)
 
-    def choices(
-        self, request: ChatRequest | CompletionRequest, send: Callable[[Event], None]
-    ) -> list[Choice]:
-        try:
-            return self._choices(request, send)
-        except KvsiftError as error:
-            raise as_api_error(error) from error
-
-    def _choices(
-        self, request: ChatRequest | CompletionRequest, send: Callable[[Event], None]
-    ) -> list[Choice]:
+    def choices(self, request: ChatRequest | CompletionRequest, send: Send) -> list[Choice]:
         self.require_tokens("logit_bias", (int(token) for token, _ in request.logit_bias))
         self.require_tokens("stop_token_ids", request.stop_token_ids)
         plan, context, vocabulary = self._plan(request), self._engine.context, self._vocabulary
         max_tokens = self._max_tokens(request)
         chat = request if isinstance(request, ChatRequest) else None
         prompts = chat_prompts(chat, self._prompts) if chat else self._prompts
-        required, tools = required_tools(chat) if chat else [], callable_tools(chat) if chat else []
-        may_call = bool(chat and prompts.arguments.get("tools"))
+        required, tools = (chat.required_tools(), chat.callable_tools()) if chat else ([], [])
+        may_call = bool(chat and not required and prompts.arguments.get("tools"))
         matcher = self._grammars.matcher(request, required)
         if matcher and chat and chat.continue_final_message:
             what = "continue_final_message with a response_format or a required call"
@@ -105,7 +80,7 @@ class Intake:
         served = [self._prompt(request, turn, prompts, plan) for turn, _ in turns]
         # This check comes late, so that a template which shows no tools is refused for that first.
         format = prompts.response_format
-        if may_call and not (required or (format and format.calls)):
+        if may_call and not (format and format.calls):
             raise KvsiftError(
                 "kvsift cannot tell how this model's chat template writes a tool call. Set "
                 'tool_choice to "required" or to a function, or start the server with '
@@ -113,24 +88,22 @@ class Intake:
             )
         start = None
         if chat and (format or chat.continue_final_message):
-            start = prompts.turn_start(messages_of(chat))
-        stops = request.stop_token_ids + (
-            [] if request.ignore_eos and not matcher else self._stop_tokens
-        )
+            start = prompts.turn_start(chat.for_template())
+        ignores_eos = request.ignore_eos and not matcher
+        stops = request.stop_token_ids + ([] if ignores_eos else self._stop_tokens)
 
         def make_choice(index: int, prompt: ServedPrompt, nth: int) -> Choice:
             texts, ids = stop_texts(request.stop), prompt.layout.plain
-            stream = (
-                ChatStream(prompts, texts, start=start, accepts=strict.accepts)
-                if chat
-                else OutputStream(prompts.tokenizer, texts, None, ids)
-            )
-            grammar = None
+            chat_stream = grammar = None
+            if chat:
+                chat_stream = ChatStream(prompts, texts, start=start, accepts=strict.accepts)
+            stream = chat_stream or OutputStream(prompts.tokenizer, texts, None, ids)
             if matcher:
-                grammar = Grammar(matcher, stream, vocabulary, bool(required), may_call)
+                copy = matcher.deep_copy()  # The compiled matcher is cached and shared.
+                grammar = Grammar(copy, chat_stream, vocabulary, bool(required), may_call)
             params = _sampling_params(request, nth, max_tokens, has_grammar=bool(matcher))
-            choice = Choice(index, prompt, params, stops, stream, grammar, self._metrics, send)
-            choice.sampler.constraint = strict.constraint(stream, grammar, vocabulary)
+            choice = Choice(index, prompt, params, stops, stream, grammar, self.metrics, send)
+            choice.sampler.constraint = strict.constraint(chat_stream, grammar)
             choice.generates = request.max_tokens != 0
             choice.stops_after_one_call = bool(chat and not chat.parallel_tool_calls)
             # Clients that score a prompt by `echo` count its tokens back from the last one written.
@@ -151,6 +124,7 @@ class Intake:
                 choices.append(choice := make_choice(len(choices), prompt, nth))
                 choice.policy, choice.document, choice.reserved_bytes = policy, document, reserved
                 choice.settings, choice.reuse = (plan, prompt.tools, request.cache_salt), reuse
+                choice.cache_key = choice.settings, prompt.quotes, reuse
         return choices
 
     def _plan(self, request: GenerationRequest) -> Plan:
@@ -171,7 +145,7 @@ class Intake:
         layout = (repeater := self._repeater(plan.method)).planner.lay_out(turn)
         prompt = ServedPrompt(repeater, layout, quotes=Quotes.of(request.keep, request.focus))
         if isinstance(request, ChatRequest) and plan.evicts:
-            prompt.tools = tool_span(prompts, messages_of(request), layout.plain)
+            prompt.tools = tool_span(prompts, request.for_template(), layout.plain)
         if isinstance(request, CompletionRequest) and request.echo and request.logprobs is not None:
             if plan.method.repeats or plan.policy.mode.chunk:
                 message = "A prompt's logprobs need it read whole, with no chunks or repeat."

@@ -1,11 +1,15 @@
 """The schemas of a chat request's messages, tools and `tool_choice`."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
+from kvsift.errors import KvsiftError
+from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.serve.bodies import Items, Json, Name, Strict, unsupported
 from kvsift.serve.errors import ApiError
+from kvsift.text.chat_template import Message
 
 _MAX_TOOLS = 128
 
@@ -72,14 +76,31 @@ class ChatMessage(Strict):
             values["content"] = list(map(_as_text_part, content))
         return {"reasoning_content": values.get("reasoning")} | values
 
+    def for_template(self) -> Message:
+        message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
+        message["role"] = "system" if self.role == "developer" else self.role
+        message["content"] = BLANK_LINE.join(part.text for part in self.content)
+        for call in self.tool_calls:
+            entry = call.model_dump(exclude_none=True)
+            entry["function"]["arguments"] = _arguments(call.function.arguments)
+            message.setdefault("tool_calls", []).append(entry)
+        return message
+
+
+def _arguments(text: str) -> Any:
+    """Parses a call's arguments, which clients send as JSON text and templates take as a value."""
+    try:
+        return json.loads(text or "{}")
+    except (RecursionError, ValueError):
+        raise KvsiftError(f"A tool call's arguments are not JSON: {text[:60]!r}") from None
+
 
 def _as_text_part(part: Any) -> Any:
     if not isinstance(part, dict) or (kind := part.get("type")) in (None, "text"):
         return part
     if kind != "refusal":
-        raise unsupported(
-            f"A part of type {kind!s:.40}", "messages", "This server reads only text."
-        )
+        what = f"A part of type {kind!s:.40}"
+        raise unsupported(what, "messages", "This server reads only text.")
     return {"type": "text", "text": part.get("refusal")}
 
 
@@ -146,3 +167,27 @@ class Conversation(Strict):
             )
             raise ApiError(400, message, param="continue_final_message")
         return self
+
+    def for_template(self) -> list[Message]:
+        return [message.for_template() for message in self.messages]
+
+    def callable_tools(self) -> list[Tool]:
+        """Returns the tools that `tool_choice` lets the model call."""
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return [] if choice == "none" else self.tools
+        chosen = choice.allowed_tools.tools if isinstance(choice, AllowedChoice) else [choice]
+        names = {tool.function.name for tool in chosen}
+        if missing := names - {tool.function.name for tool in self.tools}:
+            raise KvsiftError(f"tool_choice asks for {min(missing)}, which is not among the tools.")
+        return [tool for tool in self.tools if tool.function.name in names]
+
+    def required_tools(self) -> list[Tool]:
+        """Returns the tools of which the model must call one, or [] if no call is required."""
+        choice = self.tool_choice
+        mode = choice.allowed_tools.mode if isinstance(choice, AllowedChoice) else choice
+        if mode in ("none", "auto"):
+            return []
+        if not (tools := self.callable_tools()):
+            raise KvsiftError("tool_choice asks for a tool that is not among the tools.")
+        return tools

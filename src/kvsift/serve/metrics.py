@@ -23,11 +23,9 @@ class Metrics(Collector):
         self.responses = counter("responses", "Responses under /v1, by HTTP status.", "status")
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that were answered.")
         self.reused_tokens = counter("reused_tokens", "Those of them that came from a cache.")
+        description = "From joining the queue to the first token."
         self.first_token_seconds = Histogram(
-            "kvsift_first_token_seconds",
-            "From joining the queue to the first token.",
-            buckets=_SECONDS,
-            registry=self.registry,
+            "kvsift_first_token_seconds", description, buckets=_SECONDS, registry=self.registry
         )
 
     def collect(self) -> Iterator[Metric]:

@@ -1,7 +1,6 @@
 """Builds the prompts of an HTTP request. All the choices of one prompt share its prefill."""
 
 import dataclasses
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +15,7 @@ from kvsift.models.support import Context
 from kvsift.reader.answering import TurnBuilder
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.repeat.layout import turn_within
-from kvsift.serve.messages import AllowedChoice, ChatMessage, Conversation, NamedChoice, Tool
+from kvsift.serve.messages import Conversation, NamedChoice
 from kvsift.serve.protocol import MAX_CHOICES, ChatRequest, CompletionRequest
 from kvsift.text.chat_template import Message, template_arguments, thinking_switches
 from kvsift.text.prompts import Prompts, Turn, last_user_turn
@@ -33,43 +32,13 @@ def chat_prompts(request: Conversation, prompts: Prompts) -> Prompts:
         kwargs = dict.fromkeys(thinking_switches(tokenizer), effort != "none")
         kwargs["reasoning_effort"] = effort
     # If one function is named, all are still shown, so that the prompt is the same as for "auto".
-    shown = (
-        request.tools if isinstance(request.tool_choice, NamedChoice) else callable_tools(request)
-    )
-    if shown:
+    names_one = isinstance(request.tool_choice, NamedChoice)
+    if shown := request.tools if names_one else request.callable_tools():
         kwargs["tools"] = [tool.model_dump(exclude_none=True) for tool in shown]
     if request.continue_final_message:
         prompts = prompts.continuing()
-    return prompts.with_arguments(
-        template_arguments(tokenizer, None, kwargs | request.chat_template_kwargs)
-    )
-
-
-def messages_of(request: Conversation) -> list[Message]:
-    return list(map(_message, request.messages))
-
-
-def callable_tools(request: Conversation) -> list[Tool]:
-    """Returns the tools that `tool_choice` lets the model call."""
-    choice = request.tool_choice
-    if isinstance(choice, str):
-        return [] if choice == "none" else request.tools
-    chosen = choice.allowed_tools.tools if isinstance(choice, AllowedChoice) else [choice]
-    names = {tool.function.name for tool in chosen}
-    if missing := names - {tool.function.name for tool in request.tools}:
-        raise KvsiftError(f"tool_choice asks for {min(missing)}, which is not among the tools.")
-    return [tool for tool in request.tools if tool.function.name in names]
-
-
-def required_tools(request: Conversation) -> list[Tool]:
-    """Returns the tools of which the model must call one. It is empty if no call is required."""
-    choice = request.tool_choice
-    mode = choice.allowed_tools.mode if isinstance(choice, AllowedChoice) else choice
-    if mode in ("none", "auto"):
-        return []
-    if not (tools := callable_tools(request)):
-        raise KvsiftError("tool_choice asks for a tool that is not among the tools.")
-    return tools
+    kwargs |= request.chat_template_kwargs
+    return prompts.with_arguments(template_arguments(tokenizer, None, kwargs))
 
 
 def tool_span(prompts: Prompts, messages: list[Message], ids: list[int]) -> range:
@@ -92,33 +61,6 @@ def tool_span(prompts: Prompts, messages: list[Message], ids: list[int]) -> rang
     # The prompt differs in several places, with users' text between them.
     tools, first = changed_by([_PLACEHOLDER])[0], range(span.start, span.start + added)
     return range(first.start, max(first.stop, tools.stop)) if tools.start in first else tools
-
-
-def _message(source: ChatMessage) -> Message:
-    message = source.model_dump(exclude_none=True, exclude={"tool_calls"})
-    message["role"] = "system" if source.role == "developer" else source.role
-    message["content"] = BLANK_LINE.join(part.text for part in source.content)
-    if source.tool_calls:
-        message["tool_calls"] = [
-            call.model_dump(exclude_none=True)
-            | {
-                "type": "function",
-                "function": {
-                    "name": call.function.name,
-                    "arguments": _arguments(call.function.arguments),
-                },
-            }
-            for call in source.tool_calls
-        ]
-    return message
-
-
-def _arguments(text: str) -> Any:
-    """Parses a call's arguments, which clients send as JSON text and templates take as a value."""
-    try:
-        return json.loads(text or "{}")
-    except (RecursionError, ValueError):
-        raise KvsiftError(f"A tool call's arguments are not JSON: {text[:60]!r}") from None
 
 
 @dataclass
@@ -172,10 +114,9 @@ class ServedPrompt(TurnBuilder):
 
 def chat_turn(request: ChatRequest, prompts: Prompts, context: Context) -> tuple[Turn, str]:
     """Returns the user's last turn, and its text up to where a question would begin."""
-    messages = messages_of(request)
-    context.require_plausible_length(
-        [message["content"] for message in messages if message["role"] != "assistant"], prompts
-    )
+    messages = request.for_template()
+    texts = [message["content"] for message in messages if message["role"] != "assistant"]
+    context.require_plausible_length(texts, prompts)
     turn, parts = prompts.turn(messages), request.messages[last_user_turn(messages)].content
     if len(parts) > 1:
         return turn, turn.text.removesuffix(parts[-1].text)

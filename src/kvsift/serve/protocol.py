@@ -114,9 +114,8 @@ class CompletionRequest(GenerationRequest):
     @classmethod
     def _normalized(cls, values: Json) -> Json:
         prompt = values.get("prompt")
-        if isinstance(prompt, str) or (
-            isinstance(prompt, list) and prompt and type(prompt[0]) is int
-        ):
+        is_token_ids = isinstance(prompt, list) and prompt and type(prompt[0]) is int
+        if isinstance(prompt, str) or is_token_ids:
             values["prompt"] = [prompt]
         if values.get("logprobs") is False:
             del values["logprobs"]

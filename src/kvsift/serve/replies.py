@@ -11,7 +11,6 @@ from kvsift.serve.choice import Choice, ChoiceDelta
 from kvsift.serve.errors import ApiError
 from kvsift.serve.logprobs import LogprobsFormatter, TokenLogprobs
 from kvsift.serve.protocol import ChatRequest, CompletionRequest
-from kvsift.text.prompts import Prompts
 
 _CALL_ID_LETTERS = 9  # Mistral's templates take no other length.
 
@@ -22,21 +21,12 @@ class Reply:
         request: ChatRequest | CompletionRequest,
         model: str,
         choices: list[Choice],
-        prompts: Prompts,
         formatter: LogprobsFormatter,
     ) -> None:
-        self._request, self._choices, self._chat = (
-            request,
-            choices,
-            isinstance(request, ChatRequest),
-        )
-        self._prompts, self._formatter = prompts, formatter
-        prefix = "chatcmpl" if self._chat else "cmpl"
-        self._envelope = {
-            "id": f"{prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._request, self._choices, self._formatter = request, choices, formatter
+        self._chat = isinstance(request, ChatRequest)
+        reply_id = ("chatcmpl-" if self._chat else "cmpl-") + uuid.uuid4().hex
+        self._envelope = {"id": reply_id, "created": int(time.time()), "model": model}
         self._begun: set[int] = set()
         self._calls, self._offsets = Counter[int](), Counter[int]()
 
@@ -52,9 +42,8 @@ class Reply:
         self, first: ChoiceDelta, later: AsyncIterator[ChoiceDelta]
     ) -> AsyncIterator[str]:
         has_usage = self._request.stream_options.include_usage
-        envelope = self._envelope | {
-            "object": "chat.completion.chunk" if self._chat else "text_completion"
-        }
+        kind = "chat.completion.chunk" if self._chat else "text_completion"
+        envelope = self._envelope | {"object": kind}
 
         def chunk(delta: ChoiceDelta) -> str:
             usage = {"usage": None} if has_usage else {}
@@ -77,13 +66,9 @@ class Reply:
         yield "data: [DONE]\n\n"
 
     def _choice(self, delta: ChoiceDelta) -> Json:
-        request, is_first = self._request, delta.index not in self._begun
-        self._begun.add(delta.index)
-        choice: Json = {
-            "index": delta.index,
-            "logprobs": None,
-            "finish_reason": delta.finish_reason,
-        }
+        request, index, is_first = self._request, delta.index, delta.index not in self._begun
+        self._begun.add(index)
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": delta.finish_reason}
         if isinstance(request, CompletionRequest):
             return choice | self._completion(request, delta, echoes=request.echo and is_first)
         if request.num_logprobs is not None:
@@ -101,17 +86,16 @@ class Reply:
         for call in delta.calls:
             index = {"index": self._calls[delta.index]} if request.stream else {}
             self._calls[delta.index] += 1
-            entry = {"id": uuid.uuid4().hex[:_CALL_ID_LETTERS], "type": "function"}
-            message.setdefault("tool_calls", []).append(
-                index | entry | {"function": call._asdict()}
-            )
+            call_id = uuid.uuid4().hex[:_CALL_ID_LETTERS]
+            entry = {"id": call_id, "type": "function", "function": call._asdict()}
+            message.setdefault("tool_calls", []).append(index | entry)
         return message
 
     def _completion(self, request: CompletionRequest, delta: ChoiceDelta, echoes: bool) -> Json:
         choice, text = self._choices[delta.index], delta.text
         if echoes:
             prompt = request.prompt[delta.index // request.n]
-            text = (prompt if isinstance(prompt, str) else self._prompts.decode(prompt)) + text
+            text = (prompt if isinstance(prompt, str) else choice.detokenize(prompt)) + text
         if request.logprobs is None:
             return {"text": text}
         items = [*map(TokenLogprobs, choice.prompt.logprobs if echoes else []), *delta.logprobs]
