@@ -1,4 +1,4 @@
-"""The one exception that kvsift raises on purpose, and the checks that raise it."""
+"""Defines `KvsiftError`, the base of kvsift's exceptions, and the checks that raise it."""
 
 import difflib
 import importlib.util

@@ -152,12 +152,12 @@ class _RandomInputs:
 
 
 class CheckedBackend(AttentionBackend):
-    """Runs a backend's kernels. If one fails to build or is wrong, warns and uses torch for all."""
+    """Runs a backend's kernels. If any fails to build or is wrong, warns and switches to torch."""
 
     def __init__(self, name: str, kernels: AttentionBackend) -> None:
         self._name, self._kernels = name, kernels
         self._passed: set[tuple[str, KernelCheck]] = set()
-        self._methods = vars(type(kernels)).keys()  # The rest are inherited from torch's backend.
+        self._methods = vars(type(kernels)).keys()  # Inherited methods need no check.
         self.failed = False
 
     def can_capture(self, format: SlotFormat, dtype: torch.dtype) -> bool:
@@ -194,7 +194,7 @@ class CheckedBackend(AttentionBackend):
     def _run_prefill(
         self, method: str, queries: Tensor, kv: DenseKV, params: AttentionParams, *others: Any
     ) -> Any:
-        # A batch is folded into the heads, so their number varies. No prefill kernel depends on it.
+        # Batching varies the head count, but no prefill kernel is compiled for it, so check with 2.
         check = _check_for(2, queries.shape[1], queries, kv.values, params, None)
         return self._run(method, check, queries, kv, params, *others)
 
@@ -226,7 +226,7 @@ class CheckedBackend(AttentionBackend):
 def _check_for(
     heads: int, group: int, query: Tensor, value: Tensor, params: AttentionParams, bits: int | None
 ) -> KernelCheck | None:
-    """Returns None for chunked and latent attention, which only the torch backend computes."""
+    """Returns a call's check, or None for chunked and latent attention, which have no kernel."""
     if params.chunked or not value.shape[-1]:
         return None
     sizes = heads, group, query.shape[-1], value.shape[-1]

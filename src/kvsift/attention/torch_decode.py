@@ -29,7 +29,7 @@ _SLOTS_WORTH_A_CALL = 96  # Shorter runs are gathered, rather than attended to o
 
 @dataclass
 class Run:
-    """Consecutive slots in each of some neighbouring lanes, which one strided view covers."""
+    """One strided view of a slab: equally many consecutive slots in each of several lanes."""
 
     slab: Slab
     first_lane: int
@@ -55,7 +55,7 @@ class Parts(NamedTuple):
 
 
 class DecodePlan:
-    """Where one layer's blocks lie for a batch. It is computed once and serves many steps."""
+    """Records where one layer's blocks lie for a batch, so that many steps can reuse it."""
 
     def __init__(self, caches: list[PagedKV], layer: int) -> None:
         tables = [cache.table_of(layer) for cache in caches]
@@ -100,10 +100,10 @@ class DecodePlan:
 
     @cached_property
     def runs(self) -> tuple[list[Run], Parts | None]:
-        """The runs and their `Parts`, or None for the latter if each lane is one run, in order."""
+        """The runs, and the `Parts` that merge them (None if each lane is a single run)."""
         lanes, offsets = self._lanes[self._run_starts], self._offsets[self._run_starts]
         skipped = np.where(offsets == 0, self._first_slot[lanes], 0)
-        reach = self._new_slot[lanes] + 1 - offsets  # Slots from the run's start to the new token.
+        reach = self._new_slot[lanes] + 1 - offsets  # It counts slots up to the new token's.
         lengths = np.minimum(reach, self._run_slots) - skipped
         slabs, slab_indices, blocks_in_slab = self.pool.find(self._blocks[self._run_starts])
         starts = blocks_in_slab * BLOCK_SIZE + skipped
@@ -124,7 +124,7 @@ class DecodePlan:
 
     @cached_property
     def pages(self) -> tuple[list[Placement], Tensor, Tensor, Parts]:
-        """Every block's place and lane, the step at which each slot fills, and their `Parts`."""
+        """The blocks' placements and lanes, the step that fills each slot, and their `Parts`."""
         slots = self._offsets[:, None] + np.arange(BLOCK_SIZE)
         unused = slots < self._first_slot[self._lanes, None]
         first_step = np.where(unused, self.steps, slots - self._new_slot[self._lanes, None])

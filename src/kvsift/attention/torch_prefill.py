@@ -22,8 +22,8 @@ _WEIGHTS_PER_BLOCK = {"cpu": 2**21}
 _WEIGHTS_PER_GPU_BLOCK = 2**27
 _CAUSAL_ROWS, _MAX_ROWS_TO_SPLIT = 192, 1200
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# cuDNN is reported to be about twice as fast as flash on Hopper, but to plan for 0.4 s at each new
-# shape. Over 32 layers, that is repaid from this much work: tokens² * query heads * dim.
+# On Hopper, cuDNN is reported to be about twice as fast as flash, but spends 0.4 s planning each
+# new shape. Over 32 layers, that pays off once tokens² * query heads * dim reaches this.
 _WORK_WORTH_CUDNN = 32768**2 * 32 * 128
 
 cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

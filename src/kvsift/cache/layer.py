@@ -28,7 +28,7 @@ class DenseKV(NamedTuple):
     def of_new_tokens(
         cls, key: Tensor, value: Tensor, positions: Tensor | int, dtype: torch.dtype
     ) -> "DenseKV":
-        """Takes a model's [1, heads, new, dim] key and value, and their positions or the first."""
+        """Wraps a model's [1, heads, new, dim] key and value. An int is the first position."""
         if isinstance(positions, int):
             stop = positions + key.shape[2]
             positions = torch.arange(positions, stop, dtype=torch.int32, device=key.device)
@@ -89,7 +89,7 @@ class PackedKV(NamedTuple):
         return tuple(longest - count for count in self.counts) if min(self.counts) < longest else ()
 
     def dense(self, dtype: torch.dtype = torch.float32) -> DenseKV:
-        """Returns a view if heads are equally long, or else a copy. Codes decode to `dtype`."""
+        """Returns this layer padded, as a view if possible. Quantised slots decode to `dtype`."""
         strides = {later - earlier for earlier, later in pairwise(self.starts)} or {1}
         if not self.padding and len(strides) == 1:
             shape, stride = (len(self.starts), self.longest), strides.pop()
@@ -110,7 +110,7 @@ class PackedKV(NamedTuple):
         return DenseKV(*(part.unflatten(0, slots.shape) for part in parts))
 
     def columns_among(self, positions: Tensor) -> Tensor:
-        """Returns [sum(counts)]: each token's column in a [heads, tokens] superset's positions."""
+        """Finds each held token in the [heads, tokens] `positions`. Returns its column, flat."""
         held = self.dense().positions.contiguous()
         columns = torch.searchsorted(positions.contiguous(), held).flatten()
         counts = np.array(self.counts)
@@ -123,7 +123,7 @@ class PackedKV(NamedTuple):
         return per_head.repeat_interleave(counts, output_size=sum(self.counts))
 
     def row(self, index: int, rows: int) -> "PackedKV":
-        """Returns a view of one sequence's heads, where those of `rows` sequences are stacked."""
+        """Returns a view of sequence `index`, if this layer stacks `rows` sequences' heads."""
         heads = slice(index * len(self.counts) // rows, (index + 1) * len(self.counts) // rows)
         return PackedKV(self.slots, self.starts[heads], self.counts[heads])
 

@@ -20,7 +20,7 @@ from kvsift.cache.transfer import to_device
 class _StoredLayer(NamedTuple):
     """One layer of one sequence, once it is in blocks."""
 
-    allocation: Blocks  # It holds the blocks until a table does.
+    allocation: Blocks  # It keeps the blocks alive until a table references them.
     kept: Ints  # [heads]
     prompt: Ints  # [blocks], head by head
     decode: Ints  # [heads, blocks]

@@ -73,7 +73,7 @@ class PagedKV:
         return PagedKV((table.trimmed(self.decoded) for table in self.tables), self.length)
 
     def reserve(self, slots: int, growth: int = 0) -> None:
-        """Gives each head `slots` free slots that no fork shares. It grows by at least `growth`."""
+        """Gives each head `slots` free, unshared slots. If it must grow, adds `growth` or more."""
         tables = [table.writable_at(self.decoded) for table in self.tables]
         if (missing := self.decoded + slots - tables[0].decode_slots) > 0:
             tables = [table.extended(max(missing, growth)) for table in tables]

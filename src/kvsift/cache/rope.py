@@ -45,7 +45,7 @@ class Rope(NamedTuple):
 
 
 def renumbered(kept: PackedKV, before: Tensor, step: int, rope: Rope) -> PackedKV:
-    """Rotates the keys to close the gaps left by eviction, and moves all by `step`.
+    """Rotates the keys to close the gaps left by eviction, and shifts all by `step` positions.
 
     `kept` must be compact. `before` is [heads, tokens]: the positions held before eviction. Every
     eviction closes the gaps it makes, so a key's distance from the next token is its distance
@@ -71,7 +71,7 @@ def candidate_ropes(frequencies: Iterable[Tensor]) -> list[Rope]:
 
 
 def infer_rope(keys: Tensor, ropes: list[Rope], distance: int) -> Rope | None:
-    """Returns the rope that explains `keys`, [2, heads, dim]: a token at 0 and at `distance`."""
+    """Returns the rope that fits [2, heads, dim] `keys`: one token's, at 0 and at `distance`."""
     steps, (near, far) = keys.new_full((), distance), keys
     errors = [
         (_relative_error(rope.rotate(near, steps), far), rope)

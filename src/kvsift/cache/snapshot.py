@@ -31,7 +31,7 @@ class Snapshot:
     """Whether it holds more than its budget, until a late cut."""
     state: RecurrentState = field(default_factory=dict)
     lazy_layers: Iterable[PackedKV] = ()
-    """In place of `layers`, these are copied out of the block pool as `drain` reaches each."""
+    """An alternative to `layers`: each is copied out of the pool only when `drain` reaches it."""
 
     def drain(self) -> Iterator[PackedKV]:
         """Yields each layer and removes it from this snapshot, so that it can be freed."""

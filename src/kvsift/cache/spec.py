@@ -26,7 +26,7 @@ class LayerSpec:
     quantisable: bool = True
     """False if the keys have so large a bias that `cache_bits` must leave this layer alone."""
     copying: Callable[[], Tensor] = field(compare=False, repr=False)
-    """Returns [heads]: how much each copies from the text. The first call runs the model."""
+    """Returns [heads]: how much each head copies from the text. The first call runs the model."""
     gate: Callable[[torch.device], Any] = field(compare=False, repr=False)
     """Returns this layer's part of the eviction gate, or raises if there is none."""
 

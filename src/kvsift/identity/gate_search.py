@@ -60,7 +60,7 @@ class Candidates(Generic[_Gate]):
     ) -> None:
         self.shipped = [gate for gate in shipped if gate.model.difference(model) is None]
         stored = [gate for gate in stored if gate.model.difference(model) is None]
-        # Results under another adapter do not carry over, so such a gate is the last resort.
+        # A gate that was measured under another adapter is a last resort, as it may not carry over.
         suitable = [gate for gate in stored if _comparison(gate).get("adapter") in (None, adapter)]
         suitable.sort(key=lambda gate: _comparison(gate).get("adapter") is not None)
         self.stored = suitable if suitable or self.shipped else stored

@@ -18,7 +18,7 @@ class AdapterUse(NamedTuple):
 
 
 class Weights:
-    """All of a model's weights but offloaded ones and quantised ones, whose packing varies."""
+    """Lists a model's weights. It skips offloaded ones, and quantised ones, as packing varies."""
 
     def __init__(self, model: Any) -> None:
         modules = list(model.named_modules())

@@ -63,7 +63,7 @@ def _files_of(path: str) -> list[tuple[str, str]]:
     if path == "-" or not (folder := Path(path)).is_dir():
         return [(path, Path(name_of(path)).name)]
     names = [file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file()]
-    # Word keeps a lock file, named ~$, beside an open document.
+    # Word keeps a lock file, whose name starts with ~$, beside an open document.
     names = [name for name in names if not any(part.startswith((".", "~$")) for part in name.parts)]
     readable = [n for n in names if n.suffix.lower() in _SUFFIXES and (folder / n).stat().st_size]
     if not readable:

@@ -31,7 +31,7 @@ def failing_as(failure: str, is_local: bool = False) -> Iterator[None]:
     refusals: dict[str, HfHubHTTPError] = {}
 
     def watch(response: Any) -> None:
-        refusals.pop(str(response.url), None)  # A later try may succeed.
+        refusals.pop(str(response.url), None)  # A retry supersedes an earlier refusal.
         # Loaders ask for many optional files, so a 404 explains nothing unless it is raised.
         if response.is_error and response.status_code != 404:
             try:

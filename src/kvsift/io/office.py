@@ -13,7 +13,7 @@ from kvsift.errors import KvsiftError, first_line, installed, require_extra
 from kvsift.io.sizes import LONGEST_TEXT, require_size
 
 WORD, WORKBOOKS = (".docx",), (".xlsx", ".xlsm")
-# Each entry is a placeholder, which no text holds and anydoc does not escape, and its Markdown.
+# Each value is (placeholder, Markdown). No text holds a placeholder, and anydoc leaves it alone.
 _SCRIPTS = {"superscript": ("\ufdd0", "^"), "subscript": ("\ufdd1", "~")}
 _STYLES = "word/styles.xml"
 # Each entry is the parts of a file to search, the XML to look for, and the warning if it is there.
@@ -40,7 +40,7 @@ def word_text(name: str, data: bytes) -> str:
                 copy.writestr(part, _prepared(content, archive) if is_text else content)
         # With any other `ocr`, anydoc may send a file to its maker's service.
         text = anydoc.to_markdown_bytes(file.getvalue(), "docx", ocr="reject").strip()
-    for placeholder, mark in _SCRIPTS.values():  # A doubled one joins two runs of one exponent.
+    for placeholder, mark in _SCRIPTS.values():  # Two in a row mean one exponent was split.
         text = text.replace(2 * placeholder, "").replace(placeholder, mark)
     return text
 
@@ -82,7 +82,7 @@ def sheets_of(name: str, data: bytes) -> Sheets:
         for (title, row, column), cell in _cells(data, as_values=True):
             if text := _cell_text(cell):
                 filled.setdefault(title, {}).setdefault(row, {})[column] = text
-            elif cell.value is None and cell.data_type != "str":  # That type holds a saved "".
+            elif cell.value is None and cell.data_type != "str":  # A saved "" has this type.
                 blanks.add((title, row, column))
         formulas = _cells(data, as_values=False) if blanks else ()
         unsaved = [place for place, cell in formulas if cell.data_type == "f" and place in blanks]
@@ -100,7 +100,7 @@ def _cells(data: bytes, as_values: bool) -> Iterator[tuple[tuple[str, int, int],
 
     for sheet in load_workbook(io.BytesIO(data), read_only=True, data_only=as_values).worksheets:
         sheet.reset_dimensions()  # Some programs state a wrong size.
-        sheet._get_row = lambda stored, *_: stored  # It would pad a row to up to 16,384 cells.
+        sheet._get_row = lambda stored, *_: stored  # openpyxl would pad rows, up to 16,384 cells.
         for stored in sheet.rows if sheet.sheet_state == "visible" else ():
             for cell in stored:
                 yield (sheet.title, cell["row"], cell["column"]), ReadOnlyCell(sheet, **cell)

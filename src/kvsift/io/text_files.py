@@ -86,9 +86,9 @@ def _encoding_of(name: str, data: bytes, is_a_page: bool = False) -> str:
     for signature, kind in _OTHER_FORMATS.items():
         if data.startswith(signature):
             raise KvsiftError(f"{name} is {kind}, not text. Save it as plain text first.")
-    # Given more eras, chardet often takes a Windows text for a rarer one. A page declares its own.
+    # With more eras, chardet often mistakes Windows encodings. A web page can declare its encoding.
     era = EncodingEra.MODERN_WEB | (EncodingEra.LEGACY_ISO if is_a_page else EncodingEra(0))
-    # It would also count a terminal's colour codes as signs of a binary file.
+    # chardet would count a terminal's colour codes as signs of a binary file.
     guess = detect(data.replace(b"\x1b[", b""), encoding_era=era, max_bytes=len(data) + 1)
     if guess["encoding"] is None:
         raise KvsiftError(f"{name} is binary, not text.")

@@ -26,7 +26,7 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def release_unused_memory() -> None:
-    """Gives the system what this process has freed, which glibc would otherwise keep."""
+    """Hands freed memory back to the system, since glibc would otherwise keep it."""
     gc.collect()
     if _MEMINFO.exists() and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -51,7 +51,7 @@ class Prepared:
         self.prefill = Patches([*tuning.for_prefill(model), *([] if on_cpu else fused)])
         self.decode = Patches([*tuning.for_decode(model), *fused])
         self.derived: dict[object, Any] = {}
-        """Every engine on the model shares these layer specs, compiled layers and graphs."""
+        """Caches what all engines on the model share, such as layer specs and graphs."""
 
 
 class ModelRunner:

@@ -100,7 +100,7 @@ def input_device(model: Any) -> torch.device:
 
 @contextmanager
 def running(model: nn.Module) -> Iterator[None]:
-    # Inference mode is off, because a later call outside it could not write to its tensors.
+    # Inference mode is off, because tensors made in it cannot be written to outside it.
     with lock_of(model), torch.inference_mode(False), torch.no_grad():
         try:
             yield

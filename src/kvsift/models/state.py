@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from transformers import PreTrainedConfig
 
-# kvsift's hooks watch only prefill, and transformers' record only outputs that a call asks for.
+# kvsift's hooks act only in prefill, and transformers' hooks only record requested outputs.
 _HARMLESS_HOOKS = ("kvsift.", "transformers.")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")

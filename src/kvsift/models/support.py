@@ -34,7 +34,7 @@ def without_weights(config: Any, dtype: torch.dtype, **options: Any) -> Any:
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _ATTENTION_LAYERS |= {"hybrid", "hybrid_sliding"}  # These also have a recurrent state.
 _OTHER_LAYERS = {"linear_attention", "conv", "moe", "mlp"}
-_CHARACTERS_PER_TOKEN = 8  # This is twice the average of prose.
+_CHARACTERS_PER_TOKEN = 8  # This is twice the average in prose.
 
 
 class ContextError(KvsiftError):
@@ -111,7 +111,7 @@ class Context:
             self.require_fits(max(1, prompts.fewest_tokens(texts, self.length)), counted_all=False)
 
     def fitting_new_tokens(self, tokens: int, new_tokens: int) -> int:
-        """Returns how many of `new_tokens` fit after `tokens`. The last needs no position."""
+        """Returns how many of `new_tokens` fit after `tokens`. The last is never fed back in."""
         room = None if self.length is None else self.length - tokens + 1
         return new_tokens if room is None else max(1, min(new_tokens, room))
 

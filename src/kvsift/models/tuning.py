@@ -1,4 +1,4 @@
-"""Replacements for a few modules' `forward`, which give its result faster or in less memory."""
+"""Replaces a few modules' `forward` with versions that are faster or use less memory."""
 
 import platform
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def mlp_tokens(device: torch.device) -> int:
-    """Returns how many tokens an MLP takes at once. A whole prompt's would set the peak memory."""
+    """Returns how many tokens an MLP takes at once. The limit keeps the peak memory low."""
     return _MLP_TOKENS.get(device.type, _MLP_TOKENS_ON_GPU)
 
 
@@ -39,7 +39,7 @@ def for_prefill(model: nn.Module) -> Iterator[Patch]:
     for module in _cpu_linears(model, nn.Linear, Conv1D):
         yield module, "forward", partial(_prefill_linear, module)
     for module in model.modules():
-        if type(module) in (nn.GELU, GELUActivation):  # torch gives these to oneDNN too.
+        if type(module) in (nn.GELU, GELUActivation):  # torch runs these with oneDNN too.
             yield module, "forward", partial(_in_few_shapes, module.forward)
 
 
@@ -86,7 +86,7 @@ def _prefill_linear(module: Any, inputs: Tensor) -> Tensor:
 
 
 def _in_few_shapes(forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    """Runs a function of each row of [..., width] `inputs` on blocks padded to a few row counts.
+    """Runs a row-wise `forward` on [..., width] `inputs`, in blocks padded to a few row counts.
 
     oneDNN keeps a primitive for each shape that it meets: about 2.5 MiB for each prompt length.
     """
@@ -149,7 +149,7 @@ def slow_mkl_rows() -> range:
 
 @cache
 def mkl_skips_avx512() -> bool:
-    """Returns whether this is an AMD processor with AVX-512, which only oneDNN uses there."""
+    """Returns whether this is an AMD processor whose AVX-512 oneDNN uses and MKL does not."""
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return has_avx512 and _mkl_on_amd() and torch.backends.mkldnn.is_available()
 

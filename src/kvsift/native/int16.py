@@ -10,7 +10,7 @@ from kvsift.errors import KvsiftError, first_line
 from kvsift.native.build import Kernel, compiler, library
 
 _PANEL = 16  # The weights of this many output features are interleaved.
-_MAX_NORM = 46_000  # This bounds a row of codes. Its square is a little under 2**31.
+_MAX_NORM = 46_000  # This bounds the L2 norm of a row of codes. Its square is under 2**31.
 
 
 def require_int16(device: torch.device | None, dtype: torch.dtype) -> None:

@@ -57,7 +57,7 @@ class Layers:
 
 @cache
 def layers() -> Layers | None:
-    """Returns the kernels, or None without a compiler. If they are faulty, it also warns."""
+    """Returns the kernels, or None if there is no compiler or (with a warning) they are faulty."""
     if compiler() is None:
         return None
     try:

@@ -62,7 +62,7 @@ class Tape(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         reshapes = operator.is_view or torch.Tag.inplace_view in operator.tags
         if not (reshapes or operator.overloadpacket in _NO_WORK):
-            # These are aliases, since a later operator may change the tensors' shapes in place.
+            # Record aliases, since a later operator may change the tensors' shapes in place.
             args, kwargs, out = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, result))
             self._flush_kernels()
             self._calls.append(partial(_run_into, tree_leaves(out), operator, args, kwargs))

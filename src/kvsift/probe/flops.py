@@ -27,7 +27,7 @@ class Flops:
         self._qkv_projection = 2 * config.hidden_size * dim * (heads + 2 * kv_heads)
 
     def prefill(self, tokens: int, layers: int | None = None) -> int:
-        """Returns a prefill's FLOPs in the first `layers`, or in all and for the last logits."""
+        """Returns the FLOPs of a whole prefill and its last logits, or of its first `layers`."""
         return (self.head if layers is None else 0) + self.forward(tokens, 0, layers)
 
     def forward(self, tokens: int, past: int, layers: int | None = None) -> int:

@@ -23,7 +23,7 @@ from kvsift.probe.eviction_gate import layer_gate
 from kvsift.probe.trial_run import Call, TrialRun
 
 _LONG_CONTEXT = 2**20
-_LARGE_BIAS = 3  # As a multiple of the norm of the rest of a head's key.
+_LARGE_BIAS = 3  # A bias is large if its norm is this many times that of the rest of the key.
 
 
 def layer_specs(runner: ModelRunner) -> list[LayerSpec]:

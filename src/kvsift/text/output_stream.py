@@ -116,7 +116,7 @@ class OutputStream:
         self.token_ends: list[int] = []
         """How many characters the model had written after each token."""
         self.origins: list[int] = []
-        """The offset in the model's output of each character of `text`, and of buffered ones."""
+        """For each character in `text` or still buffered, its offset in the model's output."""
         self._decoded_length = 0
         self._detokenizer = Detokenizer(tokenizer, follows)
         self._notify = on_delta or (lambda _: None)

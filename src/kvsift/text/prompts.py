@@ -20,8 +20,8 @@ from kvsift.text.chat_template import Arguments, Message
 from kvsift.text.responses import ResponseFormat
 from kvsift.text.tokenizer import Piecewise, convert_mistral_tokenizer
 
-_PIECE = 2**14  # Characters.
-_SPLIT_TOKENS = 16  # This is more than splitting a text in two can add.
+_PIECE = 2**14  # `fewest_tokens` encodes this many characters at a time.
+_SPLIT_TOKENS = 16  # Splitting a text in two adds fewer tokens than this.
 
 Content = str | tuple[str, ...]
 

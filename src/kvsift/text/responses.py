@@ -22,7 +22,7 @@ _KNOWN_FIELDS: dict[str, Json] = {
         },
     },
 }
-"""Maps a tag in a chat template to the fields of transformers' response template it implies."""
+"""Maps a chat template's tag to the fields that it implies in transformers' response template."""
 
 _SAMPLE_QUESTION, _SAMPLE_NAME, _SAMPLE_ARGUMENTS = "Which berth?", "berth", {"ship": "Petrel"}
 _SAMPLE_SCHEMA = {

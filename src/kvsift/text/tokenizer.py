@@ -8,8 +8,8 @@ from typing import Any
 
 from kvsift.errors import KvsiftError
 
-PIECE = 2**13  # Characters.
-_CONTEXT = 256  # Characters on each side of a boundary, far more than can affect a token.
+PIECE = 2**13  # A piece has about this many characters.
+_CONTEXT = 256  # No token depends on text this many characters away.
 _CACHED_PIECES = 1024
 _BOUNDARIES_TRIED = 8
 _WORD_END = re.compile(r"(?<=\w)\W")
@@ -75,7 +75,7 @@ class Piecewise:
         return self._encode(text[:stop])[len(self._encode(text[:overlap])) :], stop - overlap
 
     def _boundary(self, text: str, first: int) -> int | None:
-        """Returns the first end of a word from `first` on that no token spans, if one is near."""
+        """Returns a word's end at or soon after `first` that no token spans, or None."""
         for match in islice(_WORD_END.finditer(text, first, first + _CONTEXT), _BOUNDARIES_TRIED):
             index = match.start()
             before = self._encode(text[index - _CONTEXT : index])

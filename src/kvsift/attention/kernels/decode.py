@@ -123,7 +123,7 @@ def _nibbles(steps):
 
 @triton.jit
 def _write(blocks, slot, source, writes, part, STORED: tl.constexpr, DIM: tl.constexpr):
-    """Stores the vector at `source` if `writes`. Returns it rounded, as later steps read it."""
+    """Stores the vector from `source` if `writes`. Returns it as later steps will read it."""
     always = slot >= 0
     vector = load_rows(source, always, DIM).to(tl.float32)
     if STORED.is_int():
@@ -171,7 +171,7 @@ def _attend_to_spans(
         return
     position = tl.load(positions + row)
     blocks, first, new = _head_of(table, head, position)
-    if WINDOW is not None:  # Positions rise with each slot, so a window spans no more slots.
+    if WINDOW is not None:  # Positions rise with each slot, so at most WINDOW slots are visible.
         first = tl.maximum(first, new - WINDOW + 1)
     length = tl.cdiv(new - first, SPANS * TILE) * TILE
     start = first + span * length

@@ -1,4 +1,4 @@
-"""The rotary embedding of queries and keys in one kernel, where torch launches ten."""
+"""Applies the rotary embedding to queries and keys in one kernel, where torch launches ten."""
 
 import torch
 import triton
