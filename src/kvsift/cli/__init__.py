@@ -90,7 +90,7 @@ def main() -> None:
     except (typer.Abort, KeyboardInterrupt):
         status = 130
     except Exception as error:
-        # A usage error is known by its method, since some versions of typer hide click's classes.
+        # Some versions of typer hide click's classes, so a usage error is found by duck typing.
         if not hasattr(error, "format_message"):
             raise
         say(f"error: {error.format_message()}")

@@ -1,4 +1,4 @@
-"""`kvsift ask`"""
+"""Defines `kvsift ask`."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""`kvsift chat`"""
+"""Defines `kvsift chat`."""
 
 import contextlib
 import dataclasses
@@ -49,7 +49,7 @@ def chat(
     from kvsift.reader.chat import Chat
     from kvsift.reader.document import Document
 
-    # An explicit --hold turns eviction on. The default only holds if something else does.
+    # An explicit --hold turns eviction on. By default, hold is on only if a policy evicts.
     eviction = dataclasses.replace(eviction, hold=bool(hold))
     plan, options = opening.plan_of(eviction, repeat, source).holding(hold), decoding.options()
     if source is not None:

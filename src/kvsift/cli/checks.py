@@ -44,7 +44,7 @@ def check_policy(checkpoint: Checkpoint, policy: Policy) -> None:
 
 
 def document_policy(checkpoint: Checkpoint, policy: Policy, tokens: int) -> Policy:
-    """Returns the policy that will cut a document of `tokens`, which differs under `auto`."""
+    """Returns the policy that will cut a document. `auto` may choose another scorer for one."""
     schedule = _schedule(checkpoint, policy)
     return document_schedule(schedule, tokens, checkpoint.prompts).policy if schedule else policy
 

@@ -1,4 +1,4 @@
-"""`kvsift compress`"""
+"""Defines `kvsift compress`."""
 
 import os
 from contextlib import suppress
@@ -67,7 +67,7 @@ def _default_output(file: str) -> Path:
 
 
 def _require_same_sources(output: Path, sources: list[str], text: str) -> None:
-    """Refuses to replace a document made from other files, as a.md's would replace a.txt's."""
+    """Refuses to replace a document made from other files: a.md and a.txt share a default name."""
     from kvsift.reader.saved import DOCUMENT, Saved
 
     if not DOCUMENT.holds(output):

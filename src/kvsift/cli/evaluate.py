@@ -1,4 +1,4 @@
-"""`kvsift eval` and `kvsift report`"""
+"""Defines `kvsift eval` and `kvsift report`."""
 
 import contextlib
 import dataclasses
@@ -55,7 +55,7 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """A comparison of settings on one model. Its annotated fields are the flags of `eval`."""
+    """A comparison of settings on one model. Its `Annotated` fields are the flags of `eval`."""
 
     tasks: Annotated[Several, Argument(metavar="TASK...", help=_TASKS_HELP)] = None
     output: Annotated[Path, Option("--output", "-o", help="The run's folder.")] = _DEFAULT_OUTPUT

@@ -1,4 +1,4 @@
-"""`kvsift explain`"""
+"""Defines `kvsift explain`."""
 
 import dataclasses
 from pathlib import Path
@@ -16,7 +16,7 @@ from kvsift.repeat.methods import PartRep
 if TYPE_CHECKING:
     from kvsift.models.loading import Checkpoint
 
-# A page of this command is known by its title, which comes before any text of the user's.
+# The title identifies a page that this command wrote, since it precedes all the user's text.
 _PAGE_TITLE = b"<title>kvsift: what was kept</title>"
 _HEAD_BYTES = 1024
 

@@ -1,4 +1,4 @@
-"""`kvsift gate`"""
+"""Defines `kvsift gate train` and `kvsift gate show`."""
 
 import dataclasses
 import hashlib
@@ -80,7 +80,7 @@ def train(
     checkpoint, adapter = loading.open(evicts), loading.adapter
     weights = {"revision": loading.revision, "adapter": adapter, "quantize": loading.quantize}
     layers = checked_layers([int(n) for n in layer.split(",")] if layer else [], checkpoint.config)
-    # A relative path means other files in another folder, whose gate must not replace this one.
+    # One relative path names different files in different folders, so the digest resolves it.
     local_paths = [
         str(Path(n).resolve()) for n in (model, adapter, *sources) if n and Path(n).exists()
     ]

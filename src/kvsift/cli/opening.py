@@ -38,7 +38,7 @@ def plan_of(
 
 
 def checkpoint_for(source: str | Saved, loading: shared.Loading) -> Checkpoint:
-    """Opens a document's model. A saved one fills unset flags, or with `--model` only the dtype."""
+    """Opens the checkpoint. A saved document fills unset flags; with `--model`, only the dtype."""
     if isinstance(source, str):
         return loading.open(evicts=True)
     names = ("model", "revision", "adapter", "quantize") if loading.model is None else ()
@@ -72,7 +72,7 @@ def pipeline_for(
     options: DecodeOptions,
     system: str | None = None,
 ) -> tuple[Pipeline, AbstractContextManager[None]]:
-    """Returns a pipeline, which chunks `text` if it would not fit, and its prefill's bar."""
+    """Returns a pipeline and its prefill's progress bar. It chunks a text that would not fit."""
     messages, policy = question_messages(text, question or "?", system), plan.policy
     tokens = check_prompt(checkpoint, plan.method, lambda p: p.turn(messages), policy.mode)
     model, prompts = load(checkpoint, plan), checkpoint.prompts
@@ -82,7 +82,7 @@ def pipeline_for(
         mode = mode_that_fits(checkpoint, model, policy, tokens)
         plan = dataclasses.replace(plan, policy=dataclasses.replace(plan.policy, mode=mode))
     pipeline = pipeline_of(model, plan, options)
-    pipeline.check_memory([pipeline.turn(prompts.turn(messages)).layout])  # Before the bar shows.
+    pipeline.check_memory([pipeline.turn(prompts.turn(messages)).layout])  # Fail before the bar.
     question_tokens = 0 if question is None else prompts.question_tokens(question)
     passes = 1 + len(pipeline.engine.schedule().chunk_ends(0, tokens, question_tokens))
     if "replayed" in policy.needs:

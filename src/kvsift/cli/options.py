@@ -227,7 +227,7 @@ def files_and_questions(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _names_a_file(text: str) -> bool:
-    """Returns whether `text` is or looks like a path, so that a misspelt one is not asked."""
+    """Returns whether `text` is or looks like a path, so a typo is not taken for a question."""
     looks_like_path = is_a_file_name(text) or re.fullmatch(r"\S*(/\S*[^?]|\.\w+)", text)
     return text == "-" or os.path.exists(text) or bool(looks_like_path)
 

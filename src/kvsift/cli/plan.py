@@ -1,4 +1,4 @@
-"""`kvsift plan`"""
+"""Defines `kvsift plan`."""
 
 import dataclasses
 import json

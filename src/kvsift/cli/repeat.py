@@ -1,4 +1,4 @@
-"""`kvsift repeat`"""
+"""Defines `kvsift repeat`."""
 
 import json
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""`kvsift serve`"""
+"""Defines `kvsift serve`."""
 
 import dataclasses
 import ipaddress

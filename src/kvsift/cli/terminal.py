@@ -73,7 +73,7 @@ def write(text: str, exact: bool = False) -> None:
 
 @contextmanager
 def layer_progress(label: str, model: "Model", passes: int) -> Iterator[None]:
-    """Shows a bar on a terminal, which fills as the prompt passes the layers and then goes."""
+    """Shows a bar on a terminal, which advances with each layer and disappears when it is full."""
     if not sys.stderr.isatty():
         say(label)
         yield
@@ -98,7 +98,7 @@ def layer_progress(label: str, model: "Model", passes: int) -> Iterator[None]:
 
 @contextmanager
 def progress() -> Iterator[Callable[[str, int, int], None]]:
-    """Yields `show(label, done, total)`, which draws bars on a terminal and logs lines off one."""
+    """Yields `show(label, done, total)`, which draws bars on a terminal, or else logs lines."""
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress

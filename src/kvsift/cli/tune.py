@@ -1,4 +1,4 @@
-"""`kvsift tune`"""
+"""Defines `kvsift tune`."""
 
 import shlex
 from itertools import count, takewhile

@@ -1,1 +1,1 @@
-"""Running settings over tasks, and keeping what came of it."""
+"""Runs settings on tasks, and records the results."""

@@ -1,4 +1,4 @@
-"""Sets up and chooses answers, and measures how far a cache's predictions are from another's."""
+"""Sets up answers, scores multiple choices, and compares two caches' predictions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Predictions:
     """[tokens, vocabulary], for the first `FIDELITY_TOKENS` steps only, to bound memory."""
 
     def distance(self, other: "Predictions") -> dict[str, float]:
-        """Returns an outcome's measures of how far `other` is from these predictions."""
+        """Returns the KL divergence and top-token agreement of `other` with these predictions."""
         gaps = (self.logprobs - other.logprobs).where(self.logprobs > -torch.inf, 0)
         agrees = (self.top_tokens == other.top_tokens).tolist()
         return {

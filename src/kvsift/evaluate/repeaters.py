@@ -31,7 +31,7 @@ class BorrowedRepeater(Repeater):
 
 
 def method_of(setting: Setting, gates: Path | None) -> Method:
-    """Returns the setting's repetition method, with its gate from the folder `gates` if there."""
+    """Returns the setting's repetition method. A gate's name is looked up in `gates` first."""
     partrep = setting.plan.method.partrep
     if gates and partrep and (path := gates / f"{partrep.gate}.safetensors").is_file():
         return dataclasses.replace(partrep, gate=path)

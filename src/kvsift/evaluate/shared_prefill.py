@@ -20,7 +20,7 @@ class SharedPrefill:
     def __init__(
         self, scheduler: Scheduler, scorers: Iterable[Scorer], repeaters: Iterable[Repeater]
     ) -> None:
-        """Each prefill records the queries and activations that any of these will need."""
+        """Makes each prefill record all that `scorers` and `repeaters` will need."""
         self._scheduler, self._scorers = scheduler, tuple(scorers)
         specs = [r.selector.capture for r in repeaters if r.selector and r.selector.capture]
         self._capture = CaptureSpec(
@@ -44,7 +44,7 @@ class SharedPrefill:
         return request.activations
 
     def prefill(self, requests: list[Request]) -> Tensor:
-        """Gives each request a fork that its policy has cut. Returns [rows, vocabulary] logits."""
+        """Gives each request a fork, cut by its policy. Returns [rows, vocabulary] logits."""
         by_prompt: dict[tuple[int, ...], list[Request]] = {}
         for request in requests:
             by_prompt.setdefault(tuple(request.prompt.resolve(None).ids), []).append(request)

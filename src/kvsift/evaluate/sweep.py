@@ -1,4 +1,4 @@
-"""Runs every setting on one example, from one shared prefill where it can, and else each alone."""
+"""Runs every setting on one example. Settings share one prefill where they can."""
 
 import gc
 import sys
@@ -131,7 +131,7 @@ class Sweep:
         return prefixes if cached_key == key else []
 
     def _choose_repetitions(self, trials: list[Trial], shared: SharedPrefill) -> None:
-        """Chooses each repetition once for all its policies, and fails the trials that refuse."""
+        """Chooses each repetition once for all its policies. A trial that is refused fails."""
         for _, group in groupby(trials, lambda trial: trial.repeater):
             rewritten = None
             for trial in group:
@@ -199,7 +199,7 @@ class Sweep:
 
 
 def _batches(trials: list[Trial], room: int) -> list[list[Trial]]:
-    """Divides the trials into batches whose caches fit in `room` bytes, or have one trial."""
+    """Divides the trials into batches that fit in `room` bytes. A larger trial runs alone."""
     batches, left = list[list[Trial]](), 0
     for trial in trials:
         prompt = trial.resolve(None)

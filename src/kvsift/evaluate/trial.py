@@ -44,7 +44,7 @@ class TokenizedExample:
     def opening(self) -> Prompt | None:
         """The document or the earlier turn that is cut before the question is prefilled."""
         plain, earlier = self.layout.plain, self.example.earlier_turn(self.repeater.prompts)
-        # A chat would have cut the earlier turn only if that is most of this prompt.
+        # The earlier turn is cut first, as in a chat, but only if it is most of this prompt.
         if 2 * len(earlier) > len(plain) and plain[: len(earlier)] == earlier:
             return Prompt(earlier)
         ids = self.example.opening(self.layout.turn, plain) if self.cuts_before_question else []
@@ -75,7 +75,7 @@ class Trial:
 
     @property
     def can_share_a_prefill(self) -> bool:
-        """Chunk, hold, renumber and cache_bits run alone, as does a repetition after a cut."""
+        """False with chunk, hold, renumber or cache_bits, and for a repetition after a cut."""
         repeats = self.setting.repeat != "none"
         return not (self.setting.mode.in_use or (repeats and self.tokenized.opening))
 

@@ -1,1 +1,1 @@
-"""Loads PartRep's gate, and trains both it and the gate of `hunch`."""
+"""Loads PartRep's gate, and trains the gates of PartRep and `hunch`."""

@@ -15,7 +15,7 @@ from kvsift.io.text_files import streamed_text, undecoded_byte
 _READABLE = (*rows.JSON_LINES, ".parquet", ".txt", ".text", ".md", ".rst")
 _UNSUPPORTED = (".json", ".csv", ".tsv")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
-_LONGEST_DOCUMENT = 2**22  # Characters. A longer text file is split into sections.
+_LONGEST_DOCUMENT = 2**22  # A text file with more characters is split into sections.
 SECTION = 2**14
 _OPEN_AT_ONCE = 8
 

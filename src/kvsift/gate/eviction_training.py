@@ -22,7 +22,7 @@ _LEARNING_RATE = 5e-3
 _FLOOR = 1e-5  # No budget keeps a lower score, so the gate need not tell those apart.
 _TARGET_SCALE = 4  # Log scores are divided by this, so that the targets have about unit scale.
 _TOP_SHARE = 1 / 8
-"""Recall is measured on this top share of all heads' scores."""
+"""Recall is measured on this share of the highest scores, over all heads together."""
 
 
 def train_eviction_gate(training: Training) -> tuple[list[LayerGate], dict[str, Any]]:

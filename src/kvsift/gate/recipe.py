@@ -39,7 +39,7 @@ class Recipe:
 
 
 HUNCH_RECIPE = Recipe(tokens=50_000, epochs=6)
-"""`hunch` needs far fewer tokens, since each one trains every head, and each costs more disk."""
+"""`hunch` uses far fewer tokens, since each one trains every head and takes more disk space."""
 
 
 def share_of(tokens: int, tau: float) -> int:

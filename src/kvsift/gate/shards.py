@@ -52,7 +52,7 @@ class Shard:
         return self.folder / f"{self.name}.ids.safetensors"
 
     def path(self, part: str | int) -> Path:
-        """Returns the file of one part of the model's labels, such as a layer or the losses."""
+        """Returns the path of one part of the labels, such as a layer's states or the losses."""
         return self.folder / f"{self.name}.{self.model}.{part}.safetensors"
 
     def sequences(self) -> list[list[int]]:
@@ -123,7 +123,7 @@ def split_corpus(
 ) -> dict[str, Split]:
     """Returns the train, validation and test splits, with no document in two of them.
 
-    Validation stops training and picks the layer. Test is only reported.
+    Validation stops training and picks the layer. The test split is only reported on.
     """
     held_out = min(int(recipe.tokens * _HELD_OUT_SHARE), _MAX_HELD_OUT_TOKENS)
     splits = {"train": Split(folder, recipe.tokens, 1)}

@@ -1,4 +1,4 @@
-"""Trains PartRep's gate and measures it. `hunch` shares the labelled corpus, `Training`."""
+"""Trains and measures PartRep's gate. The gate of `hunch` uses `Training` too."""
 
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -22,7 +22,7 @@ _CURVE_DIVISORS = (8, 4, 2)
 
 @dataclass
 class Training:
-    """What either kind of gate is trained with. The workers label, and `device` fits the gate."""
+    """Holds what either gate's training needs. `workers` label tokens; the fit runs on `device`."""
 
     workers: Workers
     device: torch.device
@@ -40,7 +40,7 @@ class Training:
         return [replace(shard, model=digest) for shard in self.splits[split].shards]
 
     def description(self, model: Identity, *splits: str, **design: Any) -> dict[str, Any]:
-        """Returns the start of the description of a gate that used `splits`."""
+        """Returns the metadata that both kinds of gate save, with the sizes of `splits`."""
         recipe = self.recipe
         return {
             "kvsift": version("kvsift"),
@@ -96,7 +96,7 @@ def train_partrep_gate(
 
 
 def _comparison(training: Training, network: GateNetwork, layer: int) -> dict[str, Any]:
-    """Scores the gates that this one could displace on its own test tokens."""
+    """Compares this gate, on its test tokens, with the gates that it could displace."""
     model, test = training.model.identity, training.shards("test")
     rivals = candidates(model, training.adapter).rivals(training.target)
     if unlabelled := sorted({rival.layer for rival in rivals} - {layer}):

@@ -47,9 +47,9 @@ class Answer:
     full_cache_bytes: int
     """The size that the keys and values would have with nothing evicted."""
     held_bytes: int = 0
-    """The cache's size from the first token until the late cut, or else `cache_bytes`."""
+    """The cache's size until the late cut. With no late cut, it equals `cache_bytes`."""
     state_bytes: int = 0
-    """Recurrent and convolutional layers' state, which is never evicted. Not in `cache_bytes`."""
+    """The size of recurrent and convolutional state. It is never cut, and not in `cache_bytes`."""
     ttft_s: float
     """The seconds from the start of the prefill to the first token."""
     tokens_per_s: float
@@ -222,6 +222,6 @@ class PrefilledText(NamedTuple):
     sequence: Any
     scores: Scores | None
     prompts: Prompts
-    """The chat template, with its date fixed at when the text was prefilled."""
+    """The chat template, with its date fixed at the time of the prefill."""
     require_same_model: Callable[[str], None]
     """Raises if the model has changed since the text was prefilled."""

@@ -13,7 +13,7 @@ from kvsift.text.prompts import Message, system_messages, user_message
 
 
 class Chat:
-    """A conversation. Each turn prefills, and repeats from, only what is new."""
+    """A conversation. Each turn prefills only what is new, and repeats only from that."""
 
     def __init__(
         self, pipeline: Pipeline, system: str | None, reuse: Reuse, document: PrefilledText | None

@@ -71,7 +71,7 @@ class Document:
         thinking: bool | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> "Document":
-        """Opens a file that `save` wrote with the same model. Its policy and budget are kept.
+        """Opens a file that `save` wrote with the same model. It keeps its policy and budget.
 
         `policy` is only for a scorer of your own, which a file cannot name.
         """

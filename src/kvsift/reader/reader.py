@@ -1,4 +1,4 @@
-"""The reader: text in, answers out."""
+"""Defines `Reader`, which takes text and questions, and returns answers."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
@@ -18,7 +18,7 @@ from kvsift.text.prompts import Prompts
 
 
 class Reader:
-    """Answers questions about text, with part of it repeated, or from a cache cut to `budget`.
+    """Answers questions about text. It can repeat part of it, and cut the cache to `budget`.
 
     As under `sift`, nothing is evicted unless an option asks for it. `repeat` names a repetition.
     `thinking` switches a model's reasoning on or off, and `template_args` go to its chat template.
@@ -27,7 +27,7 @@ class Reader:
     Every `ask` is greedy unless given `temperature`, `top_k`, `top_p` or `num_beams`, and takes
     `max_new_tokens`, `seed` and `stop` texts. `on_text` is called with each piece of the answer as
     it comes, and `on_reasoning` with each piece of the reasoning before it.
-    `keep` quotes parts of the prompt that must stay, and `focus` the part that is its question.
+    `keep` quotes parts of the prompt that no cut may evict, and `focus` quotes its question.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class Reader:
         return Document(read_document(self._pipeline, text))
 
     def chat(self, system: str | None = None, *, reuse: Reuse = "wide") -> Chat:
-        """Starts a conversation, whose cache is cut to the budget at each turn."""
+        """Starts a conversation. If there is a budget, the cache is cut to it at each turn."""
         return Chat(self._pipeline, system, reuse, document=None)
 
     def warm_up(self) -> float:

@@ -84,7 +84,7 @@ class Saved:
             self.budget: str = description["budget"]
             self.mode = Mode(**description["mode"])
             self.selector: str | None = description["selector"]
-            """The name of the selector that gave `scores`."""
+            """The label of the selector that gave `scores`: its name, or its gate's checksum."""
             self.scores = None
             if self.selector is not None:
                 self.scores = Scores(tensors["scores.values"], tensors.get("scores.next_losses"))
@@ -92,7 +92,7 @@ class Saved:
             self.loading: dict[str, str | None] = description["loading"]
             """The model, and the command's options for loading it, as far as they are known."""
             self.sources: list[str] | None = description.get("sources")
-            """The files that the command read. It is None from the library, or format 1 or 2."""
+            """The source files' names. None if the library saved it, or in format 1 or 2."""
 
     def prompts(self, requested: Prompts) -> Prompts:
         """Returns `requested`, with the saved template arguments for any that it does not set."""
@@ -120,7 +120,7 @@ def require_writable(path: Path) -> None:
 
 def _layer_tensors(layer: PackedKV) -> dict[str, Tensor]:
     keys, values, positions, scales = layer.compact().slots
-    if scales is not None:  # In the file, a quantised vector ends in its exponent.
+    if scales is not None:  # The file stores each quantised vector's scale as a last element.
         scales = scales.view(keys.dtype)
         keys, values = torch.cat([keys, scales[:, :1]], 1), torch.cat([values, scales[:, 1:]], 1)
     counts = torch.tensor(layer.counts)

@@ -1,1 +1,1 @@
-"""Repeating part of a prompt: PartRep and its baselines."""
+"""Repeats part of a prompt, by PartRep or one of its baselines."""

@@ -18,7 +18,7 @@ _ROOM_TO_ANSWER = 256
 
 
 def turn_within(prompts: Prompts, ids: list[int]) -> Turn | None:
-    """Returns the last user message, or else all but the last line. None if that is blank."""
+    """Returns the last user message in `ids`, or else all but their last line. None if blank."""
     whole = prompts.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     opening, text, ending = _last_message(prompts, whole) or _without_last_line(whole)
     if not prompts.without_markers(Markup(text)).strip():

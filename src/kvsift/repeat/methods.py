@@ -30,7 +30,7 @@ class Method:
     appends: ClassVar[bool] = True
     """Whether the repetition follows the text. Otherwise it replaces the text."""
     is_optional: ClassVar[bool] = False
-    """Whether to repeat nothing, rather than fail, if that would leave no room to answer."""
+    """Whether to skip a repetition that would leave no room to answer, rather than fail."""
     doubles: ClassVar[bool] = False
     evicts: ClassVar[bool] = False
     """Whether the method cuts the cache by a rule of its own."""
@@ -53,7 +53,7 @@ class Method:
         return None
 
     def without_its_cut(self) -> "Method":
-        """Returns the method to use where a policy cuts the cache, or where nothing can."""
+        """Returns the method to use if a policy cuts the cache instead, or no cut is possible."""
         return self
 
     def expected_tokens(self, planner: "Planner", layout: "Layout") -> int:
@@ -155,7 +155,7 @@ class FullH2O(Full):
 
 @dataclass(frozen=True, kw_only=True)
 class FullTrail(Full):
-    """Cuts both copies by `trail`, to no more than the prompt would take alone."""
+    """Cuts both copies by `trail`, to at most the prompt's length without its repetition."""
 
     keep: float = 0.6
     """The cut also keeps no more than this share of the two copies."""
@@ -256,7 +256,7 @@ _SPELLING = re.compile(r"\s*(?P<name>[\w-]+)\s*(?:\((?P<options>.*)\))?\s*", re.
 
 
 def parse_method(repeat: str | Method, **keywords: Any) -> Method:
-    """Parses a name such as "partrep(tau=0.3)". Keywords that are not None are added options."""
+    """Parses a name such as "partrep(tau=0.3)". Keywords that are not None add options."""
     if isinstance(repeat, Method):
         return repeat
     spelling = _SPELLING.fullmatch(repeat) if isinstance(repeat, str) else None

@@ -91,7 +91,7 @@ class Picker:
         """The number of tokens that could be picked."""
 
     def best(self, scores: Sequence[float], tau: float) -> list[int]:
-        """Returns the pieces with the top tau of the tokens, best first. Ties go to the earlier."""
+        """Returns the pieces with the top `tau` of tokens, best first. Earlier ones win ties."""
         pieces = self._pieces
         order = [index for index, piece in enumerate(pieces) if piece.tokens]
         order.sort(key=lambda index: max(scores[t] for t in pieces[index].tokens), reverse=True)

@@ -26,7 +26,7 @@ def rewrite(
     *,
     raw: bool = False,
 ) -> str | list[Message]:
-    """Returns the prompt with its repetition. With a gate, only the layers up to the gate's run.
+    """Returns the prompt with its repetition. With a gate, the model stops at the gate's layer.
 
     A string is a user's message or, with `raw`, a prompt that takes no chat template. In a list of
     messages, the last user message is rewritten.

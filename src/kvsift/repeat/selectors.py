@@ -28,7 +28,7 @@ class Scores:
 
 
 def require_gate(method: PartRep, model: Identity) -> None:
-    """Refuses a named gate that does not fit, or the lack of one that the method insists on."""
+    """Raises if the method's gate does not fit the model, or if it needs one and none fits."""
     if method.gate is not None:
         load(str(method.gate)).require_fits(model)
     elif method.selector == "gate" and candidates(model, None).best() is None:

@@ -25,7 +25,7 @@ class Changed(NamedTuple):
     question: str
     full: str
     found: str
-    """The answer under the budget. The name is a key of `tune --json`."""
+    """The answer under the budget. `tune --json` uses this field's name as a key."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class BudgetResult:
     """The number of examples on which this budget's answer, or the full cache's, did not end."""
     failed: int = 0
     same_next_token: float | None = None
-    """The mean share of the full cache's answer at which both would write the same token."""
+    """The mean share of steps in the full cache's answer at which both predict the same token."""
     cache_bytes: int
     held_bytes: int
     full_bytes: int
@@ -93,7 +93,7 @@ class BudgetResult:
         return _lower_bound(self.same, self.examples), 1 - _lower_bound(others, self.examples)
 
     def examples_to_show(self, rate: float) -> int | None:
-        """Returns how many examples in all would show `rate`, if this budget kept its rate."""
+        """Returns how many examples in all would establish `rate`, if the observed rate held."""
         count = self.examples
         while self.rate > rate and count < _MAX_EXAMPLES:
             if _lower_bound(self.rate * count, count) >= rate:
@@ -105,7 +105,7 @@ class BudgetResult:
 class Advice(NamedTuple):
     safe: BudgetResult | None
     unsure: BudgetResult | None
-    """The smallest budget below `safe` that exceeds the rate, but on too few examples."""
+    """The smallest budget below `safe` that beats the target rate, but on too few examples."""
 
     @classmethod
     def of(cls, rungs: Sequence[BudgetResult], rate: float) -> "Advice":

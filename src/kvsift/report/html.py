@@ -28,7 +28,7 @@ Plots = dict[str, str]
 
 @contextmanager
 def drawing(plots: Plots, title: str, width: float, height: float) -> Iterator[Figure]:
-    """Yields a figure, and then adds it to `plots` as an image, in which no script can run."""
+    """Yields a figure, then adds it to `plots` as an image, so that no script in it can run."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # The font may lack a label's glyph.
         figure, image = Figure((width, height)), io.BytesIO()

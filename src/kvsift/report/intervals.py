@@ -1,4 +1,4 @@
-"""Computes 95% intervals that hold on few examples, where a bootstrap's could have no width."""
+"""Computes 95% intervals that stay valid on few examples, where a bootstrap may give zero width."""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def score_of(scores: Sequence[float]) -> Estimate:
 
 
 def difference_of(pairs: Sequence[tuple[float, float]]) -> Estimate:
-    """Returns Bonett and Price's interval, for the first score of each pair less the second.
+    """Returns Bonett and Price's interval, for the first score of each pair minus the second.
 
     It adds one whole win and one whole loss to the data, which a small sample cannot rule out
     however alike its scores are. That serves partial scores too.

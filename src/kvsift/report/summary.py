@@ -26,9 +26,9 @@ class Line:
     """How many answers reached `max_new_tokens`. They are scored as they stand."""
     score: Estimate | None
     difference: Estimate | None
-    """The score less the baseline's, on the examples that both answered."""
+    """The score minus the baseline's, on the examples that both answered."""
     from_full: Estimate | None
-    """The score less the full cache's, for advice. A truncated pair counts only as a loss."""
+    """The score minus the full cache's, for advice. A pair cut short counts only if it lost."""
     kl: Estimate | None
     top1: Estimate | None
     costs: dict[str, float]
@@ -43,7 +43,7 @@ def answered(records: Sequence[Record], setting: str) -> list[tuple[Record, dict
 
 class Summary:
     def __init__(self, folder: RunFolder, baseline: str, tolerance: float) -> None:
-        """`tolerance` is in points of score."""
+        """Reads the run in `folder`. `tolerance` is in points of score."""
         require_number("tolerance", tolerance, 0, 100)
         manifest = folder.manifest()
         if manifest is None:
@@ -77,9 +77,9 @@ class Summary:
         return list(self.tables.values())[-1]
 
     def smallest_within_tolerance(self, surely: bool) -> Line | None:
-        """Returns the smallest setting that answers as many examples as the full cache, as well.
+        """Returns the smallest setting whose score is within the tolerance of the full cache's.
 
-        With `surely`, the low end of its interval must be within the tolerance too.
+        It must answer as many examples. With `surely`, its whole interval must be within too.
         """
         full = self.overall[0]
         near = [

@@ -1,4 +1,4 @@
-"""Words a run's figures as tables and findings, for both the terminal and the page."""
+"""Formats a run's figures as tables and findings, for both the terminal and the page."""
 
 from collections import defaultdict
 from statistics import median

@@ -1,4 +1,4 @@
-"""Works out how much cache a prompt must reserve, and refuses one that can never have it."""
+"""Works out how much cache a request must reserve, and refuses one that could never fit."""
 
 import dataclasses
 from fractions import Fraction
@@ -25,7 +25,7 @@ class Admission:
         if self._limits.budget is None:
             return
         schedule = self._engine.schedule(policy)
-        held = min(tokens, schedule.held(tokens) + schedule.stride)  # `hold` refills its stride.
+        held = min(tokens, schedule.held(tokens) + schedule.stride)  # It regrows under `hold`.
         if held > (allowed := self._limits.budget.tokens(tokens, self._token_bytes)):
             message = f"This would keep {held:,} tokens, and this server allows {allowed:,}."
             raise ApiError(400, message, param="budget")
@@ -50,7 +50,7 @@ class Admission:
         return (policy, document, total) if total <= cap else (policy, [], needed)
 
     def _fitted(self, policy: Policy, prompt: ServedPrompt) -> Policy:
-        """Adds the tools' definitions to the budget, and fits a late cut's slack to the cap."""
+        """Adds the tools' definitions to the budget, and limits the wide cache to what fits."""
         budget, tokens = policy.budget, len(prompt.layout.plain)
         per_token = {"tokens": 1, "bytes": self._token_bytes}.get(budget.unit, Fraction(1, tokens))
         amount = budget.amount + len(prompt.tools) * per_token

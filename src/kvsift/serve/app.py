@@ -38,7 +38,7 @@ from kvsift.serve.replies import Reply
 from kvsift.serve.settings import Defaults, Limits
 
 _CLIENT_LEFT = 499  # nginx's status for this. No client receives it.
-_TOKENIZER_THREADS = 4  # A text takes a hundred times its size while it is tokenised.
+_TOKENIZER_THREADS = 4  # Tokenising a text takes a hundred times its size in memory.
 _PARSER_THREADS = 2  # Parsing holds the interpreter's lock, so more threads would only add memory.
 _SECONDS_TO_FINISH = 5
 _SECONDS_TO_SEND_ERRORS = 5
@@ -237,7 +237,7 @@ def build_app(service: Service, key: str | None, origins: Sequence[str]) -> Fast
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.add_middleware(Guard, key=key, metrics=service.metrics)
-    if origins:  # Outside the guard, since a browser's preflight carries no key.
+    if origins:  # CORS wraps the guard, since a browser's preflight carries no key.
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
         )
@@ -264,13 +264,13 @@ class HttpServer(uvicorn.Server):
         self._service = service
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        # A body of many small lists sets off full collections, which stop every thread. They are
-        # short if they can skip all that torch and transformers have loaded.
+        # A body of many small lists sets off full garbage collections, which stop every thread.
+        # Freezing lets them skip all that torch and transformers have loaded, so they are short.
         gc.collect()
         gc.freeze()
         await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Ends answers that are not done in time with an error, before uvicorn drops them."""
+        """Sends an error to each answer that does not finish in time, before uvicorn drops it."""
         asyncio.get_running_loop().call_later(_SECONDS_TO_FINISH, self._service.abort_all)
         await super().shutdown(sockets)

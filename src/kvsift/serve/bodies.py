@@ -1,4 +1,4 @@
-"""The base of every request body. It ignores or refuses other fields, and reports one error."""
+"""The base of every request body. It ignores or refuses extra fields, and reports one error."""
 
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -12,7 +12,7 @@ Name = Annotated[str, Field(max_length=200)]
 Items = Annotated[list[T], Field(fail_fast=True)]
 """A list that stops at its first wrong item. pydantic would otherwise describe every one."""
 
-# Labels, hints on speed or style, and settings of features that are refused when asked for.
+# These are safe to ignore: labels, hints on speed or style, and options of refused features.
 _IGNORED = {
     "user",
     "metadata",

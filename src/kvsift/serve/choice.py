@@ -66,7 +66,7 @@ class Choice(ServedRequest):
 
     def put(self, token: int) -> None:
         if is_first := not self.tokens:
-            # A client's next turn would lack the repetition, and so not match the sequence.
+            # The client's next turn will lack any repetition, so it could not reuse this cache.
             self.reusable = self.generates and not self.prompt.repeated_tokens
             self.metrics.prompt_tokens.inc(len(self.prompt_ids))
             self.metrics.reused_tokens.inc(self.reused_tokens)

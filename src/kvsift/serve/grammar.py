@@ -139,7 +139,7 @@ class StrictTools:
         self.grammars = grammars
         self._tools = {tool.function.name: tool for tool in tools if tool.function.strict}
         self._checkers = grammars.checkers(list(self._tools.values()))
-        # The tokenizer is built here, since on the scheduler's thread that would stall answers.
+        # Building llguidance's tokenizer later, on the scheduler's thread, would stall answers.
         self._tokens = grammars.tokens if self._tools else None
 
     def accepts(self, call: ToolCall) -> bool:

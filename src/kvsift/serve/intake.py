@@ -106,7 +106,7 @@ class Intake:
             choice.sampler.constraint = strict.constraint(chat_stream, grammar)
             choice.generates = request.max_tokens != 0
             choice.stops_after_one_call = bool(chat and not chat.parallel_tool_calls)
-            # Clients that score a prompt by `echo` count its tokens back from the last one written.
+            # With `echo` every token is sent, since clients find the prompt's by counting back.
             if not (isinstance(request, CompletionRequest) and request.echo):
                 choice.text_logprobs = TextLogprobs(stream, self._special_tokens)
             return choice

@@ -45,7 +45,7 @@ class TextLogprobs:
             stop = bisect_left(origins, ends[last], start, len(text))
             if stop == len(text) and origins[stop - 1] + 1 < ends[last] and not is_last:
                 break  # The rest of this token is held back, and may yet be sent.
-            # The tokens just before it that completed no character hold its first bytes.
+            # A character's first bytes may be in earlier tokens, which added no text.
             before = ends[last - 1] if last else 0
             first = bisect_left(ends, before) + 1 if before else 0
             group = self._written[first : last + 1]
@@ -83,7 +83,7 @@ class LogprobsFormatter:
     def for_completion(
         self, items: list[TokenLogprobs], offset: int, first: int | None = None
     ) -> Json:
-        """Returns a completion's `logprobs`. `first` begins an echoed prompt, and has none."""
+        """Returns a completion's `logprobs`. `first`, an echoed prompt's first token, has none."""
         tokens = list(map(self._spelling, items))
         scores: list[float | None] = [_finite(item.logprobs.logprob) for item in items]
         tops: list[Json | None] = list(map(self._top, items))

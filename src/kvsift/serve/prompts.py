@@ -84,7 +84,7 @@ class ServedPrompt(TurnBuilder):
         layout, needs_every_token = self.layout, self.num_logprobs is not None
         if not before_question or self.repeater.selector or self.tools or needs_every_token:
             return []
-        # A token can span the boundary, so it is found by trying both a letter and a sign.
+        # A token can span the boundary, so this encodes two different continuations.
         others = (type(layout.turn.text)(before_question + start) for start in "Q(")
         shared = min(common_prefix(layout.stem, layout.turn.encode(other)) for other in others)
         return layout.plain[:shared] if shared >= SHORTEST_DOCUMENT else []

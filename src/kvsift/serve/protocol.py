@@ -19,7 +19,7 @@ Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
 def _as_pairs(values: Any) -> list[tuple[Any, Any]]:
-    """Turns a map into a list, since only a list stops at its first error in every pydantic."""
+    """Turns a map into a list, since some versions of pydantic have `fail_fast` only for lists."""
     if not isinstance(values, dict):
         raise ValueError("it should be an object")
     return list(values.items())

@@ -51,7 +51,7 @@ class Reply:
 
         if self._chat:
             # OpenAI's SDK stores choices in the order of their first chunks, and counts twice any
-            # log-probability that comes in one.
+            # log-probability in a first chunk. So each choice starts with an empty chunk.
             for choice in self._choices:
                 yield chunk(ChoiceDelta(choice.index))
         yield chunk(first)

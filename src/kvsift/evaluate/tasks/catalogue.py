@@ -48,7 +48,7 @@ _SUITES = ("ruler", "longbench", "shapes")
 
 
 class PastContextError(KvsiftError):
-    """A prompt does not fit the model's context. Each command adds the remedy that it has."""
+    """A prompt does not fit the model's context. Each command adds its own advice."""
 
 
 class DistinctPrompts:
@@ -143,7 +143,7 @@ def load(
     loaded = {}
     for task, data in tasks.items():
         if isinstance(data, Documents):
-            fitted(data.examples(["?"])[0], task)  # This refuses before any question is written.
+            fitted(data.examples(["?"])[0], task)  # Fail before the model writes any question.
             questions = questions_in(data.questions) if data.questions else write_questions(data)
             examples, is_generated = data.examples(questions), data.questions is None
         else:

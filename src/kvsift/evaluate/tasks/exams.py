@@ -153,7 +153,7 @@ def middle_match(source: Source, names: int = 40, distinct: int = 10) -> list[Ex
             between = defaultdict(set)
             for before, name, after in zip(listed, listed[1:], listed[2:], strict=False):
                 between[frozenset((before, after))].add((before, name, after))
-            # A pair needs one answer in either order, which differs from both of its names.
+            # A pair is unambiguous if it occurs one way only, with a third name between.
             unique = [triple for triple, *others in between.values() if not others]
             if unambiguous := [triple for triple in unique if len(set(triple)) == 3]:
                 before, name, after = rng.choice(unambiguous)

@@ -18,7 +18,7 @@ DEFAULT_LENGTH = 4096
 NOISE = "The river is wide. The hill is steep. The road is long. On we walk. Out and home again."
 
 _ESSAYS = DataSet(("paul_graham_essays",), ("text",), "baber/paul_graham_essays", split="train")
-_LONGEST_SENTENCE = 60  # Words. A longer sentence is split, to keep a needle near its depth.
+_LONGEST_SENTENCE = 60  # A sentence of more words is split, to keep a needle near its depth.
 _SENTENCE_END = re.compile(r"(?<!\bMr)(?<!\bMrs)(?<!\bDr)(?<!\bSt)[.!?][\"'\u201d\u2019]?$")
 
 

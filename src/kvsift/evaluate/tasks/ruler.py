@@ -17,7 +17,7 @@ from kvsift.evaluate.example import Example
 from kvsift.evaluate.tasks.haystack import NOISE, Prose, among, checked_length, english, sized
 from kvsift.evaluate.tasks.source import DataSet, Source, converted, text, texts
 
-_GRID_ANSWER = 16  # Tokens: seven digits, each perhaps a token, and some slack.
+_GRID_ANSWER = 16  # The answer has seven digits, each perhaps a token. The rest is slack.
 _HOPS = 4
 _COMMON_WORDS = 10
 _SQUAD = DataSet(
@@ -112,7 +112,7 @@ def needle(
     depths: int = 5,
     haystack: str | None = None,
 ) -> list[Example]:
-    """Returns a grid of `lengths` even steps up to `length`, by `depths` needle positions."""
+    """Returns a grid of examples: `lengths` lengths up to `length`, at `depths` needle depths."""
     length = checked_length(source, length)
     require_count("lengths", lengths, 1)
     require_count("depths", depths, 1)
@@ -214,7 +214,7 @@ def _numbered(words: list[str]) -> str:
 
 
 def _frequent_words(rng: random.Random, units: int, length: int) -> Example:
-    # Zipf's law with an exponent of 2. The first rank is noise.
+    # The counts follow Zipf's law with an exponent of 2. The first rank is noise.
     codes = ["...", *_codes(rng, string.ascii_lowercase, 6, max(8, length // 50))]
     times = (int((units + 64) / rank**2 / (math.pi**2 / 6)) for rank in count(1))
     entries = [code for code, repeats in zip(codes, times, strict=False) for _ in range(repeats)]

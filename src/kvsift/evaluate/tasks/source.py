@@ -48,7 +48,7 @@ class Source:
         return range(self.samples or _GENERATED_SAMPLES)
 
     def rng(self, *key: object) -> random.Random:
-        """Returns a generator for `key`. With one for each example, more samples change none."""
+        """Returns a generator seeded by `key`, so that adding samples changes no earlier one."""
         return random.Random(repr((self.seed, *key)))
 
     def sample(self, items: Sequence[T], name: str) -> list[T]:

@@ -185,7 +185,7 @@ def _parsed_cell(cell: str) -> Any:
 
 
 def _request_in(row: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns the chat request that a row is, or that it wraps as OpenAI's batch files do."""
+    """Returns a row's chat request: the row itself, or its body, as in OpenAI's batch files."""
     bodies = (row, row.get("body"), row.get("request"))
     return next((body for body in bodies if isinstance(body, dict) and "messages" in body), None)
 

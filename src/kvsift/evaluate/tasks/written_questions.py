@@ -28,7 +28,7 @@ _STEM_LETTERS = 4
 def write_questions(
     loaded: Loaded, text: str, existing: list[str], count: int, seed: int
 ) -> list[str]:
-    """Returns `existing` and new questions on random passages, up to `count` if it can."""
+    """Returns at most `count` questions: `existing`, then new ones about random passages."""
     no_thinking = dict.fromkeys(thinking_switches(loaded.model.prompts.tokenizer), False)
     prompts = loaded.model.prompts.with_arguments(no_thinking)
     rng = random.Random(repr((seed, len(existing))))
@@ -73,7 +73,7 @@ def is_about(passage: str, question: str) -> bool:
 
 
 def is_taken_from(passage: str, question: str, answer: str) -> bool:
-    """Returns whether what the answer's first sentence adds to the question is in the passage.
+    """Returns whether the passage has most of the new words in the answer's first sentence.
 
     If the text does not answer a question, a model restates it, declines, or draws on its own
     knowledge. None of those depends on the cache, so each would flatter every budget.
@@ -98,7 +98,7 @@ def _is_a_number(term: str) -> bool:
 
 
 def _passage(text: str, rng: random.Random) -> str:
-    """Returns the text around a place drawn at random, so that its ends get their share."""
+    """Returns a passage centred on a random position, so that the text's ends are sampled too."""
     while True:
         start = max(0, rng.randrange(len(text)) - _PASSAGE_CHARACTERS // 2)
         if (passage := text[start : start + _PASSAGE_CHARACTERS]).strip():
