@@ -85,7 +85,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         return Scheduler(self._engine).prefill(requests)
 
     def _prompt(self, ids: list[int], after: int) -> PromptSource:
-        """Truncates from the left, as lm-eval does, until the repetition and `after` more fit."""
+        """Builds the prompt, truncated from the left until its repetition and `after` more fit."""
         repeater = self._repeater.within(self.max_length - after)
         while repeater.method.repeats and (turn := turn_within(repeater.prompts, ids)):
             try:

@@ -41,7 +41,7 @@ class _Search:
             tokens, sequence = [*self.running[row].tokens, token], self.running[row].sequence
             if token in stops or length >= request.max_tokens:
                 if rank < width:
-                    # Only the best needs its cache. The others' scores tell when to stop.
+                    # Only the best ended beam needs a cache. The others only decide when to stop.
                     is_best = all(score / length > beam.score for beam in self.ended)
                     fork = sequence.fork() if is_best else None
                     self.ended.append(_Beam(score / length, tokens, fork))

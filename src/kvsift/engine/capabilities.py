@@ -33,7 +33,7 @@ class Capabilities:
             raise KvsiftError(f"kvsift cannot evict from {self.name}{otherwise}.")
 
     def require(self, policy: Policy, text: str = "This policy") -> None:
-        """Refuses a policy that the engine cannot run. `text` is the user's name for the policy."""
+        """Refuses a policy that the engine cannot run. The message calls the policy `text`."""
         scorer, mode, name = policy.scorer, policy.mode, self.name
         if scorer is not None or mode.in_use:
             self.require_cuts(". Use the policy full")

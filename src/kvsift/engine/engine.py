@@ -32,11 +32,11 @@ class Extension:
 
     prompt: Prompt
     parents: list[Any] = field(default_factory=list)
-    """The parent with the longest prefix of the prompt is continued. No parent is changed."""
+    """The prefill continues the parent that shares the longest prefix. No parent is changed."""
     policy: Policy | None = None
     """Overrides the engine's default policy."""
     answer_tokens: int = 0
-    """The most tokens that will be decoded. If 0, no late cut is planned and no room is made."""
+    """The most tokens that will be decoded. If 0, there is no late cut and no spare slot."""
     start: Any = None
     """A partial prompt's sequence, to continue in preference to the parents. It is consumed."""
     logits: int = 1
@@ -120,7 +120,7 @@ class Engine(ABC, Generic[S]):
             self.schedule(policy).require_possible()
 
     def schedule(self, policy: Policy | None = None, prompt: Prompt | None = None) -> CutSchedule:
-        """Returns the cut schedule for `policy`. A policy that `prompt` carries comes first."""
+        """Returns the cut schedule for `prompt.policy`, or else `policy`, or else the default."""
         policy = (prompt and prompt.policy) or policy or self.policy
         schedule = CutSchedule(policy, self.layer_bytes, self._model_context)
         if prompt and prompt.is_document and self.prompts:
@@ -180,7 +180,7 @@ class Engine(ABC, Generic[S]):
         return False
 
     def warm_up(self, rows: int = 1) -> float:
-        """Compiles, and captures graphs, for batch sizes up to `rows`. Returns the seconds."""
+        """Compiles and captures graphs for batches of up to `rows`. Returns the seconds taken."""
         return 0.0
 
     @abstractmethod

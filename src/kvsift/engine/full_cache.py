@@ -34,7 +34,7 @@ def check_full_cache(engine: Engine[Any], prompt_tokens: list[int], cached: int 
 
 
 def what_a_budget_saves(engine: Engine[Any], tokens: int = 0) -> str:
-    """Returns a line of advice about a prompt of `tokens`, or a long one if that is short."""
+    """Says what the default budget saves on `tokens`, or on a long prompt if they fit within it."""
     if tokens <= DEFAULT_BUDGET:
         tokens = min(_LONG_PROMPT, engine.context.length or _LONG_PROMPT)
     full, kept = engine.full_bytes(tokens), engine.full_bytes(min(tokens, DEFAULT_BUDGET))

@@ -87,7 +87,7 @@ class Model(ABC):
 
     @abstractmethod
     def fingerprint(self) -> Fingerprint:
-        """Returns everything that cached keys and values depend on."""
+        """Returns a record of everything that cached keys and values depend on."""
 
     @abstractmethod
     def difference_from(self, fingerprint: Fingerprint) -> str | None:
@@ -97,5 +97,5 @@ class Model(ABC):
     def watch(self) -> Callable[[str], None]:
         """Returns a check that refuses the model if it changes after this call.
 
-        The check takes the word for what holds the cache, such as "chat".
+        The check's argument names the cache's owner in the error message, such as "chat".
         """

@@ -70,7 +70,7 @@ class PrefixCache:
         return sequence
 
     def find_document(self, key: object, ids: list[int]) -> Sequence | None:
-        """Returns the sequence of exactly these tokens. A prefix of them was cut differently."""
+        """Returns the document with exactly these tokens. A prefix would be cut differently."""
         for index, entry in enumerate(self._entries):
             if entry.turn is None and entry.key == key and entry.sequence.ids == ids:
                 return self._use(index)
@@ -92,7 +92,7 @@ class PrefixCache:
 
 
 def _usable_tokens(entry: _Entry, key: object, ids: list[int], decode: Decode) -> int:
-    """Returns the length of the entry's whole sequence, or of its prompt alone, or 0."""
+    """Returns how many tokens of the entry `ids` may reuse: all, only its prompt's, or none."""
     sequence, turn = entry.sequence, entry.turn
     if turn is None or entry.key != key:
         return 0

@@ -53,7 +53,7 @@ class Prompt:
     """The scorers of all the policies that will cut forks of this partial prompt."""
     capture: CaptureSpec | None = None
     max_cached_tokens: int = 0
-    """With `capture`, the longest prefix to take from a parent. It will have no activations."""
+    """With `capture`, the most tokens to reuse from a parent. Reused tokens give no activations."""
 
     @classmethod
     def document(cls, ids: list[int]) -> "Prompt":
@@ -107,7 +107,7 @@ def replay_size(length: int, prompts: Prompts, context: int | None) -> int:
 
 
 def document_schedule(schedule: CutSchedule, length: int, prompts: Prompts) -> CutSchedule:
-    """Returns the schedule for a document. `auto` replays it if the context has the room."""
+    """Returns the schedule for a document. `auto` replays it if the context has room."""
     policy = schedule.policy
     if policy.scorer is None or (scorer := traits(policy.scorer).for_documents) is None:
         return schedule

@@ -33,9 +33,9 @@ class Request:
         policy: Policy | None = None,
         start: Any = None,
     ) -> None:
-        """`Extension` describes the keywords.
+        """Takes `parents`, `policy` and `start` as `Extension` does.
 
-        Requests with the same `prompt` object share a prefill, which uses the first's keywords.
+        Requests with the same `prompt` object share a prefill, with the first one's keywords.
         """
         self.prompt, self.params, self.stream, self.stops = prompt, params, stream, stops
         self.parents, self.policy, self.start = list(parents), policy, start

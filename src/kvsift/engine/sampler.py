@@ -61,7 +61,7 @@ class SamplerState:
             self.constraint.put(token)
 
     def uniform(self) -> float:
-        """Returns a random number in [0, 1). A row with no seed takes one from torch."""
+        """Returns a random number in [0, 1). A row with no seed is seeded from torch."""
         if self._random is None:
             self._random = random.Random(torch.randint(2**62, (1,), device="cpu").numpy().item())
         return self._random.random()
@@ -152,7 +152,7 @@ def _draw(logits: Tensor, rows: list[SamplerState]) -> Tensor:
     if any(row.params.top_k or row.params.top_p for row in rows):
         threshold = threshold.maximum(_top_k_p_threshold(probs, top_k, top_p, rows))
     is_kept = (probs >= threshold) & (probs > 0)
-    # A parallel sum can rise by rounding at a token whose probability is 0.
+    # The sum is masked too, since rounding in a parallel cumsum can raise it at a dropped token.
     cumulative = probs.mul_(is_kept).cumsum(dim=-1).mul_(is_kept)
     target = (draw * cumulative.amax(-1, True)).clamp_(min=torch.finfo(torch.float32).tiny)
     return (cumulative >= target).view(torch.uint8).argmax(dim=-1)

@@ -8,7 +8,7 @@ from kvsift.errors import KvsiftError, require_choice, require_count, require_nu
 DEFAULT_MAX_NEW_TOKENS = 256
 
 Reuse = Literal["wide", "cut", "none"]
-"""A later turn continues the cache from before the late cut, the one after it, or none."""
+"""Which cache a later turn continues: the one before the late cut, the one after it, or none."""
 
 
 def require_reuse(reuse: str) -> None:

@@ -29,7 +29,7 @@ class Scheduler:
         self._undelivered: _Step | None = None  # A step whose tokens the host has yet to read.
 
     def run(self, requests: Iterable[Request] = ()) -> None:
-        """Adds these requests, and steps until every request is over."""
+        """Adds these requests, and steps until every request has finished."""
         self.waiting += requests
         while self.waiting or self.running:
             self.step()
@@ -48,7 +48,7 @@ class Scheduler:
 
     def prefill(self, requests: list[Request], pause: Pause = None) -> Tensor:
         """Gives each request its sequence. Returns the [rows, vocabulary] logits that follow."""
-        leaders: dict[int, Request] = {}  # Later requests with the same prompt fork the first's.
+        leaders: dict[int, Request] = {}  # Requests with the same prompt fork their leader.
         results: dict[Request, Extended] = {}
         batch: dict[Request, Extension] = {}
         for request in requests:
@@ -108,7 +108,7 @@ class Scheduler:
         return len(batch)
 
     def released(self, request: Request) -> None:
-        """Finishes with a request that has left the batch. A subclass may keep its sequence."""
+        """Undoes any extra step of a request that left the batch. A subclass may then cache it."""
         if request.finish_reason is not None:
             request.sequence.truncate(request.usage.tokens + len(request.tokens) - 1)
 

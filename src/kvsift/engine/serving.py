@@ -197,7 +197,7 @@ class ServingScheduler(Scheduler):
         return max(wide * sequence.is_wide, reservation_bytes(self.engine, held))
 
     def _has_room_for(self, request: ServedRequest) -> bool:
-        # Choices have the same prompt object, and so count once toward a packed prefill.
+        # A request's `n` choices share one prompt object, so they count once in a packed prefill.
         lengths = {id(other.prompt): len(other.prompt_ids) for other in [*self.prefilling, request]}
         return (
             len(self.active) < self.max_batch_size
@@ -239,7 +239,7 @@ class ServingScheduler(Scheduler):
         if not request.may_reuse_prefix:
             return
         document, cache = request.document, self.prefix_cache
-        self._longest_cached(request)  # This marks it as used, so that it is dropped last.
+        self._longest_cached(request)  # The lookup makes the match the last entry to be dropped.
         cache.shrink_to(self.cache_bytes - self.reserved_bytes)
         parent = self._longest_cached(request)
         parents, request.reused_tokens = ([parent], parent.length) if parent else ([], 0)

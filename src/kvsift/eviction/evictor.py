@@ -55,7 +55,7 @@ class Evictor:
         guide: int = 0,
         forget: range = range(0),
     ) -> None:
-        """`rows` have no layers yet. Each is cut to its count in `kept`.
+        """Prepares to cut each of `rows`, which have no layers yet, to its count in `kept`.
 
         A guide is a copy of the question, prefilled after the row so that its queries score the
         row. `guide` counts its tokens, whose keys are dropped. `turn_tokens` counts the tokens of a
@@ -130,7 +130,7 @@ class Evictor:
                 map(_scores_of_kept, layers, self._positions_before, self._replay_scores)
             )
         old_shift = row.shift
-        if mode.renumber:  # In every head, the next token's position then equals the budget.
+        if mode.renumber:  # The next token's position id then equals the number of tokens kept.
             row.shift = len(row.ids) - self._cuts[0].kept
         for index, spec in enumerate(self._specs):
             layers[index] = layers[index].quantised(spec.stored_bits(mode.cache_bits))
@@ -194,6 +194,6 @@ def finish_all(evictors: list[Evictor]) -> list[Snapshot]:
 
 
 def _scores_of_kept(kept: PackedKV, positions: Tensor, scores: Tensor) -> Tensor:
-    """Selects the kept tokens' [slots, 2] scores from [heads, tokens, 2] ones at `positions`."""
+    """Returns the kept tokens' [slots, 2] scores, out of [heads, tokens, 2] at `positions`."""
     heads = kept.per_token(torch.arange(len(kept.counts), device=kept.device))
     return scores[heads, kept.columns_among(positions)]

@@ -1,4 +1,4 @@
-"""GraphKV (Li, Jin and Zhang, 2025; arXiv 2509.00388)."""
+"""Implements GraphKV (Li, Jin and Zhang, 2025; arXiv 2509.00388), which refines any scorer."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -21,7 +21,7 @@ _SIGNALS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": torch.ones_like,
 }
 _TOKENS_PER_NEIGHBOUR = 1000
-_COSINES_PER_BLOCK = 2**22  # Under a fractional budget, all the cosines would be quadratic.
+_COSINES_PER_BLOCK = 2**22  # Under a fractional budget, all at once take quadratic memory.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class GraphKV(Wrapper):
     spare_sources: bool = False
     """No source is another's neighbour, as in the paper's Figure 3."""
     combine: str = "product"
-    """How a token's signals combine: "product" as in its Eq. 5, or "sum" as in that figure."""
+    """How a token's signals combine: "product" (the paper's Eq. 5) or "sum" (its Figure 3)."""
 
     def __post_init__(self) -> None:
         if isinstance(self.sources, int):

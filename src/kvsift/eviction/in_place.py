@@ -1,6 +1,6 @@
 """Evicts inside another engine's KV cache, where every head holds the same number of tokens.
 
-A sequence has one place for each token that it has computed. A cut packs what each head keeps into
+A place is an index into a sequence's cache, one per token. A cut packs what each head keeps into
 the last places, and the engine may then free the earlier ones. Keys keep their rotation.
 
     before:  tttttttttttttttttttttttttttt
@@ -124,12 +124,12 @@ class InPlaceCutter:
         workspace: int,
         queries: int,
     ) -> None:
-        """The cache has `slots` slots. At most `queries` tokens may be in cuts' windows at once."""
+        """Allocates positions for `slots` cache slots, and room for `queries` tokens' queries."""
         self._cache, self._shape, self._device, self._workspace = cache, shape, device, workspace
         self._spans: list[Span] = []
-        self._copies: Tensor | None = None  # [2, count]: tokens of this pass, and their entries
+        self._copies: Tensor | None = None  # [2, count]: indices in the pass, and in `_queries`
         self._entries: dict[CutProgress, list[int]] = {}
-        # These can be as large as the keys, so they stay on the host.
+        # Query statistics can be as large as the keys, so they stay on the host.
         self._stats: dict[CutProgress, dict[int, QueryStats]] = {}
         layers, heads, group, dim, dtype = shape
         self._positions = torch.empty(layers, slots, heads, dtype=torch.int32, device=device)
@@ -182,7 +182,7 @@ class InPlaceCutter:
             span.sequence.advance()
 
     def _batches(self, spans: list[Span]) -> Iterator[tuple[list[Span], range]]:
-        """Yields sequences and the heads of them to cut at once, with the longest one first."""
+        """Yields (spans, heads) batches that fit the workspace. The longest span leads each."""
         groups: dict[object, list[Span]] = defaultdict(list)
         for span in sorted(spans, key=lambda span: -span.held):
             sequence = span.sequence

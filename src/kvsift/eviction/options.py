@@ -1,4 +1,4 @@
-"""The user's options for a cut: the marks, the mode and the budget. None needs torch."""
+"""The user's options for a cut: the marks, the mode and the budget. None imports torch."""
 
 import re
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ from kvsift.cache.rope import Rope
 from kvsift.eviction.scorer import Forecast, Scorer
 
 QueryStats = dict[str, Tensor]
-"""Forks may share these tensors. Only a freshly extended `received` is written in place."""
+"""A layer's statistics, which forks may share. Only a newly extended `received` is written to."""
 
 PER_TOKEN = ("received", "queries", "replayed")
 
@@ -57,7 +57,7 @@ class Observer:
         return stats
 
     def observe_reader(self, earlier: QueryStats, queries: Tensor, nth: int) -> QueryStats:
-        """Adds the window of the `nth` later layer that attends to the same keys."""
+        """Adds the last queries of a later layer that shares these keys. `nth` tells it apart."""
         name = f"window {nth}"
         return (
             earlier | {name: self._latest(earlier.get(name), queries)} if self.window else earlier

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 DROP, COMPETE, KEEP = -1, 0, 1
-"""These are tiers. A token outranks every token of a lower tier, whatever their scores."""
+"""A token in one of these tiers outranks every token in a lower one, whatever their scores."""
 
 LOWEST_RANK = -(2**63)
 _INDEX_BITS = 31
@@ -56,7 +56,7 @@ def top_by_ranks(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def _top_on_cpu(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     largest, indices = values.topk(count + 1)
-    # topk settles a tie at the cut arbitrarily, so only those rows are sorted.
+    # topk breaks a tie for the last place arbitrarily, so rows with such a tie are sorted.
     tied = largest[..., -1] == largest[..., -2]
     if tied.any():
         indices[tied] = values[tied].argsort(dim=-1, descending=True, stable=True)[:, : count + 1]

@@ -15,7 +15,7 @@ from kvsift.eviction.scorer import QUESTION_TOKENS
 
 LONGEST_GUIDE = 256
 """The most tokens of a question that are prefilled after a chunk, to score that chunk."""
-_LONGEST_HEAD = 4  # This counts budgets or chunks. A cut pads a layer to its longest head.
+_LONGEST_HEAD = 4  # A head holds at most this many budgets or chunks, to bound a cut's padding.
 _SHORT_STRIDE, _LONGEST_STRIDE = 16, 256  # A cut costs as much as a few decode steps.
 
 
@@ -76,13 +76,13 @@ class CutSchedule:
         return Cut(length, self.kept(length))
 
     def late_cut(self, prompt: int, length: int) -> Cut:
-        """Returns the late cut at `length`. The budget covers the answer only under `hold`."""
+        """Returns the late cut at `length`. The answer counts toward the budget only if holding."""
         if self.policy.mode.hold:
             return Cut(length, self.kept(length))
         return Cut(length, self.kept(prompt) + length - prompt)
 
     def cuts(self, prompt: int) -> Iterator[Cut]:
-        """Yields every cut from a prompt's end on, without renumbering. `hold` has no last cut."""
+        """Yields every cut from a prompt's end on, ignoring `renumber`. `hold` makes it endless."""
         cut: Cut | None = Cut(prompt, self.kept(prompt, wide=True))
         while cut is not None:
             yield cut
@@ -114,7 +114,7 @@ class CutSchedule:
         return self._renumbering_room
 
     def held(self, length: int, wide: bool = False) -> int:
-        """Returns `kept`, or more if the scorer gives some layers more on top of the budget."""
+        """Returns the tokens held after a cut. A scorer's `allocate` can push this above `kept`."""
         kept, scorer = self.kept(length, wide), self.policy.scorer
         if scorer is None or kept == length or self.policy.shares_across_layers:
             return kept
@@ -124,7 +124,7 @@ class CutSchedule:
         return max(kept, -(-total // self.token_bytes))
 
     def peak_tokens(self, prompt: int, new: int, held: int | None = None) -> int:
-        """Returns the peak while `new` tokens are decoded, from any late cut on.
+        """Returns the most tokens held while `new` are decoded, counting from any late cut.
 
         `held` is what the prompt's cut leaves, if that has been measured.
         """
@@ -132,7 +132,7 @@ class CutSchedule:
         return min(peak, self.held(prompt + new) + self.stride) if self.policy.mode.hold else peak
 
     def peak_before_late_cut(self, prompt: int) -> int:
-        """Returns the peak before the late cut, or 0 if the first cut keeps no more than it."""
+        """Returns the most tokens held before the late cut, or 0 if the cache is never wide."""
         late, wide = self.policy.late_cut, self.held(prompt, wide=True)
         return wide + late.steps if late and wide > self.held(prompt) else 0
 

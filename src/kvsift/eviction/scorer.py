@@ -79,7 +79,7 @@ class ScoreChecks:
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """One layer of one sequence, at the end of a prompt. Tokens are in order of position."""
+    """One layer of one sequence, at the time of a cut. Tokens are in order of position."""
 
     index: int
     budget: int
@@ -149,7 +149,7 @@ class Scorer:
         return [budget] * layers
 
     def preference(self, layer: Layer) -> float | None:
-        """May return a weight. The layers then share the whole budget in proportion to theirs."""
+        """Returns the layer's weight, or None. With weights, layers share the budget pro rata."""
         return None
 
 
@@ -195,7 +195,7 @@ def traits(scorer: Scorer) -> Traits:
 
 
 def is_built_in(scorer: Scorer) -> bool:
-    """Returns False for a user's subclass, or a wrapper of one, since it may score otherwise."""
+    """Returns whether kvsift defines the scorer's class, and that of any scorer that it wraps."""
     wraps_one = not isinstance(scorer, Wrapper) or is_built_in(scorer.base)
     return wraps_one and type(scorer).__module__.startswith("kvsift.")
 
@@ -216,7 +216,7 @@ def unrotated_keys(layer: Layer) -> Tensor:
 
 
 def gate_inputs(layer: Layer) -> Tensor:
-    """Returns [heads, tokens, key and value], float32: a gate's input."""
+    """Returns a gate's input: [heads, tokens, key dim + value dim], float32."""
     return torch.cat([unrotated_keys(layer), layer.values.float()], dim=-1)
 
 

@@ -36,7 +36,7 @@ class Selection(ABC):
         turn_tokens: int,
         pinned: tuple[range, ...],
     ) -> None:
-        """`cuts` has an entry for each row. `turn_tokens` counts a later turn's, or is 0."""
+        """Plans each layer's budget. `cuts` has one entry a row; see `Evictor` for the rest."""
         scorer = schedule.policy.scorer
         assert scorer is not None
         length, budget = max(cuts, key=lambda cut: cut.kept)
@@ -84,7 +84,7 @@ class Selection(ABC):
     ) -> None: ...
 
     def _kv_of(self, layer: Layer) -> DenseKV:
-        values = layer.values[..., : self._specs[layer.index].value_dim]  # A latent has none.
+        values = layer.values[..., : self._specs[layer.index].value_dim]  # MLA caches no values.
         return DenseKV(layer.keys, values, layer.positions)
 
     def counts(self) -> list[Tensor]:
@@ -163,7 +163,7 @@ class EqualHeads(Selection):
 class UnequalHeads(Selection):
     """Tokens compete across heads. Ties go to the earlier layer, head and token."""
 
-    _contests: tuple[Survivors, ...] = ()  # There is one for each layer, or one for all layers.
+    _contests: tuple[Survivors, ...] = ()  # Each layer has one, unless layers share the budget.
 
     def _add(self, layer: Layer, scores: Tensor, tiers: Tensor, counts: tuple[int, ...]) -> None:
         sharing = traits(self._scorer).sharing

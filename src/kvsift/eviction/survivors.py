@@ -44,7 +44,7 @@ class Survivors:
         self._layers: list[_OfferedLayer] = []
 
     def offer(self, kv: DenseKV, ranks: Tensor) -> None:
-        """Takes a layer with its [rows * heads, tokens] ranks, numbered from `offered` in each row.
+        """Adds a layer, given [rows * heads, tokens] ranks whose indices start at `offered`.
 
         A token with a negative rank is never kept.
         """

@@ -85,7 +85,7 @@ def _replay_of_last_call(
 ) -> _Replay | None:
     """Returns a direct call of the graph that just ran. Guards would add 15% to a bfloat16 step.
 
-    It returns None unless each of the graph's tensor inputs is among `activations` or `weights`,
+    The result is None unless each of the graph's tensor inputs is among `activations` or `weights`,
     and its only output is `output`.
     """
     call, activity.last_call = activity.last_call, None

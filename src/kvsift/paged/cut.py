@@ -27,7 +27,7 @@ from kvsift.paged.prefill_pass import PrefillPass, StopForwardError
 from kvsift.paged.sequence import PagedSequence
 
 _SHARE_OF_FREE_MEMORY, _BYTES_WHERE_UNKNOWN = 0.25, 2**30
-_WORK_BYTES = 24  # Each number of a padded layer takes this for copies, weights and scores.
+_WORK_BYTES = 24  # Copies, weights and scores take this many bytes for each cached element.
 
 
 def cut_all(
@@ -105,7 +105,7 @@ def _cut_in_one_pass(
 
 
 class _StackedPass(PrefillPass):
-    """Treats the heads of several rows as the heads of one, so its work does not grow with them."""
+    """Stacks several rows' heads as one row's, so the operator count does not grow with rows."""
 
     evictor: Evictor
 
@@ -129,7 +129,7 @@ class _StackedPass(PrefillPass):
         self._positions_of = cache(partial(_for_each_head, positions))
 
     def attend_rows(self, layer: int, parts: list[Tensor], params: AttentionParams) -> Tensor:
-        """Takes [rows, heads, new, dim] queries, keys and values, as a handler does."""
+        """Takes [rows, heads, new, dim] queries, keys and values, like `AttentionHandler`."""
         query, key, value = (part.flatten(0, 1)[None] for part in parts)
         if params.sinks is not None:
             params = params._replace(sinks=params.sinks.tile(self._rows))

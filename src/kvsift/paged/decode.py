@@ -105,7 +105,7 @@ class Decoder:
         if graphs.why_unusable or backend is TORCH:
             graphs.warn_once(graphs.why_unusable or "they need Triton, and a GPU from Ampere on")
             return None
-        if bucket >= graphs.failed_rows or not can_capture():  # Either has been warned of.
+        if bucket >= graphs.failed_rows or not can_capture():  # Both have warned already.
             return None
         if (key := (bucket, self.compiled, dtype, *formats)) not in graphs.steps:
             buffers = _padded(batch, tokens, bucket)

@@ -53,7 +53,7 @@ class PagedEngine(Engine[PagedSequence]):
         prompts: Prompts | None = None,
         options: DecodeOptions = DEFAULT_DECODING,
     ) -> None:
-        """A policy that replays the text needs `prompts`."""
+        """Probes the model's layers. Only a policy that replays the text needs `prompts`."""
         self.model = model = unwrap(model)
         require_supported(model.config, type(model))
         super().__init__(policy, Context.of(model.config), prompts)
@@ -231,7 +231,7 @@ class PagedEngine(Engine[PagedSequence]):
         with running(self.model):
             for pool, count in heads.items():
                 pool.preallocate(share := total_bytes * count // one_block_each)
-                if len(heads) == 1:  # With several pools, one's layers may win more than its share.
+                if len(heads) == 1:  # With several pools, one may need to outgrow its share.
                     pool.limit, pool.reclaim = share, reclaim
 
     @property
@@ -309,7 +309,7 @@ class PagedEngine(Engine[PagedSequence]):
         return sequence
 
     def _warm_up_cuts(self) -> None:
-        """Takes a short answer through a cut, and continues it, which builds their kernels."""
+        """Decodes a dummy answer through a cut and prefills after it, to build their kernels."""
         budget, started = self.policy.least + _WARM_UP_SPARE_TOKENS, time.perf_counter()
         if 2 * budget > (self.context.length or sys.maxsize):
             return
@@ -324,7 +324,7 @@ class PagedEngine(Engine[PagedSequence]):
     def _prefill_again(
         self, sequences: list[PagedSequence], tokens: list[int], hidden_states: bool
     ) -> Output:
-        """Decodes the token at which LongRoPE changes the rotation of all those before it."""
+        """Decodes a token by prefilling from scratch, since LongRoPE now rotates all keys anew."""
         job = partial(Extension, hidden_states=hidden_states)
         rows = zip(sequences, tokens, strict=True)
         jobs = [job(Prompt([*s.ids, token]), policy=s.schedule.policy) for s, token in rows]

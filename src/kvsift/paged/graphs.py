@@ -1,6 +1,6 @@
 """Captures a whole decode step for each bucket of batch sizes: a CUDA graph, or a tape on a CPU.
 
-A graph reads the batch from two fixed buffers: the tokens, and the addresses of the block tables.
+A graph reads the batch from two fixed buffers: tokens, and positions with block table addresses.
 So sequences join, leave, grow and are evicted from without a new capture.
 """
 
@@ -62,7 +62,7 @@ class CudaRecorder:
                 finally:
                     graph.capture_end()
         finally:
-            # No eager call may go on to use the workspace that lies in the pool.
+            # It is cleared again, so that no eager call uses the workspace in the graphs' pool.
             torch._C._cuda_clearCublasWorkspaces()  # noqa: SLF001
             callers_stream.wait_stream(self._stream)
 

@@ -19,7 +19,7 @@ def host_waits() -> Iterator[list[str]]:
     names: list[str] = []
 
     class Reads(TorchFunctionMode):
-        """Catches the tensor methods that read values with no call of an operator on a CPU."""
+        """Catches the tensor methods that, on a CPU, read values without calling an operator."""
 
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             if (name := getattr(func, "__name__", "")) in _READS:

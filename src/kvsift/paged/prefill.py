@@ -59,8 +59,8 @@ class Prefill:
     job: Extension
     schedule: CutSchedule
     pause: Pause = None
-    past: Snapshot | None = None  # It overrides the job's parents.
-    kept: int | None = None  # It overrides the schedule's last cut.
+    past: Snapshot | None = None  # If set, the prefill continues this and not a parent.
+    kept: int | None = None  # If set, the last cut keeps this many, whatever the schedule says.
 
     def __post_init__(self) -> None:
         self._prompt, self._context, kept = self.job.prompt, self.setup.context, self.kept
@@ -99,7 +99,7 @@ class Prefill:
         return PartialSequence(ids, state, self.output)
 
     def cut_again(self) -> Evictor:
-        """Cuts a past that holds the whole prompt. Its last token is prefilled again as a guide."""
+        """Cuts `past`, which holds the whole prompt. The last token runs again, as a guide."""
         state = self._begin(self.past)
         state.end_with(self.evictor(state, guide=1))
         state.wants_output = False
@@ -239,7 +239,7 @@ class Prefill:
         state.wants_output = False
         with suppress(StopForwardError):
             self._forward(state, tokens[len(text) :], first + len(text))
-        # Blanks stand for the guide, as if it had been in the same forward pass.
+        # Zeros stand for the guide, as if it had been in the same forward pass.
         padded = partial(torch.nn.functional.pad, pad=(0, 0, 0, guide))
         states = output.hidden_states
         return Output(padded(output.logits), states and tuple(map(padded, states)))
@@ -254,7 +254,7 @@ class Prefill:
     ) -> Output:
         """Runs `tokens` from position id `first` on. Recurrent layers start from `state`.
 
-        They update it too, unless this is a replay or it ends in `StopForwardError`.
+        They also update `state`, unless the pass is a replay or ends in `StopForwardError`.
         """
         runner, hidden_states = self.setup.runner, self.job.hidden_states and not replay
         ids, handler = to_device([tokens], runner.device), pausing(replay or state, self.pause)

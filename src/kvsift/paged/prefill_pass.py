@@ -30,7 +30,7 @@ class PrefillPass:
     def __init__(self, past: Snapshot | None, observer: Observer, specs: list[LayerSpec]) -> None:
         self.past = past = past or Snapshot([], 0, [])
         self.position = len(past.ids)
-        """How many tokens have been prefilled so far, with those of `past`."""
+        """How many tokens have been prefilled so far, including those of `past`."""
         self.shift, self.pinned, self.recurrent = past.shift, past.pinned, past.state
         self.layers: dict[int, PackedKV] = {}
         """The layers that are held uncut, because more tokens or a replay will follow."""
@@ -39,7 +39,7 @@ class PrefillPass:
         self.tally: Tensor | None = None
         """[tokens]: if set, the attention that each position receives is added to it."""
         self.awaits_replay = False
-        """Whether eviction waits for a replay, and so for `evict_with`."""
+        """Whether the layers stay uncut until a replay has run and `evict_with` is called."""
         self.wants_output = True
         """If not set, the forward pass ends in `StopForwardError`."""
         self._params: dict[int, AttentionParams] = {}
@@ -68,7 +68,7 @@ class PrefillPass:
                 evictor.add(index, layer)
 
     def fork(self) -> Self:
-        """Returns a copy that shares its tensors. A later pass replaces them and writes to none."""
+        """Returns a copy with the same tensors, which later passes replace but never modify."""
         fork = copy.copy(self)
         fork.layers, fork.stats = dict(self.layers), list(self.stats)
         vars(fork).update(_params=dict(self._params), _open={})
@@ -175,7 +175,7 @@ class PartialSequence(Sequence):
         return fork
 
     def become_a_view_of(self, longer: PrefillPass, length: int) -> None:
-        """Saves memory by viewing the layers of a fork, if that grew by at most a quarter."""
+        """Swaps its layers for views of a fork's, to save memory, if the fork is <= 25% longer."""
         if 4 * (added := length - self.length) <= self.length:
             views = {index: layer.without_last(added) for index, layer in longer.layers.items()}
             self._states[0].layers = views

@@ -34,7 +34,7 @@ class ReplayPass:
     """The attention handler of a replay. It attends to the whole prompt, and caches nothing."""
 
     def __init__(self, prefill: PrefillPass, length: int, first: int, text: range) -> None:
-        """The prompt's tokens from `first` to `length` are replayed. This pass repeats `text`."""
+        """Prepares one pass, which repeats `text`. All passes cover `first` to `length`."""
         self._prefill, self._length, self._first, self._text = prefill, length, first, text
 
     def __call__(

@@ -15,7 +15,7 @@ from kvsift.io.texts import common_prefix
 from kvsift.models.pass_through import PassThrough
 
 FIRST_ROOM, _MOST_GROWTH = 64, 256
-"""A head's free slots after a prefill, and the most added at once. In between, room doubles."""
+"""A head's free slots after a prefill, and the most added at once. Growth doubles up to that."""
 
 
 class LiveState(NamedTuple):
@@ -61,8 +61,8 @@ class PagedSequence(Sequence):
         self.next_cut = cut.length if cut else sys.maxsize
         """The length at which it is next cut."""
         self._ids = list(snapshot.ids)
-        self._final_length = len(self._ids) + answer_tokens  # No room is made past this length.
-        self._decoded: dict[int, tuple[Tokens, int]] = {}  # By position: a step, and this row.
+        self._final_length = len(self._ids) + answer_tokens  # No slot is reserved past this length.
+        self._decoded: dict[int, tuple[Tokens, int]] = {}  # Maps a position to (step, row).
 
     @property
     def length(self) -> int:
@@ -70,7 +70,7 @@ class PagedSequence(Sequence):
 
     @property
     def ids(self) -> list[int]:
-        """Decoded tokens stay on the device until this is asked for."""
+        """The token ids. Decoded ones stay on the device until this is read."""
         if unread := [self._decoded[index] for index in range(len(self._ids), self.length)]:
             steps = Tokens.read_all([step for step, _ in unread])
             tokens = [step[row] for step, (_, row) in zip(steps, unread, strict=True)]
@@ -138,7 +138,7 @@ class PagedSequence(Sequence):
     def past(self, length: int | None = None) -> Snapshot:
         """Returns the sequence as it was at `length`, which may not precede the last prefill.
 
-        With recurrent layers it may cover fewer, and the rest must be prefilled again.
+        With recurrent layers it may hold fewer tokens, and the rest must be prefilled again.
         """
         kv, state = self.kv, self.state
         length = self._resumable_length(self.length if length is None else length)
@@ -154,6 +154,6 @@ class PagedSequence(Sequence):
         return self._resumable_length(shared) if is_usable else 0
 
     def _resumable_length(self, length: int) -> int:
-        """Returns `length`, or the last prefill's if there is no recurrent state at `length`."""
+        """Returns `length`, or the last prefill's length if the recurrent state is elsewhere."""
         has_state = not self.state or (self.live is not None and self.live.length == length)
         return length if has_state else self.kv.prefilled

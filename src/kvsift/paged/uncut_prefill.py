@@ -33,7 +33,7 @@ def uncut_pass_tokens(policy: Policy, device: torch.device) -> int | None:
 
 
 def pass_tokens_for(setup: PrefillSetup, policy: Policy, tokens: int) -> int | None:
-    """Returns the length of one pass over so many tokens, or None if they take another path."""
+    """Returns the pass length for a prompt of `tokens`, or None if it takes no short passes."""
     if setup.is_plain and all(spec.reachable(tokens) == tokens for spec in setup.specs):
         return uncut_pass_tokens(policy, setup.runner.device)
     return None

@@ -62,7 +62,7 @@ class CutMemory(NamedTuple):
     def of(
         cls, shape: CacheShape, scorer: Scorer | None, max_length: int, max_requests: int
     ) -> "CutMemory":
-        """`scorer` is the server's default."""
+        """Returns the memory to set aside on a server whose default scorer is `scorer`."""
         window, unsplit = max(LARGEST_REQUESTED_OPTION, scorer.window if scorer else 0), TOVA.window
         if scorer is not None and not splits_heads(scorer):
             unsplit = max(unsplit, scorer.window)
@@ -84,10 +84,10 @@ class CutMemory(NamedTuple):
 
 
 class BlockCache(NamedTuple):
-    """Presents vLLM's paged KV cache as a `SlotCache`. vLLM may replace its tensors at start-up."""
+    """Presents vLLM's KV cache as a `SlotCache`. It holds getters, as vLLM may swap the tensors."""
 
     layer: Callable[[int], Tensor]
-    """Returns one layer's cache, [blocks, heads, block size, key and value]."""
+    """Returns one layer's cache, [blocks, heads, block size, key dim + value dim]."""
     block_table: Callable[[], Tensor]
     """Returns [rows, blocks]: each request's block ids, with the freed ones still listed."""
     block_size: int

@@ -1,4 +1,4 @@
-"""Holds a server's policy and budget, and checks what a request changes of them."""
+"""Holds a server's policy and budget, and checks a request's overrides of them."""
 
 from collections.abc import Mapping
 from functools import lru_cache

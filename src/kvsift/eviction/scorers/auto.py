@@ -24,7 +24,7 @@ from kvsift.eviction.scorer import (
 from kvsift.eviction.scorers.published import KVzip
 
 FIRST_AUTO = "trail"
-"""What `auto` stood for in files that do not say."""
+"""What `auto` means in older files, which do not record the scorer that it stood for."""
 
 _OPENING_TOKENS = 4  # Most heads park their attention there, which says nothing of the text.
 _PEAKS = 8
@@ -43,9 +43,9 @@ class Trail(Scorer):
 
     window: int = 32
     half_life: float = 64
-    """The tokens over which a trail fades to half."""
+    """The tokens over which a trail, the score that later tokens inherit, fades to half."""
     strength: float = 0.2
-    """What the next token inherits, in a head of the greatest sharpness."""
+    """The share of a token's score that the next one inherits, in the sharpest possible head."""
     _traits = Traits(BudgetSharing(across_layers=True, floor=0), is_headwise=True)
 
     def __post_init__(self) -> None:
@@ -57,7 +57,7 @@ class Trail(Scorer):
         peaks = layer.attention.amax(dim=(1, 2))  # [heads, tokens]
         cues = peaks.where(layer.candidates & (layer.positions >= _OPENING_TOKENS), 0)
         sharpness = cues.topk(min(_PEAKS, cues.shape[1])).values.mean(dim=1, keepdim=True)
-        # By position, so that a trail fades across the gaps of an earlier cut. In logarithms, the
+        # A trail fades by position, so the gaps of an earlier cut count too. In logarithms, the
         # strongest faded cue before each token is a running maximum.
         fading = (layer.positions - layer.positions[:, -1:]) * (math.log(2) / self.half_life)
         trail = ((cues.log() + fading).cummax(dim=1).values - fading).exp()
@@ -66,7 +66,7 @@ class Trail(Scorer):
 
 @dataclass(frozen=True)
 class Linger(Scorer):
-    """Adds to `Trail` what needs no question: the unusual tokens, in the heads that copy.
+    """Keeps what `Trail` keeps, and also the unusual tokens in the heads that copy.
 
     It keeps twice the budget until the answer's first tokens have shown what they attend to.
     """
@@ -80,9 +80,9 @@ class Linger(Scorer):
 
 
 def _oddness(layer: Layer) -> Tensor:
-    """[heads, tokens]: the share of the tokens seen that lie nearer the head's mean direction.
+    """Returns [heads, tokens]: the share of all keys seen that lie nearer the mean direction.
 
-    Tokens that were evicted earlier count as nearer, so a token keeps its place from cut to cut.
+    Tokens that were evicted earlier count as nearer, so a token keeps its rank from cut to cut.
     """
     unit, candidates = F.normalize(unrotated_keys(layer), dim=-1), layer.candidates
     anchor = candidates[:, None].float() @ unit  # [heads, 1, dim]

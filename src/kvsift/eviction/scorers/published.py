@@ -36,7 +36,7 @@ def _pool_before_window(scores: Tensor, window: int, kernel: int, pooling: str) 
 class SnapKV(Scorer):
     """Keeps what the end of the prompt attends to, and its surroundings (Li et al., 2024)."""
 
-    # The defaults are the settings that GraphKV uses.
+    # The defaults are the settings of the GraphKV paper.
     window: int = 32
     kernel: int = 7
     """How many adjacent keys share a score."""
@@ -118,7 +118,7 @@ def _variance(attention: Tensor) -> Tensor:
 class H2O(Scorer):
     """Keeps the heavy hitters: the keys that the whole prompt attended to most.
 
-    This is H2O (Zhang et al., 2023) in the one-pass form that GraphKV uses.
+    This is H2O (Zhang et al., 2023) in the one-pass form that the GraphKV paper uses.
     """
 
     window: int = 32
@@ -146,7 +146,7 @@ class KNorm(Scorer):
     """Keeps the keys of smallest L2 norm, with no window or sinks (Devoto et al., 2024)."""
 
     skip_layers: int = 0
-    """How many leading layers are not evicted from, on top of the budget. The authors use 2."""
+    """How many leading layers keep every token, on top of the budget. The authors use 2."""
 
     def __post_init__(self) -> None:
         require_count("skip_layers", self.skip_layers, 0)

@@ -83,7 +83,7 @@ class Cache(transformers.Cache):
     def __repr__(self) -> str:
         return f"kvsift.Cache({self.stats()})"
 
-    # The rest is what transformers asks of a cache.
+    # The methods below implement transformers' cache interface.
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return max((row.length for row in self._state.sequences), default=0)

@@ -39,7 +39,7 @@ class GenerateHooks:
         self._positional = list(inspect.signature(model.forward).parameters)
         self._allowed = {"input_ids", "attention_mask", "position_ids"}
         if model.config.get_text_config() is not model.config:
-            # A multimodal model's token types mark its images, which are refused.
+            # Token types only mark a multimodal model's images, and those are refused anyway.
             self._allowed |= {"token_type_ids", "mm_token_type_ids"}
         untraced = torch.compiler.disable(self._forward, reason=_NOT_TRACEABLE)
 
@@ -218,7 +218,7 @@ _installed: dict[int, GenerateHooks] = {}
 
 @contextmanager
 def hooked(model: Any) -> Iterator[GenerateHooks]:
-    """Installs the hooks until the last block on the model, in any thread, has ended.
+    """Installs the hooks until the last `with` block on the model, in any thread, has ended.
 
     The hooks also make other threads' plain calls wait while the model runs kvsift's attention.
     """

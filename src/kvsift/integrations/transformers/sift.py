@@ -43,7 +43,7 @@ def sift(
     run as they always do, and the block leaves the model as it was.
 
     `chunk=n` also cuts after every n tokens of a prompt, and `hold` also cuts while decoding.
-    `renumber` reads past the model's context. `cache_bits` stores what is kept in 8 or 4 bits.
+    `renumber` allows prompts longer than the context. `cache_bits` quantises to 8 or 4 bits.
 
     `keep` marks token positions that must stay, and `focus` those of the question.
 

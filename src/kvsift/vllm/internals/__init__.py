@@ -1,4 +1,4 @@
-"""The only modules that import vLLM. They rely on the internals of one release."""
+"""The plugin imports vLLM only in these modules. They rely on the internals of one release."""
 
 from kvsift.vllm import require_vllm
 

@@ -19,7 +19,7 @@ class _Cutting(Scheduler):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, **options: Any) -> None:
         super().__init__(vllm_config, **options)
         self._settings = Settings(**vllm_config.additional_config["kvsift"])
-        # Each of these is by request id, for the requests that will be cut.
+        # These are keyed by request id, and hold only the requests that will be cut.
         self._plans: dict[str, CutPlan] = {}
         self._progress: dict[str, CutProgress] = {}
         self._shareable_tokens: dict[str, int] = {}
@@ -42,12 +42,12 @@ class _Cutting(Scheduler):  # type: ignore[misc]
             return
         self._plans[request_id], self._progress[request_id] = plan, plan.start()
         self._shareable_tokens[request_id] = first.evicted
-        # A hit may include no block that the cut writes to, and no token whose query it needs.
+        # A prefix-cache hit must stop before any block that the cut rewrites or query it needs.
         hit = 0 if plan.policy.needs else min(first.evicted, first.window.start, first.length - 1)
         request.prefix_cache_hit_limit = request.get_max_cache_hit_length(hit)
 
     def _publish(self, cache_blocks: Any, request: Any, tokens: int) -> None:
-        """Publishes only the blocks that the first cut frees, since no cut rewrites those."""
+        """Prefix-caches only the blocks that the first cut frees, since no cut rewrites those."""
         cache_blocks(request, min(tokens, self._shareable_tokens.get(request.request_id, tokens)))
 
     def _reserve_prefill_lookahead(self, request: Any, computed: int, new: int) -> int:

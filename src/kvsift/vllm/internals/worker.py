@@ -88,7 +88,7 @@ class RunnerHooks:
                 spans.append(Span(progress, row, range(*starts[index : index + 2]), length))
         if spans:
             self.cutter.begin_pass(spans)
-            # A step that overflows the buffer is no decode graph, so `_attend` does run in it.
+            # A step too large for the buffer replays no decode graph, so `_attend` runs in it.
             self._observes_each_layer = spans[-1].tokens.stop > self._queries.shape[1]
         lengths = self._lengths[: len(evicted)].copy_(batch.seq_lens)
         if evicted.any():
