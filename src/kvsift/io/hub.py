@@ -61,7 +61,7 @@ def _reason(error: Exception, refusals: list[HfHubHTTPError]) -> str:
     if raised := [cause for cause in causes if isinstance(cause, HfHubHTTPError)]:
         return _answer(raised[0])
     if refusals:
-        return f"{_answer(refusals[-1])} (The loader reason: {first_line(error).rstrip(': ')})"
+        return f"{_answer(refusals[-1])} (The loader said: {first_line(error).rstrip(': ')})"
     if not any(isinstance(cause, LocalEntryNotFoundError) for cause in causes):
         return first_line(error)
     if huggingface_hub.is_offline_mode():
