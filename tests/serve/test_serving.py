@@ -214,6 +214,17 @@ def test_admission_counts_the_first_stage_which_shrinks_to_fit_the_cap(
     }
 
 
+def test_memory_running_out_in_a_cut_fails_its_rows_as_that(model, tokenizer, monkeypatch):
+    service = Service(model, tokenizer)
+    for number in range(2):
+        service.submit(f"{number} {TEXT}", max_tokens=20)
+    service.scheduler.step()
+    with monkeypatch.context() as patch:
+        patch.setattr(service.engine.manager, "store", mock.Mock(side_effect=MemoryError))
+        assert service.results() == [503, 503]
+    assert service.engine.manager.used_bytes == service.scheduler.prefix_cache.kv_bytes
+
+
 def test_layers_that_a_scorer_leaves_whole_are_counted(model, tokenizer):
     service, whole = Service(model, tokenizer), "knorm(skip_layers=2)"
     service.submit(TEXT, policy=whole, max_tokens=20)

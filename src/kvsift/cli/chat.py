@@ -19,7 +19,7 @@ from kvsift.io.sizes import size
 if TYPE_CHECKING:
     from kvsift import Chat
 
-_FILES_HELP = "What to talk about, if anything: text, PDF or HTML, or one saved document."
+_FILES_HELP = "What to talk about, if anything: files, a folder or one saved document."
 _HOLD_HELP = "Evict while decoding too. On wherever a policy evicts and its budget allows it."
 
 

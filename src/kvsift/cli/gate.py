@@ -25,7 +25,7 @@ _CORPUS_HELP = "Text, JSONL or Parquet files, folders of them, or a dataset on t
 _OUTPUT_HELP = "A .safetensors file, or a folder. By default, your folder of gates."
 _LAYER_HELP = "From 1; the middle one by default. Several (12,15,18) are swept, and the best kept."
 _TOKENS_HELP = f"The most to train on: {Recipe.tokens:,}, or for hunch {HUNCH_RECIPE.tokens:,}."
-_EPOCHS_HELP = f"The most passes over them: {Recipe.epochs}, or for hunch {HUNCH_RECIPE.epochs}."
+_EPOCHS_HELP = f"The most epochs: {Recipe.epochs}, or for hunch {HUNCH_RECIPE.epochs}."
 _WORK_HELP = "Keep the hidden states in this folder, for further gates."
 
 
@@ -42,7 +42,7 @@ def train(
     keys: Annotated[int, Option(help="The gate's learned keys.")] = Recipe.keys,
     epochs: Annotated[int | None, Option(help=_EPOCHS_HELP)] = None,
     seed: Annotated[int, Option(help="For sequence lengths, weights and order.")] = Recipe.seed,
-    curve: Annotated[bool, Option("--curve", help="Also fit 1/8, 1/4 and 1/2 of them.")] = False,
+    curve: Annotated[bool, Option("--curve", help="Also fit 1/8 to 1/2 of the tokens.")] = False,
     work: Annotated[Path | None, Option(help=_WORK_HELP)] = None,
     column: Annotated[str, Option(help="The field that holds a row's text.")] = Corpus.column,
     subset: Annotated[str | None, Option(help="A Hub dataset's configuration.")] = None,

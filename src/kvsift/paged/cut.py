@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kvsift.attention.params import AttentionParams
+from kvsift.cache.block_pool import OutOfMemoryError
 from kvsift.cache.block_table import gather
 from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.transfer import to_device
@@ -36,6 +37,8 @@ def cut_all(
     """Yields batches of the sequences, and a snapshot of each after its cut. None is changed."""
     by_new_tokens: dict[int, list[PagedSequence]] = defaultdict(list)
     for sequence in sequences:
+        if not sequence.kv.tables:  # A cut freed its blocks, and then failed to store the new ones.
+            raise OutOfMemoryError("Memory ran out during a cut, and this answer's cache was lost.")
         schedule, start = sequence.schedule, _first_prefilled_again(sequence)
         setup.context.require_fits(sequence.length)
         has_chunks = schedule.chunk_ends(start, sequence.length, 0)

@@ -80,7 +80,7 @@ class Choice(ServedRequest):
         super().put(token)
         if self.grammar and self.grammar.error:
             self.finish_reason = None
-            return self.fail(KvsiftError(f"The schema could not be held to: {self.grammar.error}"))
+            return self.fail(KvsiftError(f"The schema cannot be enforced: {self.grammar.error}"))
         if self.stops_after_one_call and self.stream.calls and not self.is_finished:
             assert isinstance(self.stream, ChatStream)
             self.stream.stop_parsing(as_a_call=False)  # This drops the opening of a second call.

@@ -42,7 +42,7 @@ class Settings(NamedTuple):
         budget = DEFAULT_BUDGET if budget is None else budget
         text = policy if isinstance(policy, str) else policy_text(policy)
         if text is None:
-            raise KvsiftError("vLLM's workers import a scorer of your own. Name it as module:name.")
+            raise KvsiftError("vLLM's workers must import your scorer. Name it as module:name.")
         _VLLM.require(Policy.of(scorer_of(text) or "full", budget, Mode(hold=hold)), text)
         return cls(text, str(budget), hold)
 
@@ -79,7 +79,7 @@ def check_request(extra: Mapping[str, Any] | None) -> None:
     given = {key: value for key, value in (extra or {}).items() if key.startswith("kvsift")}
     for name, value in given.items():
         if name == REPEAT:
-            raise KvsiftError(f"{REPEAT} is for a server's chats. Else use kvsift.vllm.repeated.")
+            raise KvsiftError(f"{REPEAT} is for the server. Offline, use kvsift.vllm.repeated.")
         require_choice("argument", name, (POLICY, BUDGET))
         if len(str(value)) > _LONGEST_TEXT or (name == POLICY and not isinstance(value, str)):
             raise KvsiftError(f"{name} must be a text of at most {_LONGEST_TEXT} characters.")
