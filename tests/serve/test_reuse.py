@@ -83,6 +83,15 @@ def test_a_document_serves_any_marks_but_no_longer_document(model, tokenizer):
     assert (after.reused_tokens, after.tokens) == (0, alone.tokens)
 
 
+@pytest.mark.parametrize(("policy", "kept"), [("linger", 96), ("auto", 48), ("trail", 48)])
+def test_a_reused_document_is_wide_only_under_linger(model, tokenizer, policy, kept):
+    service = Service(model, tokenizer, policy)
+    messages = [{"role": "user", "content": f"{TEXT}\n\nWhere?"}]
+    choice = sent(service, messages=messages, reuse_documents=True)
+    document = service.scheduler.prefix_cache.find_document(choice.settings, choice.document)
+    assert document.kv.kept_tokens == kept
+
+
 def test_with_no_budget_a_reused_prompt_gives_stocks_answer(model, tokenizer):
     service, ids = Service(model, tokenizer, None), tokenizer.encode(f"{TEXT * 2}Where?")
     first, later = sent(service, prompt=TEXT * 2), sent(service, prompt=ids)

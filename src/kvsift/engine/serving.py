@@ -245,6 +245,7 @@ class ServingScheduler(Scheduler):
         parents, request.reused_tokens = ([parent], parent.length) if parent else ([], 0)
         if len(document) - request.reused_tokens >= SHORTEST_DOCUMENT:
             prefix = Request(Prompt.document(document), parents=parents, policy=request.policy)
+            prefix.answer_tokens = 1  # It stays wide, since each question has a late cut.
             self.prefill([prefix], pause)
             sequence = prefix.sequence
             # A document that continues a chat holds that chat's cuts, so it is not shared.

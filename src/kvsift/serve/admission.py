@@ -45,7 +45,7 @@ class Admission:
         if not (document and engine.capabilities.cuts):
             return policy, [], needed
         schedule = engine.schedule(policy, Prompt.document(document))
-        document_bytes = reservation_bytes(engine, schedule.peak_tokens(prompt.max_length, 0))
+        document_bytes = reservation_bytes(engine, schedule.held(prompt.max_length, wide=True))
         total = max(self._prefill_bytes(schedule, prompt, len(document)), needed + document_bytes)
         return (policy, document, total) if total <= cap else (policy, [], needed)
 
