@@ -82,7 +82,7 @@ class ServingScheduler(Scheduler):
         self.changed = threading.Condition()
         # Under LongRoPE and dynamic RoPE, a batch's longest row sets every row's rotation.
         context = engine.context
-        self.max_batch_size = 1 if context.rope_switch or context.rope_stretch else max_batch_size
+        self.max_batch_size = 1 if context.has_varying_rope else max_batch_size
         self._stopping = False
         self._step_seconds = self._last_step_end = 0.0
         self._thread = threading.Thread(target=self._serve, name="kvsift scheduler", daemon=True)
@@ -193,8 +193,10 @@ class ServingScheduler(Scheduler):
         sequence, usage = request.sequence, request.usage
         schedule = self.engine.schedule(request.policy)
         held = schedule.peak_tokens(usage.tokens, request.max_tokens, usage.kept_tokens)
-        wide = sequence.nbytes - usage.state_bytes + self.engine.state_bytes
-        return max(wide * sequence.is_wide, reservation_bytes(self.engine, held))
+        reserved = reservation_bytes(self.engine, held)
+        if not sequence.is_wide:
+            return reserved
+        return max(reserved, sequence.nbytes - usage.state_bytes + self.engine.state_bytes)
 
     def _has_room_for(self, request: ServedRequest) -> bool:
         # A request's `n` choices share one prompt object, so they count once in a packed prefill.

@@ -92,6 +92,11 @@ class Context:
             length = max(length, int((original or length) * (rope.get("factor") or 1)))
         return cls(length, original if kind == "longrope" else None, stretch)
 
+    @property
+    def has_varying_rope(self) -> bool:
+        """Whether a token's rotation can depend on the sequence's length."""
+        return self.rope_switch is not None or self.rope_stretch is not None
+
     def under(self, mode: Mode) -> "Context":
         return dataclasses.replace(self, length=None) if mode.renumber else self
 

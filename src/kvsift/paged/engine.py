@@ -16,7 +16,7 @@ from kvsift.cache.manager import KVCacheManager
 from kvsift.cache.paged import allocated_bytes
 from kvsift.cache.snapshot import RecurrentState, Snapshot
 from kvsift.cache.spec import full_bytes, layer_bytes
-from kvsift.cache.transfer import Tokens, to_device
+from kvsift.cache.transfer import Tokens
 from kvsift.engine.capabilities import Capabilities
 from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions, Engine, Extended, Extension, Pause
 from kvsift.engine.prompt import Prompt
@@ -63,7 +63,7 @@ class PagedEngine(Engine[PagedSequence]):
             name=f"this {model.config.model_type} model",
             rotary=all(spec.rope is not None for spec in specs),
             cache_bits=(8,) if any(s.key_dim % 2 or s.value_dim % 2 for s in specs) else (8, 4),
-            shared_prefill=not (self.context.rope_switch or self.context.rope_stretch),
+            shared_prefill=not self.context.has_varying_rope,
         )
         self.require(policy)
         self._setup = PrefillSetup(self.runner, specs, self.context, prompts)
@@ -317,7 +317,7 @@ class PagedEngine(Engine[PagedSequence]):
         sequence = self._dummy_sequence(budget + _WARM_UP_SPARE_TOKENS, policy)
         before = self.warmup.seconds
         for _ in range(sequence.next_cut - sequence.length + 1):
-            self.decode([sequence], Tokens(to_device([0], self.runner.device), [0]))
+            self.feed([sequence], [0])
         self.logits_after(sequence, [0, 0])
         self.warmup.seconds = before + time.perf_counter() - started
 

@@ -156,7 +156,7 @@ def _why_unusable(model: Any, device: torch.device) -> str | None:
     if has_hooks or any(parameter.device != device for parameter in model.parameters()):
         return "the model is offloaded or spread over several devices"
     context = Context.of(model.config)
-    if context.rope_switch or context.rope_stretch:
+    if context.has_varying_rope:
         return "the model's rotary embedding changes with the length"
     return None
 

@@ -47,7 +47,7 @@ class PrefillSetup:
         """Whether tokens may be grouped into forward passes in any way, with the same result."""
         runner = self.runner
         # Some models choose one rotation for a whole forward pass.
-        one_rotation = self.context.rope_switch or self.context.rope_stretch
+        one_rotation = self.context.has_varying_rope
         return runner.selects_logits and not (one_rotation or runner.wiring.why_not_plain)
 
 

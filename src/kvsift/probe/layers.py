@@ -172,7 +172,7 @@ def _require_state_is_carried(runner: ModelRunner, first: TrialRun) -> None:
 
 def _possible_ropes(model: Any) -> list[Rope]:
     context = Context.of(model.config)
-    if context.rope_switch is not None or context.rope_stretch is not None:
+    if context.has_varying_rope:
         return []  # The frequencies change with the length.
     buffers = [b for name, b in model.named_buffers() if name.endswith("inv_freq") and b.ndim == 1]
     return candidate_ropes(b for b in buffers if not b.is_meta)
