@@ -14,7 +14,6 @@ from kvsift import KvsiftError, Reader
 from kvsift.engine import full_cache
 from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import Policy
-from kvsift.paged.memory_plan import resident_bytes
 from kvsift.text.prompts import Prompts
 from support.models import generate, tiny, tokens
 
@@ -95,8 +94,7 @@ def test_what_will_not_fit_is_refused_unread_with_the_largest_budget(tokenizer, 
     assert calls == []
     length, budget = re.search(r"([\d,]+) tokens.* would fit is (\d+)", str(refusal.value)).groups()
     fitting, too_large = (
-        resident_bytes(
-            reader._pipeline.engine.sizes,
+        reader._pipeline.engine.sizes.resident_bytes(
             Policy.of("auto", int(budget) + more, Mode()),
             [int(length.replace(",", ""))],
         )
@@ -109,7 +107,7 @@ def test_a_documents_own_cache_is_not_counted_again_for_a_question(model, tokeni
     reader = Reader(model, tokenizer)
     document = reader.read(TEXT)
     engine = reader._pipeline.engine
-    whole = resident_bytes(engine.sizes, engine.policy, [document.stats().seen_tokens[0]])
+    whole = engine.sizes.resident_bytes(engine.policy, [document.stats().seen_tokens[0]])
     monkeypatch.setattr(full_cache, "free_bytes", lambda _: whole)
     assert len(document.ask_many(["Who?", "Why?", "How?"], max_new_tokens=1)) == 3
     with pytest.raises(KvsiftError, match="is free"):

@@ -20,6 +20,7 @@ from kvsift.eviction.scorers import Streaming as Streaming
 from kvsift.eviction.scorers import Trail as Trail
 from kvsift.eviction.unequal import AdaKV as AdaKV
 from kvsift.eviction.unequal import Global as Global
+from kvsift.integrations.loading import load_gguf as load_gguf
 from kvsift.integrations.transformers.cache import Cache as Cache
 from kvsift.integrations.transformers.sift import sift as sift
 from kvsift.reader.answering import Answer as Answer

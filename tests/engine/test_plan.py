@@ -12,7 +12,7 @@ from kvsift.evaluate.timing import peak_bytes
 from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import Policy
 from kvsift.models import free_memory
-from kvsift.paged.memory_plan import Sizes, footprint
+from kvsift.paged.memory_plan import Sizes
 from support.models import tiny
 
 CPU = torch.device("cpu")
@@ -38,7 +38,7 @@ def test_the_prediction_is_within_a_fifth_of_the_peak(tokenizer, policy, mode, d
     reader, answers = kvsift.Reader(model, tokenizer, policy, budget=128, **mode), []
     peak = peak_bytes(CPU, lambda: answers.append(reader.ask("x" * 600, "Why?", max_new_tokens=2)))
     sizes, asked = Sizes.of(model.config, dtype, CPU), Policy.of(policy, 128, Mode(**mode))
-    predicted = footprint(sizes, asked, answers[0].prompt_tokens, 2)
+    predicted = sizes.footprint(asked, answers[0].prompt_tokens, 2)
     assert predicted.peak == pytest.approx(peak, rel=0.2)
     assert predicted.cache == pytest.approx(answers[0].cache_bytes, rel=0.04)
 

@@ -279,12 +279,14 @@ def test_the_formula_for_flops_equals_a_count(family, tokenizer):
     reader = kvsift.Reader(model := tiny(family), tokenizer, "full")
     with flops.counter() as counter:
         answer = reader.ask(TEXT, QUESTION, max_new_tokens=1)
-    formula = Flops(model).prefill(answer.prompt_tokens)
+    formula = Flops.of(model).prefill(answer.prompt_tokens)
     assert formula == pytest.approx(counter.get_total_flops(), rel=0.005)
 
 
 def test_flops_count_only_active_experts_and_visible_keys():
-    llama, mistral, mixtral = (Flops(tiny(f)).prefill(100) for f in ("llama", "mistral", "mixtral"))
+    llama, mistral, mixtral = (
+        Flops.of(tiny(f)).prefill(100) for f in ("llama", "mistral", "mixtral")
+    )
     assert llama - mistral == 3 * 4 * 64 * sum(range(61))
     assert mixtral - llama == 3 * 2 * 100 * (3 * 64 * 96 + 64 * 4)
 

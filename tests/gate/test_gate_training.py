@@ -20,7 +20,7 @@ from kvsift.gate.shards import write_tensors
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded, ThisProcess
-from support.models import config_of, tiny
+from support.models import tiny
 from support.repeating import tokens_through
 from support.watch import Operations
 
@@ -159,11 +159,9 @@ def test_an_epoch_sees_each_token_once_in_memory_that_does_not_grow(
 
 
 def test_the_default_layer_is_the_middle_one_that_sees_everything():
-    assert checked_layers([], config_of("llama", num_hidden_layers=36)) == [18]
+    assert checked_layers([], ["full_attention"] * 36) == [18]
     mixed = (["sliding_attention"] * 4 + ["full_attention"]) * 3
-    assert checked_layers(
-        [], config_of("gemma3_text", num_hidden_layers=15, layer_types=mixed)
-    ) == [5]
+    assert checked_layers([], mixed) == [5]
 
 
 def test_a_trained_gate_is_reported_and_then_found_unasked(

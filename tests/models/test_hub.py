@@ -13,8 +13,9 @@ from huggingface_hub import constants
 
 from kvsift import KvsiftError
 from kvsift.gate import file
+from kvsift.integrations.loading import quieten
+from kvsift.integrations.transformers.checkpoint import TransformersCheckpoint
 from kvsift.io import rows
-from kvsift.models.loading import Checkpoint, quieten
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Hub answered 429")
 
@@ -79,13 +80,13 @@ def hub(saved_model, tmp_path, monkeypatch):
 
 
 def open_model(**options):
-    return Checkpoint.open("someone/model", device="cpu", **options)
+    return TransformersCheckpoint.open("someone/model", device="cpu", **options)
 
 
 LOADS = {
     "model": (".", open_model),
     "tokenizer": ("tokenizer", open_model),
-    "weights": (r"\.safetensors|\.bin", lambda: open_model().load()),
+    "weights": (r"\.safetensors|\.bin", lambda: open_model().load_module()),
     "adapter": ("someone/adapter", lambda: open_model(adapter="someone/adapter")),
     "gate": (".", lambda: file.load("someone/gate")),
     "dataset": (".", lambda: list(rows.on_hub("someone/rows", None, "test", "No dataset came"))),

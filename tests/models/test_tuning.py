@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
 import kvsift
+from kvsift.integrations.transformers.checkpoint import TransformersCheckpoint
 from kvsift.models import tuning
-from kvsift.models.loading import Checkpoint
 from kvsift.native.build import library
 from support.models import assert_equal, generate, tiny, tokens
 
@@ -88,7 +88,9 @@ def test_int16_errs_as_the_docs_say():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = AutoTokenizer.from_pretrained(name)
     exact, rounded = (
-        Checkpoint.open(name, device="cpu", dtype="float32", quantize=quantize).load()
+        TransformersCheckpoint.open(
+            name, device="cpu", dtype="float32", quantize=quantize
+        ).load_module()
         for quantize in (None, "int16")
     )
     errors = []

@@ -7,6 +7,7 @@ import torch
 
 from kvsift import cli
 from kvsift.attention.checked import backend_for
+from kvsift.integrations.transformers.checkpoint import TransformersCheckpoint
 from kvsift.native.layers import layers
 from support import models
 from support.evaluating import write_questions
@@ -42,7 +43,7 @@ def no_weights(monkeypatch):
     def load(_):
         raise AssertionError("The weights were loaded.")
 
-    monkeypatch.setattr("kvsift.models.loading.Checkpoint.load", load)
+    monkeypatch.setattr(TransformersCheckpoint, "load_module", load)
 
 
 @pytest.fixture

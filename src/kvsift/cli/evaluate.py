@@ -21,10 +21,10 @@ from kvsift.evaluate.presets import GATE_CORPUS, PRESETS
 from kvsift.io.disk import held, require_folder, write_atomically
 
 if TYPE_CHECKING:
+    from kvsift.engine.checkpoint import Checkpoint
     from kvsift.evaluate.settings import Setting
     from kvsift.evaluate.tasks.catalogue import DistinctPrompts, Tasks
     from kvsift.evaluate.tasks.user_dataset import Documents
-    from kvsift.models.loading import Checkpoint
     from kvsift.workers.local import Workers
 
 _TASKS_HELP = (
@@ -114,7 +114,6 @@ class Experiment:
         from kvsift.evaluate.sweep import Conditions
         from kvsift.evaluate.tasks import catalogue
         from kvsift.evaluate.tasks.source import Source
-        from kvsift.models.support import Context
         from kvsift.workers.local import open_workers
 
         named = catalogue.named(self.tasks or [], self.questions)
@@ -133,7 +132,7 @@ class Experiment:
         checkpoint = self.loading.open(any(setting.plan.evicts for setting in settings))
         source = Source(
             prompts=checkpoint.prompts,
-            context=Context.of(checkpoint.config).under(all_modes[0]).length,
+            context=checkpoint.context.under(all_modes[0]).length,
             data=self.data,
             samples=self.samples,
             seed=self.seed,
@@ -208,7 +207,7 @@ class Experiment:
         corpus: dict[str, Any] = GATE_CORPUS
         if self.data and (self.data / "corpus").is_dir():
             corpus = {"sources": [str(self.data / "corpus")]}
-        layers, work = checkpoint.config.get_text_config().num_hidden_layers, folder.gates / "work"
+        layers, work = len(checkpoint.layer_types), folder.gates / "work"
         loading = dataclasses.replace(self.loading, thinking=None, template_args=None)
         missing = [n for n in self.gates if not (folder.gates / f"{n}.safetensors").exists()]
         for name in missing:
@@ -230,11 +229,11 @@ class Experiment:
 
 
 def _check_settings(checkpoint: "Checkpoint", settings: "list[Setting]", folder: RunFolder) -> None:
-    from kvsift.cli.checks import check_method, check_policy
+    from kvsift.cli.checks import check_method
     from kvsift.evaluate.repeaters import method_of
 
     for setting in settings:
-        check_policy(checkpoint, setting.plan.policy)
+        checkpoint.require(setting.plan.policy)
     for setting in {setting.repeat: setting for setting in settings}.values():
         picker = setting.picker and shared.Loading(model=setting.picker).open(evicts=False)
         check_method(picker or checkpoint, method_of(setting, folder.gates))
@@ -242,7 +241,7 @@ def _check_settings(checkpoint: "Checkpoint", settings: "list[Setting]", folder:
 
 def evaluate(
     *,
-    model: Annotated[str | None, Option(help="A name on the Hub, or a folder.")] = None,
+    model: Annotated[str | None, Option(help=shared.MODEL_HELP)] = None,
     preset: Annotated[str | None, Option(metavar="NAME", help=_PRESET_HELP)] = None,
     experiment: Experiment,
 ) -> None:

@@ -14,7 +14,7 @@ from kvsift.io.disk import require_folder, write_atomically
 from kvsift.repeat.methods import PartRep
 
 if TYPE_CHECKING:
-    from kvsift.models.loading import Checkpoint
+    from kvsift.engine.checkpoint import Checkpoint
 
 # The title identifies a page that this command wrote, since it precedes all the user's text.
 _PAGE_TITLE = b"<title>kvsift: what was kept</title>"
@@ -103,18 +103,14 @@ def _require_replaceable(output: Path, files: list[str]) -> None:
 
 def _plotted_head(checkpoint: "Checkpoint", layer: int | None, head: int) -> tuple[int, int]:
     """Returns the layer and KV head to plot, counted from 0 among the layers that cache keys."""
-    import torch
-
     from kvsift.gate.recipe import checked_layers
-    from kvsift.paged.memory_plan import Sizes
 
-    sizes = Sizes.of(checkpoint.config, checkpoint.dtype, torch.device("cpu"))
-    (chosen,) = checked_layers([] if layer is None else [layer], checkpoint.config)
-    if sizes is None:
+    (chosen,) = checked_layers([] if layer is None else [layer], checkpoint.layer_types)
+    if (sizes := checkpoint.memory()) is None:
         return chosen - 1, head - 1
-    if chosen > len(sizes.layers) and layer is not None:
-        raise KvsiftError(f"Only {len(sizes.layers)} of the model's layers keep keys.")
-    chosen = min(chosen, len(sizes.layers))
-    if not 1 <= head <= (heads := sizes.layers[chosen - 1].heads):
+    if chosen > len(sizes.kv_heads) and layer is not None:
+        raise KvsiftError(f"Only {len(sizes.kv_heads)} of the model's layers keep keys.")
+    chosen = min(chosen, len(sizes.kv_heads))
+    if not 1 <= head <= (heads := sizes.kv_heads[chosen - 1]):
         raise KvsiftError(f"The model has no KV head {head}: its KV heads are 1 to {heads}.")
     return chosen - 1, head - 1

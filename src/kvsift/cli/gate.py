@@ -73,13 +73,14 @@ def train(
     from kvsift.gate.shards import split_corpus
     from kvsift.gate.training import Training, train_partrep_gate
     from kvsift.identity.model import Identity
-    from kvsift.models.support import Context
     from kvsift.probe import eviction_gate
     from kvsift.workers.local import open_workers
 
     checkpoint, adapter = loading.open(evicts), loading.adapter
     weights = {"revision": loading.revision, "adapter": adapter, "quantize": loading.quantize}
-    layers = checked_layers([int(n) for n in layer.split(",")] if layer else [], checkpoint.config)
+    layers = checked_layers(
+        [int(n) for n in layer.split(",")] if layer else [], checkpoint.layer_types
+    )
     # One relative path names different files in different folders, so the digest resolves it.
     local_paths = [
         str(Path(n).resolve()) for n in (model, adapter, *sources) if n and Path(n).exists()
@@ -108,8 +109,8 @@ def train(
         progress() as show,
     ):
         say("Tokenising the corpus")
-        context = Context.of(checkpoint.config).length
-        splits = split_corpus(corpus, checkpoint.tokenizer, context, recipe, folder)
+        context = checkpoint.context.length
+        splits = split_corpus(corpus, checkpoint.prompts.tokenizer, context, recipe, folder)
         say(f"Loading {model}. Work is kept in {folder}, so this command resumes if it is stopped.")
         device = checkpoint.device or torch.device("cuda")
         training = Training(labellers, device, splits, recipe, show, target)

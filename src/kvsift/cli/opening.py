@@ -8,18 +8,15 @@ from typing import Any
 from kvsift.cli import options as shared
 from kvsift.cli.checks import (
     check_method,
-    check_policy,
     check_prompt,
     document_policy,
     mode_that_fits,
 )
-from kvsift.cli.terminal import layer_progress, say
+from kvsift.cli.terminal import prefill_progress, say
+from kvsift.engine.checkpoint import Checkpoint
 from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions
 from kvsift.engine.model import Model
 from kvsift.engine.prompt import REPLAY_TOKENS
-from kvsift.identity.model import Identity
-from kvsift.integrations.transformers.model import TransformersModel
-from kvsift.models.loading import Checkpoint
 from kvsift.reader.answering import Pipeline, PrefilledText
 from kvsift.reader.document import read_document, restore_document, saved_plan
 from kvsift.reader.plan import Plan
@@ -45,16 +42,15 @@ def checkpoint_for(source: str | Saved, loading: shared.Loading) -> Checkpoint:
     filled: dict[str, Any] = {n: getattr(loading, n) or source.loading.get(n) for n in names}
     dtype = source.fingerprint.dtype if loading.dtype == "auto" else loading.dtype
     checkpoint = dataclasses.replace(loading, dtype=dtype, **filled).open(evicts=True)
-    identity = Identity.of(checkpoint.config, checkpoint.tokenizer)
-    source.require_no(source.fingerprint.identity.difference(identity), checkpoint.name)
+    source.require_no(source.fingerprint.identity.difference(checkpoint.identity), checkpoint.name)
     return dataclasses.replace(checkpoint, prompts=source.prompts(checkpoint.prompts))
 
 
 def load(checkpoint: Checkpoint, plan: Plan) -> Model:
-    check_policy(checkpoint, plan.policy)
+    checkpoint.require(plan.policy)
     check_method(checkpoint, plan.method)
     say(f"Loading {checkpoint.name}")
-    return TransformersModel.load(checkpoint)
+    return checkpoint.load()
 
 
 def pipeline_of(model: Model, plan: Plan, options: DecodeOptions = DEFAULT_DECODING) -> Pipeline:
@@ -85,11 +81,12 @@ def pipeline_for(
     pipeline.check_memory([pipeline.turn(prompts.turn(messages)).layout])  # Fail before the bar.
     question_tokens = 0 if question is None else prompts.question_tokens(question)
     passes = 1 + len(pipeline.engine.schedule().chunk_ends(0, tokens, question_tokens))
-    if "replayed" in policy.needs:
+    if replays := "replayed" in policy.needs:
         passes += max(passes, math.ceil(tokens / REPLAY_TOKENS))
     if (pass_tokens := pipeline.engine.pass_tokens(tokens)) and not plan.method.evicts:
         passes = math.ceil(tokens / pass_tokens)
-    return pipeline, layer_progress(f"Reading {tokens:,} tokens", model, passes)
+    label = f"Reading {tokens:,} tokens"
+    return pipeline, prefill_progress(label, model, passes, tokens * (1 + replays))
 
 
 def document_of(

@@ -24,11 +24,12 @@ from kvsift.repeat.connectors import NAMED
 from kvsift.repeat.methods import METHODS, SELECTORS, WINDOWS, Method, parse_method
 
 if TYPE_CHECKING:
+    from kvsift.engine.checkpoint import Checkpoint
     from kvsift.engine.engine import DecodeOptions
-    from kvsift.models.loading import Checkpoint
     from kvsift.reader.saved import Saved
 
 FILES_HELP = "Text, PDF, HTML, Word, Excel or a folder; - is standard input."
+MODEL_HELP = "A name on the Hub, a folder, a GGUF file, or owner/repo:Q4_K_M for one on the Hub."
 REPEAT_HELP = f"{', '.join(METHODS)}. Options go in brackets, or in the flags below."
 _POLICY_HELP = (
     "auto, full, linger, trail, recital, hunch, snapkv, pyramidkv, h2o, knorm, cake, tova, "
@@ -47,6 +48,8 @@ _REUSE_HELP = (
 )
 _THINKING_HELP = "For a model that reasons. By default, as it comes."
 _GRAPHS_HELP = "On a GPU, replay decode steps as CUDA graphs."
+_GPU_LAYERS_HELP = "For a GGUF model. By default, as many as fit."
+_FLASH_HELP = "For a GGUF model. By default, wherever it is the faster."
 _SELECTOR_HELP = f"What picks the tokens: {', '.join(SELECTORS)}."
 _WINDOW_HELP = f"What a token brings along: {', '.join(WINDOWS)}."
 _CAP_HELP = "The most to repeat: tokens (300) or a fraction (0.4)."
@@ -54,10 +57,8 @@ _CONNECTOR_HELP = f"{', '.join(NAMED)}, or your own text with {{}}."
 _RAY_HELP = "Spread the work over a Ray cluster."
 _WORKERS_HELP = "With --ray. By default, one for each GPU or node."
 
-Model = Annotated[str, Option(help="A name on the Hugging Face Hub, or a folder.")]
-ModelIfNeeded = Annotated[
-    str | None, Option(help="A name on the Hub, or a folder. A saved document knows its own.")
-]
+Model = Annotated[str, Option(help=MODEL_HELP)]
+ModelIfNeeded = Annotated[str | None, Option(help=f"{MODEL_HELP} A saved document knows its own.")]
 Questions = Annotated[
     Path | None, Option(help="About the documents, a line each. By default the model writes some.")
 ]
@@ -77,7 +78,7 @@ Repeat = Annotated[str | None, Option(help=f"{', '.join(METHODS)}. Options go in
 
 @dataclass(frozen=True, kw_only=True)
 class Loading:
-    """The model to load, and how. Each field but `model` is an argument of `Checkpoint.open`."""
+    """The model to load, and how. Each field but `model` is an argument of `open_checkpoint`."""
 
     model: ModelIfNeeded = None
     thinking: Annotated[bool | None, Option("--thinking/--no-thinking", help=_THINKING_HELP)] = None
@@ -92,23 +93,30 @@ class Loading:
     revision: Annotated[str | None, Option(help="The model's branch, tag or commit.")] = None
     adapter: Annotated[str | None, Option(help="A PEFT adapter's name or folder.")] = None
     quantize: Annotated[str | None, Option(help="8bit or 4bit, or on a CPU int16.")] = None
+    threads: Annotated[int | None, Option(help="By default, one for each physical core.")] = None
+    gpu_layers: Annotated[int | None, Option(help=_GPU_LAYERS_HELP)] = None
+    flash_attention: Annotated[
+        bool | None, Option("--flash-attention/--no-flash-attention", help=_FLASH_HELP)
+    ] = None
 
     def __post_init__(self) -> None:
         _parse_template_args(self.template_args)  # A mistake is reported before torch is imported.
 
     def require_model(self) -> str:
         if self.model is None:
-            raise BadParameter("name a model on the Hub, or a folder.", param_hint="'--model'")
+            raise BadParameter(
+                "name a model on the Hub, a folder or a GGUF file.", param_hint="'--model'"
+            )
         return self.model
 
     def open(self, evicts: bool, chat_template: str | None = None) -> "Checkpoint":
-        from kvsift.models.loading import Checkpoint, quieten
+        from kvsift.integrations.loading import open_checkpoint, quieten
 
         quieten(progress_bars=sys.stderr.isatty())
         options = asdict(self)
         options["template_args"] = _parse_template_args(self.template_args)
         del options["model"]
-        return Checkpoint.open(
+        return open_checkpoint(
             self.require_model(), evicts=evicts, chat_template=chat_template, **options
         )
 

@@ -36,14 +36,10 @@ def plan(
         require_count("--tokens", tokens, 1)
     text = read_documents(files) if files else ""
     require_count("--max-new-tokens", max_new_tokens, 1)
-    policy, mode, quantize = eviction.policy, eviction.mode(), loading.quantize
+    policy, mode = eviction.policy, eviction.mode()
 
-    import torch
-
-    from kvsift.cli.checks import check_policy, check_prompt
+    from kvsift.cli.checks import check_prompt
     from kvsift.eviction.policy import DEFAULT_POLICY, Policy
-    from kvsift.models.support import Context
-    from kvsift.paged.memory_plan import Sizes, footprint, weight_bytes
     from kvsift.repeat.methods import NoRepetition
     from kvsift.text.prompts import question_messages
 
@@ -53,17 +49,16 @@ def plan(
     if tokens is None:
         messages = question_messages(text, "?")
         tokens = check_prompt(checkpoint, NoRepetition(), lambda p: p.turn(messages), mode)
-    Context.of(checkpoint.config).under(mode).require_fits(tokens)
-    check_policy(checkpoint, requested)
-    sizes = Sizes.of(checkpoint.config, checkpoint.dtype, checkpoint.device or torch.device("cuda"))
-    if sizes is None:
+    checkpoint.context.under(mode).require_fits(tokens)
+    checkpoint.require(requested)
+    if (sizes := checkpoint.memory()) is None:
         raise KvsiftError(f"The configuration of {model} does not tell what it caches.")
     policies = {"asked": requested, "full": Policy.of("full", 1)}
     if mode.chunk is None and requested.scorer:
         in_chunks = dataclasses.replace(mode, chunk=DEFAULT_CHUNK)
         policies["chunked"] = dataclasses.replace(requested, mode=in_chunks)
-    footprints = {name: footprint(sizes, p, tokens, max_new_tokens) for name, p in policies.items()}
-    weights = weight_bytes(checkpoint.config, checkpoint.dtype, quantize)
+    footprints = {name: sizes.footprint(p, tokens, max_new_tokens) for name, p in policies.items()}
+    weights = checkpoint.weight_bytes()
     if as_json:
         parts = {name: f._asdict() | {"peak": weights + f.peak} for name, f in footprints.items()}
         write(json.dumps({"tokens": tokens, "weights": weights} | parts) + "\n")
@@ -72,9 +67,10 @@ def plan(
     rows = [["", "Cache", "Held at first", "Reading", "Decoding", "With weights"]]
     for name, memory in footprints.items():
         rows.append([titles[name], *map(size, (*memory[:-1], weights + memory.peak))])
-    dtype = str(checkpoint.dtype).removeprefix("torch.")
-    heading = f"{model}: {size(weights)} of weights, {quantize or dtype}, on {sizes.device.type}."
+    heading = (
+        f"{model}: {size(weights)} of weights, {checkpoint.precision}, on {sizes.device.type}."
+    )
     heading += f" The prompt has {tokens:,} tokens."
     if sizes.state_bytes:
-        heading += f" Its recurrent layers carry {size(sizes.state_bytes)} for each sequence."
+        heading += f" Layers that are never cut carry {size(sizes.state_bytes)} for each sequence."
     write(inert(f"{heading}\n{aligned(rows)}") + "\n")

@@ -43,7 +43,6 @@ def repeat(
     body = _parsed(text, name_of(file)) if messages else None
 
     from kvsift.cli.checks import check_method, check_prompt
-    from kvsift.integrations.transformers.model import TransformersModel
     from kvsift.repeat.repeater import Repeater
     from kvsift.repeat.rewrite import rewritten, text_method, turn_of, with_text
     from kvsift.text.prompts import user_message
@@ -58,7 +57,7 @@ def repeat(
     tokens = check_prompt(checkpoint, method, lambda prompts: turn_of(prompts, prompt, raw))
     check_method(checkpoint, method)
     say(f"Loading {model}")
-    repeater = Repeater(method, TransformersModel.load(checkpoint))
+    repeater = Repeater(method, checkpoint.load())
     result = rewritten(repeater, prompt, raw)
     printed = "".join(result.parts)
     history = with_text(history, printed)

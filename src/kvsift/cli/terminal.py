@@ -72,8 +72,8 @@ def write(text: str, exact: bool = False) -> None:
 
 
 @contextmanager
-def layer_progress(label: str, model: "Model", passes: int) -> Iterator[None]:
-    """Shows a bar on a terminal, which advances with each layer and disappears when it is full."""
+def prefill_progress(label: str, model: "Model", passes: int, tokens: int) -> Iterator[None]:
+    """Shows a bar on a terminal, which disappears when it is full."""
     if not sys.stderr.isatty():
         say(label)
         yield
@@ -85,13 +85,13 @@ def layer_progress(label: str, model: "Model", passes: int) -> Iterator[None]:
     task = bar.add_task(label)
     with ExitStack() as showing:
 
-        def advance() -> None:
-            bar.advance(task)
+        def advance(amount: int) -> None:
+            bar.advance(task, amount)
             if bar.finished:
                 showing.close()
 
-        if layers := showing.enter_context(model.counting_layers(advance)):
-            bar.update(task, total=passes * layers)
+        if total := showing.enter_context(model.counting_work(advance, passes, tokens)):
+            bar.update(task, total=total)
             showing.enter_context(bar)
         yield
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -124,8 +124,8 @@ class Engine(ABC, Generic[S]):
         policy = (prompt and prompt.policy) or policy or self.policy
         schedule = CutSchedule(policy, self.layer_bytes, self._model_context)
         if prompt and prompt.is_document and self.prompts:
-            return document_schedule(schedule, len(prompt.ids), self.prompts)
-        return schedule
+            schedule = document_schedule(schedule, len(prompt.ids), self.prompts)
+        return replace(schedule, policy=self.capabilities.fitted(schedule.policy))
 
     @abstractmethod
     def usage(self, sequence: S) -> Usage: ...

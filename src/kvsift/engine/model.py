@@ -30,7 +30,7 @@ class Description:
 
 class Model(ABC):
     name: str
-    """The Hub name or folder that the model came from, or "" for a model built in memory."""
+    """The Hub name or path that the model came from, or "" for a model built in memory."""
     architecture: str
     prompts: Prompts
     """The tokenizer and the chat template."""
@@ -63,8 +63,13 @@ class Model(ABC):
         """Returns the activations of `ids`. It runs as few layers as it can, and keeps no cache."""
 
     @abstractmethod
-    def counting_layers(self, on_layer: Callable[[], None]) -> AbstractContextManager[int]:
-        """Calls `on_layer` before each layer runs. The context gives the number of layers."""
+    def counting_work(
+        self, on_work: Callable[[int], None], passes: int, tokens: int
+    ) -> AbstractContextManager[int]:
+        """Calls `on_work` with each amount of a prefill that is done. The context gives the total.
+
+        The prefill has `tokens` in all, and takes `passes` on an engine that counts those.
+        """
 
     @property
     @abstractmethod

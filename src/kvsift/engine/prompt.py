@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from kvsift.errors import KvsiftError
-from kvsift.eviction.options import UNMARKED, Marks
+from kvsift.eviction.options import UNMARKED, Marks, tokens_in
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.schedule import LONGEST_GUIDE, CutSchedule
 from kvsift.eviction.scorer import Scorer, traits
@@ -66,6 +66,19 @@ class Prompt:
     def resolve(self, activations: Activations | None) -> "Prompt":
         return self
 
+    def may_lack_marks(self, prefilled: int, pinned: tuple[range, ...]) -> bool:
+        """Returns whether a cut at `prefilled`, which kept `pinned`, may have evicted a mark."""
+        return any(span.start < prefilled and span not in pinned for span in self.marks.pinned)
+
+    def pinned_after(self, earlier: tuple[range, ...], schedule: CutSchedule) -> tuple[range, ...]:
+        """Returns `earlier` and this prompt's marks, or raises if the budget cannot hold them."""
+        length, marked = len(self.ids), self.marks.pinned
+        if any(span.stop > length for span in marked):
+            raise KvsiftError(f"A mark reaches past the prompt's {length:,} tokens.")
+        pinned = tuple(dict.fromkeys(earlier + marked))
+        schedule.require_room_for_marks(tokens_in(pinned), length)
+        return pinned
+
 
 class Chunk(NamedTuple):
     stop: int
@@ -94,9 +107,14 @@ def early_chunks(prompt: Prompt, start: int, schedule: CutSchedule, kept: int) -
         yield Chunk(stop, guide if stop > kept else [])
 
 
+def replay_cue_tokens(prompts: Prompts) -> int:
+    """Returns the most tokens that a replay has before its text."""
+    return len(prompts.encode_within(REPLAY_PART)) + REPLAY_LEAD_TOKENS + len(prompts.closing)
+
+
 def replay_size(length: int, prompts: Prompts, context: int | None) -> int:
     """Returns how many tokens one pass replays after a prompt of `length`. Raises if too few."""
-    cue = len(prompts.encode_within(REPLAY_PART)) + REPLAY_LEAD_TOKENS + len(prompts.closing)
+    cue = replay_cue_tokens(prompts)
     size = REPLAY_TOKENS if context is None else min(REPLAY_TOKENS, context - length - cue)
     if size < _FEWEST_REPLAY_TOKENS:
         raise KvsiftError(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
+from kvsift.engine.checkpoint import Checkpoint
 from kvsift.errors import KvsiftError
 from kvsift.evaluate import metrics
 from kvsift.evaluate.answers import FIDELITY_TOKENS
@@ -17,7 +18,6 @@ from kvsift.evaluate.sweep import Conditions
 from kvsift.evaluate.tasks.catalogue import Tasks
 from kvsift.eviction.scorers.auto import FIRST_AUTO, Auto
 from kvsift.identity.model import Identity
-from kvsift.models.loading import Checkpoint
 from kvsift.workers.local import Description
 
 
@@ -33,7 +33,7 @@ class Manifest:
     ) -> None:
         """Records or checks all that can be compared before the weights load."""
         model, stored = self._content["model"], self._content["conditions"]
-        identity = Identity.of(checkpoint.config, checkpoint.tokenizer)
+        identity = checkpoint.identity
         if model and (difference := Identity(**model["identity"]).difference(identity)):
             raise self._refusal(f"another model, {model['name']} ({difference})")
         model.setdefault("name", checkpoint.name)

@@ -6,8 +6,8 @@ from pathlib import Path
 from kvsift.engine.model import Model
 from kvsift.engine.prompt import Prompt
 from kvsift.evaluate.settings import Setting
+from kvsift.integrations.loading import open_checkpoint
 from kvsift.models.capture import Activations
-from kvsift.models.loading import Checkpoint
 from kvsift.repeat.layout import Layout, Planner
 from kvsift.repeat.methods import Method, NoRepetition
 from kvsift.repeat.repeater import Repeater, Rewritten
@@ -49,7 +49,7 @@ def _repeater(loaded: Loaded, setting: Setting, gates: Path | None) -> Repeater:
         return Repeater(method, loaded.model, setting.mode)
     device = str(loaded.model.device)
     picker = loaded.once(
-        ("picker", name), lambda: Loaded.of(Checkpoint.open(name, device=device, evicts=False))
+        ("picker", name), lambda: Loaded(open_checkpoint(name, device=device, evicts=False).load())
     )
     return BorrowedRepeater(loaded.model, Repeater(method, picker.model))
 

@@ -56,19 +56,23 @@ def requested_policy(text: str) -> Scorer | None:
     return scorer
 
 
-def policy_text(scorer: Scorer | None) -> str | None:
-    """Returns a scorer's text with every option spelled out, or None if it is not built in."""
+def policy_text(scorer: Scorer | None, spells_defaults: bool = True) -> str | None:
+    """Returns a scorer's text, or None if it is not built in."""
     if scorer is None:
         return "full"
     name = {kind: name for name, kind in (BUILT_IN | _WRAPPERS).items()}.get(type(scorer))
     if name is None:
         return None
-    options = {n: getattr(scorer, n) for n in inspect.signature(type(scorer)).parameters}
+    options = {
+        n: getattr(scorer, n)
+        for n, parameter in inspect.signature(type(scorer)).parameters.items()
+        if spells_defaults or getattr(scorer, n) != parameter.default
+    }
     base = options.pop("base", None)
     text = name + (f"({','.join(f'{n}={v}' for n, v in options.items())})" if options else "")
     if base is None:
         return text
-    return (inner := policy_text(base)) and f"{text}:{inner}"
+    return (inner := policy_text(base, spells_defaults)) and f"{text}:{inner}"
 
 
 def _parsed(text: str, find: Callable[[str], object]) -> Scorer | None:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
 
@@ -47,13 +46,12 @@ def share_of(tokens: int, tau: float) -> int:
     return max(1, int(Fraction(str(tau)) * tokens))
 
 
-def checked_layers(layers: list[int], config: Any) -> list[int]:
+def checked_layers(layers: list[int], layer_types: list[str]) -> list[int]:
     """Validates `layers`. The default is the full-attention layer nearest to the middle."""
-    text_config = config.get_text_config()
-    count = text_config.num_hidden_layers
+    count = len(layer_types)
     for layer in layers:
         if not 1 <= layer <= count:
             raise KvsiftError(f"The model has no layer {layer}: its layers are 1 to {count}.")
-    kinds = enumerate(getattr(text_config, "layer_types", None) or (), start=1)
+    kinds = enumerate(layer_types, start=1)
     usable = [layer for layer, kind in kinds if kind == "full_attention"] or range(1, count + 1)
     return sorted(set(layers)) or [min(usable, key=lambda layer: abs(layer - count / 2))]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kvsift.models.running import input_device, running
 
@@ -47,6 +48,7 @@ class Identity:
 
     def difference(self, other: "Identity") -> str | None:
         """Describes the first way in which `other` is a different model, if any."""
+        other = other.as_seen_by(self)
         for field in ("architecture", "layers", "width"):
             if getattr(self, field) != getattr(other, field):
                 return f"{field} {getattr(self, field)}, not {getattr(other, field)}"
@@ -57,14 +59,26 @@ class Identity:
             return "other weights"
         return None
 
+    def as_seen_by(self, recorded: "Identity") -> "Identity":
+        """Returns this identity in the terms of `recorded`, which another format may have made."""
+        return self
+
+
+def sampled_ids(vocab_size: int) -> list[int]:
+    return [(2 * n + 1) * vocab_size // (2 * _SAMPLED_TOKENS) for n in range(_SAMPLED_TOKENS)]
+
+
+def embedding_sample(rows: Tensor) -> list[float]:
+    """Returns the sample of the [tokens, width] embeddings of `sampled_ids`."""
+    sample = rows[:, :_SAMPLED_DIMS].float().flatten()
+    return [round(number, 6) for number in (sample / sample.norm()).tolist()]
+
 
 def _sample_embeddings(model: Any, vocab_size: int) -> list[float]:
     # Quantisers leave embeddings alone. The module is called, since its weight may be offloaded.
-    ids = [(2 * n + 1) * vocab_size // (2 * _SAMPLED_TOKENS) for n in range(_SAMPLED_TOKENS)]
+    ids = torch.tensor([sampled_ids(vocab_size)], device=input_device(model))
     with running(model):
-        rows = model.get_input_embeddings()(torch.tensor([ids], device=input_device(model)))
-    sample = rows[0, :, :_SAMPLED_DIMS].float().flatten()
-    return [round(number, 6) for number in (sample / sample.norm()).tolist()]
+        return embedding_sample(model.get_input_embeddings()(ids)[0])
 
 
 def weights_digest(model: Any) -> str:

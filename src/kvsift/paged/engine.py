@@ -32,7 +32,7 @@ from kvsift.models.support import Context, require_supported
 from kvsift.models.tuning import mlp_tokens
 from kvsift.paged.cut import cut_all
 from kvsift.paged.decode import Decoder
-from kvsift.paged.memory_plan import Sizes, resident_bytes
+from kvsift.paged.memory_plan import Sizes
 from kvsift.paged.packed_prefill import can_be_packed, prefill_packed
 from kvsift.paged.prefill import Prefill, PrefillSetup
 from kvsift.paged.sequence import FIRST_ROOM, LiveState, PagedSequence, unchanged_batch
@@ -220,7 +220,7 @@ class PagedEngine(Engine[PagedSequence]):
             return None
         # Only a prompt that is written in place shares its parent's blocks.
         shared = cached if pass_tokens_for(self._setup, policy, max(lengths)) else 0
-        return resident_bytes(self.sizes, policy, lengths) - shared * self.token_bytes
+        return self.sizes.resident_bytes(policy, lengths) - shared * self.token_bytes
 
     def pass_tokens(self, length: int) -> int | None:
         return pass_tokens_for(self._setup, self.policy, length)

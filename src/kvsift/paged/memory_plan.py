@@ -1,16 +1,15 @@
 """Predicts the peak memory of one sequence's tensors, from a model's configuration alone."""
 
-import dataclasses
 from dataclasses import dataclass
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from kvsift.attention.torch_prefill import weights_per_block
 from kvsift.cache.block_pool import BLOCK_SIZE
+from kvsift.engine.memory import Footprint, MemoryPlan
 from kvsift.engine.prompt import REPLAY_TOKENS
-from kvsift.eviction.options import DEFAULT_CHUNK, Mode
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.schedule import CutSchedule
 from kvsift.eviction.scorer import QUESTION_TOKENS
@@ -21,11 +20,10 @@ from kvsift.paged.uncut_prefill import uncut_pass_tokens
 from kvsift.probe.cache_shapes import CachedLayer, cache_shapes
 
 _FLOAT32 = 4
-_SAFE_SHARE = 0.6  # Only this share of free memory is used, since allocators hold extra.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sizes:
+class Sizes(MemoryPlan):
     """The dimensions of a model that its memory depends on."""
 
     layers: list[CachedLayer]
@@ -58,10 +56,46 @@ class Sizes:
             return None
         return sizes if sizes.layers else None
 
+    @property
+    def kv_heads(self) -> list[int]:
+        return [layer.heads for layer in self.layers]
+
     def schedule(self, policy: Policy, context: int | None = None) -> CutSchedule:
         bits = policy.mode.cache_bits
         layer_bytes = tuple(layer.heads * self._slot_bytes(layer, bits) for layer in self.layers)
         return CutSchedule(policy, layer_bytes, context)
+
+    def footprint(self, policy: Policy, tokens: int, answer: int = 2) -> Footprint:
+        mode, schedule = policy.mode, self.schedule(policy)
+        last, kept = (
+            schedule.held(tokens),
+            schedule.held(tokens, wide=answer > 1 or bool(mode.chunk)),
+        )
+        new = min(tokens, mode.chunk + QUESTION_TOKENS) if mode.chunk else tokens
+        if not (self.state_bytes or any(tokens >= (layer.window or inf) for layer in self.layers)):
+            new = min(new, uncut_pass_tokens(policy, self.device) or new)
+        keys = min(tokens, kept + new)
+        cache, wide = self.held(last, mode.cache_bits), self.held(kept, mode.cache_bits)
+        survivors = self.held(kept) if kept < tokens else wide
+        if new < tokens and policy.shares_across_layers:
+            survivors += wide  # The layers not yet reached hold what the last chunk kept.
+        working = _one_layer(self, policy, new, keys, kept)
+        reading = survivors + working
+        if schedule.replays(tokens):
+            again = min(new, REPLAY_TOKENS)
+            replaying = _one_layer(self, policy, again, keys + again, kept)
+            reading = self.held(keys) + max(working, replaying)
+        room = answer + BLOCK_SIZE // 2
+        if mode.hold:
+            room = min(room, schedule.stride + BLOCK_SIZE // 2)
+        written = cache + (room + BLOCK_SIZE // 2) * schedule.token_bytes
+        # Eviction while decoding builds the new blocks beside the old.
+        copies = 2.5 if mode.hold and answer > room else 1 + 1 / len(self.layers)
+        decoding = int(copies * written) + 2 * _FLOAT32 * self.vocabulary
+        if last < kept:  # A late cut holds the wide cache, the kept tokens and their copy.
+            decoding = max(decoding, wide + int(1.5 * self.held(last)))
+        state = self.state_bytes  # Decoding holds the prompt's state as well as the current one.
+        return Footprint(cache, wide, reading + state, decoding + 2 * state, state)
 
     def held(self, tokens: int, bits: int | None = None) -> int:
         """Returns the bytes of a cache of `tokens`, with their positions."""
@@ -76,54 +110,6 @@ class Sizes:
         if bits and layer.quantisable:
             return layer.numbers * bits // 8 + 2
         return layer.numbers * self.itemsize
-
-
-class Footprint(NamedTuple):
-    """The bytes that one sequence needs, beyond the model's weights."""
-
-    cache: int
-    """The cache after the prompt's last cut."""
-    held: int
-    """The cache before the late cut, if there is one."""
-    reading: int
-    """The peak during prefill."""
-    decoding: int
-    state: int
-    """The recurrent layers' state, which `reading` and `decoding` include."""
-
-    @property
-    def peak(self) -> int:
-        return max(self.reading, self.decoding)
-
-
-def footprint(sizes: Sizes, policy: Policy, tokens: int, answer: int = 2) -> Footprint:
-    mode, schedule = policy.mode, sizes.schedule(policy)
-    last, kept = schedule.held(tokens), schedule.held(tokens, wide=answer > 1 or bool(mode.chunk))
-    new = min(tokens, mode.chunk + QUESTION_TOKENS) if mode.chunk else tokens
-    if not (sizes.state_bytes or any(tokens >= (layer.window or inf) for layer in sizes.layers)):
-        new = min(new, uncut_pass_tokens(policy, sizes.device) or new)
-    keys = min(tokens, kept + new)
-    cache, wide = sizes.held(last, mode.cache_bits), sizes.held(kept, mode.cache_bits)
-    survivors = sizes.held(kept) if kept < tokens else wide
-    if new < tokens and policy.shares_across_layers:
-        survivors += wide  # The layers not yet reached hold what the last chunk kept.
-    working = _one_layer(sizes, policy, new, keys, kept)
-    reading = survivors + working
-    if schedule.replays(tokens):
-        again = min(new, REPLAY_TOKENS)
-        replaying = _one_layer(sizes, policy, again, keys + again, kept)
-        reading = sizes.held(keys) + max(working, replaying)
-    room = answer + BLOCK_SIZE // 2
-    if mode.hold:
-        room = min(room, schedule.stride + BLOCK_SIZE // 2)
-    written = cache + (room + BLOCK_SIZE // 2) * schedule.token_bytes
-    # Eviction while decoding builds the new blocks beside the old.
-    copies = 2.5 if mode.hold and answer > room else 1 + 1 / len(sizes.layers)
-    decoding = int(copies * written) + 2 * _FLOAT32 * sizes.vocabulary
-    if last < kept:  # A late cut holds the wide cache, the kept tokens and their copy.
-        decoding = max(decoding, wide + int(1.5 * sizes.held(last)))
-    state = sizes.state_bytes  # Decoding holds the prompt's state as well as the current one.
-    return Footprint(cache, wide, reading + state, decoding + 2 * state, state)
 
 
 def _one_layer(sizes: Sizes, policy: Policy, new: int, keys: int, kept: int) -> int:
@@ -150,31 +136,6 @@ def _one_layer(sizes: Sizes, policy: Policy, new: int, keys: int, kept: int) -> 
     hidden = 3 * block * sizes.itemsize * sizes.mlp
     mixing = 2 * states + max(hidden + states * (new - block) // new, 2 * states)
     return always + max(rotating, attending, norming, mixing)
-
-
-def resident_bytes(sizes: Sizes, policy: Policy, prompt_tokens: list[int]) -> int:
-    """Predicts the memory that a batch takes: its caches, and the work on its longest prompt."""
-    footprints = {tokens: footprint(sizes, policy, tokens) for tokens in prompt_tokens}
-    held = sum(footprints[tokens].held + sizes.state_bytes for tokens in prompt_tokens)
-    longest = footprints[max(prompt_tokens)]
-    return held + int((longest.peak - longest.held - longest.state) / _SAFE_SHARE)
-
-
-def chunked_to_fit(sizes: Sizes, policy: Policy, tokens: int, free: int) -> Mode:
-    """Returns the policy's mode, with chunks added if they help the prompt fit `free` bytes."""
-
-    def peak(mode: Mode) -> int:
-        return footprint(sizes, dataclasses.replace(policy, mode=mode), tokens).peak
-
-    if peak(policy.mode) <= _SAFE_SHARE * free:
-        return policy.mode
-    # Longer chunks lose less, and keep a GPU busier.
-    modes = [dataclasses.replace(policy.mode, chunk=DEFAULT_CHUNK * n) for n in (8, 4, 2, 1)]
-    mode = next((mode for mode in modes if peak(mode) <= _SAFE_SHARE * free), modes[-1])
-    chunked = dataclasses.replace(policy, mode=mode)
-    if policy.scorer is None and resident_bytes(sizes, chunked, [tokens]) > free:
-        return policy.mode  # Chunks do not shrink an uncut cache, so this prompt will be refused.
-    return mode if peak(mode) < peak(policy.mode) else policy.mode
 
 
 def weight_bytes(config: Any, dtype: torch.dtype, quantize: str | None) -> int:

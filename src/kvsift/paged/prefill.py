@@ -17,10 +17,10 @@ from kvsift.cache.spec import LayerSpec
 from kvsift.cache.transfer import to_device
 from kvsift.engine.engine import Extension, Pause
 from kvsift.engine.prompt import early_chunks, focus_guide, replay_size
+from kvsift.engine.replay import replays
 from kvsift.engine.sequence import longest_parent
 from kvsift.errors import KvsiftError
 from kvsift.eviction.evictor import Evictor, finish_all
-from kvsift.eviction.options import tokens_in
 from kvsift.eviction.query_stats import Observer
 from kvsift.eviction.schedule import CutSchedule
 from kvsift.models.attention_hook import AttentionHandler
@@ -28,7 +28,7 @@ from kvsift.models.capture import Activations, capture
 from kvsift.models.runner import ModelRunner, Output
 from kvsift.models.support import Context
 from kvsift.paged.prefill_pass import PartialSequence, PrefillPass, StopForwardError
-from kvsift.paged.replay import replay_passes
+from kvsift.paged.replay import ReplayPass
 from kvsift.text.prompts import Prompts
 
 
@@ -131,8 +131,10 @@ class Prefill:
 
     def replay(self, state: PrefillPass, ids: list[int]) -> None:
         assert self.setup.prompts is not None
-        for tokens, handler in replay_passes(state, ids, self.setup.prompts, self._context.length):
-            self._forward(state, tokens, len(ids) - state.shift, replay=handler)
+        scored = state.past.prefilled if state.past.replayed else 0
+        for replay in replays(ids, scored, self.setup.prompts, self._context.length):
+            handler = ReplayPass(state, replay)
+            self._forward(state, replay.tokens, len(ids) - state.shift, replay=handler)
 
     def _resumed(self) -> PrefillPass | None:
         """Returns the state of the job's partial prompt, if this prompt can continue it."""
@@ -207,11 +209,11 @@ class Prefill:
         return evictor
 
     def _begin(self, past: Snapshot | None) -> PrefillPass:
-        prompt, marked = self._prompt, self._prompt.marks.pinned
+        prompt = self._prompt
         if past and self._context.crosses_rope_switch(len(past.ids), len(prompt.ids)):
             past = None  # Its keys were rotated for a shorter sequence.
-        if past and any(span.start < past.prefilled and span not in past.pinned for span in marked):
-            past = None  # The marked tokens may have been evicted from it.
+        if past and prompt.may_lack_marks(past.prefilled, past.pinned):
+            past = None
         scorer = self.schedule.policy.scorer
         scorers = prompt.observers or ([] if scorer is None else [scorer])
         state = PrefillPass(past, Observer.of(scorers), self.setup.specs)
@@ -219,11 +221,7 @@ class Prefill:
         return state
 
     def _pin(self, state: PrefillPass) -> None:
-        length, marked = len(self._prompt.ids), self._prompt.marks.pinned
-        if any(span.stop > length for span in marked):
-            raise KvsiftError(f"A mark reaches past the prompt's {length:,} tokens.")
-        state.pinned = tuple(dict.fromkeys(state.pinned + marked))
-        self.schedule.require_room_for_marks(tokens_in(state.pinned), length)
+        state.pinned = self._prompt.pinned_after(state.pinned, self.schedule)
 
     def _run(self, state: PrefillPass, tokens: list[int], logits: int) -> Output:
         first = state.position - state.shift

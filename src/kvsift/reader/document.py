@@ -16,7 +16,7 @@ from kvsift.engine.sequence import Stats
 from kvsift.errors import KvsiftError
 from kvsift.eviction.names import built_in_policy
 from kvsift.eviction.policy import PolicyLike
-from kvsift.integrations.transformers.model import TransformersModel
+from kvsift.integrations.loading import handle_of
 from kvsift.io.texts import require_text
 from kvsift.reader.answering import Answer, OnText, Pipeline, PrefilledText
 from kvsift.reader.chat import Chat
@@ -79,7 +79,7 @@ class Document:
         plan = saved_plan(saved, policy, repeat)
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
         prompts = saved.prompts(Prompts(tokenizer, thinking, template_args))
-        pipeline = Pipeline(TransformersModel(model, prompts), plan, options)
+        pipeline = Pipeline(handle_of(model, prompts), plan, options)
         return Document(restore_document(saved, pipeline))
 
     def _answer(

@@ -7,7 +7,7 @@ from kvsift.engine.engine import DecodeOptions
 from kvsift.engine.sampling_params import Reuse
 from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import PolicyLike
-from kvsift.integrations.transformers.model import TransformersModel
+from kvsift.integrations.loading import handle_of
 from kvsift.reader.answering import Answer, OnText, Pipeline
 from kvsift.reader.chat import Chat
 from kvsift.reader.document import Document, read_document
@@ -20,6 +20,7 @@ from kvsift.text.prompts import Prompts
 class Reader:
     """Answers questions about text. It can repeat part of it, and cut the cache to `budget`.
 
+    `model` and `tokenizer` come from transformers, or from `load_gguf`.
     As under `sift`, nothing is evicted unless an option asks for it. `repeat` names a repetition.
     `thinking` switches a model's reasoning on or off, and `template_args` go to its chat template.
     The other options are as for `sift`.
@@ -51,7 +52,7 @@ class Reader:
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
         plan = Plan.of(policy, budget, repeat, mode)
         prompts = Prompts(tokenizer, thinking, template_args)
-        self._pipeline = Pipeline(TransformersModel(model, prompts), plan, options)
+        self._pipeline = Pipeline(handle_of(model, prompts), plan, options)
 
     def ask(
         self,

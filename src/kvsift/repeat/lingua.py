@@ -8,18 +8,17 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from kvsift.errors import require_extra
+from kvsift.integrations.transformers.checkpoint import TransformersCheckpoint
 from kvsift.models.attention_hook import CACHE_ARGUMENT
-from kvsift.models.loading import Checkpoint
 from kvsift.models.running import running
-from kvsift.models.support import Context
 from kvsift.probe.flops import Flops
 
 _SEGMENT = 200  # LLMLingua's default.
 
 
-def open_compressor(name: str, device: str) -> Checkpoint:
+def open_compressor(name: str, device: str) -> TransformersCheckpoint:
     require_extra("LLMLingua", "llmlingua", "llmlingua")
-    return Checkpoint.open(name, device=device)
+    return TransformersCheckpoint.open(name, device=device)
 
 
 class Compressor:
@@ -27,7 +26,7 @@ class Compressor:
         checkpoint = open_compressor(name, str(device))
         from llmlingua import PromptCompressor
 
-        self.model, self._tokenizer = checkpoint.load(), checkpoint.tokenizer
+        self.model, self._tokenizer = checkpoint.load_module(), checkpoint.prompts.tokenizer
         self.flops = Flops(self.model)
         self._tokenizer.model_max_length = 2**30  # LLMLingua windows long texts itself.
         # Skip the constructor, which trusts remote code and downloads a tokenizer to print costs.
@@ -37,7 +36,7 @@ class Compressor:
             tokenizer=self._tokenizer,
             oai_tokenizer=self._tokenizer,
             device=device,
-            max_position_embeddings=Context.of(checkpoint.config).length,
+            max_position_embeddings=checkpoint.context.length,
             use_llmlingua2=False,
             context_idxs=[],
             cache_bos_num=10,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, overload
 
 from kvsift.errors import KvsiftError
-from kvsift.integrations.transformers.model import TransformersModel
+from kvsift.integrations.loading import handle_of
 from kvsift.repeat.methods import Method, PartRep, parse_method
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.text.prompts import Message, Prompts, Turn, last_user_turn
@@ -31,7 +31,7 @@ def rewrite(
     A string is a user's message or, with `raw`, a prompt that takes no chat template. In a list of
     messages, the last user message is rewritten.
     """
-    repeater = Repeater(text_method(repeat), TransformersModel(model, Prompts(tokenizer)))
+    repeater = Repeater(text_method(repeat), handle_of(model, Prompts(tokenizer)))
     return with_text(prompt, "".join(rewritten(repeater, prompt, raw).parts))
 
 

@@ -5,11 +5,10 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property, lru_cache
-from typing import Any
 
 import llguidance.hf
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from kvsift.engine.sampler import Constraint
@@ -21,6 +20,7 @@ from kvsift.serve.messages import Tool
 from kvsift.serve.protocol import GenerationRequest
 from kvsift.text.call_forms import JsonForm, ToolCall
 from kvsift.text.output_stream import ChatStream
+from kvsift.text.prompts import Prompts
 from kvsift.text.response_parser import ResponseParser, State
 from kvsift.text.tool_schemas import ToolSchema
 
@@ -31,11 +31,24 @@ _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 _STRING_OR_EXPONENT = re.compile(r'"(?:[^"\\]|\\.)*"|(?P<number>[0-9.]+e[+-][0-9]+)')
 
 
+class _ByteTokens:
+    """Shows llguidance a tokenizer that can give each token's bytes."""
+
+    def __init__(self, prompts: Prompts) -> None:
+        tokenizer, self._encode = prompts.tokenizer, prompts.encode_within
+        self.tokens = list(map(tokenizer.token_bytes, range(len(tokenizer))))
+        self.special_token_ids = sorted(prompts.marker_ids)
+        self.eos_token_id, self.bos_token_id = tokenizer.eos_token_id, None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._encode(text.decode(errors="replace"))
+
+
 class Grammars:
     """Compiles schemas into llguidance's matchers, and caches them."""
 
-    def __init__(self, tokenizer: Any, vocabulary: int, stops: list[int]) -> None:
-        self._tokenizer, self.vocabulary, self._stops = tokenizer, vocabulary, stops
+    def __init__(self, prompts: Prompts, vocabulary: int, stops: list[int]) -> None:
+        self._prompts, self.vocabulary, self._stops = prompts, vocabulary, stops
         self._compiled = lru_cache(32)(self._compile)
         self._bytes = LLTokenizer("byte")
 
@@ -69,9 +82,12 @@ class Grammars:
 
     @cached_property
     def tokens(self) -> LLTokenizer:
-        width = max(self.vocabulary, len(self._tokenizer))
+        tokenizer = self._prompts.tokenizer
+        width, stops = max(self.vocabulary, len(tokenizer)), self._stops or None
         try:
-            return llguidance.hf.from_tokenizer(self._tokenizer, width, self._stops or None)
+            if hasattr(tokenizer, "token_bytes"):  # It is a GGUF file's.
+                return LLTokenizer(TokenizerWrapper(_ByteTokens(self._prompts)), width, stops)
+            return llguidance.hf.from_tokenizer(tokenizer, width, stops)
         except ValueError as error:
             message = f"A schema cannot be enforced with this tokenizer: {error}"
             raise KvsiftError(message) from error

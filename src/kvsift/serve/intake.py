@@ -38,7 +38,7 @@ class Intake:
         tokenizer, mode = model.prompts.tokenizer, defaults.plan.policy.mode
         added = tokenizer.added_tokens_decoder
         self._special_tokens = {id for id, token in added.items() if token.special}
-        self._grammars = Grammars(tokenizer, self._vocabulary, self._stop_tokens)
+        self._grammars = Grammars(model.prompts, self._vocabulary, self._stop_tokens)
         self._repeater = lru_cache(16)(lambda method: Repeater(method, model, mode))
         self._repeater(defaults.plan.method)
 

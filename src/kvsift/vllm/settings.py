@@ -18,7 +18,8 @@ _LONGEST_TEXT = 200
 _VLLM = Capabilities(
     name="vLLM",
     unequal_heads=False,
-    replays_and_gates=False,
+    replays=False,
+    gates=False,
     holds_any_scorer=False,
     byte_budgets=False,
 )

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import huggingface_hub
 import ray
 
+from kvsift.engine.checkpoint import Checkpoint
 from kvsift.errors import KvsiftError, first_line
-from kvsift.models.loading import Checkpoint, quieten
+from kvsift.integrations.loading import open_checkpoint, quieten
 from kvsift.workers.local import Loaded, Workers
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ class _Actor:
     @cached_property
     def _loaded(self) -> Loaded:
         quieten(progress_bars=False)
-        return Loaded.of(Checkpoint.open(**self._loading, evicts=False))
+        return Loaded(open_checkpoint(**self._loading, evicts=False).load())
 
     def ready(self) -> None:
         """Does nothing, but returns only once the cluster has scheduled this actor."""

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeVar
 
+from kvsift.engine.checkpoint import Checkpoint
 from kvsift.engine.model import Description, Model
 from kvsift.errors import KvsiftError, require_count, require_extra
-from kvsift.integrations.transformers.model import TransformersModel
-from kvsift.models.loading import Checkpoint
 
 T = TypeVar("T")
 
@@ -24,10 +23,6 @@ class Loaded:
 
     model: Model
     kept: dict[object, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Loaded":
-        return cls(TransformersModel.load(checkpoint))
 
     def once(self, key: object, make: Callable[[], T]) -> T:
         if key not in self.kept:
@@ -69,7 +64,7 @@ def open_workers(
         if ray is None:
             raise KvsiftError("--workers counts a Ray cluster's workers. Add --ray ADDRESS.")
     if ray is None:
-        return nullcontext(ThisProcess(lambda: Loaded.of(checkpoint)))
+        return nullcontext(ThisProcess(lambda: Loaded(checkpoint.load())))
     require_extra("--ray", "ray", "ray")
     from kvsift.workers.cluster import connected
 

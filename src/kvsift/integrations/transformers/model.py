@@ -18,7 +18,6 @@ from kvsift.identity.model import Identity, weights_digest
 from kvsift.identity.stamp import Stamp
 from kvsift.integrations.transformers.generate_hooks import hooked
 from kvsift.models.capture import Activations, CaptureSpec
-from kvsift.models.loading import Checkpoint
 from kvsift.models.runner import ModelRunner
 from kvsift.models.running import input_device, unwrap
 from kvsift.models.support import CannotEvictError, Context, require_decoder_only
@@ -37,10 +36,6 @@ class TransformersModel(Model):
         require_decoder_only(config)
         self.name, self.architecture = config.name_or_path, config.model_type
         self.context, self.vocabulary = Context.of(config), config.get_text_config().vocab_size
-
-    @classmethod
-    def load(cls, checkpoint: Checkpoint) -> "TransformersModel":
-        return cls(checkpoint.load(), checkpoint.prompts)
 
     def engine(
         self,
@@ -81,15 +76,17 @@ class TransformersModel(Model):
         return activations
 
     @contextmanager
-    def counting_layers(self, on_layer: Callable[[], None]) -> Iterator[int]:
+    def counting_work(
+        self, on_work: Callable[[int], None], passes: int, tokens: int
+    ) -> Iterator[int]:
         with ExitStack() as hooks:
             for layer in (layers := decoder_layers(self.module)):
-                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: on_layer()))
-            yield len(layers)
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: on_work(1)))
+            yield passes * len(layers)
 
     @cached_property
     def flops(self) -> Flops:
-        return Flops(self.module)
+        return Flops.of(self.module)
 
     def identity(self, with_tokenizer: bool = True) -> Identity:
         tokenizer = self.prompts.tokenizer if with_tokenizer else None

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions
+from kvsift.engine.model import Model
 from kvsift.errors import KvsiftError
 from kvsift.eviction.options import Marks, Mode
 from kvsift.eviction.policy import Policy, PolicyLike
@@ -50,6 +51,10 @@ def sift(
     On a GPU, decode steps replay CUDA graphs unless `cuda_graphs` is False. `compile` compiles the
     step, which is the fastest way to decode on a CPU.
     """
+    if isinstance(model, Model):
+        raise KvsiftError(
+            "sift works through transformers' generate. For a GGUF model, use Reader."
+        )
     mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
     options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
     marks = Marks((keep,) if isinstance(keep, range) else tuple(keep), focus)

@@ -1,4 +1,4 @@
-"""Loads a model for the commands: first its configuration and tokenizer, then its weights."""
+"""Loads a transformers model: first its configuration and tokenizer, then its weights."""
 
 import os
 from collections.abc import Iterator
@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 
+from kvsift.engine.checkpoint import Checkpoint
 from kvsift.errors import KvsiftError, first_line, installed, require_choice, require_extra
+from kvsift.eviction.policy import Policy
+from kvsift.identity.model import Identity
+from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.io import hub
 from kvsift.models import support
 from kvsift.native.int16 import Int16Linear, convertible, require_int16
+from kvsift.paged.memory_plan import Sizes, weight_bytes
 from kvsift.text.prompts import Prompts
 from kvsift.text.tokenizer import convert_mistral_tokenizer
 
@@ -25,20 +29,9 @@ QUANTIZERS = (*_BITSANDBYTES, "int16")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Checkpoint:
-    """A model whose name, options and architecture have been checked."""
-
-    name: str
-    revision: str | None
-    adapter: str | None
-    quantize: str | None
-    device: torch.device | None
-    """None spreads the model over the GPUs."""
+class TransformersCheckpoint(Checkpoint):
     dtype: torch.dtype
     config: Any
-    prompts: Prompts
-    asked: dict[str, str]
-    """The device and dtype as the user gave them, so that each Ray worker resolves "auto"."""
 
     @classmethod
     def open(
@@ -54,7 +47,7 @@ class Checkpoint:
         thinking: bool | None = None,
         template_args: dict[str, Any] | None = None,
         chat_template: str | None = None,
-    ) -> "Checkpoint":
+    ) -> "TransformersCheckpoint":
         require_choice("dtype", dtype, ["auto", *DTYPES])
         if quantize is not None:
             require_choice("quantisation", quantize, QUANTIZERS)
@@ -91,28 +84,44 @@ class Checkpoint:
         return cls(
             name=name,
             revision=revision,
+            commit=_commit(name, revision),
             adapter=adapter,
             quantize=quantize,
             device=placement,
             dtype=DTYPES.get(dtype, default_dtype),
             config=config,
             prompts=Prompts(tokenizer, thinking, template_args),
+            context=support.Context.of(config),
             asked={"device": device, "dtype": dtype},
         )
 
     @property
-    def tokenizer(self) -> Any:
-        return self.prompts.tokenizer
+    def identity(self) -> Identity:
+        return Identity.of(self.config, self.prompts.tokenizer)
 
     @property
-    def commit(self) -> str | None:
-        """The commit that the Hub resolved the revision to, or None for a local folder."""
-        if Path(self.name).exists():
-            return None
-        path = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
-        return Path(path).parent.name if isinstance(path, str) else None
+    def layer_types(self) -> list[str]:
+        text = self.config.get_text_config()
+        return getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
 
-    def load(self) -> Any:
+    @property
+    def precision(self) -> str:
+        return self.quantize or str(self.dtype).removeprefix("torch.")
+
+    def weight_bytes(self) -> int:
+        return weight_bytes(self.config, self.dtype, self.quantize)
+
+    def memory(self) -> Sizes | None:
+        return Sizes.of(self.config, self.dtype, self.device or torch.device("cuda"))
+
+    def require(self, policy: Policy) -> None:
+        if sizes := self.memory():
+            sizes.schedule(policy, self.context.length).require_possible()
+
+    def load(self) -> TransformersModel:
+        return TransformersModel(self.load_module(), self.prompts)
+
+    def load_module(self) -> Any:
         options: dict[str, Any] = {"revision": self.revision, "dtype": self.dtype}
         if self.quantize in _BITSANDBYTES:
             options["quantization_config"] = BitsAndBytesConfig(
@@ -143,6 +152,13 @@ class Checkpoint:
         return model.eval()
 
 
+def _commit(name: str, revision: str | None) -> str | None:
+    if Path(name).exists():
+        return None
+    path = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(path).parent.name if isinstance(path, str) else None
+
+
 def _placement(name: str) -> torch.device | None:
     if name == "auto":
         if torch.cuda.device_count() > 1 and installed("accelerate"):
@@ -165,10 +181,3 @@ def _loading(what: str, name: str, suffix: str = "") -> Iterator[None]:
         raise KvsiftError(f"Cannot load the {what} {name!r}: there is no such folder.")
     with hub.failing_as(f"Cannot load the {what} {name!r}{suffix}", is_local=Path(name).exists()):
         yield
-
-
-def quieten(progress_bars: bool) -> None:
-    """Keeps the Hub's logs off standard error, except for retries and warnings on weights."""
-    hub.log_only_waits()
-    if not progress_bars:
-        transformers.logging.disable_progress_bar()

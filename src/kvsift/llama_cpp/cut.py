@@ -1,0 +1,67 @@
+"""Cuts a sequence's global layers, one at a time, into a state in host memory."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kvsift.cache.layer import DenseKV
+from kvsift.eviction.evictor import Evictor, PrefilledLayer
+from kvsift.eviction.selection import EqualHeads
+from kvsift.llama_cpp.sequence import Kept, LlamaSequence
+
+ReadRows = Callable[[int, int], tuple[Tensor, Tensor]]
+"""Returns the keys and values of a layer's first so many cells, each as [cells, row]."""
+
+
+def cut(sequence: LlamaSequence, read: ReadRows, evictor: Evictor) -> None:
+    """Keeps what the evictor's scorer chooses, by the sequence's `stats`."""
+    geometry, selection, guide = sequence.geometry, evictor.selection, evictor.guide
+    assert isinstance(selection, EqualHeads)
+    gathered, cells = _Gathered(sequence), sequence.held + guide
+    replayed = []
+    for index, layer in enumerate(geometry.layers):
+        (keys, values), stats = read(index, cells), sequence.stats[index]
+        positions = sequence.positions(index, guide)
+        kv = DenseKV(
+            geometry.vectors(index, keys), geometry.vectors(index, values, True), positions
+        )
+        evictor.add(index, PrefilledLayer(kv, (cells,) * layer.heads, layer.params, stats))
+        columns = torch.searchsorted(positions, selection.pop_layer().positions)
+        gathered.add(keys, values, positions, columns)
+        if "replayed" in evictor.policy.needs:
+            replayed.append(stats["replayed"].take_along_dim(columns[..., None], dim=1))
+    selection.checks.verify(selection.checks.results().tolist())
+    gathered.finish(tuple(replayed))
+
+
+def forget(sequence: LlamaSequence, read: ReadRows, span: range) -> None:
+    """Drops the tokens at these positions, from a sequence whose heads all hold the same."""
+    gathered = _Gathered(sequence)
+    for index in range(len(sequence.geometry.layers)):
+        positions = sequence.positions(index)
+        stays = (positions[0] < span.start) | (positions[0] >= span.stop)
+        columns = stays.nonzero().T.expand(len(positions), -1)
+        gathered.add(*read(index, sequence.held), positions, columns)
+    gathered.finish()
+
+
+class _Gathered:
+    """Copies each head's kept rows as they are stored, so a quantised one loses nothing."""
+
+    def __init__(self, sequence: LlamaSequence) -> None:
+        self._sequence = sequence
+        self._keys, self._values, self._positions = list[Tensor](), list[Tensor](), list[Tensor]()
+
+    def add(self, keys: Tensor, values: Tensor, positions: Tensor, columns: Tensor) -> None:
+        heads = torch.arange(len(columns))
+        for kept, rows in (self._keys, keys), (self._values, values):
+            kept.append(rows.unflatten(1, (len(heads), -1))[columns.T, heads].flatten(1))
+        self._positions.append(positions.gather(1, columns))
+
+    def finish(self, replayed: tuple[Tensor, ...] = ()) -> None:
+        sequence = self._sequence
+        assert sequence.checkpoint is not None
+        cells = sequence.geometry.cells.holding(self._keys, self._values, sequence.ids)
+        sequence.state = sequence.checkpoint.with_cells(cells)
+        sequence.kept = Kept(sequence.length, tuple(self._positions), replayed)

@@ -1,0 +1,277 @@
+"""The engine that prefills, decodes and cuts sequences on llama.cpp."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from kvsift.cache.snapshot import Snapshot
+from kvsift.cache.spec import LayerSpec
+from kvsift.cache.transfer import Tokens
+from kvsift.engine.capabilities import Capabilities
+from kvsift.engine.engine import Engine, Extended, Extension, Pause
+from kvsift.engine.prompt import Prompt
+from kvsift.engine.sequence import Stats, Usage, longest_parent
+from kvsift.errors import KvsiftError
+from kvsift.eviction.policy import KEEP_ALL, Policy
+from kvsift.eviction.schedule import CutSchedule
+from kvsift.llama_cpp import snapshots
+from kvsift.llama_cpp.context import BATCH_TOKENS, MOST_SLOTS
+from kvsift.llama_cpp.decoder import Decoder
+from kvsift.llama_cpp.memory import CPU
+from kvsift.llama_cpp.observing import copying_of
+from kvsift.llama_cpp.prefill import Prefill, PrefillSetup
+from kvsift.llama_cpp.runner import Runner
+from kvsift.llama_cpp.sequence import LlamaSequence
+from kvsift.models.runner import Output
+from kvsift.models.support import CannotEvictError, Context
+from kvsift.text.prompts import Prompts
+
+CAPABILITIES = Capabilities(name="llama.cpp", unequal_heads=False, gates=False, renumbers=False)
+_TOKENS_BETWEEN_PAUSES = 128  # On a CPU, a longer pass would stall a server's other answers.
+
+
+class LlamaEngine(Engine[LlamaSequence]):
+    model: Runner
+
+    def __init__(self, runner: Runner, policy: Policy, context: Context, prompts: Prompts) -> None:
+        super().__init__(policy, context, prompts)
+        self.model, self._geometry = runner, (geometry := runner.geometry(policy.mode.cache_bits))
+        self.capabilities = replace(
+            CAPABILITIES,
+            cuts=geometry.obstacle is None,
+            rotary=all(layer.rope is not None for layer in geometry.layers),
+        )
+        self.require(policy)
+        blank = partial(
+            LlamaSequence, runner.geometry(), runner.weights.lock, CutSchedule(KEEP_ALL)
+        )
+        specs = [
+            LayerSpec(
+                device=CPU,
+                heads=layer.heads,
+                key_dim=layer.key_dim,
+                value_dim=layer.value_dim,
+                bytes_per_token=geometry.layer_bytes[index],
+                window=None,
+                rope=layer.rope,
+                copying=partial(copying_of, runner, blank, index),
+                gate=refuse_hunch,
+            )
+            for index, layer in enumerate(geometry.layers)
+        ]
+        self._setup = PrefillSetup(runner, specs, context, prompts)
+        self._decoders: dict[int, Decoder] = {}
+        self._reclaim: Callable[[], bool] = bool
+
+    def require(self, policy: Policy) -> None:
+        if policy.scorer is not None:
+            self.require_cuts()
+        self.capabilities.require(policy)
+        if policy.scorer is not None:
+            self.schedule(policy).require_possible()
+
+    def require_cuts(self) -> None:
+        if obstacle := self._geometry.obstacle:
+            raise CannotEvictError(
+                f"kvsift cannot evict from {self.model.weights.file.architecture} models in "
+                f"llama.cpp: {obstacle}. The policy full, and repetition, work on any model."
+            )
+
+    def extend(self, jobs: list[Extension], pause: Pause = None) -> list[Extended]:
+        with self.running():
+            return [self._extend(job, pause) for job in jobs]
+
+    def _extend(self, job: Extension, pause: Pause) -> Extended:
+        prompt, start, schedule = job.prompt, job.start, self.schedule(job.policy, job.prompt)
+        self.context.require_fits(len(prompt.ids))
+        is_prefix = start is not None and prompt.ids[: start.length] == start.ids
+        if is_prefix and not (prompt.marks.pinned and start.turn_start):
+            prefill = Prefill(self._setup, job, schedule, start, pause, is_resumed=True)
+        else:
+            ids = prompt.ids[: prompt.max_cached_tokens + 1] if prompt.capture else prompt.ids
+            parent, shared = longest_parent(job.parents, ids)
+            if parent is not None and prompt.may_lack_marks(parent.prefilled, parent.pinned):
+                parent = None
+            needs_watching = prompt.is_partial or prompt.capture or prompt.forget or job.logits != 1
+            if schedule.policy.scorer is None and not needs_watching:
+                return self._prefill_in_place(job, parent, shared, pause)
+            past = self._blank(schedule) if parent is None else parent.on_host(shared)
+            prefill = Prefill(self._setup, job, schedule, past, pause)
+        extended = prefill.run()
+        extended.sequence.schedule = self.schedule(job.policy)  # A prompt's policy cuts it alone.
+        if not prompt.is_partial:
+            extended.sequence.end_prefill(job.answer_tokens)
+        return extended
+
+    def _prefill_in_place(
+        self, job: Extension, parent: LlamaSequence | None, shared: int, pause: Pause
+    ) -> Extended:
+        """Prefills a prompt that stays whole, in the context that it will decode in."""
+        ids, schedule = job.prompt.ids, self.schedule(job.policy)
+        if parent is None:
+            sequence = self._blank(schedule)
+        else:
+            if parent.place and len(ids) + job.answer_tokens > parent.place[0].context.spec.cells:
+                parent.park()  # The context must grow, and then the two share one copy on the host.
+            (sequence := parent.fork()).truncate(shared)
+        sequence.schedule, sequence.is_wide, sequence.can_be_continued = schedule, False, True
+        sequence.pinned = job.prompt.pinned_after(sequence.pinned, schedule)
+        sequence.prefilled, sequence.final_length = len(ids), len(ids) + job.answer_tokens
+        is_shared_cpu = pause is not None and not self.model.weights.gpu_layers
+        size = _TOKENS_BETWEEN_PAUSES if is_shared_cpu else BATCH_TOKENS
+        while row := ids[sequence.length : sequence.length + size]:
+            is_last = sequence.length + len(row) == len(ids)
+            logits = self._decoder(sequence).run([sequence], [row], has_logits=is_last)
+            if is_last and sequence.place:
+                sequence.checkpoint = sequence.place[0].context.state(sequence.place[1], True)
+            self.model.report(len(row) * max(1, len(self._geometry.calls)))
+            if pause is not None:
+                pause()
+        sequence.end_prefill(job.answer_tokens)
+        return Extended(sequence, Output(logits[None]))
+
+    def decode(self, sequences: list[LlamaSequence], tokens: Tokens) -> Output:
+        self.context.require_fits(max(sequence.length for sequence in sequences) + 1)
+        self.cut(sequences)
+        ids, groups = tokens.tolist(), defaultdict[Decoder, list[int]](list)
+        for row, sequence in enumerate(sequences):
+            groups[self._decoder(sequence)].append(row)
+        batches = [
+            (decoder, rows[first : first + MOST_SLOTS])
+            for decoder, rows in groups.items()
+            for first in range(0, len(rows), MOST_SLOTS)
+        ]
+        with self.running():
+            if len(batches) == 1:
+                return Output(batches[0][0].run(sequences, [[id] for id in ids])[:, None])
+            return Output(self._in_several_passes(batches, sequences, ids)[:, None])
+
+    def _in_several_passes(
+        self,
+        batches: list[tuple[Decoder, list[int]]],
+        sequences: list[LlamaSequence],
+        ids: list[int],
+    ) -> Tensor:
+        logits = torch.empty(len(sequences), self.model.weights.vocabulary)
+        for decoder, rows in batches:
+            logits[rows] = decoder.run([sequences[n] for n in rows], [[ids[n]] for n in rows])
+        return logits
+
+    def cut(self, sequences: list[LlamaSequence], answers_ended: bool = False) -> None:
+        for sequence in sequences:
+            if sequence.is_wide if answers_ended else sequence.length >= sequence.next_cut:
+                with self.running():
+                    sequence.become(self._cut_again(sequence, sequence.ids, 0).sequence)
+
+    def _cut_again(self, sequence: LlamaSequence, ids: list[int], logits: int) -> Extended:
+        """Returns a cut copy that holds `ids`. Its latest tokens are prefilled, for queries."""
+        schedule, kept = sequence.schedule, sequence.kept_by_a_cut(len(ids))
+        start = max(sequence.prefilled, len(ids) - max(schedule.policy.least, schedule.stride))
+        past = sequence.on_host(sequence.resumable(min(start, sequence.length)))
+        job = Extension(Prompt(ids, question=0), logits=logits)
+        is_resumed = past.length == len(ids)  # It goes by the prompt's last query.
+        extended = Prefill(self._setup, job, schedule, past, None, kept, is_resumed).run()
+        extended.sequence.end_prefill(0)
+        return extended
+
+    def logits_after(self, sequence: LlamaSequence, tokens: list[int]) -> Tensor:
+        ids, logits = sequence.ids + tokens, []
+        self.context.require_fits(len(ids))
+        with self.running():
+            if sequence.is_wide and (due := sequence.next_cut) < len(ids):
+                past, output, _ = self._cut_again(sequence, ids[:due], due - sequence.length)
+                logits += list(output.logits[:, : due - sequence.length].flatten(0, 1)[None])
+            else:
+                past = sequence.on_host()
+            job = Extension(Prompt(ids), logits=len(ids) - past.length)
+            logits.append(
+                Prefill(self._setup, job, self.schedule(KEEP_ALL), past).run().output.logits[0]
+            )
+        return torch.cat([part for part in logits if part.numel()])
+
+    def export(self, sequence: LlamaSequence) -> Snapshot:
+        return snapshots.export(sequence.on_host())
+
+    def restore(self, snapshot: Snapshot) -> LlamaSequence:
+        return snapshots.restore(snapshot, self._blank(self.schedule()))
+
+    def usage(self, sequence: LlamaSequence) -> Usage:
+        held, fixed = sequence.held, self._geometry.fixed_bytes
+        kept = min(held, sequence.kept_by_a_cut()) if sequence.is_wide else held
+        full = sequence.length * sum(self.model.geometry().layer_bytes)
+        return Usage(
+            sequence.length, kept, kept * self.token_bytes, full, sequence.cache_bytes, fixed
+        )
+
+    def stats(self, sequences: list[LlamaSequence]) -> Stats:
+        rows = list(map(self.usage, sequences))
+        tensors = (part for s in sequences for part in (*s.kept.positions, *s.kept.replayed))
+        return Stats(
+            seen_tokens=tuple(row.tokens for row in rows),
+            kept_tokens=tuple(sequence.held for sequence in sequences),
+            cache_bytes=sum(row.held_bytes for row in rows),
+            position_bytes=sum(tensor.nbytes for tensor in tensors),
+            full_cache_bytes=sum(row.full_cache_bytes for row in rows),
+            state_bytes=sum(row.state_bytes for row in rows),
+        )
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return [CPU]
+
+    @property
+    def layer_bytes(self) -> tuple[int, ...]:
+        return self._geometry.layer_bytes
+
+    @property
+    def state_bytes(self) -> int:
+        return 2 * self._geometry.fixed_bytes  # A sequence also keeps its checkpoint.
+
+    def predicted_bytes(self, policy: Policy, lengths: list[int], cached: int = 0) -> int | None:
+        if self.model.weights.gpu_layers:  # llama.cpp itself says if a GPU's cache does not fit.
+            return None
+        return self.model.memory.resident_bytes(policy, lengths) - cached * self.token_bytes
+
+    def preallocate(self, total_bytes: int, reclaim: Callable[[], bool]) -> None:
+        """Allocates nothing, since llama.cpp would make the whole of a pool resident at once."""
+        self._reclaim = reclaim
+
+    def warm_up(self, rows: int = 1) -> float:
+        if self.policy.late_cut is not None:
+            with self.running():
+                self._setup.specs[0].copying()
+        return 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self.model.weights.lock, torch.no_grad():
+            yield
+
+    def _blank(self, schedule: CutSchedule) -> LlamaSequence:
+        return LlamaSequence(self._geometry, self.model.weights.lock, schedule)
+
+    def _decoder(self, sequence: LlamaSequence) -> Decoder:
+        """Returns the decoder of a sequence. Streams are all as long, so lengths go in classes."""
+        size_class = 0
+        may_have_streams = self.model.flash_attention(self._geometry, has_few_queries=True) is False
+        if (
+            sequence.schedule.policy.scorer is not None
+            and may_have_streams
+            and self._geometry.layers
+        ):
+            size_class = max(6, (sequence.held.bit_length() + 1) // 2)
+        if size_class not in self._decoders:
+            self._decoders[size_class] = Decoder(
+                self.model, self._geometry, not size_class, self._reclaim
+            )
+        return self._decoders[size_class]
+
+
+def refuse_hunch(*_: object) -> NoReturn:
+    raise KvsiftError("kvsift has no gate for hunch in llama.cpp. Use even:recital.")
