@@ -18,6 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 CLIENTS = 8
 _SECONDS_TO_START = 600
 
+Chat = list[dict[str, str]]
+
 
 class Stream(NamedTuple):
     sent: float
@@ -31,17 +33,22 @@ class Server:
     url: str
     model: str
 
-    def stream(self, text: str, leave_early: bool = False, **options: Any) -> Stream:
-        body: dict[str, Any] = {
-            "model": self.model,
-            "messages": [{"role": "user", "content": text}],
-        }
-        body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-        request = urllib.request.Request(
+    def answer(self, messages: Chat, **options: Any) -> str:
+        with urllib.request.urlopen(self._request(messages, options)) as reply:
+            return json.load(reply)["choices"][0]["message"]["content"]
+
+    def _request(self, text: str | Chat, options: dict[str, Any]) -> urllib.request.Request:
+        messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
+        body = {"model": self.model, "messages": messages, "temperature": 0} | options
+        return urllib.request.Request(
             f"{self.url}/v1/chat/completions",
-            json.dumps(body | options).encode(),
+            json.dumps(body).encode(),
             {"Content-Type": "application/json"},
         )
+
+    def stream(self, text: str | Chat, leave_early: bool = False, **options: Any) -> Stream:
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        request = self._request(text, streaming | options)
         sent, arrivals, tokens = time.perf_counter(), [], 0
         with urllib.request.urlopen(request) as reply:
             for line in (line for line in reply if line.startswith(b"data: {")):
@@ -55,7 +62,9 @@ class Server:
                     break
         return Stream(sent, arrivals, tokens)
 
-    def streams(self, texts: Sequence[str], leaving: int = 0, **options: Any) -> list[Stream]:
+    def streams(
+        self, texts: Sequence[str | Chat], leaving: int = 0, **options: Any
+    ) -> list[Stream]:
         """The first `leaving` of them hang up after one piece."""
         with ThreadPoolExecutor(CLIENTS) as pool:
             jobs = [

@@ -25,3 +25,5 @@ def pytest_collection_finish():
 
 # `./run vllm-test` runs these, in an environment of their own.
 collect_ignore = [] if importlib.util.find_spec("plain_cpu_plugin") else ["plugin"]
+# `./run llama-cpp` runs these, with the converter from llama.cpp's source.
+collect_ignore += [] if "LLAMA_CPP_SOURCE" in os.environ else ["llama_engine"]

@@ -73,7 +73,7 @@ class GgufCheckpoint(Checkpoint):
             commit=file.commit,
             device=CPU,
             prompts=Prompts(tokenizer, thinking, template_args),
-            context=Context(file.setting("context_length") or None, None, None),
+            context=Context(file.setting("context_length") or None, None, None, can_renumber=False),
             asked=asked | {"device": device, "dtype": dtype},
             file=file,
             settings=settings,

@@ -163,6 +163,10 @@ class LlamaContext:
                 )
         return logits
 
+    def keep_every_row(self, is_on: bool) -> None:
+        """Stops Gemma 4's key-sharing layers from skipping the tokens that have no logits."""
+        api.llama_set_embeddings_layer_inp(self._handle, self._weights.file.layers - 1, is_on)
+
     def cache_rows(self, name: bytes, count: int, are_values: bool = False) -> Tensor:
         """Returns the first cells of a cache tensor that a watched pass has written to."""
         return self._watcher.caches[name].rows(

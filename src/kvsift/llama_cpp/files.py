@@ -60,9 +60,12 @@ def _download(repository: str, tag: str, revision: str | None) -> tuple[Path, st
         info = huggingface_hub.model_info(repository, revision=revision)
         names, commit = [file.rfilename for file in info.siblings or ()], str(info.sha)
     except Exception:  # A model that has been downloaded needs no Hub.
-        if (snapshot := _cached_snapshot(repository, revision)) is None:
+        snapshot = _cached_snapshot(repository, revision)
+        names = (
+            [p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*")] if snapshot else []
+        )
+        if snapshot is None or not any(tag.lower() in name.lower() for name in names):
             raise
-        names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
         commit = snapshot.name
     # The revision is passed as given, since only then does the cache record what it stands for.
     paths = [

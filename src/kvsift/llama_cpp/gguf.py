@@ -6,6 +6,7 @@ import math
 import os
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,7 @@ from kvsift.llama_cpp.library import api, ggml, load_model, logged_error, row_by
 from kvsift.llama_cpp.trial import require_loadable
 
 _SAMPLED_BYTES = 1024
+_CONTROL_TOKEN = 3
 
 
 class _OpenParams(ctypes.Structure):
@@ -29,6 +31,9 @@ class _OpenParams(ctypes.Structure):
 _open = ggml("gguf_init_from_file", c_void_p, c_char_p, _OpenParams)
 _close = ggml("gguf_free", None, c_void_p)
 _data_offset = ggml("gguf_get_data_offset", c_size_t, c_void_p)
+_find_key = ggml("gguf_find_key", c_int64, c_void_p, c_char_p)
+_array_length = ggml("gguf_get_arr_n", c_size_t, c_void_p, c_int64)
+_array = ggml("gguf_get_arr_data", POINTER(ctypes.c_int32), c_void_p, c_int64)
 _tensor_count = ggml("gguf_get_n_tensors", c_int64, c_void_p)
 _tensor_name = ggml("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
 _tensor_shape = ggml("gguf_get_tensor_ne", POINTER(c_int64), c_void_p, c_int64)
@@ -108,6 +113,15 @@ class GgufFile:
         self.tensors = {name: tensor for part in self.parts for name, tensor in _tensors(part)}
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors.values())
 
+    @property
+    def control_tokens(self) -> set[int]:
+        """The tokens that the file marks as special. llama.cpp unmarks some, such as gpt-oss's."""
+        with _header(self.parts[0]) as header:
+            if (key := _find_key(header, b"tokenizer.ggml.token_type")) < 0:
+                return set()
+            kinds = _array(header, key)[: _array_length(header, key)]
+        return {id for id, kind in enumerate(kinds) if kind == _CONTROL_TOKEN}
+
     def setting(self, name: str) -> int:
         """Returns a whole-number setting of the architecture, or 0 if it has none."""
         text = self.metadata.get(f"{self.architecture}.{name}", "")
@@ -143,14 +157,20 @@ def _metadata(model: int) -> Iterator[tuple[str, str]]:
         yield texts[0], texts[1]
 
 
-def _tensors(path: Path) -> Iterator[tuple[str, StoredTensor]]:
+@contextmanager
+def _header(path: Path) -> Iterator[int]:
     if not (header := _open(os.fsencode(path), _OpenParams(no_alloc=True))):
         raise KvsiftError(f"llama.cpp cannot read {path}: {logged_error()}.")
     try:
+        yield header
+    finally:
+        _close(header)
+
+
+def _tensors(path: Path) -> Iterator[tuple[str, StoredTensor]]:
+    with _header(path) as header:
         for index in range(_tensor_count(header)):
             offset = _data_offset(header) + _tensor_offset(header, index)
             shape = tuple(_tensor_shape(header, index)[:4])
             tensor = StoredTensor(path, offset, _tensor_type(header, index), shape)
             yield _tensor_name(header, index).decode(errors="replace"), tensor
-    finally:
-        _close(header)

@@ -272,9 +272,10 @@ def state_format(whole: Tensor, partial: Tensor, positions: range, has_window: b
             continue
         assert state.cells is not None
         has_positions = state.cells.positions.tolist() == list(positions)
-        if has_positions and torch.equal(state.partial().packed(Packing()), partial):
-            return format
-    return StateFormat()
+        # Some architectures have further caches, such as sparse attention's index.
+        is_all = has_positions and torch.equal(state.partial().packed(Packing()), partial)
+        return format if is_all else StateFormat()
+    raise LayoutError("a sequence's state")
 
 
 def _viewed_as(data: Tensor, dtype: torch.dtype) -> Tensor:

@@ -131,9 +131,10 @@ class Prefill:
         observer = Observer.of(scorers if is_observed else ())
         capture = self._capture if chunk is self._chunks[-1] else None
         tally = capture.tally if capture else None
-        is_watched = observer.window or observer.needs or tally is not None
+        needs_every_query = observer.needs or tally is not None
         listeners = Listeners(
-            attention=Statistics(workspace, sequence, observer, tally) if is_watched else None,
+            attention=Statistics(workspace, sequence, observer, tally),
+            first_query=0 if needs_every_query else stop + len(guide) - observer.window,
             logits=lambda _, logits: self._logits.append(logits),
             first_logits=len(self._ids) - self.job.logits,
             last_logits=stop,

@@ -61,6 +61,8 @@ class Geometry:
     """For each attention in a pass, the global layer whose cache it reads, if any."""
     obstacle: str | None
     """Why nothing can be evicted from this model, if that is so."""
+    skips_rows: bool
+    """Whether some layers have queries only for the tokens with logits, unless told otherwise."""
     layer_bytes: tuple[int, ...]
     """What one token adds to each global layer, or to the whole cache if there is an obstacle."""
     fixed_bytes: int
@@ -103,7 +105,9 @@ class _Attention(NamedTuple):
 class _Pass:
     """Runs the probe's tokens from position `first` on, in a context of their own."""
 
-    def __init__(self, weights: Weights, cache_type: int, first: int) -> None:
+    def __init__(
+        self, weights: Weights, cache_type: int, first: int, skips_rows: bool = False
+    ) -> None:
         self.attentions, self.frequencies = list[_Attention](), list[Tensor]()
         spec = ContextSpec(
             cells=_TOKENS,
@@ -113,6 +117,9 @@ class _Pass:
             is_watched=True,
         )
         self.context = LlamaContext(weights, spec, StateFormat())
+        self.skips_rows = skips_rows
+        if skips_rows:
+            self.context.keep_every_row(True)
         ids = [weights.vocabulary * (n + 1) // (2 * _TOKENS) for n in range(_TOKENS)]
         tokens = [Token(id, first + n, 0, n == _TOKENS - 1) for n, id in enumerate(ids)]
         self.context.run(tokens, self._watch)
@@ -135,12 +142,16 @@ class _Pass:
 def probe(weights: Weights, cache_type: int) -> Geometry:
     """Probes the model with an unquantised cache."""
     first = _Pass(weights, cache_type, 0)
-    format = state_format(first.whole, first.partial, range(_TOKENS), bool(weights.window))
+    if any(attention.queries.shape[1] < _TOKENS for attention in first.attentions):
+        first = _Pass(weights, cache_type, 0, skips_rows=True)
+    format, has_global = StateFormat(), len(first.whole) > len(first.partial)
+    if has_global and first.attentions and all(attention.caches for attention in first.attentions):
+        format = state_format(first.whole, first.partial, range(_TOKENS), bool(weights.window))
     sample, caches = State.parse(first.whole, format, Packing()), dict[tuple[bytes, bytes], int]()
     layers = _global_layers(first, sample.cells, caches) if sample.cells else []
     calls = [attention.caches and caches.get(attention.caches) for attention in first.attentions]
     geometry = _sized(weights, cache_type, first, format, layers, calls)
-    if len(first.whole) == len(first.partial) or (sample.cells and not sample.cells.keys):
+    if not has_global or (sample.cells and not sample.cells.keys):
         obstacle = "it has only sliding or recurrent layers"
     elif sample.cells is None or len(layers) != len(sample.cells.keys):
         obstacle = "kvsift did not find plain keys and values in llama.cpp's cache"
@@ -154,7 +165,7 @@ def probe(weights: Weights, cache_type: int) -> Geometry:
 
 def quantised(weights: Weights, geometry: Geometry, cache_type: int) -> Geometry:
     """Returns the same model's geometry with a quantised cache."""
-    first = _Pass(weights, cache_type, 0)
+    first = _Pass(weights, cache_type, 0, geometry.skips_rows)
     result = _sized(weights, cache_type, first, geometry.format, geometry.layers, geometry.calls)
     return replace(result, obstacle=geometry.obstacle)
 
@@ -186,6 +197,7 @@ def _sized(
         layers=layers,
         calls=calls,
         obstacle=None,
+        skips_rows=first.skips_rows,
         layer_bytes=tuple(layer_bytes),
         fixed_bytes=fixed,
     )

@@ -144,10 +144,10 @@ class LlamaSequence(Sequence):
     def on_host(self, length: int | None = None) -> Self:
         """Returns a copy in host memory, as it was at a `resumable` length."""
         fork = copy.copy(self)
-        if self.place is not None:
+        if self.place is not None and self.tokens:
             with self._lock:
-                fork.place, fork.state = None, self.place[0].context.state(self.place[1])
-        fork.tokens = self.tokens[:length]
+                fork.state = self.place[0].context.state(self.place[1])
+        fork.place, fork.tokens = None, self.tokens[:length]
         return fork
 
     def park(self) -> None:

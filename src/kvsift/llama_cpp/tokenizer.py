@@ -27,8 +27,9 @@ class GgufTokenizer:
         self._file, self._vocabulary = file, file.vocabulary
         self._size: int = api.llama_vocab_n_tokens(self._vocabulary)
         kinds = [api.llama_vocab_get_attr(self._vocabulary, id) for id in range(self._size)]
+        control = file.control_tokens
         self.added_tokens_decoder = {
-            id: AddedToken(text, special=bool(kind & _SPECIAL))
+            id: AddedToken(text, special=bool(kind & _SPECIAL) or id in control)
             for id, kind in enumerate(kinds)
             if kind & _ADDED and (text := self.convert_ids_to_tokens(id))
         }

@@ -1,8 +1,10 @@
 """Tries a file in another process first, since llama.cpp aborts on some damaged ones.
 
-The trial reads the header, builds the vocabulary and plans a forward pass. It loads no weights.
+The trial reads the header, builds the vocabulary and runs two tokens. It only maps the
+weights, which the real load then finds in the page cache.
 """
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -34,7 +36,7 @@ def require_loadable(path: Path, name: str) -> None:
 
 
 def _refusal(path: bytes) -> str | None:
-    model = load_model(path, no_alloc=True, load_mode=api.LLAMA_LOAD_MODE_NONE, n_gpu_layers=0)
+    model = load_model(path, use_extra_bufts=False, n_gpu_layers=0)
     if model is None:
         return logged_error()
     params = api.llama_context_default_params()
@@ -48,6 +50,8 @@ def _refusal(path: bytes) -> str | None:
     if api.llama_vocab_type(vocabulary) == api.LLAMA_VOCAB_TYPE_NONE:
         return "it has no tokenizer"
     api.llama_tokenize(vocabulary, _SAMPLE, len(_SAMPLE), None, 0, True, True)
+    tokens = (ctypes.c_int32 * 2)()
+    api.llama_decode(context, api.llama_batch_get_one(tokens, len(tokens)))
     return None
 
 

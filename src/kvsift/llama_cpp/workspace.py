@@ -37,6 +37,8 @@ class Listeners(NamedTuple):
     """What to call during a pass."""
 
     attention: Callable[[Attended], None] | None = None
+    first_query: int = 0
+    """A pass that ends before this position is not shown to `attention`."""
     logits: Callable[[int, Tensor], None] | None = None
     """Takes the position of the first of [tokens, vocabulary] logits."""
     first_logits: int = 2**31
@@ -85,22 +87,25 @@ class Workspace:
 
     def run(self, ids: list[int], first: int, listeners: Listeners, unreported: int = 0) -> None:
         """Prefills `ids` from position `first` on. The last `unreported` are not progress."""
+        geometry, outputs = (
+            self._sequence.geometry,
+            range(listeners.first_logits, listeners.last_logits),
+        )
         for batch in _batches(len(ids), self.context.spec.batch_tokens):
-            start, outputs = (
-                first + batch.start,
-                range(listeners.first_logits, listeners.last_logits),
-            )
+            positions = range(first + batch.start, first + batch.stop)
             tokens = [Token(ids[n], first + n, 0, first + n in outputs) for n in batch]
             reported = max(0, min(batch.stop, len(ids) - unreported) - batch.start)
-            calls = iter(enumerate(self._sequence.geometry.calls))
-            watch = partial(
-                self._watch, listeners, calls, range(start, start + len(batch)), reported
-            )
+            is_early = positions.stop <= listeners.first_query
+            active = listeners._replace(attention=None) if is_early else listeners
+            if geometry.skips_rows:
+                self.context.keep_every_row(bool(active.attention or active.layers))
+            calls = enumerate(geometry.calls)
+            watch = partial(self._watch, active, calls, positions, reported)
             logits = self.context.run(tokens, watch)
-            if listeners.attention and next(calls, None) is not None:
+            if active.attention and next(calls, None) is not None:
                 raise LayoutError("its attention")
             if listeners.logits and len(logits):
-                listeners.logits(max(start, listeners.first_logits), logits)
+                listeners.logits(max(positions.start, listeners.first_logits), logits)
 
     def rows(self, layer: int, cells: int) -> tuple[Tensor, Tensor]:
         """Returns a global layer's keys and values as stored. Cells are in order of position."""

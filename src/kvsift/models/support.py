@@ -80,6 +80,7 @@ class Context:
     """LongRoPE (Phi-3) rotates a sequence longer than this differently, from its first token."""
     rope_stretch: int | None
     """Past this length, dynamic RoPE scaling depends on where each forward pass ends."""
+    can_renumber: bool = True
 
     @classmethod
     def of(cls, config: Any) -> "Context":
@@ -104,10 +105,11 @@ class Context:
         if tokens == 0:
             raise KvsiftError("The prompt has no tokens.")
         if self.length is not None and tokens > self.length:
+            other = "use a model with a longer one"
+            advice = f"{other}, or read it with renumber" if self.can_renumber else f"or {other}"
             raise ContextError(
                 f"The prompt has {'' if counted_all else 'over '}{tokens:,} tokens, past the "
-                f"model's context of {self.length:,}. Shorten it, use a model with a longer one, "
-                "or read it with renumber."
+                f"model's context of {self.length:,}. Shorten it, {advice}."
             )
 
     def require_plausible_length(self, texts: list[str], prompts: Prompts) -> None:

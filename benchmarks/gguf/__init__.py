@@ -1,0 +1,1 @@
+"""kvsift on GGUF files, against the same build of llama.cpp."""

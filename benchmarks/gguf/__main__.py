@@ -1,0 +1,80 @@
+"""Measures the llama.cpp engine. It resumes, and prints a table of all that it has."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import records
+from benchmarks.gguf import commands, speed
+from benchmarks.gguf.speed import Figures
+from benchmarks.tables import spread, table
+
+# Each part's rounds, and a function of whether a round takes its contenders in reverse.
+PARTS: dict[str, tuple[int, Callable[[bool], Figures]]] = {
+    "small": (3, speed.small),
+    "server": (3, lambda _: speed.server()),
+    "large-8k": (3, lambda _: speed.large(8192)),
+    "large-32k": (3, lambda _: speed.large(32_768)),
+    "release": (3, commands.against_the_release),
+    "memory": (1, lambda _: commands.peak_in_chunks()),
+}
+
+
+def _best(figures: Figures, prefix: str) -> float:
+    return max(v for name, v in figures.items() if name.startswith(prefix) and "ttft" not in name)
+
+
+def _first_token(name: str) -> Callable[[Figures], float]:
+    return lambda f: f[f"{name}_ttft_s"] / min(f["full_on_ttft_s"], f["full_off_ttft_s"])
+
+
+def _against_release(
+    field: str, best: Callable[[float, float], float]
+) -> Callable[[Figures], float]:
+    return lambda f: f[f"ours_{field}"] / best(f[f"released_{field}"], f[f"compiled_{field}"])
+
+
+RATIOS: list[tuple[str, str, Callable[[Figures], float]]] = [
+    ("small", "135M, 8K: decode, against the full cache", lambda f: f["ours"] / _best(f, "full")),
+    ("small", "The same, against a prompt of 512", lambda f: f["ours"] / _best(f, "limit")),
+    ("small", "First token, whole", _first_token("whole")),
+    ("small", "First token, in chunks", _first_token("chunks")),
+    ("server", "8 clients, against a batch of 8", lambda f: f["ours"] / _best(f, "limit")),
+    ("large-8k", "3B, 8K: decode, against the full cache", lambda f: f["ours"] / _best(f, "full")),
+    ("large-32k", "3B, 32K: the same", lambda f: f["ours"] / _best(f, "full")),
+    ("release", "3B: decode, against the release", _against_release("tokens_per_s", max)),
+    ("release", "3B: peak memory, against the release", _against_release("peak_mib", min)),
+    (
+        "memory",
+        "3B in chunks: peak, 20K against 2K",
+        lambda f: f["long_peak_mib"] / f["short_peak_mib"],
+    ),
+]
+
+
+def report(measured: records.Records) -> str:
+    rows = [
+        [title, spread({r["round"]: ratio(r["figures"]) for r in measured if r["part"] == part}, 2)]
+        for part, title, ratio in RATIOS
+    ]
+    return table(["Measure", "Ratio"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run llama-cpp bench", description=__doc__)
+    parser.add_argument("--only", nargs="*", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--output", type=Path, default=records.ROOT / "build" / "llama-cpp.json")
+    options = parser.parse_args()
+    for part in options.only:
+        rounds, measure = PARTS[part]
+        done = {
+            record["round"] for record in records.load(options.output) if record["part"] == part
+        }
+        for number in sorted(set(range(rounds)) - done):
+            record = {"part": part, "round": number, "figures": measure(bool(number % 2))}
+            records.save(options.output, [*records.load(options.output), record])
+    print(report(records.load(options.output)))
+
+
+if __name__ == "__main__":
+    main()

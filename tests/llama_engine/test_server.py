@@ -1,0 +1,105 @@
+"""`kvsift serve` as a real process, on a GGUF file."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from llama_engine.tiny_files import SMALL
+from support.serving import KEY, serving, wait_until
+
+NOTES = "The boiler burns pellets. The tide comes in at noon. " * 12
+TOOLS_TEMPLATE = """{% if tools %}<|im_start|>system
+{{ tools | tojson }} Call one within <tool_call></tool_call>.<|im_end|>
+{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>
+{{ c.function | tojson }}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}<|im_start|>assistant
+"""
+PLACE = {
+    "type": "object",
+    "properties": {"place": {"enum": ["pot", "café"]}, "sure": {"type": "boolean"}},
+    "required": ["place", "sure"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    (template := tmp_path_factory.mktemp("server") / "tools.jinja").write_text(TOOLS_TEMPLATE)
+    options = "--model", SMALL, "--budget=64", "--chat-template", template, "--name=small"
+    with serving(template.parent, *options) as running:
+        yield running
+
+
+def ask(server, messages, **options):
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    options = {"max_tokens": 20, "temperature": 0} | options
+    return server.client.chat.completions.create(model="small", messages=messages, **options)
+
+
+def test_clients_at_once_each_get_their_own_answer(server):
+    colours, before = ["blue", "green", "yellow", "purple"], server.metric("decode_steps_total")
+
+    def answer(colour):
+        question = f"{NOTES}The key is under the {colour} pot.\n\nWhere is the key?"
+        policy = {"extra_body": {"policy": "full"}} if colour == "green" else {}
+        return ask(server, question, extra_body={"min_tokens": 20} | policy.get("extra_body", {}))
+
+    with ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(answer, colours))
+    for colour, reply in zip(colours, replies, strict=True):
+        assert f"{colour} pot" in reply.choices[0].message.content
+    assert server.metric("decode_steps_total") - before < 4 * 19
+
+
+@pytest.mark.parametrize("policy", ["auto", "full"])
+def test_a_later_turn_reuses_the_cache(server, policy):
+    messages, options = [{"role": "user", "content": f"{NOTES}\n\nWhat burns?"}], {"policy": policy}
+    first = ask(server, messages, extra_body=options)
+    messages += [{"role": "assistant", "content": first.choices[0].message.content}]
+    second = ask(server, [*messages, {"role": "user", "content": "When?"}], extra_body=options)
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+
+
+def test_schemas_and_tools(server):
+    format = {"type": "json_schema", "json_schema": {"name": "place", "schema": PLACE}}
+    reply = ask(server, f"{NOTES}Where?", response_format=format, max_tokens=40, n=2, temperature=1)
+    tools = [{"type": "function", "function": {"name": "look", "parameters": PLACE}}]
+    called = ask(server, "Look for the key.", tools=tools, tool_choice="required", max_tokens=60)
+    (call,) = called.choices[0].message.tool_calls
+    for text in *(choice.message.content for choice in reply.choices), call.function.arguments:
+        assert json.loads(text)["place"] in ("pot", "café")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_prompts_logprobs_and_bad_requests(server):
+    reply = server.client.completions.create(
+        model="small", prompt="The tide comes in", echo=True, logprobs=2, max_tokens=1
+    )
+    assert "".join(reply.choices[0].logprobs.tokens) == reply.choices[0].text
+    with pytest.raises(openai.BadRequestError, match="Use even:trail"):
+        ask(server, "Hello", extra_body={"policy": "trail"})
+    with pytest.raises(openai.BadRequestError, match="context"):
+        ask(server, "x" * 200_000)
+    with pytest.raises(openai.BadRequestError):
+        server.client.completions.create(model="small", prompt=[10**6])
+
+
+@pytest.mark.parametrize("policy", ["auto", "full"])
+def test_a_client_that_leaves_stops_its_prefill(server, policy):
+    body = json.dumps({"model": "small", "prompt": NOTES * 50, "policy": policy, "stream": True})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+    before = server.metric("prompt_tokens_total")
+    host, port = server.url.removeprefix("http://").split(":")
+    with socket.create_connection((host, int(port))) as client:
+        client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        wait_until(lambda: server.metric("running_requests") == 1)
+    # The whole prefill would take a minute or more.
+    wait_until(lambda: server.metric("running_requests") == 0, seconds=20)
+    assert server.metric("prompt_tokens_total") == before
+    assert ask(server, "Hello").choices[0].message.content
