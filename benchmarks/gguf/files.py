@@ -29,16 +29,28 @@ def gguf_of(model: str) -> Path:
         model, allow_patterns=["*.json", "*.jinja", "model*.safetensors"], ignore_patterns="*/*"
     )
     converter = Path(os.environ["LLAMA_CPP_SOURCE"], "convert_hf_to_gguf.py")
-    whole, draft = path.with_suffix(".f16"), path.with_suffix(".partial")
-    command = [sys.executable, converter, folder, "--outtype=f16", f"--outfile={whole}"]
+    converted = path.with_suffix(".converted")
+    # The converter itself writes Q8_0. Other types are quantised from 16 bits.
+    first_kind = "q8_0" if kind == "Q8_0" else "f16"
+    command: list[str | Path] = [
+        sys.executable,
+        converter,
+        folder,
+        f"--outtype={first_kind}",
+        f"--outfile={converted}",
+    ]
     if (conversion := subprocess.run(command, capture_output=True, text=True)).returncode:
         sys.exit(conversion.stderr[-3000:])
-    params = api.llama_model_quantize_default_params()
+    return (converted if kind == "Q8_0" else _quantised(converted, kind)).replace(path)
+
+
+def _quantised(source: Path, kind: str) -> Path:
+    target, params = source.with_suffix(".quantised"), api.llama_model_quantize_default_params()
     params.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    if api.llama_model_quantize(os.fsencode(whole), os.fsencode(draft), ctypes.byref(params)):
+    if api.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(params)):
         sys.exit(logged_error())
-    whole.unlink()
-    return draft.replace(path)
+    source.unlink()
+    return target
 
 
 if __name__ == "__main__":

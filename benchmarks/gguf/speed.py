@@ -124,7 +124,7 @@ def large(tokens: int) -> Figures:
 
 
 def server() -> Figures:
-    """Has eight chats answered at once. Each asks a second question, so that they start together."""
+    """Answers eight chats at once. Each asks a second question, so that they start together."""
     model = _loaded(SMALL)
     text, weights = prose(model.prompts.tokenizer, 1200), model.runner.weights
     settings = {
@@ -146,6 +146,7 @@ def server() -> Figures:
             first = {"role": "user", "content": f"Notes {client}\n\n{text}\n\nWhat is this about?"}
             answer = {"role": "assistant", "content": running.answer([first], max_tokens=20)}
             chats.append([first, answer, {"role": "user", "content": QUESTION}])
+        running.streams(chats, max_tokens=32, min_tokens=32)  # The server makes its context now.
         for rival in rivals.values():
             rival.decode(STEPS // 2)
         before = running.metrics()

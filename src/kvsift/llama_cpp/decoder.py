@@ -23,10 +23,17 @@ class Decoder:
     """
 
     def __init__(
-        self, runner: Runner, geometry: Geometry, is_unified: bool, reclaim: Callable[[], bool]
+        self,
+        runner: Runner,
+        geometry: Geometry,
+        is_unified: bool,
+        reclaim: Callable[[], bool],
+        stays_open: bool,
     ) -> None:
+        """A context that `stays_open` neither shrinks nor goes with its last sequence."""
         self._runner, self._geometry, self._is_unified = runner, geometry, is_unified
-        self._reclaim = reclaim
+        self._reclaim, self._stays_open = reclaim, stays_open
+        self._kept_open: SharedContext | None = None
         self._shared: Callable[[], SharedContext | None] = lambda: None
 
     def run(
@@ -39,7 +46,7 @@ class Decoder:
             except NoRoomError:
                 pass  # The error's traceback holds the old context until this block ends.
         shared = self._reopened(sequences)
-        self._shared = weakref.ref(shared)
+        self._shared, self._kept_open = weakref.ref(shared), shared if self._stays_open else None
         return self._run(sequences, rows, has_logits)
 
     def _run(
@@ -98,6 +105,8 @@ class Decoder:
         )
         if len(sequences) > spec.slots or needed > spec.cells:
             return False
+        if self._stays_open:
+            return True
         wanted = sum(sequence.cells_wanted for sequence in self._active(sequences))
         return spec.cells * spec.packing.streams <= max(_SMALL_CONTEXT, 4 * wanted)
 
@@ -120,6 +129,7 @@ class Decoder:
         return SharedContext(self._runner.open(spec, geometry, self._reclaim))
 
     def _park_all(self) -> None:
-        if (shared := self._shared()) is not None:
+        shared, self._kept_open = self._shared(), None
+        if shared is not None:
             for sequence in list(shared.sequences.values()):
                 sequence.park()

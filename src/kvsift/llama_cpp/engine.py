@@ -33,6 +33,7 @@ from kvsift.models.support import CannotEvictError, Context
 from kvsift.text.prompts import Prompts
 
 CAPABILITIES = Capabilities(name="llama.cpp", unequal_heads=False, gates=False, renumbers=False)
+_SHORTEST_CLASS = 6  # A stream of class n holds under 4**n cells.
 _TOKENS_BETWEEN_PAUSES = 128  # On a CPU, a longer pass would stall a server's other answers.
 
 
@@ -67,7 +68,7 @@ class LlamaEngine(Engine[LlamaSequence]):
         ]
         self._setup = PrefillSetup(runner, specs, context, prompts)
         self._decoders: dict[int, Decoder] = {}
-        self._reclaim: Callable[[], bool] = bool
+        self._reclaim: Callable[[], bool] | None = None
 
     def require(self, policy: Policy) -> None:
         if policy.scorer is not None:
@@ -265,10 +266,12 @@ class LlamaEngine(Engine[LlamaSequence]):
             and may_have_streams
             and self._geometry.layers
         ):
-            size_class = max(6, (sequence.held.bit_length() + 1) // 2)
+            size_class = max(_SHORTEST_CLASS, (sequence.held.bit_length() + 1) // 2)
         if size_class not in self._decoders:
+            # Opening a context takes as long as several steps, and a server's batch keeps changing.
+            stays_open = self._reclaim is not None and size_class == _SHORTEST_CLASS
             self._decoders[size_class] = Decoder(
-                self.model, self._geometry, not size_class, self._reclaim
+                self.model, self._geometry, not size_class, self._reclaim or bool, stays_open
             )
         return self._decoders[size_class]
 
