@@ -1,5 +1,6 @@
 """The reader and the commands, on GGUF files."""
 
+import copy
 import ctypes
 import dataclasses
 import json
@@ -215,6 +216,7 @@ def test_a_models_gate_serves_its_quantised_files(four_bits):
 
 def test_another_models_gate_does_not(files):
     identity = files.load("llama")[0].identity()
+    identity = copy.deepcopy(identity)  # A Ray worker sends one, so it holds no C pointer.
     moved = Identity(**dataclasses.asdict(identity))
     assert moved.difference(identity) is None
     moved.embeddings[0] += 0.05
@@ -277,6 +279,13 @@ def test_tune_explain_repeat_and_gate_training(files, command, tmp_path):
         assert status == 0, error
     assert (tmp_path / "kept.html").stat().st_size > len(TEXT)
     assert "Using the gate" in error
+
+
+def test_no_gate_is_trained_for_hunch(files, command):
+    status, _, error = command(
+        "gate", "train", GREENHOUSE, "--for=hunch", "--model", files["llama"]
+    )
+    assert (status, "Use even:recital" in error) == (1, True)
 
 
 def test_plan_predicts_the_cache_that_an_answer_reports(files, command):

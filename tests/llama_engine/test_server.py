@@ -47,8 +47,8 @@ def test_clients_at_once_each_get_their_own_answer(server):
 
     def answer(colour):
         question = f"{NOTES}The key is under the {colour} pot.\n\nWhere is the key?"
-        policy = {"extra_body": {"policy": "full"}} if colour == "green" else {}
-        return ask(server, question, extra_body={"min_tokens": 20} | policy.get("extra_body", {}))
+        policy = "full" if colour == "green" else "auto"
+        return ask(server, question, extra_body={"min_tokens": 20, "policy": policy})
 
     with ThreadPoolExecutor(4) as pool:
         replies = list(pool.map(answer, colours))

@@ -60,7 +60,11 @@ def test_a_marker_in_a_users_text_stays_text(marker):
 def test_a_prompt_has_one_bos_whether_or_not_the_template_writes_it(name, opening):
     prompts = Prompts(tokenizer := tokenizer_of(name, opening + TURNS))
     raw = prompts.raw_turn(tokenizer.convert_ids_to_tokens(tokenizer.bos_token_id) + "Tide")
-    for ids in prompts.question("Tide.", "When?"), raw.encode(raw.text):
+    for ids in (
+        prompts.question("Tide.", "When?"),
+        raw.encode(raw.text),
+        raw.encode((raw.text, " in" * 9000)),
+    ):
         assert ids[0] == tokenizer.bos_token_id != ids[1]
 
 

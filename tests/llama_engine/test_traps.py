@@ -16,6 +16,7 @@ from kvsift import KvsiftError, Reader
 from kvsift.cache.rope import differs
 from kvsift.engine.engine import Extension
 from kvsift.engine.prompt import Prompt
+from kvsift.eviction.policy import KEEP_ALL
 from kvsift.llama_cpp import layouts, runner, weights
 from kvsift.llama_cpp.context import ContextSpec, LlamaContext, NoRoomError, Token
 from kvsift.llama_cpp.library import api
@@ -130,6 +131,22 @@ def test_more_rows_than_llama_cpp_has_slots_are_divided(files):
     assert_equal(
         logits[[0, 259]], torch.cat([engine.feed([sequence.fork()], [n]) for n in (0, 259)])
     )
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_a_step_that_fails_in_its_second_pass_leaves_no_row_a_token_ahead(files, name):
+    engine = engine_of(files, name, "snapkv", settings=FLOAT16)
+    jobs = [Extension(Prompt(PROMPT), policy=policy) for policy in (None, KEEP_ALL)]
+    cut, uncut = (result.sequence for result in engine.extend(jobs))
+    expected = engine.feed([cut.fork()], [7])
+    with pytest.raises(KvsiftError, match="no token 999"):
+        engine.feed([cut, uncut], [7, 999])
+    assert cut.length == len(PROMPT)
+    if name == "llama":
+        assert_equal(engine.feed([cut], [7]), expected)
+    else:
+        with pytest.raises(KvsiftError, match="cache was lost"):
+            engine.feed([cut], [7])
 
 
 def test_nothing_runs_past_the_trained_context(files):

@@ -1,5 +1,6 @@
 import base64
 import json
+from pathlib import Path
 
 import pytest
 
@@ -35,3 +36,22 @@ def test_int16_is_within_a_hundredth_of_float32_and_is_only_for_it(quantisable_m
     assert 0 < (found - exact).norm() / exact.norm() < 0.01
     with pytest.raises(KvsiftError, match="float32"):
         TransformersCheckpoint.open(name, device="cpu", dtype="bfloat16", quantize="int16")
+
+
+@pytest.mark.parametrize(
+    ("model", "flag", "message"),
+    [
+        ("model.gguf", "--device=cpu", "needs the 'llama-cpp' extra"),
+        ("owner/repo:Q4_K_M", "--device=cpu", "pip install llama-cpp-python==0.3.38"),
+        ("./Model-GGUF", "--device=cpu", "For a GGUF model, name one of its files"),
+        (".", "--gpu-layers=3", "--gpu-layers is only for a GGUF model"),
+        (".", "--no-flash-attention", "--flash-attention is only for a GGUF model"),
+    ],
+)
+def test_a_gguf_model_and_its_flags_are_told_from_others(
+    command, monkeypatch, model, flag, message
+):
+    monkeypatch.setattr("kvsift.integrations.loading.installed", lambda _: False)
+    Path("Model-GGUF").mkdir()
+    status, _, error = command("plan", "--tokens=9", "--model", model, flag)
+    assert (status, message in error) == (1, True), error

@@ -68,6 +68,8 @@ def train(
 
     import torch
 
+    from kvsift.eviction.options import DEFAULT_BUDGET
+    from kvsift.eviction.policy import Policy
     from kvsift.gate import file
     from kvsift.gate.eviction_training import train_eviction_gate
     from kvsift.gate.shards import split_corpus
@@ -77,6 +79,8 @@ def train(
     from kvsift.workers.local import open_workers
 
     checkpoint, adapter = loading.open(evicts), loading.adapter
+    if evicts:
+        checkpoint.require(Policy.of("hunch", DEFAULT_BUDGET))
     weights = {"revision": loading.revision, "adapter": adapter, "quantize": loading.quantize}
     layers = checked_layers(
         [int(n) for n in layer.split(",")] if layer else [], checkpoint.layer_types

@@ -24,14 +24,19 @@ def open_checkpoint(name: str, *, threads: int | None = None, **options: Any) ->
     """Checks a model and its options. `options` are those of either kind's `open`."""
     if threads is not None:
         require_count("threads", threads, 1)
+        torch.set_num_threads(min(threads, os.cpu_count() or threads))
     if names_a_gguf(name):
         return _open_gguf(name, threads=threads, **options)
     for option in _ONLY_FOR_GGUF:
         if options.pop(option, None) is not None:
             raise KvsiftError(f"--{option.replace('_', '-')} is only for a GGUF model.")
-    if threads is not None:
-        torch.set_num_threads(threads)
-    return TransformersCheckpoint.open(name, **options)
+    try:
+        return TransformersCheckpoint.open(name, **options)
+    except KvsiftError as error:
+        if "gguf" not in os.path.basename(name).lower():
+            raise
+        advice = "one of its files" if os.path.isdir(name) else f"its type, as in {name}:Q4_K_M"
+        raise KvsiftError(f"{error} For a GGUF model, name {advice}.") from error
 
 
 def load_gguf(

@@ -1,5 +1,6 @@
 """The engine that prefills, decodes and cuts sequences on llama.cpp."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from kvsift.cache.block_pool import OutOfMemoryError
 from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.spec import LayerSpec
 from kvsift.cache.transfer import Tokens
@@ -45,6 +47,7 @@ class LlamaEngine(Engine[LlamaSequence]):
         self.model, self._geometry = runner, (geometry := runner.geometry(policy.mode.cache_bits))
         self.capabilities = replace(
             CAPABILITIES,
+            name="this model in llama.cpp" if geometry.obstacle else CAPABILITIES.name,
             cuts=geometry.obstacle is None,
             rotary=all(layer.rope is not None for layer in geometry.layers),
         )
@@ -123,6 +126,7 @@ class LlamaEngine(Engine[LlamaSequence]):
             (sequence := parent.fork()).truncate(shared)
         sequence.schedule, sequence.is_wide, sequence.can_be_continued = schedule, False, True
         sequence.pinned = job.prompt.pinned_after(sequence.pinned, schedule)
+        sequence.next_cut = sys.maxsize
         sequence.prefilled, sequence.final_length = len(ids), len(ids) + job.answer_tokens
         is_shared_cpu = pause is not None and not self.model.weights.gpu_layers
         size = _TOKENS_BETWEEN_PAUSES if is_shared_cpu else BATCH_TOKENS
@@ -140,32 +144,32 @@ class LlamaEngine(Engine[LlamaSequence]):
     def decode(self, sequences: list[LlamaSequence], tokens: Tokens) -> Output:
         self.context.require_fits(max(sequence.length for sequence in sequences) + 1)
         self.cut(sequences)
-        ids, groups = tokens.tolist(), defaultdict[Decoder, list[int]](list)
+        lengths = [sequence.length for sequence in sequences]
+        with self.running():
+            try:
+                return Output(self._step(sequences, tokens.tolist())[:, None])
+            except Exception:
+                for sequence, length in zip(sequences, lengths, strict=True):
+                    sequence.undo_step(length)
+                raise
+
+    def _step(self, sequences: list[LlamaSequence], ids: list[int]) -> Tensor:
+        groups = defaultdict[Decoder, list[int]](list)
         for row, sequence in enumerate(sequences):
             groups[self._decoder(sequence)].append(row)
-        batches = [
-            (decoder, rows[first : first + MOST_SLOTS])
-            for decoder, rows in groups.items()
-            for first in range(0, len(rows), MOST_SLOTS)
-        ]
-        with self.running():
-            if len(batches) == 1:
-                return Output(batches[0][0].run(sequences, [[id] for id in ids])[:, None])
-            return Output(self._in_several_passes(batches, sequences, ids)[:, None])
-
-    def _in_several_passes(
-        self,
-        batches: list[tuple[Decoder, list[int]]],
-        sequences: list[LlamaSequence],
-        ids: list[int],
-    ) -> Tensor:
+        if len(groups) == 1 and len(sequences) <= MOST_SLOTS:
+            return next(iter(groups)).run(sequences, [[id] for id in ids])
         logits = torch.empty(len(sequences), self.model.weights.vocabulary)
-        for decoder, rows in batches:
-            logits[rows] = decoder.run([sequences[n] for n in rows], [[ids[n]] for n in rows])
+        for decoder, group in groups.items():
+            for first in range(0, len(group), MOST_SLOTS):
+                rows = group[first : first + MOST_SLOTS]
+                logits[rows] = decoder.run([sequences[n] for n in rows], [[ids[n]] for n in rows])
         return logits
 
     def cut(self, sequences: list[LlamaSequence], answers_ended: bool = False) -> None:
         for sequence in sequences:
+            if sequence.is_lost:
+                raise OutOfMemoryError("A decode step failed, and this answer's cache was lost.")
             if sequence.is_wide if answers_ended else sequence.length >= sequence.next_cut:
                 with self.running():
                     sequence.become(self._cut_again(sequence, sequence.ids, 0).sequence)
@@ -187,14 +191,14 @@ class LlamaEngine(Engine[LlamaSequence]):
         with self.running():
             if sequence.is_wide and (due := sequence.next_cut) < len(ids):
                 past, output, _ = self._cut_again(sequence, ids[:due], due - sequence.length)
-                logits += list(output.logits[:, : due - sequence.length].flatten(0, 1)[None])
+                logits += [output.logits[0]] if due > sequence.length else []
             else:
                 past = sequence.on_host()
             job = Extension(Prompt(ids), logits=len(ids) - past.length)
             logits.append(
                 Prefill(self._setup, job, self.schedule(KEEP_ALL), past).run().output.logits[0]
             )
-        return torch.cat([part for part in logits if part.numel()])
+        return torch.cat(logits)
 
     def export(self, sequence: LlamaSequence) -> Snapshot:
         return snapshots.export(sequence.on_host())

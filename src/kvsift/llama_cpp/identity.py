@@ -3,34 +3,35 @@
 import hashlib
 import json
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from kvsift.identity.model import Identity, embedding_sample, sampled_ids
-from kvsift.llama_cpp.gguf import GgufFile
+from kvsift.llama_cpp.gguf import GgufFile, StoredTensor
 from kvsift.llama_cpp.tokenizer import GgufTokenizer
 
 # Rounding to b bits moves the unit sample by about 4 / 2**b. Another model's is 1.4 away.
 _TOLERANCE_AT_NO_BITS, _LARGEST_TOLERANCE = 8, 0.7
+_MOST_BITS = 10  # The recorded sample may itself have been rounded to 16 bits.
 
 
 class GgufIdentity(Identity):
-    """It is stored as a plain `Identity`. Only a comparison needs the file."""
+    """It is stored as a plain `Identity`. Only a comparison reads the file again."""
 
-    _file: GgufFile
+    _table: StoredTensor | None
     _sizes: dict[str, int]
 
     @classmethod
     def of_file(cls, file: GgufFile, tokenizer: GgufTokenizer) -> "GgufIdentity":
-        sizes = _sizes_by_digest(tokenizer)
+        sizes, table = _sizes_by_digest(tokenizer), file.tensors.get("token_embd.weight")
         identity = cls(
             name=file.name,
             architecture=file.architecture,
             layers=file.layers,
             width=file.setting("embedding_length"),
             tokenizer=next(iter(sizes)),
-            embeddings=_sample(file, tokenizer.vocab_size),
+            embeddings=None if table is None else _sample(table, tokenizer.vocab_size),
         )
-        vars(identity).update(_file=file, _sizes=sizes)
+        vars(identity).update(_table=table, _sizes=sizes)
         return identity
 
     def as_seen_by(self, recorded: Identity) -> Identity:
@@ -39,25 +40,21 @@ class GgufIdentity(Identity):
         llama.cpp names architectures and spells some tokens in its own way. Embeddings that match
         at the same ids show that the model and its vocabulary are the same.
         """
-        size = self._sizes.get(recorded.tokenizer, next(iter(self._sizes.values())))
-        sample, plain = (
-            _sample(self._file, size),
-            Identity(**{n: getattr(self, n) for n in vars(recorded) if n[0] != "_"}),
-        )
-        if not (sample and recorded.embeddings and len(sample) == len(recorded.embeddings)):
-            return plain
-        stored = self._file.tensors["token_embd.weight"]
-        bits = min(10, 8 * stored.row_bytes // stored.shape[0])
-        if math.dist(sample, recorded.embeddings) > min(
-            _LARGEST_TOLERANCE, _TOLERANCE_AT_NO_BITS / 2**bits
+        if (table := self._table) is None or not recorded.embeddings:
+            return self
+        sample = _sample(table, self._sizes.get(recorded.tokenizer, self._sizes[self.tokenizer]))
+        bits = min(_MOST_BITS, 8 * table.row_bytes // table.shape[0])
+        tolerance = min(_LARGEST_TOLERANCE, _TOLERANCE_AT_NO_BITS / 2**bits)
+        if (
+            len(sample) != len(recorded.embeddings)
+            or math.dist(sample, recorded.embeddings) > tolerance
         ):
-            return plain
-        return replace(recorded, layers=self.layers, width=self.width)
+            return self
+        return replace(Identity(**asdict(recorded)), layers=self.layers, width=self.width)
 
 
-def _sample(file: GgufFile, vocab_size: int) -> list[float] | None:
-    stored = file.tensors.get("token_embd.weight")
-    return stored and embedding_sample(stored.rows(sampled_ids(vocab_size)))
+def _sample(table: StoredTensor, vocab_size: int) -> list[float]:
+    return embedding_sample(table.rows(sampled_ids(vocab_size)))
 
 
 def _sizes_by_digest(tokenizer: GgufTokenizer) -> dict[str, int]:

@@ -99,7 +99,7 @@ class GgufModel(Model):
         )
 
     def identity(self, with_tokenizer: bool = True) -> Identity:
-        return self._identity() if with_tokenizer else refuse_hunch()
+        return self._identity()
 
     @property
     def adapter(self) -> str | None:

@@ -73,7 +73,7 @@ def score_replay(
         stats.get("replayed"), attended.queries, keys.span(0, held), keys.span(held), params
     )
     if kept.replayed:  # The tokens of an earlier replay keep its scores.
-        scores[:, : kept.count] = kept.replayed[layer]
+        scores[:, : kept.tokens] = kept.replayed[layer]
     sequence.stats[layer] = stats | {"replayed": scores}
 
 

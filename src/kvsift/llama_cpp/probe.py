@@ -28,7 +28,6 @@ from kvsift.llama_cpp.layouts import (
     StateFormat,
     state_format,
 )
-from kvsift.llama_cpp.library import api
 from kvsift.llama_cpp.weights import CACHE_DTYPES, Weights
 
 _TOKENS = 4
@@ -266,7 +265,7 @@ def _require_round_trip(weights: Weights, geometry: Geometry) -> None:
 
 def _with_ropes(weights: Weights, geometry: Geometry, first: _Pass) -> list[GlobalLayer]:
     """Finds each layer's rotation, from the same token's keys at two positions."""
-    distance = min(PROBE_DISTANCE, api.llama_model_n_ctx_train(weights.handle) - _TOKENS)
+    distance = min(PROBE_DISTANCE, weights.file.setting("context_length") // 2)
     later, ropes = _Pass(weights, geometry.type, distance), candidate_ropes(first.frequencies)
     layers = []
     for index, layer in enumerate(geometry.layers):

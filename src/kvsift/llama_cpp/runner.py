@@ -27,9 +27,9 @@ class Runner:
         """Is told of each prefilled token, once for each layer that attends."""
 
     def geometry(self, cache_bits: int | None = None) -> Geometry:
-        with self.weights.lock:
-            if (bits := cache_bits or 0) not in self._geometries:
-                self._require_quantisable()
+        if (bits := cache_bits or 0) not in self._geometries:
+            self._require_quantisable()
+            with self.weights.lock:
                 cache_type = self.weights.cache_type(bits)
                 self._geometries[bits] = quantised(self.weights, self._geometries[0], cache_type)
         return self._geometries[bits]

@@ -35,7 +35,7 @@ class Kept(NamedTuple):
     """If a replay scored the cut, each layer's [heads, kept, 2] scores."""
 
     @property
-    def count(self) -> int:
+    def tokens(self) -> int:
         return self.positions[0].shape[1] if self.positions else 0
 
 
@@ -61,6 +61,9 @@ class SharedContext:
 
 
 class LlamaSequence(Sequence):
+    is_lost = False
+    """Whether a failed step has left its sliding or recurrent layers a token ahead."""
+
     def __init__(
         self, geometry: Geometry, lock: AbstractContextManager[object], schedule: CutSchedule
     ) -> None:
@@ -89,7 +92,7 @@ class LlamaSequence(Sequence):
     @property
     def held(self) -> int:
         """The tokens in each head of the global layers."""
-        return self.length - self.kept.length + self.kept.count
+        return self.length - self.kept.length + self.kept.tokens
 
     @property
     def cache_bytes(self) -> int:
@@ -171,6 +174,14 @@ class LlamaSequence(Sequence):
             self.tokens, self.final_length = self.tokens[:length], 0
             if self.place is not None:
                 self.place[0].context.rewind(self.place[1], length, self.checkpoint)
+
+    def undo_step(self, length: int) -> None:
+        """Goes back to `length` after a step that failed, if its layers can."""
+        if self.geometry.fixed_bytes:
+            self.is_lost = self.is_lost or self.length > length
+        elif self.place is not None:
+            self.place[0].context.rewind(self.place[1], length, None)
+        self.tokens = self.tokens[:length]
 
     def become(self, other: "LlamaSequence") -> None:
         """Takes over the cache of a copy of this sequence that has been cut."""

@@ -8,7 +8,8 @@ from kvsift.cache.snapshot import Snapshot
 from kvsift.llama_cpp.layouts import Packing, State
 from kvsift.llama_cpp.sequence import Kept, LlamaSequence
 
-_PARTIAL_STATE = "llama_cpp"
+# The name has a number, since its bytes are in a layout that a later llama.cpp may change.
+_PARTIAL_STATE = "llama_cpp_1"
 
 
 def export(sequence: LlamaSequence) -> Snapshot:
@@ -25,14 +26,13 @@ def export(sequence: LlamaSequence) -> Snapshot:
             for rows in (state.cells.keys, state.cells.values)
         )
         layers.append(PackedKV.of(DenseKV(keys, values, sequence.positions(index))))
-    is_at_checkpoint = sequence.checkpoint is not None and sequence.length == sequence.prefilled
-    partial = sequence.checkpoint if is_at_checkpoint and sequence.checkpoint else state.partial()
+    partial = sequence.checkpoint if sequence.length == sequence.prefilled else None
     return Snapshot(
         sequence.ids,
         sequence.prefilled,
         layers,
         replayed=tuple(scores.flatten(0, 1) for scores in sequence.kept.replayed),
-        state={_PARTIAL_STATE: partial.packed(Packing())},
+        state={_PARTIAL_STATE: (partial or state.partial()).packed(Packing())},
     )
 
 

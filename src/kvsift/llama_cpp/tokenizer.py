@@ -39,10 +39,9 @@ class GgufTokenizer:
         self.all_special_tokens = [added[id].content for id in sorted(self._special_ids)]
         self.vocab_size = 1 + max((id for id, k in enumerate(kinds) if k & _ORDINARY), default=0)
         """The size of the vocabulary without the tokens added after it, as far as that shows."""
-        self.bos_token_id, self.eos_token_id = (
-            id if (id := read(self._vocabulary)) >= 0 else None
-            for read in (api.llama_vocab_bos, api.llama_vocab_eos)
-        )
+        first, last = api.llama_vocab_bos(self._vocabulary), api.llama_vocab_eos(self._vocabulary)
+        self.bos_token_id: int | None = first if first >= 0 else None
+        self.eos_token_id: int | None = last if last >= 0 else None
         self.chat_template: str | dict[str, str] | None = file.metadata.get(
             "tokenizer.chat_template"
         )
@@ -71,8 +70,9 @@ class GgufTokenizer:
                 raise KvsiftError("llama.cpp could not tokenise this text.")
             ids += tokens[:count]
         first = self.bos_token_id
-        adds_first = add_special_tokens and first is not None and self._adds_bos
-        return [first, *ids] if adds_first and ids[:1] != [first] else ids
+        if add_special_tokens and self._adds_bos and first is not None and ids[:1] != [first]:
+            ids.insert(0, first)
+        return ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False, **_: Any) -> str:
         # `llama_detokenize` would remove the space before punctuation, in some vocabularies.

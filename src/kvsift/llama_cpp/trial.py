@@ -20,7 +20,7 @@ _SAMPLE = "Text, 1 \n\N{SNOWMAN}\U0010fffd".encode()  # The last two need tokens
 def require_loadable(path: Path, name: str) -> None:
     # Otherwise ggml starts a debugger to print its stack.
     environment = os.environ | {"GGML_NO_BACKTRACE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", "-m", __name__, path]
+    command = [sys.executable, "-P", "-m", __name__, str(path)]
     trial = subprocess.run(command, env=environment, capture_output=True, errors="replace")
     if trial.returncode == _REFUSED:
         reason = trial.stdout.strip()

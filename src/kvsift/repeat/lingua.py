@@ -27,7 +27,7 @@ class Compressor:
         from llmlingua import PromptCompressor
 
         self.model, self._tokenizer = checkpoint.load_module(), checkpoint.prompts.tokenizer
-        self.flops = Flops(self.model)
+        self.flops = Flops.of(self.model)
         self._tokenizer.model_max_length = 2**30  # LLMLingua windows long texts itself.
         # Skip the constructor, which trusts remote code and downloads a tokenizer to print costs.
         self._lingua = PromptCompressor.__new__(PromptCompressor)

@@ -46,6 +46,8 @@ class Piecewise:
         if len(text) <= 2 * PIECE:
             return self._encode(text, add_special_tokens)
         before, after = self._special_tokens if add_special_tokens else ([], [])
+        if before and self._encode(text[:_CONTEXT], True) == self._encode(text[:_CONTEXT]):
+            before = []  # A GGUF file's tokenizer adds no second BOS token.
         ids, start, size = list(before), 0, PIECE
         while start < len(text):
             overlap = min(start, _CONTEXT)
