@@ -130,6 +130,20 @@ def test_other_architectures_evict_from_their_global_layers_alone(files, name, m
     torch.testing.assert_close(next_logits, oracle(name, ids, cuts)[-1:], **tolerance)
 
 
+@pytest.mark.parametrize("settings", [None, {"dtype": "float16", "flash_attention": True}])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_sliding_window_may_be_far_longer_than_the_budget(files, mode, settings):
+    engine, ids = engine_of(files, "long_window", "auto", 48, settings, **MODES[mode]), ids_of(800)
+    with every_cut() as cuts:
+        sequence, logits = run(engine, ids, ANSWER)
+    expected = oracle("long_window", ids + ANSWER, cuts)[len(ids) - 1 :]
+    # A near tie between two experts can part in 16 bits, so a few steps may differ.
+    errors = (logits - expected).abs().amax(dim=1)
+    assert errors.median() < FLASH_TOLERANCE if settings else errors.max() < 2e-4
+    rows = engine.feed([sequence.fork() for _ in range(3)], [7, 7, 7])
+    torch.testing.assert_close(rows[0], rows[2], atol=FLASH_TOLERANCE, rtol=0)
+
+
 @pytest.mark.parametrize("policy", ["even:linger", "h2o", "even:recital"])
 @pytest.mark.parametrize("name", ["qwen3", "lfm2", "qwen3_5"])
 def test_other_architectures_keep_the_paged_engines_tokens(files, name, policy):

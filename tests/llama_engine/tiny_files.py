@@ -32,6 +32,7 @@ MODELS = {
         "gemma3_text",
         {"num_hidden_layers": 12, "layer_types": ONE_IN_SIX, "query_pre_attn_scalar": 8},
     ),
+    "long_window": ("gpt_oss", {"sliding_window": 600}),
     "gemma4": ("gemma4_text", {}),
     "gpt_oss": ("gpt_oss", {}),
     "lfm2": ("lfm2", {}),

@@ -99,10 +99,7 @@ class Decoder:
         """Returns whether the context may suit the batch. Only a pass shows if shared cells do."""
         if (shared := self._shared()) is None:
             return False
-        spec, needed = (
-            shared.context.spec,
-            max(max(s.held + 1, s.prefilled - s.length + s.held) for s in sequences),
-        )
+        spec, needed = shared.context.spec, max(sequence.cells_needed for sequence in sequences)
         if len(sequences) > spec.slots or needed > spec.cells:
             return False
         if self._stays_open:

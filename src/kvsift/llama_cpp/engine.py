@@ -180,7 +180,7 @@ class LlamaEngine(Engine[LlamaSequence]):
         start = max(sequence.prefilled, len(ids) - max(schedule.policy.least, schedule.stride))
         past = sequence.on_host(sequence.resumable(min(start, sequence.length)))
         job = Extension(Prompt(ids, question=0), logits=logits)
-        is_resumed = past.length == len(ids)  # It goes by the prompt's last query.
+        is_resumed = past.length == len(ids)  # No token is new, so the prompt's last query scores.
         extended = Prefill(self._setup, job, schedule, past, None, kept, is_resumed).run()
         extended.sequence.end_prefill(0)
         return extended
@@ -195,10 +195,8 @@ class LlamaEngine(Engine[LlamaSequence]):
             else:
                 past = sequence.on_host()
             job = Extension(Prompt(ids), logits=len(ids) - past.length)
-            logits.append(
-                Prefill(self._setup, job, self.schedule(KEEP_ALL), past).run().output.logits[0]
-            )
-        return torch.cat(logits)
+            rest = Prefill(self._setup, job, self.schedule(KEEP_ALL), past).run()
+        return torch.cat([*logits, rest.output.logits[0]])
 
     def export(self, sequence: LlamaSequence) -> Snapshot:
         return snapshots.export(sequence.on_host())

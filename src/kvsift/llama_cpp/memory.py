@@ -65,7 +65,7 @@ class LlamaMemory(MemoryPlan):
 
         def context(cells: int, batch_tokens: int = BATCH_TOKENS, slots: int = 1) -> int:
             spec = ContextSpec(
-                cells=cells,
+                cells=geometry.cells_for(cells, tokens),
                 type=geometry.type,
                 flash_attention=self._weights.flash_attention,
                 batch_tokens=batch_tokens,

@@ -155,10 +155,10 @@ class Prefill:
         for replay in replays(sequence.ids, scored, self.setup.prompts, self.setup.context.length):
             workspace = self._workspace
             listeners = Listeners(partial(score_replay, workspace, sequence, replay))
-            workspace.run(
-                replay.tokens, sequence.length, listeners, len(replay.tokens) - len(replay.text)
-            )
+            cue = len(replay.tokens) - len(replay.text)
+            workspace.run(replay.tokens, sequence.length, listeners, unreported=cue)
             workspace.context.rewind(0, sequence.length, sequence.checkpoint)
+            # What no pass replays, such as the template's opening, counts as done too.
             runner.report(max(0, replay.text.start - done) * len(sequence.geometry.calls))
             done = replay.text.stop
 
@@ -178,7 +178,7 @@ class Prefill:
             if self._replays:
                 size = replay_size(stop, self.setup.prompts, self.setup.context.length)
                 extra = min(size, stop) + replay_cue_tokens(self.setup.prompts)
-            cells = max(cells, held + stop - start + extra)
+            cells = max(cells, sequence.geometry.cells_for(held, start) + stop - start + extra)
             most_new = max(most_new, stop - start + extra)
             start, held = stop, min(held + stop - start, self._chunk_kept)
         outputs = most_new if self._capture and self._capture.needs_every_logit else self.job.logits

@@ -64,6 +64,8 @@ class Geometry:
     """Whether some layers have queries only for the tokens with logits, unless told otherwise."""
     layer_bytes: tuple[int, ...]
     """What one token adds to each global layer, or to the whole cache if there is an obstacle."""
+    window: int
+    """The sliding layers' window, or 0."""
     fixed_bytes: int
     """The most that a sequence's sliding and recurrent layers hold."""
 
@@ -75,6 +77,13 @@ class Geometry:
     def cells(self) -> Cells:
         assert self.sample.cells is not None
         return self.sample.cells
+
+    def cells_for(self, held: int, length: int) -> int:
+        """Returns the cells that a context needs for a sequence whose global layers hold `held`.
+
+        llama.cpp gives the sliding layers no more cells than the global ones have.
+        """
+        return max(held, min(length, self.window))
 
     def vectors(self, layer: int, rows: Tensor, are_values: bool = False) -> Tensor:
         """Decodes a layer's [cells, row] to float32 [heads, cells, dim]."""
@@ -198,6 +207,7 @@ def _sized(
         obstacle=None,
         skips_rows=first.skips_rows,
         layer_bytes=tuple(layer_bytes),
+        window=weights.window,
         fixed_bytes=fixed,
     )
 

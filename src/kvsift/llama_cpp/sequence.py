@@ -103,11 +103,20 @@ class LlamaSequence(Sequence):
         return self.cache_bytes + self.geometry.fixed_bytes
 
     @property
+    def cells_needed(self) -> int:
+        """The fewest cells that take the next token, or the rest of a prompt that stays whole."""
+        return self.geometry.cells_for(self.held, self.length) + max(1, self._unread)
+
+    @property
     def cells_wanted(self) -> int:
-        """The cells that a context should have for this sequence."""
+        """The cells that a new context should have for this sequence."""
         steps = min(self.final_length, self.next_cut) - self.length
-        unread = max(0, self.prefilled - self.length)  # An uncut prompt is prefilled in place.
-        return self.held + max(1, min(steps, unread + max(_FIRST_ROOM, self.held // 4)))
+        room = max(1, min(steps, self._unread + max(_FIRST_ROOM, self.held // 4)))
+        return self.geometry.cells_for(self.held, self.length) + room
+
+    @property
+    def _unread(self) -> int:
+        return max(0, self.prefilled - self.length)
 
     def positions(self, layer: int, guide: int = 0) -> Tensor:
         """Returns each head's [heads, cells] positions, with those of a guide after the end."""
