@@ -8,11 +8,10 @@ from unittest import mock
 
 import pytest
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import kvsift
 from kvsift import errors
-from kvsift.models import loading
 
 TEXT = "Sphinx of black quartz, judge my vow.\n" * 5
 COMMAND = [sys.executable, "-m", "kvsift"]
@@ -130,7 +129,7 @@ def test_bad_input_gets_one_line_before_the_weights_load(ask, options, inputs, m
 
 def test_the_revision_reaches_the_configuration_the_tokenizer_and_the_weights(ask, monkeypatch):
     spies = []
-    for loader in (loading.AutoConfig, loading.AutoTokenizer, AutoModelForCausalLM):
+    for loader in (AutoConfig, AutoTokenizer, AutoModelForCausalLM):
         spies.append(mock.Mock(wraps=loader.from_pretrained))
         monkeypatch.setattr(loader, "from_pretrained", spies[-1])
     assert ask("--revision=v2")[0] == 0

@@ -6,10 +6,11 @@ import dataclasses
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import kvsift
 from kvsift import Document, KvsiftError, Linger, Reader, Trail
@@ -243,8 +244,11 @@ def test_ask_compress_and_chat(command, tmp_path, monkeypatch):
 def test_eval_scores_as_on_transformers_and_times_llama_cpps_memory(files, command):
     write_questions()
     sweep = "--policy=even:trail,h2o,even:kvzip", "--budget=40", "--repeat=none,full"
+    # llama.cpp ends an answer at more tokens than the tiny model's config names.
+    shutil.copytree(files.folder / "llama", "same")
+    GenerationConfig(eos_token_id=files.load("llama")[0].stop_tokens).save_pretrained("same")
     outcomes = []
-    for run, model in ("a", files["llama"]), ("b", files.folder / "llama"):
+    for run, model in ("a", files["llama"]), ("b", "same"):
         options = "--model", model, "--dtype=float32", "--max-new-tokens=18", "-o", run
         status, _, error = command(
             "eval", "mine.csv", *sweep, *options, *["--time=1"] * (run == "a")
