@@ -146,7 +146,7 @@ def server() -> Figures:
             first = {"role": "user", "content": f"Notes {client}\n\n{text}\n\nWhat is this about?"}
             answer = {"role": "assistant", "content": running.answer([first], max_tokens=20)}
             chats.append([first, answer, {"role": "user", "content": QUESTION}])
-        running.streams(chats, max_tokens=32, min_tokens=32)  # The server makes its context now.
+        running.streams(chats, max_tokens=64, min_tokens=64)  # The server makes its contexts now.
         for rival in rivals.values():
             rival.decode(STEPS // 2)
         before = running.metrics()

@@ -1,5 +1,7 @@
 """In float32 with flash attention off, llama.cpp keeps and computes what the paged engine does."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from kvsift.engine.prompt import Prompt
 from kvsift.eviction.options import Marks
 from kvsift.eviction.scorer import Scorer
 from kvsift.eviction.unequal import Even
+from kvsift.llama_cpp.workspace import Workspace
 from kvsift.models.capture import CaptureSpec
 from llama_engine.driving import engine_of, every_cut, held, ids_of, paged_engine, run
 from llama_engine.tiny_files import reference
@@ -186,6 +189,19 @@ def test_rows_that_join_leave_and_fork_decode_as_they_would_alone(files, name, p
             [alone[n][count + 1] for (n, _), count in zip(batch, done, strict=True)]
         )
         torch.testing.assert_close(logits, expected, atol=TOLERANCES.get(name, 1e-4), rtol=1e-4)
+
+
+def test_a_late_cut_takes_the_queries_of_the_steps_that_stand_and_needs_no_pass(files):
+    engine, paged = engine_of(files, "llama", "auto"), paged_engine("llama", "even:linger")
+    job = Extension(Prompt(PROMPT), answer_tokens=len(ANSWER))
+    ((sequence, _, _),) = engine.extend([job])
+    for token in ANSWER[:4] + ids_of(9, seed=2):
+        engine.feed([sequence], [token])
+    sequence.truncate(len(PROMPT) + 4)
+    with mock.patch.object(Workspace, "run", side_effect=AssertionError):
+        for token in ANSWER[4:]:
+            engine.feed([sequence], [token])
+    assert held(engine, sequence) == held(paged, run(paged, PROMPT, ANSWER)[0])
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "lfm2", "latent", "mamba", "alibi"])

@@ -35,12 +35,16 @@ class Rope(NamedTuple):
         return steps[..., None].float() * to_device(self.frequencies, steps.device, torch.float32)
 
     def _applied(self, vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        pairs, result = len(self.frequencies), vectors.to(torch.float32, copy=True)
-        if self.interleaved:
-            x, y = result[..., : 2 * pairs : 2], result[..., 1 : 2 * pairs : 2]
+        pairs, result = (
+            len(self.frequencies),
+            vectors.to(torch.float32, memory_format=torch.contiguous_format, copy=True),
+        )
+        if self.interleaved:  # As complex numbers the pairs are contiguous, and so much faster.
+            rotated = torch.view_as_complex(result[..., : 2 * pairs].unflatten(-1, (pairs, 2)))
+            rotated *= torch.complex(cos, sin)
         else:
             x, y = result[..., :pairs], result[..., pairs : 2 * pairs]
-        x[...], y[...] = x * cos - y * sin, y * cos + x * sin
+            x[...], y[...] = x * cos - y * sin, y * cos + x * sin
         return result
 
 

@@ -84,12 +84,18 @@ def sample(logits: Tensor, rows: list[SamplerState]) -> Tensor:
     if len(sampling) == len(rows):
         tokens = _draw(adjusted, rows)
     else:
-        tokens = adjusted.argmax(dim=-1)
+        tokens = _likeliest(adjusted)
         if sampling:
             indices = to_device(list(sampling), logits.device)
             tokens.index_copy_(0, indices, _draw(adjusted[indices], list(sampling.values())))
     _record_logprobs(logits, tokens, rows)
     return tokens
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    if logits.is_cpu and logits.dtype == torch.float32:  # numpy is ten times as fast here.
+        return torch.from_numpy(logits.numpy().argmax(axis=-1))
+    return logits.argmax(dim=-1)
 
 
 def _record_logprobs(logits: Tensor, tokens: Tensor, rows: list[SamplerState]) -> None:

@@ -130,7 +130,7 @@ class LlamaContext:
     ) -> Tensor:
         """Runs one forward pass. Returns [tokens that asked for them, vocabulary] logits.
 
-        A decode step runs to its end. Any other pass stops at an exception or a signal.
+        An unwatched decode step runs to its end. Any other pass stops at an exception or a signal.
         """
         batch, spec, vocabulary = self._batch, self.spec, self._weights.vocabulary
         outputs = sum(token.has_logits for token in tokens)
@@ -145,7 +145,7 @@ class LlamaContext:
         never = api.ggml_abort_callback()
         api.llama_set_abort_callback(self._handle, never if is_step else self._has_failed, None)
         try:
-            with nullcontext() if is_step else self._watcher.guard:
+            with nullcontext() if is_step and watch is None else self._watcher.guard:
                 status = api.llama_decode(self._handle, batch)
         finally:
             self._watcher.watch = self._watcher.action = None

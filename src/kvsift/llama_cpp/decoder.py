@@ -1,15 +1,17 @@
-"""Runs batches of sequences in one unwatched context, which is made again when they outgrow it."""
+"""Runs batches of sequences in one context, which is made again when they outgrow it."""
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
 from kvsift.llama_cpp.context import BATCH_TOKENS, MOST_SLOTS, ContextSpec, NoRoomError, Token
+from kvsift.llama_cpp.layouts import Node
 from kvsift.llama_cpp.memory import with_spare
 from kvsift.llama_cpp.probe import Geometry
 from kvsift.llama_cpp.runner import Runner
-from kvsift.llama_cpp.sequence import LlamaSequence, SharedContext
+from kvsift.llama_cpp.sequence import LlamaSequence, SharedContext, StepQueries
 
 _SLOTS_FOR_FORKS = 16  # A slot costs almost nothing, unless it has sliding or recurrent state.
 _SMALL_CONTEXT = 4096  # A context of this many cells is not worth shrinking.
@@ -29,10 +31,14 @@ class Decoder:
         is_unified: bool,
         reclaim: Callable[[], bool],
         stays_open: bool,
+        is_watched: bool,
     ) -> None:
-        """A context that `stays_open` neither shrinks nor goes with its last sequence."""
+        """A context that `stays_open` neither shrinks nor goes with its last sequence.
+
+        One that `is_watched` gives each sequence the queries of its steps, and is a little slower.
+        """
         self._runner, self._geometry, self._is_unified = runner, geometry, is_unified
-        self._reclaim, self._stays_open = reclaim, stays_open
+        self._reclaim, self._stays_open, self._is_watched = reclaim, stays_open, is_watched
         self._kept_open: SharedContext | None = None
         self._shared: Callable[[], SharedContext | None] = lambda: None
 
@@ -62,9 +68,13 @@ class Decoder:
         ]
         shared = self._shared()
         assert shared is not None
-        logits = shared.context.run(tokens, is_step=len(tokens) == len(rows))
-        for sequence, row in zip(sequences, rows, strict=True):
-            sequence.tokens = sequence.tokens + row  # Forks share the old list.
+        queries: list[Tensor] = []
+        watch = partial(_watch_queries, queries) if self._is_watched else None
+        logits = shared.context.run(tokens, watch, is_step=len(tokens) == len(rows))
+        # If llama.cpp divides a pass, each layer attends more than once.
+        has_queries = self._is_watched and len(queries) == len(self._geometry.layers)
+        for place, row in enumerate(order):
+            sequences[row].append(rows[row], StepQueries(queries, place) if has_queries else None)
         is_in_order = not has_logits or order == sorted(order)
         return logits if is_in_order else logits[list(map(order.index, range(len(order))))]
 
@@ -122,6 +132,7 @@ class Decoder:
             slots=slots,
             is_unified=self._is_unified,
             batch_tokens=BATCH_TOKENS if self._is_unified else slots,
+            is_watched=self._is_watched,
         )
         return SharedContext(self._runner.open(spec, geometry, self._reclaim))
 
@@ -130,3 +141,7 @@ class Decoder:
         if shared is not None:
             for sequence in list(shared.sequences.values()):
                 sequence.park()
+
+
+def _watch_queries(queries: list[Tensor], node: Node) -> Callable[[], None] | None:
+    return (lambda: queries.append(node.queries())) if node.is_attention else None

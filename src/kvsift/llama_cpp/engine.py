@@ -70,7 +70,7 @@ class LlamaEngine(Engine[LlamaSequence]):
             for index, layer in enumerate(geometry.layers)
         ]
         self._setup = PrefillSetup(runner, specs, context, prompts)
-        self._decoders: dict[int, Decoder] = {}
+        self._decoders: dict[tuple[int, bool], Decoder] = {}
         self._reclaim: Callable[[], bool] | None = None
 
     def require(self, policy: Policy) -> None:
@@ -175,12 +175,15 @@ class LlamaEngine(Engine[LlamaSequence]):
                     sequence.become(self._cut_again(sequence, sequence.ids, 0).sequence)
 
     def _cut_again(self, sequence: LlamaSequence, ids: list[int], logits: int) -> Extended:
-        """Returns a cut copy that holds `ids`. Its latest tokens are prefilled, for queries."""
+        """Returns a cut copy that holds `ids`, scored by the queries of its latest tokens."""
         schedule, kept = sequence.schedule, sequence.kept_by_a_cut(len(ids))
         start = max(sequence.prefilled, len(ids) - max(schedule.policy.least, schedule.stride))
-        past = sequence.on_host(sequence.resumable(min(start, sequence.length)))
-        job = Extension(Prompt(ids, question=0), logits=logits)
-        is_resumed = past.length == len(ids)  # No token is new, so the prompt's last query scores.
+        if len(ids) == sequence.length and (stats := sequence.answer_stats(start)):
+            past = sequence.on_host()
+            past.stats, past.turn_start = stats, start
+        else:  # They are prefilled again. If there are none, the prompt's last query scores.
+            past = sequence.on_host(sequence.resumable(min(start, sequence.length)))
+        job, is_resumed = Extension(Prompt(ids, question=0), logits=logits), past.length == len(ids)
         extended = Prefill(self._setup, job, schedule, past, None, kept, is_resumed).run()
         extended.sequence.end_prefill(0)
         return extended
@@ -261,21 +264,21 @@ class LlamaEngine(Engine[LlamaSequence]):
 
     def _decoder(self, sequence: LlamaSequence) -> Decoder:
         """Returns the decoder of a sequence. Streams are all as long, so lengths go in classes."""
-        size_class = 0
-        may_have_streams = self.model.flash_attention(self._geometry, has_few_queries=True) is False
-        if (
-            sequence.schedule.policy.scorer is not None
-            and may_have_streams
-            and self._geometry.layers
-        ):
+        geometry, policy, size_class = self._geometry, sequence.schedule.policy, 0
+        may_have_streams = self.model.flash_attention(geometry, has_few_queries=True) is False
+        if policy.scorer is not None and may_have_streams and geometry.layers:
             size_class = max(_SHORTEST_CLASS, (sequence.held.bit_length() + 1) // 2)
-        if size_class not in self._decoders:
+        # Watching the steps before a late cut spares it a forward pass, which is slow on a CPU.
+        # A signal can stop a watched step halfway, and only global layers can undo that.
+        is_watched = size_class > 0 and sequence.is_wide and not policy.needs
+        is_watched = is_watched and not geometry.fixed_bytes
+        if (key := (size_class, is_watched)) not in self._decoders:
             # Opening a context takes as long as several steps, and a server's batch keeps changing.
             stays_open = self._reclaim is not None and size_class == _SHORTEST_CLASS
-            self._decoders[size_class] = Decoder(
-                self.model, self._geometry, not size_class, self._reclaim or bool, stays_open
+            self._decoders[key] = Decoder(
+                self.model, geometry, not size_class, self._reclaim or bool, stays_open, is_watched
             )
-        return self._decoders[size_class]
+        return self._decoders[key]
 
 
 def refuse_hunch(*_: object) -> NoReturn:

@@ -97,8 +97,8 @@ class Node(ctypes.Structure):
         return self.cache_viewed() if _op_name(self._op) == b"SET_ROWS" else None
 
     def queries(self) -> Tensor:
-        """Returns an attention node's [query heads, tokens, dim] queries."""
-        return self._source(int(self.name.startswith(b"kq-"))).read()[0]
+        """Returns an attention node's [query heads, tokens, dim] queries, stream after stream."""
+        return self._source(int(self.name.startswith(b"kq-"))).read().transpose(0, 1).flatten(1, 2)
 
     def attended(self) -> tuple[bytes, bytes] | None:
         """Returns the names of a flash attention node's key and value caches, if it has both."""

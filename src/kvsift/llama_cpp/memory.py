@@ -19,7 +19,11 @@ _FLOAT32 = 4
 
 def with_spare(cells: int) -> int:
     """Returns the cells to give a decoding context, so that a next turn often fits it too."""
-    return cells + cells // 8
+    return _rounded_up(cells + cells // 8)
+
+
+def _rounded_up(cells: int) -> int:
+    return -(-cells // CELL_MULTIPLE) * CELL_MULTIPLE
 
 
 class LlamaMemory(MemoryPlan):
@@ -50,7 +54,7 @@ class LlamaMemory(MemoryPlan):
 
     def context_bytes(self, spec: ContextSpec, geometry: Geometry) -> int:
         """Returns the bytes of a context's caches, and of the buffers of its forward pass."""
-        cells = -(-max(spec.cells, spec.batch_tokens) // CELL_MULTIPLE) * CELL_MULTIPLE
+        cells = _rounded_up(max(spec.cells, spec.batch_tokens))
         cache = cells * spec.packing.streams * sum(geometry.layer_bytes)
         # Without flash attention, a pass holds every attention weight of a layer.
         per_pair = _FLOAT32 * (1 + self._query_heads) if spec.flash_attention is False else 2

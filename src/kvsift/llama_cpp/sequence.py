@@ -39,6 +39,14 @@ class Kept(NamedTuple):
         return self.positions[0].shape[1] if self.positions else 0
 
 
+class StepQueries(NamedTuple):
+    """The queries of one token of a decode step."""
+
+    layers: list[Tensor]
+    """Each layer's [query heads, rows, dim], for the whole batch."""
+    row: int
+
+
 class SharedContext:
     """A context that sequences decode in. They own it, so it is freed when the last one leaves."""
 
@@ -80,6 +88,8 @@ class LlamaSequence(Sequence):
         self.next_cut, self.final_length = sys.maxsize, 0
         self.stats: list[QueryStats] = []
         """Each global layer's queries, for a later cut that has no forward pass of its own."""
+        self.answer_queries: tuple[StepQueries, ...] = ()
+        """The queries of the first tokens after `prefilled`, if their steps were watched."""
         self.turn_start = 0
         """How many tokens were held before those that `stats` describes."""
         self.output = Output(torch.empty(1, 0, 0))
@@ -132,8 +142,27 @@ class LlamaSequence(Sequence):
 
     def end_prefill(self, answer_tokens: int) -> None:
         self.prefilled, self.final_length = self.length, self.length + answer_tokens
-        cut = self.schedule.next_cut(self.prefilled, self.is_wide)
+        cut, self.answer_queries = self.schedule.next_cut(self.prefilled, self.is_wide), ()
         self.next_cut = cut.length if cut else sys.maxsize
+
+    def append(self, ids: list[int], queries: StepQueries | None) -> None:
+        """Adds the tokens that a pass has just put in the cache."""
+        answered = self.length - self.prefilled
+        self.answer_queries = self.answer_queries[:answered]  # The rest were truncated or undone.
+        if queries is not None and len(self.answer_queries) == answered:
+            self.answer_queries += (queries,)
+        self.tokens = self.tokens + ids  # Forks share the old list.
+
+    def answer_stats(self, start: int) -> list[QueryStats] | None:
+        """Returns each layer's queries from `start` on, or None unless all were watched."""
+        steps = self.answer_queries[start - self.prefilled : self.length - self.prefilled]
+        if not steps or len(steps) < self.length - start:
+            return None
+        stats = []
+        for index, layer in enumerate(self.geometry.layers):
+            queries = torch.stack([step.layers[index][:, step.row] for step in steps], dim=1)
+            stats.append({"window": queries.unflatten(0, (layer.heads, -1))})
+        return stats
 
     def reusable_prefix(self, ids: list[int]) -> int:
         shared = common_prefix(self.tokens, ids)
