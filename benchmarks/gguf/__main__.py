@@ -11,7 +11,7 @@ from benchmarks.tables import spread, table
 
 # Each part's rounds, and a function of whether a round takes its contenders in reverse.
 PARTS: dict[str, tuple[int, Callable[[bool], Figures]]] = {
-    "small": (3, speed.small),
+    "small": (3, lambda _: speed.small()),
     "server": (5, lambda _: speed.server()),
     "large-8k": (3, lambda _: speed.large(8192)),
     "large-32k": (3, lambda _: speed.large(32_768)),
@@ -24,8 +24,8 @@ def _best(figures: Figures, prefix: str) -> float:
     return max(v for name, v in figures.items() if name.startswith(prefix) and "ttft" not in name)
 
 
-def _first_token(name: str) -> Callable[[Figures], float]:
-    return lambda f: f[f"{name}_ttft_s"] / min(f["full_on_ttft_s"], f["full_off_ttft_s"])
+def _first_token(name: str, *rivals: str) -> Callable[[Figures], float]:
+    return lambda f: f[f"{name}_ttft_s"] / min(f[f"{rival}_ttft_s"] for rival in rivals)
 
 
 def _against_release(
@@ -37,8 +37,8 @@ def _against_release(
 RATIOS: list[tuple[str, str, Callable[[Figures], float]]] = [
     ("small", "135M, 8K: decode, against the full cache", lambda f: f["ours"] / _best(f, "full")),
     ("small", "The same, against a prompt of 512", lambda f: f["ours"] / _best(f, "limit")),
-    ("small", "First token, whole", _first_token("whole")),
-    ("small", "First token, in chunks", _first_token("chunks")),
+    ("small", "First token, whole", _first_token("whole", "full_on", "full_off")),
+    ("small", "First token, in chunks", _first_token("chunks", "beside_chunks")),
     ("server", "8 clients, against a batch of 8", lambda f: f["ours"] / _best(f, "limit")),
     ("large-8k", "3B, 8K: decode, against the full cache", lambda f: f["ours"] / _best(f, "full")),
     ("large-32k", "3B, 32K: the same", lambda f: f["ours"] / _best(f, "full")),

@@ -37,17 +37,18 @@ class Rival:
         self._next, self._length = [0] * rows, 0
         self.seconds = self.steps = 0.0
         """What `decode` has taken so far."""
+        self.prefill_seconds = 0.0
 
-    def prefill(self, ids: list[int]) -> float:
-        """Gives every row this prompt. Returns the seconds to the first token."""
-        started = time.perf_counter()
-        for row in range(len(self._next)):
-            for first in range(0, len(ids), _BATCH):
-                places = range(first, min(len(ids), first + _BATCH))
-                chosen = self._run([(ids[n], n, row, n == len(ids) - 1) for n in places])
-            self._next[row] = chosen[0]
-        self._length = len(ids)
-        return time.perf_counter() - started
+    def prefill(self, ids: list[int], stop: int | None = None) -> None:
+        """Gives every row the rest of this prompt, or those of its passes that end by `stop`."""
+        started, stop = time.perf_counter(), len(ids) if stop is None else stop // _BATCH * _BATCH
+        while self._length < stop:
+            places = range(self._length, min(stop, self._length + _BATCH))
+            for row in range(len(self._next)):
+                if chosen := self._run([(ids[n], n, row, n == len(ids) - 1) for n in places]):
+                    self._next[row] = chosen[0]
+            self._length = places.stop
+        self.prefill_seconds += time.perf_counter() - started
 
     def restore(self, state: State, length: int) -> None:
         data, self._length = state.packed(self._packing), length

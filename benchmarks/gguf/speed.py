@@ -1,6 +1,7 @@
-"""Times kvsift and llama.cpp in one process. They take turns at decoding, since speed drifts."""
+"""Times kvsift and llama.cpp in one process. They take turns, since the machine's speed drifts."""
 
 import time
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
@@ -52,36 +53,48 @@ def _decode_in_turns(scheduler: Scheduler, rivals: dict[Rival, int]) -> float:
     return STEPS / seconds
 
 
-def small(is_reversed: bool) -> Figures:
+def _prefill_in_turns(
+    model: Any, chunk: int | None, ids: list[int], rivals: Collection[Rival]
+) -> tuple[Scheduler, float]:
+    """Returns kvsift's seconds to the first token. The rivals keep pace with it, pass by pass."""
+    scheduler = Scheduler(model.engine(Policy.of("auto", BUDGET, Mode(chunk=chunk))))
+    runner, work = model.runner, 0
+
+    def keep_pace(more: int) -> None:
+        nonlocal work
+        work += more
+        for rival in rivals:
+            rival.prefill(ids, work // len(runner.geometry().calls))
+
+    runner.copying = None  # A first answer pays for this probe, so each does here.
+    runner.on_work, begun = keep_pace, time.perf_counter()
+    scheduler.start([_request(model, ids)])
+    seconds = time.perf_counter() - begun - sum(rival.prefill_seconds for rival in rivals)
+    runner.on_work = None
+    for rival in rivals:
+        rival.prefill(ids)
+    return scheduler, seconds
+
+
+def small() -> Figures:
     """Reads a prompt of 8,000 tokens, less the answer that must fit the context, and answers it."""
     model = _loaded(SMALL)
-    ids, weights = (
-        model.prompts.question(prose(model.prompts.tokenizer, 7880), QUESTION),
-        model.runner.weights,
-    )
-    rivals = {
-        f"full_{name}": Rival(weights, len(ids) + STEPS, flash) for name, flash in _SETTINGS.items()
-    }
-    limits = {
-        f"limit_{name}": Rival(weights, BUDGET + STEPS, flash) for name, flash in _SETTINGS.items()
-    }
-    schedulers = {
-        name: Scheduler(model.engine(Policy.of("auto", BUDGET, Mode(chunk=chunk))))
-        for name, chunk in (("whole", None), ("chunks", CHUNK))
-    }
-    figures: Figures = {"tokens": len(ids)}
-    for name in ["full_off", "whole", "full_on", "chunks"][:: -1 if is_reversed else 1]:
-        begun = time.perf_counter()
-        if name in rivals:
-            rivals[name].prefill(ids)
-        else:
-            model.runner.copying = None  # A first answer pays for this probe, so each does here.
-            schedulers[name].start([_request(model, ids)])
-        figures[f"{name}_ttft_s"] = time.perf_counter() - begun
-    for limit in limits.values():
-        limit.prefill(ids[-BUDGET:])
-    rivals |= limits
-    figures["ours"] = _decode_in_turns(schedulers["whole"], dict.fromkeys(rivals.values(), _TURN))
+    ids = model.prompts.question(prose(model.prompts.tokenizer, 7880), QUESTION)
+    weights, cells = model.runner.weights, len(ids) + STEPS
+    rivals = {f"full_{name}": Rival(weights, cells, flash) for name, flash in _SETTINGS.items()}
+    scheduler, seconds = _prefill_in_turns(model, None, ids, rivals.values())
+    figures = {"tokens": len(ids), "whole_ttft_s": seconds}
+    figures |= {f"{name}_ttft_s": rival.prefill_seconds for name, rival in rivals.items()}
+
+    faster = min(_SETTINGS, key=lambda name: rivals[f"full_{name}"].prefill_seconds)
+    beside_chunks = Rival(weights, cells, _SETTINGS[faster])
+    figures["chunks_ttft_s"] = _prefill_in_turns(model, CHUNK, ids, [beside_chunks])[1]
+    figures["beside_chunks_ttft_s"] = beside_chunks.prefill_seconds
+
+    for name, flash in _SETTINGS.items():
+        rivals[f"limit_{name}"] = Rival(weights, BUDGET + STEPS, flash)
+        rivals[f"limit_{name}"].prefill(ids[-BUDGET:])
+    figures["ours"] = _decode_in_turns(scheduler, dict.fromkeys(rivals.values(), _TURN))
     return figures | {name: rival.tokens_per_s for name, rival in rivals.items()}
 
 
