@@ -1,13 +1,15 @@
 """A server as a process on this machine, and clients that time its streams."""
 
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,6 +34,15 @@ class Stream(NamedTuple):
 class Server:
     url: str
     model: str
+    pid: int
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        os.kill(self.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(self.pid, signal.SIGCONT)
 
     def answer(self, messages: Chat, **options: Any) -> str:
         with urllib.request.urlopen(self._request(messages, options)) as reply:
@@ -46,7 +57,13 @@ class Server:
             {"Content-Type": "application/json"},
         )
 
-    def stream(self, text: str | Chat, leave_early: bool = False, **options: Any) -> Stream:
+    def stream(
+        self,
+        text: str | Chat,
+        leave_early: bool = False,
+        on_first_text: Callable[[], object] = bool,
+        **options: Any,
+    ) -> Stream:
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         request = self._request(text, streaming | options)
         sent, arrivals, tokens = time.perf_counter(), [], 0
@@ -57,6 +74,8 @@ class Server:
                     raise RuntimeError(chunk["error"])
                 if any(choice["delta"].get("content") for choice in chunk["choices"]):
                     arrivals.append(time.perf_counter())
+                    if len(arrivals) == 1:
+                        on_first_text()
                 tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
                 if leave_early:
                     break
@@ -84,14 +103,12 @@ def started(model: str, *arguments: str, env: dict[str, str] | None = None) -> I
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
-    server, deadline = (
-        Server(f"http://127.0.0.1:{port}", model),
-        time.monotonic() + _SECONDS_TO_START,
-    )
+    deadline = time.monotonic() + _SECONDS_TO_START
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, stdout=log, stderr=log, env=env) as process,
     ):
+        server = Server(f"http://127.0.0.1:{port}", model, process.pid)
         try:
             while not _is_healthy(server):
                 if process.poll() is not None or time.monotonic() > deadline:

@@ -12,7 +12,7 @@ from benchmarks.tables import spread, table
 # Each part's rounds, and a function of whether a round takes its contenders in reverse.
 PARTS: dict[str, tuple[int, Callable[[bool], Figures]]] = {
     "small": (3, lambda _: speed.small()),
-    "server": (5, lambda _: speed.server()),
+    "server": (3, lambda _: speed.server()),
     "large-8k": (3, lambda _: speed.large(8192)),
     "large-32k": (3, lambda _: speed.large(32_768)),
     "release": (3, commands.against_the_release),

@@ -1,14 +1,16 @@
 """Times kvsift and llama.cpp in one process. They take turns, since the machine's speed drifts."""
 
+import threading
 import time
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
 import torch
 
 import kvsift
-from benchmarks.clients import CLIENTS, started
+from benchmarks.clients import CLIENTS, Chat, Server, Stream, started
 from benchmarks.gguf.files import LARGE, SMALL, gguf_of
 from benchmarks.gguf.rival import Rival
 from benchmarks.in_process import prose
@@ -25,6 +27,7 @@ from kvsift.text.output_stream import ChatStream
 BUDGET, STEPS, CHUNK = 512, 256, 768
 QUESTION = "Summarise this text at length."
 _TURN = 16  # Each contender decodes this many steps in its turn.
+_SERVER_TURN_SECONDS = 0.9  # It takes about as many steps in that time.
 _SETTINGS = {"on": True, "off": False}
 
 Figures = dict[str, float]
@@ -136,6 +139,30 @@ def large(tokens: int) -> Figures:
     return {"ours": ours} | {name: rival.tokens_per_s for name, rival in rivals.items()}
 
 
+def _streams_in_turns(
+    running: Server, chats: list[Chat], rivals: Collection[Rival]
+) -> tuple[list[Stream], float]:
+    """Returns the answers and their seconds. The server is stopped during the rivals' turns."""
+    has_begun = threading.Semaphore(0)
+    options = {"max_tokens": STEPS + 1, "min_tokens": STEPS + 1, "on_first_text": has_begun.release}
+    with ThreadPoolExecutor(1) as pool:
+        burst = pool.submit(running.streams, chats, **options)
+        for _ in chats:  # A stop during a prefill would count in the server's own time for that.
+            assert has_begun.acquire(timeout=60)
+        turns = []
+        for _ in range(STEPS // _TURN):
+            wait([burst], timeout=_SERVER_TURN_SECONDS)
+            begun = time.perf_counter()
+            with running.stopped():
+                for rival in rivals:
+                    rival.decode(_TURN)
+            turns.append((begun, time.perf_counter()))
+    streams = burst.result()
+    first, last = min(s.sent for s in streams), max(s.arrivals[-1] for s in streams)
+    stopped = sum(max(0, min(end, last) - start) for start, end in turns)
+    return streams, last - first - stopped
+
+
 def server() -> Figures:
     """Answers eight chats at once. Each asks a second question, so that they start together."""
     model = _loaded(SMALL)
@@ -160,14 +187,9 @@ def server() -> Figures:
             answer = {"role": "assistant", "content": running.answer([first], max_tokens=20)}
             chats.append([first, answer, {"role": "user", "content": QUESTION}])
         running.streams(chats, max_tokens=64, min_tokens=64)  # The server makes its contexts now.
-        for rival in rivals.values():
-            rival.decode(STEPS // 2)
         before = running.metrics()
-        streams = running.streams(chats, max_tokens=STEPS + 1, min_tokens=STEPS + 1)
+        streams, seconds = _streams_in_turns(running, chats, rivals.values())
         spent = {name: value - before.get(name, 0) for name, value in running.metrics().items()}
-    for rival in rivals.values():
-        rival.decode(STEPS // 2)
-    seconds = max(s.arrivals[-1] for s in streams) - min(s.sent for s in streams)
     tokens = sum(stream.tokens - 1 for stream in streams)
     figures = {
         "ours": tokens / (seconds - spent["kvsift_reading_seconds_total"]),

@@ -28,6 +28,9 @@ from kvsift.eviction.survivors import Survivors
 class Selection(ABC):
     """Holds the tokens that may still be kept. Nothing in `add` waits for the device."""
 
+    copies_vectors = True
+    """If False, only positions are kept, for a caller that gathers the keys and values itself."""
+
     def __init__(
         self,
         schedule: CutSchedule,
@@ -84,6 +87,8 @@ class Selection(ABC):
     ) -> None: ...
 
     def _kv_of(self, layer: Layer) -> DenseKV:
+        if not self.copies_vectors:
+            return DenseKV(layer.keys[..., :0], layer.keys[..., :0], layer.positions)
         values = layer.values[..., : self._specs[layer.index].value_dim]  # MLA caches no values.
         return DenseKV(layer.keys, values, layer.positions)
 

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -95,6 +96,7 @@ class _Watcher:
 class LlamaContext:
     stand_in: Tensor | None = None
     """An untouched tensor of the context's size, while torch's profiler counts memory."""
+    _is_abortable = False
 
     def __init__(self, weights: Weights, spec: ContextSpec, format: StateFormat) -> None:
         self.spec, self.format, self._weights, self._watcher = spec, format, weights, _Watcher()
@@ -142,8 +144,10 @@ class LlamaContext:
             batch.token[index], batch.pos[index], batch.logits[index] = id, position, has_logits
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, self._checked(slot)
         batch.n_tokens, self._watcher.watch = len(tokens), watch
-        never = api.ggml_abort_callback()
-        api.llama_set_abort_callback(self._handle, never if is_step else self._has_failed, None)
+        if self._is_abortable == is_step:
+            callback = api.ggml_abort_callback() if is_step else self._has_failed
+            api.llama_set_abort_callback(self._handle, callback, None)
+            self._is_abortable = not is_step
         try:
             with nullcontext() if is_step and watch is None else self._watcher.guard:
                 status = api.llama_decode(self._handle, batch)
@@ -153,15 +157,15 @@ class LlamaContext:
             raise NoRoomError
         if status:
             raise KvsiftError(f"llama.cpp failed in a forward pass: {logged_error()}.")
-        logits = torch.empty(outputs, vocabulary, dtype=torch.float32, device="cpu")
+        logits = np.empty((outputs, vocabulary), np.float32)
         if outputs:
-            ctypes.memmove(logits.data_ptr(), api.llama_get_logits(self._handle), logits.nbytes)
-            if not logits.numpy().max() < torch.inf:
+            ctypes.memmove(logits.ctypes.data, api.llama_get_logits(self._handle), logits.nbytes)
+            if not logits.max() < np.inf:
                 raise KvsiftError(
                     f"The logits of {self._weights.file.name} are not numbers. Its weights are "
                     "damaged, or it overflows a 16-bit cache."
                 )
-        return logits
+        return torch.from_numpy(logits)
 
     def keep_every_row(self, is_on: bool) -> None:
         """Stops Gemma 4's key-sharing layers from skipping the tokens that have no logits."""

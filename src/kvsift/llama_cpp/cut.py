@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvsift.cache.layer import DenseKV
 from kvsift.eviction.evictor import Evictor, PrefilledLayer
+from kvsift.eviction.scorer import is_built_in
 from kvsift.eviction.selection import EqualHeads
 from kvsift.llama_cpp.sequence import Kept, LlamaSequence
 
@@ -19,13 +20,18 @@ def cut(sequence: LlamaSequence, read: ReadRows, evictor: Evictor) -> None:
     geometry, selection, guide = sequence.geometry, evictor.selection, evictor.guide
     assert isinstance(selection, EqualHeads)
     gathered, cells = _Gathered(sequence), sequence.held + guide
-    replayed = []
+    replayed, selection.copies_vectors = [], False
+    # Copying the values takes a tenth of a cut. kvsift's scorers can take a 16-bit view of them.
+    assert evictor.policy.scorer is not None
+    takes_a_view = is_built_in(evictor.policy.scorer) and not geometry.is_quantised
     for index, layer in enumerate(geometry.layers):
         (keys, values), stats = read(index, cells), sequence.stats[index]
         positions = sequence.positions(index, guide)
-        kv = DenseKV(
-            geometry.vectors(index, keys), geometry.vectors(index, values, True), positions
-        )
+        if takes_a_view:
+            value_vectors = values.unflatten(1, (layer.heads, -1)).transpose(0, 1)
+        else:
+            value_vectors = geometry.vectors(index, values, are_values=True)
+        kv = DenseKV(geometry.vectors(index, keys), value_vectors, positions)
         evictor.add(index, PrefilledLayer(kv, (cells,) * layer.heads, layer.params, stats))
         columns = torch.searchsorted(positions, selection.pop_layer().positions)
         gathered.add(keys, values, positions, columns)
@@ -46,6 +52,17 @@ def forget(sequence: LlamaSequence, read: ReadRows, span: range) -> None:
     gathered.finish()
 
 
+def _rows_of(rows: Tensor, columns: Tensor) -> Tensor:
+    """Returns [kept, row] from [cells, row], with each head's part taken from its `columns`."""
+    heads, width = len(columns), rows.shape[1]
+    if rows.is_contiguous():
+        parts = (columns.T * heads + torch.arange(heads)).flatten()
+        return rows.view(-1, width // heads).index_select(0, parts).view(-1, width)
+    # Transposed values stay so, which is how the next context will most likely take them.
+    by_head = rows.T.unflatten(0, (heads, -1))
+    return by_head.gather(2, columns[:, None].expand(-1, width // heads, -1)).view(width, -1).T
+
+
 class _Gathered:
     """Copies each head's kept rows as they are stored, so a quantised one loses nothing."""
 
@@ -54,9 +71,8 @@ class _Gathered:
         self._keys, self._values, self._positions = list[Tensor](), list[Tensor](), list[Tensor]()
 
     def add(self, keys: Tensor, values: Tensor, positions: Tensor, columns: Tensor) -> None:
-        heads = torch.arange(len(columns))
-        for kept, rows in (self._keys, keys), (self._values, values):
-            kept.append(rows.unflatten(1, (len(heads), -1))[columns.T, heads].flatten(1))
+        self._keys.append(_rows_of(keys, columns))
+        self._values.append(_rows_of(values, columns))
         self._positions.append(positions.gather(1, columns))
 
     def finish(self, replayed: tuple[Tensor, ...] = ()) -> None:

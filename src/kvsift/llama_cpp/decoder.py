@@ -112,10 +112,10 @@ class Decoder:
         spec, needed = shared.context.spec, max(sequence.cells_needed for sequence in sequences)
         if len(sequences) > spec.slots or needed > spec.cells:
             return False
-        if self._stays_open:
+        cells = spec.cells * spec.packing.streams
+        if self._stays_open or cells <= _SMALL_CONTEXT:
             return True
-        wanted = sum(sequence.cells_wanted for sequence in self._active(sequences))
-        return spec.cells * spec.packing.streams <= max(_SMALL_CONTEXT, 4 * wanted)
+        return cells <= 4 * sum(sequence.cells_wanted for sequence in self._active(sequences))
 
     def _reopened(self, sequences: list[LlamaSequence]) -> SharedContext:
         """Frees the context, and opens one that fits the batch."""

@@ -151,7 +151,7 @@ class LlamaSequence(Sequence):
         self.answer_queries = self.answer_queries[:answered]  # The rest were truncated or undone.
         if queries is not None and len(self.answer_queries) == answered:
             self.answer_queries += (queries,)
-        self.tokens = self.tokens + ids  # Forks share the old list.
+        self.tokens += ids
 
     def answer_stats(self, start: int) -> list[QueryStats] | None:
         """Returns each layer's queries from `start` on, or None unless all were watched."""
@@ -179,6 +179,7 @@ class LlamaSequence(Sequence):
                 if shared.context.spec.is_unified and (free := shared.free_slots()):
                     shared.context.share(slot, free[0])
                     shared.take(free[0], fork := copy.copy(self))
+                    fork.tokens = self.tokens[:]
                     return fork
             return self.on_host()
 

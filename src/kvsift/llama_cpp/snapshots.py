@@ -49,7 +49,7 @@ def restore(snapshot: Snapshot, sequence: LlamaSequence) -> LlamaSequence:
         for scores, kv in zip(snapshot.replayed, layers, strict=False)
     )
     format = geometry.format._replace(has_global=False)
-    sequence.tokens = snapshot.ids
+    sequence.tokens = list(snapshot.ids)
     sequence.checkpoint = State.parse(snapshot.state[_PARTIAL_STATE], format, Packing())
     sequence.state = sequence.checkpoint.with_cells(
         geometry.cells.holding(keys, values, snapshot.ids)
