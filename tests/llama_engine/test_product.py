@@ -24,6 +24,7 @@ TEXT = " ".join(f"Boat {n * 37 % 101} left pier {n * n % 13}." for n in range(14
 NEW = {"max_new_tokens": 20}
 ORIGINAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GREENHOUSE = Path(__file__).parents[2] / "examples" / "greenhouse.txt"
+FORMATS = Path(__file__).parents[1] / "formats"
 
 
 class Late(Linger):
@@ -121,6 +122,14 @@ def test_a_saved_document_answers_as_it_did(files, tmp_path, name, options):
     again = Document.load(tmp_path / "doc", *loaded, repeat=repeat)
     same(d.ask("Which pier?", **NEW) for d in (document, again))
     assert again.stats().cache_bytes == document.stats().cache_bytes
+
+
+@pytest.mark.parametrize("name", ["gemma2", "lfm2"])
+def test_a_document_of_format_3_opens(files, name):
+    """The stored files hold llama.cpp's sliding and recurrent state, which a new pin may change."""
+    stored = Document.load(FORMATS / f"document-3-gguf-{name}.kvsift", *files.load(name))
+    fresh = Reader(*files.load(name), "snapkv", budget=48).read(TEXT)
+    same(document.ask("Which pier?", **NEW) for document in (stored, fresh))
 
 
 def test_a_saved_document_opens_with_flash_attention_switched_off(files, tmp_path):
