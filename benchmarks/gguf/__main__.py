@@ -2,21 +2,28 @@
 
 import argparse
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchmarks import records
 from benchmarks.gguf import commands, speed
+from benchmarks.gguf.files import LARGE, SMALL, gguf_of
 from benchmarks.gguf.speed import Figures
 from benchmarks.tables import spread, table
 
-# Each part's rounds, and a function of whether a round takes its contenders in reverse.
-PARTS: dict[str, tuple[int, Callable[[bool], Figures]]] = {
-    "small": (3, lambda _: speed.small()),
-    "server": (3, lambda _: speed.server()),
-    "large-8k": (3, lambda _: speed.large(8192)),
-    "large-32k": (3, lambda _: speed.large(32_768)),
-    "release": (3, commands.against_the_release),
-    "memory": (1, lambda _: commands.peak_in_chunks()),
+ROUNDS = 3
+# Each part's model, and the function that measures each of its rounds.
+PARTS: dict[str, tuple[str, list[Callable[[], Figures]]]] = {
+    "small": (SMALL, [speed.small] * ROUNDS),
+    "server": (SMALL, [speed.server] * ROUNDS),
+    "large-8k": (LARGE, [partial(speed.large, 8192)] * ROUNDS),
+    "large-32k": (LARGE, [partial(speed.large, 32_768)] * ROUNDS),
+    "release": (
+        LARGE,
+        [partial(commands.against_the_release, is_reversed=n % 2 == 1) for n in range(ROUNDS)],
+    ),
+    "memory": (LARGE, [commands.peak_in_chunks]),
 }
 
 
@@ -65,14 +72,18 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=PARTS, default=list(PARTS))
     parser.add_argument("--output", type=Path, default=records.ROOT / "build" / "llama-cpp.json")
     options = parser.parse_args()
-    for part in options.only:
-        rounds, measure = PARTS[part]
-        done = {
-            record["round"] for record in records.load(options.output) if record["part"] == part
-        }
-        for number in sorted(set(range(rounds)) - done):
-            record = {"part": part, "round": number, "figures": measure(bool(number % 2))}
-            records.save(options.output, [*records.load(options.output), record])
+    # Each round has a fresh process. Otherwise one round's models would crowd the next, and a
+    # command would report the peak memory of the process that started it.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
+        for part in options.only:
+            model, rounds = PARTS[part]
+            for number, measure in enumerate(rounds):
+                measured = records.load(options.output)
+                if any((r["part"], r["round"]) == (part, number) for r in measured):
+                    continue
+                gguf_of(model)
+                record = {"part": part, "round": number, "figures": fresh.submit(measure).result()}
+                records.save(options.output, [*records.load(options.output), record])
     print(report(records.load(options.output)))
 
 

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
 from typing import Any
 
 import torch
@@ -27,13 +26,11 @@ from kvsift.text.output_stream import ChatStream
 BUDGET, STEPS, CHUNK = 512, 256, 768
 QUESTION = "Summarise this text at length."
 _TURN = 16  # Each contender decodes this many steps in its turn.
-_SERVER_TURN_SECONDS = 0.9  # It takes about as many steps in that time.
 _SETTINGS = {"on": True, "off": False}
 
 Figures = dict[str, float]
 
 
-@cache
 def _loaded(name: str) -> Any:
     return kvsift.load_gguf(gguf_of(name))[0]
 
@@ -151,12 +148,13 @@ def _streams_in_turns(
             assert has_begun.acquire(timeout=60)
         turns = []
         for _ in range(STEPS // _TURN):
-            wait([burst], timeout=_SERVER_TURN_SECONDS)
             begun = time.perf_counter()
             with running.stopped():
                 for rival in rivals:
                     rival.decode(_TURN)
-            turns.append((begun, time.perf_counter()))
+            turns.append((begun, ended := time.perf_counter()))
+            # The server's turn is as long as a rival's, so it keeps pace on any machine.
+            wait([burst], timeout=(ended - begun) / len(rivals))
     streams = burst.result()
     first, last = min(s.sent for s in streams), max(s.arrivals[-1] for s in streams)
     stopped = sum(max(0, min(end, last) - start) for start, end in turns)
