@@ -61,7 +61,7 @@ class Server:
         self,
         text: str | Chat,
         leave_early: bool = False,
-        on_first_text: Callable[[], object] = bool,
+        on_decoding: Callable[[], object] = bool,
         **options: Any,
     ) -> Stream:
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
@@ -74,8 +74,8 @@ class Server:
                     raise RuntimeError(chunk["error"])
                 if any(choice["delta"].get("content") for choice in chunk["choices"]):
                     arrivals.append(time.perf_counter())
-                    if len(arrivals) == 1:
-                        on_first_text()
+                    if len(arrivals) == 2:  # The first piece is sent while the prefill is timed.
+                        on_decoding()
                 tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
                 if leave_early:
                     break

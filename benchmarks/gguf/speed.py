@@ -143,7 +143,7 @@ def _streams_in_turns(
     has_begun = threading.Semaphore(0)
     lengths: dict[str, Any] = {"max_tokens": STEPS + 1, "min_tokens": STEPS + 1}
     with ThreadPoolExecutor(1) as pool:
-        burst = pool.submit(running.streams, chats, on_first_text=has_begun.release, **lengths)
+        burst = pool.submit(running.streams, chats, on_decoding=has_begun.release, **lengths)
         for _ in chats:  # A stop during a prefill would count in the server's own time for that.
             assert has_begun.acquire(timeout=60)
         turns = []

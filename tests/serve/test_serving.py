@@ -2,7 +2,10 @@
 
 import dataclasses
 import gc
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -306,3 +309,26 @@ def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenised(model, tokenize
     ):
         service.submit(word * 300_000)
     assert sum(len(call.args[0]) for call in encode.call_args_list) < 50_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="threads are listed in /proc")
+def test_the_thread_that_opens_the_scheduler_gives_up_its_openmp_workers(model, tokenizer):
+    service, usual = Service(model, tokenizer), torch.get_num_threads()
+
+    def threads():
+        return set(Path("/proc/self/task").iterdir())
+
+    def load_and_serve():
+        torch.set_num_threads(2)
+        before = threads()
+        torch.ones(2**20).sum()
+        workers = threads() - before
+        assert workers
+        with service.running():
+            wait_until(lambda: not workers & threads(), seconds=10)
+
+    try:
+        with ThreadPoolExecutor(1) as new_thread:
+            new_thread.submit(load_and_serve).result()
+    finally:
+        torch.set_num_threads(usual)

@@ -19,6 +19,7 @@ from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
 from kvsift.engine.sequence import Sequence
 from kvsift.eviction.policy import Policy
+from kvsift.native import openmp
 
 SHORTEST_DOCUMENT = 256
 _MIN_PREFILL_SECONDS = 0.04  # The least time that a prefill runs between two decode steps.
@@ -107,6 +108,7 @@ class ServingScheduler(Scheduler):
         return self.engine.used_bytes(list(filter(None, sequences)))
 
     def open(self) -> None:
+        openmp.release_threads()
         self._thread.start()
 
     def close(self) -> None:
