@@ -15,7 +15,8 @@ from benchmarks.tables import spread, table
 ROUNDS = 3
 # Each part's model, and the function that measures each of its rounds.
 PARTS: dict[str, tuple[str, list[Callable[[], Figures]]]] = {
-    "small": (SMALL, [speed.small] * ROUNDS),
+    # A prefill is a fifth faster if malloc happens to align llama.cpp's scratch buffer.
+    "small": (SMALL, [speed.small] * 7),
     "server": (SMALL, [speed.server] * ROUNDS),
     "large-8k": (LARGE, [partial(speed.large, 8192)] * ROUNDS),
     "large-32k": (LARGE, [partial(speed.large, 32_768)] * ROUNDS),
