@@ -8,6 +8,7 @@ import torch
 
 from kvsift.cache.block_pool import BlockPool
 from kvsift.cache.slots import KVSlots
+from kvsift.engine import sampler
 from kvsift.engine.engine import Extension
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
@@ -47,7 +48,9 @@ def costs_of(work):
         mock.patch.object(KVSlots, "write", counted_write),
         mock.patch.object(BlockPool, "read", uncounted_read),
         mock.patch.object(ModelRunner, "forward", counted_forward),
+        # These two go through numpy only on a CPU, so each is given a GPU's way.
         mock.patch.object(ranking, "_top_on_cpu", ranking.top_by_ranks),
+        mock.patch.object(sampler, "_likeliest", lambda logits: logits.argmax(dim=-1)),
         host_waits() as waits,
     ):
         work()

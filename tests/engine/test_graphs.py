@@ -18,7 +18,15 @@ from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import Policy
 from kvsift.paged import decode, graphs
 from kvsift.paged.engine import PagedEngine
-from support.models import FAMILIES, assert_equal, generate, padded, tiny, tokens
+from support.models import (
+    FAMILIES,
+    assert_equal,
+    assert_equal_in_8_bits,
+    generate,
+    padded,
+    tiny,
+    tokens,
+)
 
 pytestmark = [
     pytest.mark.gpu,
@@ -82,7 +90,8 @@ def logits_of(model, lengths=(100,), new=8, policy="auto", capturing=ON, replays
 
 def assert_as_without_graphs(model, **options):
     expected = logits_of(model, **options | {"capturing": OFF, "replays": False})
-    assert_equal(logits_of(model, **options), expected)
+    compare = assert_equal_in_8_bits if "cache_bits" in options else assert_equal
+    compare(logits_of(model, **options), expected)
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,13 @@ def test_unequal_heads_and_the_later_scorers(model, tokenizer, before):
     assert_sharing_changes_nothing(model, tokenizer, settings, before_question=before)
 
 
+@pytest.fixture
+def no_padded_rows(monkeypatch):
+    """On some processors a prompt's products are padded, which is not the model's arithmetic."""
+    monkeypatch.setattr("kvsift.models.tuning.mkl_skips_avx512", lambda: False)
+
+
+@pytest.mark.usefixtures("no_padded_rows")
 @pytest.mark.parametrize(
     ("policy", "chunk", "uncounted"),
     [("streaming", 20, 0.02), ("tova", 20, 0.02), ("kvzip", None, 0.35)],
@@ -274,6 +281,7 @@ def test_explain_plots_the_keys_of_a_whole_prefill(tokenizer, rope, past_the_swi
     torch.testing.assert_close(keys, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.usefixtures("no_padded_rows")
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_formula_for_flops_equals_a_count(family, tokenizer):
     reader = kvsift.Reader(model := tiny(family), tokenizer, "full")
