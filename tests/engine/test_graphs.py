@@ -16,17 +16,10 @@ from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.scheduler import Scheduler
 from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import Policy
+from kvsift.native import tape
 from kvsift.paged import decode, graphs
 from kvsift.paged.engine import PagedEngine
-from support.models import (
-    FAMILIES,
-    assert_equal,
-    assert_equal_in_8_bits,
-    generate,
-    padded,
-    tiny,
-    tokens,
-)
+from support.models import FAMILIES, assert_equal, generate, padded, tiny, tokens
 
 pytestmark = [
     pytest.mark.gpu,
@@ -90,14 +83,16 @@ def logits_of(model, lengths=(100,), new=8, policy="auto", capturing=ON, replays
 
 def assert_as_without_graphs(model, **options):
     expected = logits_of(model, **options | {"capturing": OFF, "replays": False})
-    compare = assert_equal_in_8_bits if "cache_bits" in options else assert_equal
-    compare(logits_of(model, **options), expected)
+    assert_equal(logits_of(model, **options), expected)
 
 
 @pytest.mark.parametrize(
     ("family", "mode"), [("llama", {"hold": True}), ("llama", {"cache_bits": 8}), ("gemma2", {})]
 )
-def test_one_graph_serves_growth_evictions_and_other_prompts(captures, family, mode):
+def test_one_graph_serves_growth_evictions_and_other_prompts(captures, monkeypatch, family, mode):
+    if "cache_bits" in mode:
+        # The tape's SiLU differs from torch's in the last bit, which can tip a code to the next.
+        monkeypatch.delitem(tape._ELEMENTWISE, torch.ops.aten.silu.default)
     model = tiny(family).to(DEVICE)
     assert_as_without_graphs(model, lengths=(200, 7, 60), new=80, **mode)
     assert_as_without_graphs(model, lengths=(5, 90, 30, 31), policy="snapkv", **mode)

@@ -5,16 +5,7 @@ import torch
 
 import kvsift
 from kvsift.evaluate.timing import peak_bytes
-from support.models import (
-    FAMILIES,
-    assert_equal,
-    assert_equal_in_8_bits,
-    generate,
-    padded,
-    tiny,
-    tokens,
-    using,
-)
+from support.models import FAMILIES, assert_equal, generate, padded, tiny, tokens, using
 from support.oracle import (
     cache_of,
     every_cut,
@@ -48,8 +39,8 @@ def run(model, inputs, policy, mode, new=14, budget=16, **options):
 
 
 def assert_same(name, actual, expected):
-    if name == "8 bits":
-        assert_equal_in_8_bits(actual, expected)
+    if name == "8 bits":  # A rounding error can tip a number over to the next code.
+        torch.testing.assert_close(actual, expected, atol=0.02, rtol=0)
     else:
         assert_equal(actual, expected)
 

@@ -207,8 +207,3 @@ def generate(model, inputs, cache=None, new=6, **options):
 def assert_equal(actual, expected):
     """What "equal" means in float32."""
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-
-
-def assert_equal_in_8_bits(actual, expected):
-    """A rounding error can tip a cached number over to the next code."""
-    torch.testing.assert_close(actual, expected, atol=0.02, rtol=0)
