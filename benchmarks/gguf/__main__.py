@@ -82,7 +82,7 @@ def main() -> None:
                 measured = records.load(options.output)
                 if any((r["part"], r["round"]) == (part, number) for r in measured):
                     continue
-                gguf_of(model)
+                gguf_of(model)  # A conversion in the round's process would raise its peak.
                 record = {"part": part, "round": number, "figures": fresh.submit(measure).result()}
                 records.save(options.output, [*records.load(options.output), record])
     print(report(records.load(options.output)))
