@@ -14,6 +14,7 @@ from kvsift.repeat.methods import NoRepetition
 from kvsift.serve.intake import Intake
 from kvsift.serve.protocol import ChatRequest
 from kvsift.serve.settings import Defaults, Limits
+from kvsift.store.store import Store
 from kvsift.text.prompts import Prompts
 
 ROWS, TOKENS, ROUNDS = 8, 48, 5
@@ -40,7 +41,7 @@ def measure(model: Any, tokenizer: Any) -> Records:
         plan=plan, repeat=NoRepetition(), names_a_policy=True, reuse_documents=False
     )
     scheduler = ServingScheduler(handle.engine(plan.policy), 2**30, ROWS)
-    intake = Intake(scheduler, handle, defaults, limits)
+    intake = Intake(scheduler, handle, defaults, limits, Store())
     # So short that the rows share one prefill, and every timed step has all of them.
     messages = [{"role": "user", "content": f"{prose(tokenizer, 40)}\n\nList its terms."}]
 

@@ -1,5 +1,6 @@
 # The public names. Type checkers read this file, and so does __init__.py.
 from kvsift.engine.sequence import Stats as Stats
+from kvsift.engine.verifier import Check as Check
 from kvsift.errors import KvsiftError as KvsiftError
 from kvsift.eviction.graphkv import GraphKV as GraphKV
 from kvsift.eviction.scorer import Layer as Layer

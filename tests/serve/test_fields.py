@@ -223,7 +223,7 @@ def test_a_thousand_wrong_items_are_not_each_described(kind, change):
 
 def test_health_answers_while_a_body_is_being_parsed(model, tokenizer, monkeypatch):
     parts, began, may_end = service.Service(model, tokenizer), threading.Event(), threading.Event()
-    served = Service("tiny", parts.model, parts.engine, parts.defaults, parts.limits)
+    served = Service("tiny", parts.model, parts.engine, parts.defaults, parts.limits, parts.store)
 
     def slow_parse(body):
         began.set()

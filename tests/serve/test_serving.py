@@ -240,7 +240,9 @@ def test_layers_that_a_scorer_leaves_whole_are_counted(model, tokenizer):
     with pytest.raises(ApiError, match=r"needs .* of cache"):
         Service(model, tokenizer, slots=120).submit(TEXT, policy=whole, max_tokens=20)
     limits = dataclasses.replace(service.limits, budget=Budget.parse(48))
-    service.intake = Intake(service.scheduler, service.model, service.defaults, limits)
+    service.intake = Intake(
+        service.scheduler, service.model, service.defaults, limits, service.store
+    )
     with pytest.raises(ApiError, match="this server allows 48"):
         service.submit(TEXT, policy=whole)
 
@@ -285,7 +287,9 @@ def test_choices_still_share_a_prefill_when_another_prompt_fails(model, tokenize
 def test_the_limit_on_budgets_counts_what_hold_grows_back_to(model, tokenizer):
     service = Service(model, tokenizer, "knorm", hold=True)
     limits = dataclasses.replace(service.limits, budget=Budget.parse(60))
-    service.intake = Intake(service.scheduler, service.model, service.defaults, limits)
+    service.intake = Intake(
+        service.scheduler, service.model, service.defaults, limits, service.store
+    )
     service.submit(TEXT, budget=60)
     with pytest.raises(ApiError, match="keep 61 tokens, and this server allows 60"):
         service.submit(TEXT, budget=61)

@@ -14,6 +14,7 @@ from kvsift.serve.errors import ApiError
 from kvsift.serve.intake import Intake
 from kvsift.serve.protocol import ChatRequest, CompletionRequest
 from kvsift.serve.settings import Defaults, Limits
+from kvsift.store.store import Store
 from kvsift.text.prompts import Prompts
 from support.serving import wait_until
 
@@ -21,11 +22,25 @@ PER_TOKEN = 384
 
 
 class Service:
-    def __init__(self, model, tokenizer, policy="auto", slots=10_000, packs=True, **mode):
+    def __init__(
+        self,
+        model,
+        tokenizer,
+        policy="auto",
+        slots=10_000,
+        packs=True,
+        store=None,
+        check_share=0,
+        **mode,
+    ):
         """With None for a policy, it has no budget either."""
         plan = Plan.of(policy, policy and 48, None, Mode(**mode))
         defaults = Defaults(
-            plan=plan, repeat=NoRepetition(), names_a_policy=bool(policy), reuse_documents=False
+            plan=plan,
+            repeat=NoRepetition(),
+            names_a_policy=bool(policy),
+            reuse_documents=False,
+            check_share=check_share,
         )
         limits = Limits(
             cache_bytes=slots * PER_TOKEN,
@@ -40,7 +55,8 @@ class Service:
         self.engine = self.model.engine(plan.policy, plan.evicts)
         self.engine.pack_tokens *= packs
         self.scheduler = ServingScheduler(self.engine, limits.cache_bytes, limits.batch)
-        self.intake = Intake(self.scheduler, self.model, defaults, limits)
+        self.store = store or Store()
+        self.intake = Intake(self.scheduler, self.model, defaults, limits, self.store)
         self.metrics = self.intake.metrics
         self.events, self.jobs, self.on_event = queue.Queue(), [], lambda number: None
 

@@ -19,7 +19,10 @@ def state_bytes(state: RecurrentState) -> int:
 class Snapshot:
     ids: list[int]
     prefilled: int
-    """The length after the last prefill, and so at the last eviction. Later tokens are all held."""
+    """The length after the last prefill, and so at the last eviction. Later tokens are all held.
+
+    It is 0 for a prefix from the store, which is continued as if it had just been prefilled.
+    """
     layers: list[PackedKV]
     shift: int = 0
     """After renumbering, a new token's position id is its index in `ids` minus this."""

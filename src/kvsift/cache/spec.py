@@ -17,6 +17,8 @@ class LayerSpec:
     key_dim: int
     value_dim: int
     bytes_per_token: int
+    dtype: torch.dtype = torch.float32
+    """The dtype of the keys and values that the layer attends to, before any quantisation."""
     window: int | None
     """The sliding window, or None for full attention."""
     rope: Rope | None

@@ -1,4 +1,7 @@
-"""Moves small arrays between the host and a device without stalling either."""
+"""Moves arrays between the host and a device without stalling either."""
+
+from collections.abc import Callable
+from functools import cache
 
 import torch
 from numpy.typing import ArrayLike
@@ -22,6 +25,42 @@ def to_host(tensors: list[Tensor]) -> list[list[int]]:
         return []
     values = iter(torch.cat([tensor.to(tensors[0].device) for tensor in tensors]).tolist())
     return [[next(values) for _ in range(len(tensor))] for tensor in tensors]
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def start_download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy to the host, beside a GPU's compute. Any thread may call the result to wait."""
+    if not tensor.is_cuda:
+        on_host = tensor.cpu()
+        return lambda: on_host
+    stream, done = _copy_stream(tensor.device), torch.cuda.Event(blocking=True)
+    stream.wait_stream(torch.cuda.current_stream(tensor.device))
+    with torch.cuda.stream(stream):
+        copy = tensor.to("cpu", non_blocking=True)
+    tensor.record_stream(stream)  # Its memory is not used again until the copy has been made.
+    done.record(stream)
+
+    def wait() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return wait
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a pinned tensor to a GPU, beside the compute already queued. Later work waits."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    stream, compute = _copy_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(stream):
+        copy = tensor.to(device, non_blocking=True)
+    compute.wait_stream(stream)
+    copy.record_stream(compute)
+    return copy
 
 
 class Tokens:

@@ -21,13 +21,14 @@ from kvsift.cli.launchers import PASS_ON, lm_eval, vllm_serve
 from kvsift.cli.plan import plan
 from kvsift.cli.repeat import repeat
 from kvsift.cli.serve import serve
+from kvsift.cli.store import store
 from kvsift.cli.terminal import say
 from kvsift.cli.tune import tune
 from kvsift.errors import KvsiftError
 from kvsift.io.disk import cache_folder
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (ask, compress, chat, serve, tune, plan, repeat, evaluate, report, explain):
+for _command in (ask, compress, chat, serve, store, tune, plan, repeat, evaluate, report, explain):
     app.command("eval" if _command is evaluate else None)(expand_groups(_command))
 app.command("lm-eval", context_settings=PASS_ON | {"help_option_names": []})(lm_eval)
 _GATE_HELP = "Train and inspect the gates of partrep and hunch."

@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Option
 
 from kvsift.cli import options as shared
-from kvsift.cli.terminal import kept, say, write, write_reasoning
+from kvsift.cli.terminal import kept, say, verdict, write, write_reasoning
 from kvsift.eviction.options import Budget
 from kvsift.io.sizes import size
 
@@ -22,6 +23,7 @@ def ask(
     model: shared.ModelIfNeeded = None,
     system: shared.System = None,
     eviction: shared.Eviction,
+    storing: shared.Storing,
     quotes: shared.Quotes,
     repetition: shared.Repetition,
     decoding: shared.Decoding,
@@ -35,29 +37,44 @@ def ask(
     if eviction.budget is not None:
         Budget.parse(eviction.budget)
     method = repetition.method()
-    source = shared.read_source(files, loading, eviction, system)
+    source = shared.read_source(files, loading, system)
 
     from kvsift.cli import opening
     from kvsift.reader.document import Document
     from kvsift.reader.marking import AskOptions
 
     plan, options = opening.plan_of(eviction, method, source), decoding.options()
+    stored = storing.open(plan, sampling.num_beams)
+    if len(questions) > 1 and isinstance(source, str):
+        stored = stored._replace(is_asked_for=True)
     bar: AbstractContextManager[None] = nullcontext()
     ask_options = cast(AskOptions, sampling.options() | quotes.options())
-    ask_options["on_reasoning"] = None if as_json else write_reasoning
+    showing = ExitStack()
+
+    def after_the_bar(show: Callable[[str], None]) -> Callable[[str], None] | None:
+        def on_piece(piece: str) -> None:
+            showing.close()  # A prompt that is recalled takes fewer passes than the bar counts on.
+            show(piece)
+
+        return None if as_json else on_piece
+
+    ask_options["on_reasoning"] = after_the_bar(write_reasoning)
     if isinstance(source, str):
         checkpoint, longest = loading.open(plan.evicts), max(questions, key=len)
-        pipeline, bar = opening.pipeline_for(source, longest, plan, checkpoint, options, system)
+        pipeline, bar = opening.pipeline_for(
+            source, longest, plan, checkpoint, options, stored, system
+        )
     else:
         checkpoint = opening.checkpoint_for(source, loading)
-        document = opening.document_of(source, plan, checkpoint, options)
+        document = opening.document_of(source, plan, checkpoint, options, stored)
         pipeline = document.pipeline
     warmup_s = pipeline.engine.warm_up() if sampling.num_beams == 1 else 0.0
-    on_text = None if as_json else write
+    on_text = after_the_bar(write)
     for question in questions:
         if len(questions) > 1 and not as_json:
             write(f"> {question}\n")
-        with bar:
+        with showing:
+            showing.enter_context(bar)
             if isinstance(source, str):
                 answer = pipeline.ask(source, question, system, ask_options, on_text)
             else:
@@ -81,6 +98,8 @@ def _say_costs(answer: "Answer") -> None:
         say("The answer was cut short by --max-new-tokens or by the end of the model's context.")
     if answer.repeated_tokens:
         say(f"Repeated {answer.repeated_tokens:,} tokens of a prompt of {answer.prompt_tokens:,}.")
+    if answer.recalled_tokens:
+        say(f"Recalled {answer.recalled_tokens:,} tokens from the store.")
     say(kept(answer.kept_tokens, answer.read_tokens, answer.cache_bytes, answer.full_cache_bytes))
     if answer.held_bytes > answer.cache_bytes:
         say(f"For the answer's first tokens it held {size(answer.held_bytes)}.")
@@ -88,3 +107,5 @@ def _say_costs(answer: "Answer") -> None:
     say(
         f"First token after {answer.ttft_s:.2f} s, then {answer.tokens_per_s:.1f} tokens/s, {mode}."
     )
+    if answer.check is not None:
+        say(verdict(answer.check))

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from kvsift.cli import options as shared
 from kvsift.cli.groups import Without
-from kvsift.cli.terminal import say, write, write_reasoning
+from kvsift.cli.terminal import say, verdict, write, write_reasoning
 from kvsift.engine.sampling_params import Options, Reuse, require_reuse
 from kvsift.errors import KvsiftError
 from kvsift.io.sizes import size
@@ -32,6 +32,7 @@ def chat(
     hold: Annotated[bool | None, Option("--hold/--no-hold", help=_HOLD_HELP)] = None,
     repeat: shared.Repeat = None,
     reuse: shared.Reuse = "wide",
+    storing: shared.Storing,
     decoding: shared.Decoding,
     sampling: Annotated[shared.Sampling, Without("num_beams")],
     loading: shared.Loading,
@@ -43,7 +44,7 @@ def chat(
         if "-" in files:
             raise KvsiftError("Standard input carries the conversation, so it cannot be a FILE.")
         shared.require_no_system(system)
-        source = shared.read_source(files, loading, eviction, system)
+        source = shared.read_source(files, loading, system)
 
     from kvsift.cli import opening
     from kvsift.reader.chat import Chat
@@ -52,11 +53,19 @@ def chat(
     # An explicit --hold turns eviction on. By default, hold is on only if a policy evicts.
     eviction = dataclasses.replace(eviction, hold=bool(hold))
     plan, options = opening.plan_of(eviction, repeat, source).holding(hold), decoding.options()
+    stored = storing.open(plan)
     if source is not None:
         checkpoint = opening.checkpoint_for(source, loading)
-        start_chat = Document(opening.document_of(source, plan, checkpoint, options)).chat
+        # Each turn is then cut with its own question in view.
+        recalls = reuse == "wide" and plan.can_recall and plan.policy.scorer is not None
+        if recalls := recalls and isinstance(source, str) and not plan.method.partrep:
+            stored = stored._replace(is_asked_for=True)
+        document = opening.document_of(source, plan, checkpoint, options, stored, recalls)
+        start_chat = Document(document).chat
     else:
-        pipeline = opening.pipeline_of(opening.load(loading.open(plan.evicts), plan), plan, options)
+        pipeline = opening.pipeline_of(
+            opening.load(loading.open(plan.evicts), plan), plan, options, stored
+        )
         start_chat = partial(Chat, pipeline, system, document=None)
     _converse(partial(start_chat, reuse=cast(Reuse, reuse)), sampling.options())
 
@@ -71,7 +80,7 @@ def _converse(start_chat: "Callable[[], Chat]", options: Options) -> None:
             conversation = start_chat()
             continue
         try:
-            conversation.ask(line, on_text=write, on_reasoning=write_reasoning, **options)
+            answer = conversation.ask(line, on_text=write, on_reasoning=write_reasoning, **options)
         except (KvsiftError, KeyboardInterrupt) as error:
             if not sys.stdin.isatty():
                 raise
@@ -80,11 +89,13 @@ def _converse(start_chat: "Callable[[], Chat]", options: Options) -> None:
             continue
         write("\n")
         stats = conversation.stats()
-        wide = f", and {size(stats.wide_bytes)} for the next turn" if stats.wide_bytes else ""
+        wide = f", and {size(stats.wide_bytes)} on disk" if stats.wide_bytes else ""
         say(
             f"[{stats.kept_tokens[0]:,.0f} of {stats.seen_tokens[0]:,} tokens kept, "
             f"{size(stats.cache_bytes)}{wide}]"
         )
+        if answer.check is not None:
+            say(verdict(answer.check))
 
 
 def _lines() -> Iterator[str]:

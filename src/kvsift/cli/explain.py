@@ -46,7 +46,7 @@ def explain(
     files, (question, *others) = shared.files_and_questions(arguments)
     if others:
         raise KvsiftError("A page explains one question.")
-    source = shared.read_source(files, loading, eviction, system)
+    source = shared.read_source(files, loading, system)
     _require_replaceable(output, files)
     require_folder(output.parent)
 
@@ -76,7 +76,7 @@ def explain(
         prompts, parents = pipeline.prompts, []
     else:
         document = opening.document_of(source, plan, checkpoint)
-        pipeline, prompts, parents = document.pipeline, document.prompts, [document.sequence]
+        pipeline, prompts, parents = document.pipeline, document.prompts, document.parents
     turn = pipeline.turn(prompts.turn(messages), question=question)
     ask_options = cast(AskOptions, quotes.options() | {"max_new_tokens": max_new_tokens})
     explained = explanation.explain(pipeline, turn, parents, ask_options, method, plotted)

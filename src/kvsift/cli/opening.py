@@ -17,10 +17,13 @@ from kvsift.engine.checkpoint import Checkpoint
 from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions
 from kvsift.engine.model import Model
 from kvsift.engine.prompt import REPLAY_TOKENS
+from kvsift.engine.recall import can_recall
+from kvsift.eviction.policy import Policy
 from kvsift.reader.answering import Pipeline, PrefilledText
 from kvsift.reader.document import read_document, restore_document, saved_plan
 from kvsift.reader.plan import Plan
 from kvsift.reader.saved import Saved
+from kvsift.reader.storing import Storing
 from kvsift.repeat.methods import Method
 from kvsift.text.prompts import question_messages
 
@@ -30,7 +33,7 @@ def plan_of(
 ) -> Plan:
     with shared.scorers_here():
         if isinstance(source, Saved):
-            return saved_plan(source, eviction.policy, repeat)
+            return saved_plan(source, eviction.policy, eviction.budget, repeat, eviction.mode())
         return Plan.of(eviction.policy, eviction.budget, repeat, eviction.mode())
 
 
@@ -53,8 +56,13 @@ def load(checkpoint: Checkpoint, plan: Plan) -> Model:
     return checkpoint.load()
 
 
-def pipeline_of(model: Model, plan: Plan, options: DecodeOptions = DEFAULT_DECODING) -> Pipeline:
-    pipeline = Pipeline(model, plan, options)
+def pipeline_of(
+    model: Model,
+    plan: Plan,
+    options: DecodeOptions = DEFAULT_DECODING,
+    storing: Storing | None = None,
+) -> Pipeline:
+    pipeline = Pipeline(model, plan, options, storing)
     if options.compile:
         say("Compiling the decode step")
     return pipeline
@@ -66,6 +74,7 @@ def pipeline_for(
     plan: Plan,
     checkpoint: Checkpoint,
     options: DecodeOptions,
+    storing: Storing | None,
     system: str | None = None,
 ) -> tuple[Pipeline, AbstractContextManager[None]]:
     """Returns a pipeline and its prefill's progress bar. It chunks a text that would not fit."""
@@ -74,11 +83,14 @@ def pipeline_for(
     model, prompts = load(checkpoint, plan), checkpoint.prompts
     if question is None:
         policy = document_policy(checkpoint, policy, tokens)
-    if policy.mode.chunk is None and not plan.method.repeats:
+    if policy.mode.chunk is None and not (
+        plan.method.repeats or _is_read_whole(model, policy, storing, tokens)
+    ):
         mode = mode_that_fits(checkpoint, model, policy, tokens)
         plan = dataclasses.replace(plan, policy=dataclasses.replace(plan.policy, mode=mode))
-    pipeline = pipeline_of(model, plan, options)
-    pipeline.check_memory([pipeline.turn(prompts.turn(messages)).layout])  # Fail before the bar.
+    pipeline = pipeline_of(model, plan, options, storing)
+    if pipeline.check_memory([pipeline.turn(prompts.turn(messages)).layout]):  # It fails early.
+        say("The full cache does not fit in memory, so it stays on disk. The answer is the same.")
     question_tokens = 0 if question is None else prompts.question_tokens(question)
     passes = 1 + len(pipeline.engine.schedule().chunk_ends(0, tokens, question_tokens))
     if replays := "replayed" in policy.needs:
@@ -89,15 +101,31 @@ def pipeline_for(
     return pipeline, prefill_progress(label, model, passes, tokens * (1 + replays))
 
 
+def _is_read_whole(model: Model, policy: Policy, storing: Storing | None, tokens: int) -> bool:
+    """Returns whether a prompt must not be given chunks, or has the store to bound its memory."""
+    if storing is None or not (storing.check or storing.is_asked_for):
+        return False
+    engine = model.engine()
+    goes_through_store = (
+        policy.scorer is not None and can_recall(policy) and engine.capabilities.attends_to_store
+    )
+    return bool(storing.check) or (
+        goes_through_store and storing.store.can_hold(engine.stored_bytes(tokens))
+    )
+
+
 def document_of(
     source: str | Saved,
     plan: Plan,
     checkpoint: Checkpoint,
     options: DecodeOptions = DEFAULT_DECODING,
+    storing: Storing | None = None,
+    stays_in_store: bool = False,
 ) -> PrefilledText:
-    """Restores a saved document, or prefills a text."""
+    """Restores a saved document, or prefills a text. See `read_document` for `stays_in_store`."""
     if isinstance(source, Saved):
-        return restore_document(source, pipeline_of(load(checkpoint, plan), plan, options))
-    pipeline, bar = pipeline_for(source, None, plan, checkpoint, options)
+        return restore_document(source, pipeline_of(load(checkpoint, plan), plan, options, storing))
+    question = "?" if stays_in_store else None
+    pipeline, bar = pipeline_for(source, question, plan, checkpoint, options, storing)
     with bar:
-        return read_document(pipeline, source)
+        return read_document(pipeline, source, stays_in_store and pipeline.plan.can_recall)

@@ -15,9 +15,15 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Argument, BadParameter, Option
 
-from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS, Options, SamplingParams
+from kvsift.engine.sampling_params import (
+    DEFAULT_MAX_NEW_TOKENS,
+    CheckMode,
+    Options,
+    SamplingParams,
+    require_check,
+)
 from kvsift.errors import KvsiftError, require_extra
-from kvsift.eviction.options import Mode
+from kvsift.eviction.options import Mode, parse_size
 from kvsift.io.documents import is_a_file_name, is_saved, read_documents
 from kvsift.io.texts import require_text
 from kvsift.repeat.connectors import NAMED
@@ -26,6 +32,8 @@ from kvsift.repeat.methods import METHODS, SELECTORS, WINDOWS, Method, parse_met
 if TYPE_CHECKING:
     from kvsift.engine.checkpoint import Checkpoint
     from kvsift.engine.engine import DecodeOptions
+    from kvsift.reader import storing as reader
+    from kvsift.reader.plan import Plan
     from kvsift.reader.saved import Saved
 
 FILES_HELP = "Text, PDF, HTML, Word, Excel or a folder; - is standard input."
@@ -44,8 +52,11 @@ _NO_BUDGET_HELP = (
 )
 _CHUNK_HELP = "Evict after each so many tokens, to bound memory."
 _REUSE_HELP = (
-    "What a later turn continues: the wide cache from before the answer, the cut one, or none."
+    "What a later turn continues: wide, the uncut cache in the store; cut, the cut one; or none."
 )
+_STORE_HELP = "Keep prompts' uncut caches in this folder, so that no later run reads them again."
+_LIMIT_HELP = "The store's size, as 8GiB. By default, a quarter of the free disk. 0 uses no disk."
+_CHECK_HELP = "report: say if the full cache would answer otherwise. exact: give its very tokens."
 _THINKING_HELP = "For a model that reasons. By default, as it comes."
 _GRAPHS_HELP = "On a GPU, replay decode steps as CUDA graphs."
 _GPU_LAYERS_HELP = "For a GGUF model. By default, as many as fit."
@@ -151,6 +162,26 @@ class Decoding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Storing:
+    store: Annotated[str | None, Option(metavar="DIR", help=_STORE_HELP)] = None
+    store_limit: Annotated[str | None, Option(help=_LIMIT_HELP)] = None
+    check: Annotated[str | None, Option(help=_CHECK_HELP)] = None
+
+    def __post_init__(self) -> None:
+        require_check(self.check)
+        if self.store_limit is not None:
+            parse_size("--store-limit", self.store_limit)
+
+    def open(self, plan: "Plan", num_beams: int = 1) -> "reader.Storing":
+        from kvsift.engine.checking import require_checkable
+        from kvsift.reader import storing as reader
+
+        if self.check:
+            require_checkable(plan.policy, num_beams)
+        return reader.Storing.of(self.store, self.store_limit, cast(CheckMode | None, self.check))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sampling:
     max_new_tokens: MaxNewTokens = DEFAULT_MAX_NEW_TOKENS
     temperature: Annotated[float | None, Option(help="Sample, at this temperature.")] = None
@@ -240,18 +271,11 @@ def _names_a_file(text: str) -> bool:
     return text == "-" or os.path.exists(text) or bool(looks_like_path)
 
 
-def read_source(
-    files: list[str], loading: Loading, eviction: Eviction, system: str | None
-) -> "str | Saved":
+def read_source(files: list[str], loading: Loading, system: str | None) -> "str | Saved":
     """Returns the files' text, or a saved document. Refuses flags that do not apply."""
     if len(files) > 1 or not is_saved(files[0]):
         loading.require_model()
         return read_documents(files)
-    if flags := ["budget"] * (eviction.budget is not None) + eviction.mode().in_use:
-        raise KvsiftError(
-            f"{files[0]} keeps the settings that it was compressed with, so it takes no "
-            f"--{flags[0].replace('_', '-')}."
-        )
     require_no_system(system)
     from kvsift.reader.saved import Saved
 

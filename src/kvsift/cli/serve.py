@@ -12,7 +12,7 @@ from typer import Option
 from kvsift.cli import options as shared
 from kvsift.cli.terminal import say
 from kvsift.errors import KvsiftError, require_extra
-from kvsift.eviction.options import Budget
+from kvsift.eviction.options import Budget, parse_size
 from kvsift.io.sizes import size
 from kvsift.io.text_files import read_text
 from kvsift.repeat.methods import parse_method
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _CACHE_HELP = "All requests' keys and values together, as 2GiB. By default, half the free memory."
 _REUSE_HELP = "Cut a document apart from its question, and keep it for the next."
+_SHARE_HELP = "Check this share of answers, from 0 to 1, and count in /metrics those that differ."
 _ORIGIN_HELP = "Let pages from this origin call the server. * is any. Repeat it for several."
 _KEY_HELP = "Required of every request, as a bearer token. Or set KVSIFT_API_KEY."
 _TEMPLATE_HELP = "A Jinja chat template to use in place of the model's."
@@ -38,6 +39,8 @@ def serve(
     decoding: shared.Decoding,
     reuse: shared.Reuse = "wide",
     reuse_documents: Annotated[bool, Option("--reuse-documents", help=_REUSE_HELP)] = False,
+    storing: shared.Storing,
+    check_share: Annotated[float, Option(help=_SHARE_HELP)] = 0,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[str | None, Option(help=_KEY_HELP)] = None,
@@ -68,20 +71,23 @@ def serve(
     from kvsift.serve.app import HttpServer, Service
     from kvsift.serve.settings import Defaults, Limits
 
+    stored = storing.open(plan := opening.plan_of(eviction, repeat))
     defaults = Defaults(
-        plan=opening.plan_of(eviction, repeat),
+        plan=plan,
         repeat=parse_method(repeat or "none"),
         names_a_policy=eviction.policy is not None,
         reuse_documents=reuse_documents,
         reuse=reuse,
+        check=stored.check,
+        check_share=check_share,
     )
     limits = Limits(
-        cache_bytes=_FALLBACK_CACHE if max_cache is None else _bytes("--max-cache", max_cache),
+        cache_bytes=_FALLBACK_CACHE if max_cache is None else parse_size("--max-cache", max_cache),
         budget=None if max_budget is None else Budget.parse(max_budget),
         new_tokens=max_new_tokens,
         batch=max_batch,
         queue=max_queue,
-        body_bytes=_bytes("--max-body", max_body),
+        body_bytes=parse_size("--max-body", max_body),
     )
     with _listening(host, port) as listener:
         address, port = listener.getsockname()[:2]
@@ -99,7 +105,7 @@ def serve(
             limits = dataclasses.replace(limits, cache_bytes=cache)
         if engine.needs_warm_up:
             say("Preparing the decode step for each size of batch")
-        service = Service(name or model, loaded, engine, defaults, limits)
+        service = Service(name or model, loaded, engine, defaults, limits, stored.store)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         say(_what_is_kept(defaults.plan, engine, eviction.policy, repeat))
         say(f"Serving {name or model} at {url} with {size(limits.cache_bytes)} for caches.")
@@ -122,15 +128,6 @@ def _what_is_kept(
     if plan.policy.is_unasked and engine.capabilities.cuts:
         return f"The policy is full. {what_a_budget_saves(engine)}"
     return "The policy is full, with no budget, so nothing is evicted."
-
-
-def _bytes(option: str, text: str) -> int:
-    try:
-        if (amount := Budget.parse(text)).unit == "bytes":
-            return int(amount.amount)
-    except KvsiftError:
-        pass
-    raise KvsiftError(f"{option} takes a size with its unit, such as 512MiB, not {text!r}.")
 
 
 def _listening(host: str, port: int) -> socket.socket:

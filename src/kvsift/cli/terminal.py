@@ -11,6 +11,7 @@ from kvsift.io.sizes import size
 
 if TYPE_CHECKING:
     from kvsift.engine.model import Model
+    from kvsift.engine.verifier import Check
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = 30
@@ -36,6 +37,17 @@ def kept(tokens: float, total: int, cache_bytes: int, full_cache_bytes: int) -> 
     return (
         f"Kept {tokens:,.0f} of {total:,} tokens: {size(cache_bytes)} of cache, "
         f"against {size(full_cache_bytes)} in full."
+    )
+
+
+def verdict(check: "Check") -> str:
+    """Returns the line that says whether the full cache gives the same answer."""
+    if check.same:
+        repairs = f", which replaced {check.repairs:,} of the drafted tokens" * bool(check.repairs)
+        return f"Checked: this is the answer of the full cache{repairs}."
+    return (
+        f"Checked: the full cache answers otherwise. After {check.position:,} tokens it writes "
+        f"{check.full_token!r}, not {check.token!r}. For its answer, use --check exact."
     )
 
 

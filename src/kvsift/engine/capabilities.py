@@ -32,6 +32,10 @@ class Capabilities:
     cache_bits: tuple[int, ...] = (8, 4)
     shared_prefill: bool = True
     """Forks of one partial prompt can be cut by different policies, and decoded as a batch."""
+    attends_to_store: bool = True
+    """The engine reads a stored cache one layer at a time, so the whole need not fit in memory."""
+    prefills_unquantised: bool = True
+    """Under `cache_bits`, keys and values are quantised only after the prefill has used them."""
 
     def require_cuts(self, otherwise: str) -> None:
         if not self.cuts:

@@ -14,6 +14,7 @@ from kvsift.cache.transfer import Tokens, to_device
 from kvsift.engine.capabilities import Capabilities
 from kvsift.engine.prompt import Prompt, document_schedule
 from kvsift.engine.sequence import Sequence, Stats, Usage
+from kvsift.engine.verifier import StoreUse, Verifier
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.schedule import CutSchedule
 from kvsift.models.capture import Activations
@@ -44,12 +45,18 @@ class Extension:
     hidden_states: bool = False
     pass_tokens: int | None = None
     """The most tokens in one forward pass."""
+    store: StoreUse | None = None
+    """If set, no parent may have been cut or quantised."""
 
 
 class Extended(NamedTuple):
     sequence: Any
     output: Output
     activations: Activations | None = None
+    recalled_tokens: int = 0
+    """How many tokens came from the store."""
+    verifier: Verifier | None = None
+    """The prompt's full cache, if the job wanted it and the prefill saw all of it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +120,10 @@ class Engine(ABC, Generic[S]):
     def restore(self, snapshot: Snapshot) -> S:
         raise NotImplementedError
 
+    def store_snapshot(self, snapshot: Snapshot, use: StoreUse) -> None:
+        """Adds an exported full cache to the store, if all its layers attend to all its tokens."""
+        raise NotImplementedError
+
     def require(self, policy: Policy) -> None:
         """Refuses a policy that cannot run on this engine and model."""
         self.capabilities.require(policy)
@@ -162,6 +173,14 @@ class Engine(ABC, Generic[S]):
 
     def predicted_bytes(self, policy: Policy, lengths: list[int], cached: int = 0) -> int | None:
         """Predicts a batch's peak bytes, or returns None. `cached` tokens come from parents."""
+        return None
+
+    def stored_bytes(self, length: int) -> int:
+        """Returns the bytes that a prompt's segments take in the store."""
+        return 0
+
+    def predicted_bytes_with_store(self, policy: Policy, length: int) -> int | None:
+        """Predicts a prompt's peak bytes if its full cache stays in the store, or returns None."""
         return None
 
     def pass_tokens(self, length: int) -> int | None:

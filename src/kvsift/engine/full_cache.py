@@ -7,16 +7,22 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
+from kvsift.engine.checking import drafting_policy
 from kvsift.engine.engine import Engine
 from kvsift.errors import KvsiftError
 from kvsift.eviction.options import DEFAULT_BUDGET, DEFAULT_CHUNK, Mode
 from kvsift.eviction.policy import DEFAULT_POLICY, Policy
 from kvsift.io.sizes import size
 from kvsift.models.free_memory import free_bytes, release_unused_memory
+from kvsift.store.store import Store
 
 _LONG_PROMPT = 8_000  # The length to quote when the user's prompt is within the budget.
 _log = logging.getLogger("kvsift")
 _models_advised: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class CacheTooLargeError(KvsiftError):
+    """The full cache does not fit in memory."""
 
 
 def check_full_cache(engine: Engine[Any], prompt_tokens: list[int], cached: int = 0) -> None:
@@ -43,6 +49,27 @@ def what_a_budget_saves(engine: Engine[Any], tokens: int = 0) -> str:
         f"A budget of {DEFAULT_BUDGET} would keep {size(kept)}, and can change answers: "
         "`kvsift tune` finds the smallest that keeps yours."
     )
+
+
+def drafting_in_place_of_full(
+    engine: Engine[Any], store: Store, prompt_tokens: list[int], new: int
+) -> Policy | None:
+    """Returns a policy whose drafts `exact` can check on the store, if the prompts allow that."""
+    if not (engine.capabilities.cuts and engine.capabilities.attends_to_store):
+        return None
+    has_one_rotation = all(engine.context.keeps_its_rotation(n, new) for n in prompt_tokens)
+    if not (has_one_rotation and store.can_hold(sum(map(engine.stored_bytes, prompt_tokens)))):
+        return None
+    longest = max(prompt_tokens)
+    policy = Policy.of(DEFAULT_POLICY, DEFAULT_BUDGET, engine.policy.mode)
+    return drafting_policy(engine, policy, longest) if longest > DEFAULT_BUDGET else None
+
+
+def fits_with_store(engine: Engine[Any], policy: Policy, prompt_tokens: list[int]) -> bool:
+    """Returns whether a batch fits in memory, if its full caches stay in the store."""
+    peak, free = engine.predicted_bytes_with_store(policy, max(prompt_tokens)), free_memory(engine)
+    others = sum(engine.schedule(policy).kept(n) for n in prompt_tokens[1:]) * engine.token_bytes
+    return peak is not None and free is not None and peak + 2 * others <= free
 
 
 def largest_budget(fits: Callable[[Policy], bool], tokens: int, mode: Mode) -> int | None:
@@ -82,7 +109,7 @@ def _require_memory(engine: Engine[Any], prompt_tokens: list[int], cached: int) 
         if options
         else "No budget would fit either."
     )
-    raise KvsiftError(
+    raise CacheTooLargeError(
         f"With nothing evicted, {sum(prompt_tokens):,} tokens need about {size(needed)} of memory, "
         f"and {size(free)} is free. {advice}"
     )

@@ -10,7 +10,7 @@ from kvsift.eviction.options import DEFAULT_CHUNK, Mode
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.schedule import CutSchedule
 
-_SAFE_SHARE = 0.6  # Only this share of free memory is used, since allocators hold extra.
+SAFE_SHARE = 0.6  # Only this share of free memory is used, since allocators hold extra.
 
 
 class Footprint(NamedTuple):
@@ -54,7 +54,7 @@ class MemoryPlan(ABC):
         footprints = {tokens: self.footprint(policy, tokens) for tokens in prompt_tokens}
         held = sum(footprints[tokens].held + self.state_bytes for tokens in prompt_tokens)
         longest = footprints[max(prompt_tokens)]
-        return held + int((longest.peak - longest.held - longest.state) / _SAFE_SHARE)
+        return held + int((longest.peak - longest.held - longest.state) / SAFE_SHARE)
 
     def chunked_to_fit(self, policy: Policy, tokens: int, free: int) -> Mode:
         """Returns the policy's mode, with chunks added if they help the prompt fit `free` bytes."""
@@ -62,11 +62,11 @@ class MemoryPlan(ABC):
         def peak(mode: Mode) -> int:
             return self.footprint(dataclasses.replace(policy, mode=mode), tokens).peak
 
-        if peak(policy.mode) <= _SAFE_SHARE * free:
+        if peak(policy.mode) <= SAFE_SHARE * free:
             return policy.mode
         # Longer chunks lose less, and keep a GPU busier.
         modes = [dataclasses.replace(policy.mode, chunk=DEFAULT_CHUNK * n) for n in (8, 4, 2, 1)]
-        mode = next((mode for mode in modes if peak(mode) <= _SAFE_SHARE * free), modes[-1])
+        mode = next((mode for mode in modes if peak(mode) <= SAFE_SHARE * free), modes[-1])
         chunked = dataclasses.replace(policy, mode=mode)
         if policy.scorer is None and self.resident_bytes(chunked, [tokens]) > free:
             return (

@@ -5,7 +5,7 @@ only a prompt that contains its whole answer, and an answer is reused whole or n
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvsift.engine.sequence import Sequence
@@ -18,13 +18,13 @@ Decode = Callable[[list[int]], str]
 
 @dataclass
 class CachedTurn:
-    """A prompt's length and its answer. The answer is empty until the request has finished."""
+    """A prompt's length and its answer."""
 
     prompt_tokens: int
     is_lossless: bool
     """Whether the prompt's cache is exactly what any prompt that begins with it would compute."""
-    answer_ids: list[int] = field(default_factory=list)
-    answer_text: str = ""
+    answer_ids: list[int]
+    answer_text: str
 
     def is_continued_by(self, ids: list[int], decode: Decode) -> bool:
         """Returns whether the prompt `ids` holds this turn's whole answer, as tokens or text.

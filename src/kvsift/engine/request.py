@@ -1,15 +1,20 @@
 """A request is one prompt to prefill and answer, as the scheduler sees it."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvsift.engine.prompt import PromptSource
 from kvsift.engine.sampler import SamplerState
-from kvsift.engine.sampling_params import SamplingParams
+from kvsift.engine.sampling_params import CheckMode, SamplingParams
 from kvsift.engine.sequence import Usage
+from kvsift.engine.verifier import Check
 from kvsift.eviction.policy import Policy
 from kvsift.models.capture import Activations
+from kvsift.store.store import Store
 from kvsift.text.output_stream import OutputStream
+
+if TYPE_CHECKING:
+    from kvsift.engine.checking import Checker
 
 _NO_ANSWER = SamplingParams(max_new_tokens=1)
 
@@ -21,6 +26,17 @@ class Request:
     """The activations that the prompt's `capture` named."""
     usage: Usage
     """The size of the sequence's cache when decoding began."""
+    store: Store | None = None
+    """If set, the prefill recalls from this store and adds to it. A check needs one."""
+    salt: str | None = None
+    has_cut_parents = False
+    """Whether `parents` may have lost anything. A prompt that continues one skips the store."""
+    recalled_tokens = 0
+    check: CheckMode | None = None
+    """Under `exact`, the request's policy must be a drafting policy."""
+    checker: "Checker | None" = None
+    """The scheduler sets this while it checks the answer."""
+    check_result: Check | None = None
 
     def __init__(
         self,
@@ -69,6 +85,13 @@ class Request:
             self.stream.end()
             reason = "stop" if self.stream.stop.stopped else reason
         self.finish_reason = reason
+
+    def checked(self, result: Check) -> None:
+        """Takes the check's result, which comes after the last token."""
+        self.check_result = result
+
+    def check_failed(self, error: Exception) -> None:
+        self.fail(error)
 
     def fail(self, error: Exception) -> None:
         """Raises the error, which ends the whole batch. A subclass may fail only this request."""

@@ -1,7 +1,9 @@
 """Samples the next token for every row of a batch at once, on the device."""
 
+import copy
+import dataclasses
 import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection
 from typing import Protocol
 
@@ -18,14 +20,32 @@ _MIN_TEMPERATURE = 1e-20  # Anything lower rounds to 0 in float32 arithmetic.
 _FIRST_RANKED = 320  # On a CPU only this many tokens are sorted, unless `top_p` needs more.
 
 
+Mask = NDArray[np.bool_] | None
+
+
 class Constraint(Protocol):
     @property
     def is_done(self) -> bool: ...
 
-    def allowed(self) -> NDArray[np.bool_] | None:
+    def allowed(self) -> Mask:
         """Returns a [vocabulary] mask of the tokens that may come next, or None if all may."""
 
     def put(self, token: int) -> None: ...
+
+
+class _Recorded:
+    """A constraint that repeats the masks which another one gave."""
+
+    is_done = False
+
+    def __init__(self, masks: deque[Mask]) -> None:
+        self._masks = masks
+
+    def allowed(self) -> Mask:
+        return self._masks.popleft()
+
+    def put(self, token: int) -> None:
+        pass
 
 
 class SamplerState:
@@ -39,6 +59,8 @@ class SamplerState:
         """The tokens of the prompt and the answer, which `repetition_penalty` applies to."""
         self.logprobs: Logprobs | None = None
         """The latest token's log-probabilities, if `params.logprobs` is set."""
+        self.allowed_tokens: deque[Mask] | None = None
+        """If set, it gets each step's constraint, for a `follower`."""
         self._random = None if params.seed is None else random.Random(params.seed)
 
     @property
@@ -60,11 +82,38 @@ class SamplerState:
         if self.constraint is not None:
             self.constraint.put(token)
 
+    def allowed(self) -> Mask:
+        mask = self.constraint.allowed() if self.constraint else None
+        if self.allowed_tokens is not None:
+            self.allowed_tokens.append(mask)
+        return mask
+
     def uniform(self) -> float:
-        """Returns a random number in [0, 1). A row with no seed is seeded from torch."""
-        if self._random is None:
+        """Returns a random number in [0, 1)."""
+        return self._generator().random()
+
+    def guesser(self) -> "SamplerState":
+        """Returns a copy that will draw the same random numbers. A constraint cannot be copied."""
+        guesser = copy.copy(self)
+        guesser.params = dataclasses.replace(self.params, logprobs=None)
+        guesser.counts, guesser.constraint, guesser.allowed_tokens = self.counts.copy(), None, None
+        guesser.seen_tokens = self.seen_tokens.copy()
+        if self.params.samples:
+            vars(guesser).update(_random=copy.copy(self._generator()))
+        return guesser
+
+    def follower(self) -> "SamplerState":
+        """Returns a copy that samples each later step as this one did, once this one has."""
+        follower = self.guesser()
+        if self.constraint is not None:
+            self.allowed_tokens = deque()
+            follower.constraint = _Recorded(self.allowed_tokens)
+        return follower
+
+    def _generator(self) -> random.Random:
+        if self._random is None:  # A row with no seed is seeded from torch.
             self._random = random.Random(torch.randint(2**62, (1,), device="cpu").numpy().item())
-        return self._random.random()
+        return self._random
 
     def logit_offsets(self) -> dict[int, float]:
         params, offsets = self.params, dict(self.params.logit_bias)
@@ -137,7 +186,7 @@ def _with_offsets(logits: Tensor, rows: list[SamplerState]) -> Tensor:
 
 
 def _constrained(logits: Tensor, rows: list[SamplerState]) -> Tensor:
-    masks = [row.constraint.allowed() if row.constraint else None for row in rows]
+    masks = [row.allowed() for row in rows]
     if all(mask is None for mask in masks):
         return logits
     anything = np.ones(logits.shape[1], dtype=np.bool_)

@@ -8,7 +8,14 @@ from kvsift.errors import KvsiftError, require_choice, require_count, require_nu
 DEFAULT_MAX_NEW_TOKENS = 256
 
 Reuse = Literal["wide", "cut", "none"]
-"""Which cache a later turn continues: the one before the late cut, the one after it, or none."""
+"""Which cache a later turn continues: the uncut one in the store, the cut one, or none."""
+
+CheckMode = Literal["report", "exact"]
+
+
+def require_check(check: str | None) -> None:
+    if check is not None:
+        require_choice("check", check, get_args(CheckMode))
 
 
 def require_reuse(reuse: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +10,14 @@ from torch import Tensor
 
 from kvsift.cache.transfer import Tokens, to_device
 from kvsift.engine.beams import search_beams
+from kvsift.engine.checking import Exact, Report, smallest_policy
 from kvsift.engine.engine import Engine, Extended, Extension, Pause
 from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.sampler import sample
+from kvsift.engine.sequence import longest_parent
+from kvsift.engine.verifier import Check, StoreUse
+from kvsift.eviction.options import UNMARKED
 
 
 class _Step(NamedTuple):
@@ -49,26 +54,76 @@ class Scheduler:
     def prefill(self, requests: list[Request], pause: Pause = None) -> Tensor:
         """Gives each request its sequence. Returns the [rows, vocabulary] logits that follow."""
         leaders: dict[int, Request] = {}  # Requests with the same prompt fork their leader.
+        jobs: dict[Request, Extension] = {}
         results: dict[Request, Extended] = {}
-        batch: dict[Request, Extension] = {}
         for request in requests:
             if leaders.setdefault(id(request.prompt), request) is not request:
                 continue
             if (preview := request.prompt.preview) is None:
-                batch[request] = _extension(request, request.prompt.resolve(None))
+                jobs[request] = self._extension(request, request.prompt.resolve(None))
                 continue
             # A partial prompt is held uncut, so each is finished before the next is begun.
-            (partial,) = self.engine.extend([_extension(request, preview)], pause)
+            (partial,) = self.engine.extend([self._extension(request, preview)], pause)
             request.start, prompt = partial.sequence, request.prompt.resolve(partial.activations)
-            (results[request],) = self.engine.extend([_extension(request, prompt)], pause)
-        if batch:
+            jobs[request], recalled = self._extension(request, prompt), partial.recalled_tokens
+            (result,) = self.engine.extend([jobs[request]], pause)
+            results[request] = result._replace(recalled_tokens=recalled)
+        if batch := {request: job for request, job in jobs.items() if request not in results}:
             results.update(zip(batch, self.engine.extend([*batch.values()], pause), strict=True))
+        full = {r: self._full_cache(r, job, results[r], pause) for r, job in jobs.items()}
         logits = []
         for request in requests:
-            sequence, output, request.activations = results[leader := leaders[id(request.prompt)]]
-            request.sequence = sequence if request is leader else sequence.fork()
-            logits.append(output.logits[:, -1])
+            result = results[leader := leaders[id(request.prompt)]]
+            request.sequence = result.sequence if request is leader else result.sequence.fork()
+            request.activations, request.recalled_tokens = (
+                result.activations,
+                result.recalled_tokens,
+            )
+            logits.append(result.output.logits[:, -1])
+            if (uncut := full[leader]) is not None:
+                assert uncut.verifier is not None
+                kind, first = (
+                    Exact if request.check == "exact" else Report,
+                    uncut.output.logits[:, -1],
+                )
+                request.checker = kind(self.engine, request, uncut.verifier.fork(), first)
         return torch.cat(logits)
+
+    def _extension(self, request: Request, prompt: Prompt) -> Extension:
+        start, request.start, parents = request.start, None, request.parents
+        if request.check == "exact":  # Nothing may be lost before the first token's logits.
+            parents = [] if request.has_cut_parents else parents
+            prompt = replace(prompt, policy=None, forget=range(0), marks=UNMARKED)
+        job = Extension(prompt, parents, request.policy, request.answer_tokens, start)
+        if request.store is None or _continues_a_cut(request, job):
+            return job
+        use = StoreUse(request.store, request.salt, self._needs_verifier(request, job))
+        return replace(job, store=use)
+
+    def _needs_verifier(self, request: Request, job: Extension) -> bool:
+        """Returns whether the answer is to be checked, and could differ from the full cache's."""
+        if request.check is None:
+            return False
+        schedule, length = self.engine.schedule(job.policy, job.prompt), len(job.prompt.ids)
+        mode = schedule.policy.mode
+        may_lose = schedule.kept(length) < length or mode.hold or mode.cache_bits
+        return bool(may_lose or job.prompt.forget or _continues_a_cut(request, job))
+
+    def _full_cache(
+        self, request: Request, job: Extension, result: Extended, pause: Pause
+    ) -> Extended | None:
+        """Returns a prefill with the request's verifier, if it needs one."""
+        if not self._needs_verifier(request, job):
+            return None
+        if result.verifier is not None:
+            return result
+        # The answer continues a cut cache, so the full one takes a prefill of its own.
+        assert request.store is not None
+        policy = smallest_policy(request.policy or self.engine.policy)
+        use = StoreUse(request.store, request.salt, wants_verifier=True)
+        return self.engine.extend(
+            [Extension(Prompt(job.prompt.ids), policy=policy, store=use)], pause
+        )[0]
 
     def begin(self, requests: list[Request], logits: Tensor) -> None:
         """Gives each prefilled request its first token. A beam search runs to its end here."""
@@ -83,6 +138,9 @@ class Scheduler:
         with engine.running():
             if requests[0].params.num_beams > 1:
                 return search_beams(engine, requests, logits)
+            for request in requests:
+                if request.checker is not None:
+                    request.checker.begin()
             tokens = sample(logits, [request.sampler for request in requests]).tolist()
         for request, token in zip(requests, tokens, strict=True):
             self.running.append(request)
@@ -102,17 +160,20 @@ class Scheduler:
                 batch[-1].fail(error)
                 batch = []
         self._deliver(queued=self._latest if batch else None)
-        if not self.engine.overlaps_steps or any(r.sampler.needs_last_token for r in batch):
+        needs_tokens = any(r.sampler.needs_last_token or _drafter(r) for r in batch)
+        if needs_tokens or not self.engine.overlaps_steps:
             self._deliver()
         self._release()
         return len(batch)
 
     def released(self, request: Request) -> None:
         """Undoes any extra step of a request that left the batch. A subclass may then cache it."""
-        if request.finish_reason is not None:
-            request.sequence.truncate(request.usage.tokens + len(request.tokens) - 1)
+        if request.finish_reason is not None and request.sequence is not None:
+            length = request.usage.tokens + len(request.tokens) - 1
+            request.sequence.truncate(min(length, request.sequence.length))
 
     def _next_batch(self) -> list[Request]:
+        self._run_checks()  # An exact answer's last token needs no draft.
         batch = self._unfinished()
         if self._undelivered is not None and self._undelivered.requests != batch:
             self._deliver()
@@ -138,14 +199,19 @@ class Scheduler:
         ]
 
     def _launch(self, batch: list[Request]) -> None:
-        if self._latest is not None and self._latest.requests == batch:
+        rows = [(request, _drafter(request)) for request in batch]
+        drafters = {row: drafter for row, (_, drafter) in enumerate(rows) if drafter}
+        if self._latest is not None and self._latest.requests == batch and not drafters:
             tokens = self._latest.tokens
         else:
-            values = [request.tokens[-1] for request in batch]
+            values = [drafter.next_input if drafter else r.tokens[-1] for r, drafter in rows]
             tokens = Tokens(to_device(values, self.engine.devices[0]), values)
+        samplers = [(drafter or request).sampler for request, drafter in rows]
         with self.engine.running():
             output = self.engine.decode([request.sequence for request in batch], tokens)
-            sampled = Tokens(sample(output.logits[:, -1], [request.sampler for request in batch]))
+            sampled = Tokens(sample(output.logits[:, -1], samplers))
+            for row, drafter in drafters.items():
+                drafter.take(sampled.tolist()[row], output.logits[row, -1])
         sampled.prefetch()
         self._latest = _Step(batch, sampled)
 
@@ -154,18 +220,34 @@ class Scheduler:
         step, self._undelivered = self._undelivered, queued
         if step is not None:
             for request, token in zip(step.requests, step.tokens.tolist(), strict=True):
-                if not request.is_finished:
+                if not request.is_finished and not _drafter(request):
                     request.put(token)
 
+    def _run_checks(self) -> None:
+        for request in self.running:
+            try:
+                while request.checker is not None and request.checker.is_due:
+                    request.checker.run()
+            except Exception as error:
+                request.checker = request.check = None
+                request.check_failed(error)
+
     def _release(self) -> None:
+        self._run_checks()
         if leaving := [request for request in self.running if request.is_finished]:
             self.running = [request for request in self.running if request not in leaving]
             self._deliver()
             self._latest = None
             for request in leaving:
+                checker, request.checker = request.checker, None
+                if request.check is not None and request.finish_reason is not None:
+                    request.checked(checker.result() if checker else Check(same=True))
                 self.released(request)
 
 
-def _extension(request: Request, prompt: Prompt) -> Extension:
-    start, request.start = request.start, None
-    return Extension(prompt, request.parents, request.policy, request.answer_tokens, start)
+def _drafter(request: Request) -> Exact | None:
+    return request.checker if isinstance(request.checker, Exact) else None
+
+
+def _continues_a_cut(request: Request, job: Extension) -> bool:
+    return request.has_cut_parents and longest_parent(job.parents, job.prompt.ids)[1] > 0

@@ -21,7 +21,7 @@ class Stats:
     state_bytes: int = 0
     """Recurrent and convolutional layers' state, which is never evicted. Not in `cache_bytes`."""
     wide_bytes: int = 0
-    """The extra cache that a chat keeps from before its late cut, for its next turn."""
+    """The uncut cache that a chat has in the store, on disk, for its next turn."""
     compiled: bool = False
     """Whether the decode step is compiled."""
     warmup_s: float = 0.0
@@ -69,6 +69,10 @@ class Sequence(ABC):
     @abstractmethod
     def fork(self) -> Self:
         """Returns a copy that can be extended or decoded independently."""
+
+    def rewind(self, length: int) -> bool:
+        """Drops the decoded tokens past `length`, to decode others. Returns False if it cannot."""
+        return False
 
     def truncate(self, length: int) -> None:  # noqa: B027
         """Ends decoding. Drops any token past `length`, and frees the slots reserved for more."""

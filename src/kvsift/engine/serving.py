@@ -18,8 +18,10 @@ from kvsift.engine.prompt import Prompt
 from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
 from kvsift.engine.sequence import Sequence
+from kvsift.engine.verifier import MOST_VERIFIED
 from kvsift.eviction.policy import Policy
 from kvsift.native import openmp
+from kvsift.store.segments import SEGMENT_TOKENS, whole_segments
 
 SHORTEST_DOCUMENT = 256
 _MIN_PREFILL_SECONDS = 0.04  # The least time that a prefill runs between two decode steps.
@@ -29,6 +31,11 @@ def reservation_bytes(engine: Engine[Any], tokens: int) -> int:
     """Returns the bytes to reserve for a sequence that holds `tokens` in each KV head."""
     # A head's first and last blocks are partly empty.
     return (tokens + 2 * BLOCK_SIZE) * engine.token_bytes + engine.state_bytes
+
+
+def check_bytes(engine: Engine[Any]) -> int:
+    """Returns the most bytes of a checked request's full cache that are not in the store."""
+    return engine.stored_bytes(SEGMENT_TOKENS) * (SEGMENT_TOKENS + MOST_VERIFIED) // SEGMENT_TOKENS
 
 
 class ServedRequest(Request):
@@ -46,12 +53,17 @@ class ServedRequest(Request):
     reserved_bytes: int
     """The most KV cache that the request will hold from now on."""
     reused_tokens = 0
+    """How many tokens came from the prefix cache."""
     reuse = "wide"
     may_reuse_prefix = True
     reusable = True
     """Whether a later turn could continue this request's sequence."""
-    cached_turn: CachedTurn | None = None
-    """The prompt's entry in the prefix cache, which gets the answer when that is finished."""
+
+    @property
+    def cached_tokens(self) -> int:
+        """The tokens that needed no prefill. Under `wide`, only whole segments are counted."""
+        reused = max(self.reused_tokens, self.recalled_tokens)
+        return whole_segments(reused) if self.reuse == "wide" and not self.document else reused
 
     def detokenize(self, ids: list[int]) -> str:
         return ""
@@ -176,29 +188,25 @@ class ServingScheduler(Scheduler):
         assert isinstance(request, ServedRequest)
         super().released(request)
         if request.finish_reason is not None and request.reusable and request.reuse != "none":
-            if request.cached_turn is None:
-                request.sequence.can_be_continued = True
-                request.cached_turn = self._cache_turn(request, request.sequence)
+            request.sequence.can_be_continued = True
             # A client never sees the token that stopped an answer.
             sent = len(request.tokens) - (request.finish_reason == "stop")
-            request.cached_turn.answer_ids = request.tokens[:sent]
-            request.cached_turn.answer_text = request.stream.text if request.stream else ""
+            text, is_lossless = (
+                request.stream.text if request.stream else "",
+                request.policy.is_lossless,
+            )
+            turn = CachedTurn(len(request.prompt_ids), is_lossless, request.tokens[:sent], text)
+            self.prefix_cache.put(request.cache_key, request.sequence, turn)
         request.sequence = None
-
-    def _cache_turn(self, request: ServedRequest, sequence: Sequence) -> CachedTurn:
-        is_lossless = request.policy.scorer is None and not request.policy.mode.cache_bits
-        cached_turn = CachedTurn(len(request.prompt_ids), is_lossless)
-        self.prefix_cache.put(request.cache_key, sequence, cached_turn)
-        return cached_turn
 
     def _peak_bytes(self, request: ServedRequest) -> int:
         sequence, usage = request.sequence, request.usage
         schedule = self.engine.schedule(request.policy)
         held = schedule.peak_tokens(usage.tokens, request.max_tokens, usage.kept_tokens)
         reserved = reservation_bytes(self.engine, held)
-        if not sequence.is_wide:
-            return reserved
-        return max(reserved, sequence.nbytes - usage.state_bytes + self.engine.state_bytes)
+        if sequence.is_wide:
+            reserved = max(reserved, sequence.nbytes - usage.state_bytes + self.engine.state_bytes)
+        return reserved + (check_bytes(self.engine) if request.checker else 0)
 
     def _has_room_for(self, request: ServedRequest) -> bool:
         # A request's `n` choices share one prompt object, so they count once in a packed prefill.
@@ -231,8 +239,6 @@ class ServingScheduler(Scheduler):
         else:
             for request in requests:
                 request.reserved_bytes = self._peak_bytes(request)
-                if request.sequence.is_wide and request.reusable and request.reuse == "wide":
-                    request.cached_turn = self._cache_turn(request, request.sequence.fork())
             return
         for choices in by_prompt.values():
             if unstarted := [request for request in choices if not request.tokens]:

@@ -1,6 +1,7 @@
 """The user's options for a cut: the marks, the mode and the budget. None imports torch."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
@@ -123,3 +124,13 @@ class Budget:
         if self.unit == "bytes":
             return int(self.amount / bytes_per_token)
         return int(self.amount)
+
+
+def parse_size(name: str, size: int | str) -> int:
+    """Returns the bytes of a size such as "512MiB". An int counts bytes, and 0 needs no unit."""
+    if size == "0" or (type(size) is int and size >= 0):
+        return int(size)
+    with suppress(KvsiftError):
+        if (amount := Budget.parse(size)).unit == "bytes":
+            return int(amount.amount)
+    raise KvsiftError(f"{name} takes a size with its unit, such as 512MiB, not {size!r}.")

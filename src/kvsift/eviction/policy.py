@@ -69,6 +69,11 @@ class Policy:
         return max(1, self.scorer.window + self.scorer.sinks) if self.scorer else 0
 
     @property
+    def is_lossless(self) -> bool:
+        """Whether the cache is the full cache: nothing is evicted or quantised."""
+        return self.scorer is None and not self.mode.cache_bits
+
+    @property
     def needs(self) -> tuple[str, ...]:
         return self.scorer.needs if self.scorer else ()
 

@@ -1,7 +1,5 @@
 """Cuts a sequence's global layers, one at a time, into a state in host memory."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -10,9 +8,7 @@ from kvsift.eviction.evictor import Evictor, PrefilledLayer
 from kvsift.eviction.scorer import is_built_in
 from kvsift.eviction.selection import EqualHeads
 from kvsift.llama_cpp.sequence import Kept, LlamaSequence
-
-ReadRows = Callable[[int, int], tuple[Tensor, Tensor]]
-"""Returns the keys and values of a layer's first so many cells, each as [cells, row]."""
+from kvsift.llama_cpp.stored import ReadRows
 
 
 def cut(sequence: LlamaSequence, read: ReadRows, evictor: Evictor) -> None:

@@ -18,23 +18,38 @@ from kvsift.cache.transfer import Tokens
 from kvsift.engine.capabilities import Capabilities
 from kvsift.engine.engine import Engine, Extended, Extension, Pause
 from kvsift.engine.prompt import Prompt
+from kvsift.engine.recall import most_recalled, state_stops, uses_store
 from kvsift.engine.sequence import Stats, Usage, longest_parent
+from kvsift.engine.verifier import StoreUse
 from kvsift.errors import KvsiftError
 from kvsift.eviction.policy import KEEP_ALL, Policy
 from kvsift.eviction.schedule import CutSchedule
-from kvsift.llama_cpp import snapshots
+from kvsift.llama_cpp import VERSION, snapshots, stored
 from kvsift.llama_cpp.context import BATCH_TOKENS, MOST_SLOTS
 from kvsift.llama_cpp.decoder import Decoder
+from kvsift.llama_cpp.layouts import Packing
 from kvsift.llama_cpp.memory import CPU
 from kvsift.llama_cpp.observing import copying_of
 from kvsift.llama_cpp.prefill import Prefill, PrefillSetup
 from kvsift.llama_cpp.runner import Runner
 from kvsift.llama_cpp.sequence import LlamaSequence
+from kvsift.llama_cpp.verifier import LlamaVerifier, Turns
+from kvsift.llama_cpp.workspace import TILE
+from kvsift.models.free_memory import free_bytes
 from kvsift.models.runner import Output
 from kvsift.models.support import CannotEvictError, Context
+from kvsift.store.segments import whole_segments
+from kvsift.store.uncut import UncutKV
 from kvsift.text.prompts import Prompts
 
-CAPABILITIES = Capabilities(name="llama.cpp", unequal_heads=False, gates=False, renumbers=False)
+CAPABILITIES = Capabilities(
+    name="llama.cpp",
+    unequal_heads=False,
+    gates=False,
+    renumbers=False,
+    attends_to_store=False,
+    prefills_unquantised=False,
+)
 _SHORTEST_CLASS = 6  # A stream of class n holds under 4**n cells.
 _TOKENS_BETWEEN_PAUSES = 128  # On a CPU, a longer pass would stall a server's other answers.
 
@@ -72,6 +87,7 @@ class LlamaEngine(Engine[LlamaSequence]):
         self._setup = PrefillSetup(runner, specs, context, prompts)
         self._decoders: dict[tuple[int, bool], Decoder] = {}
         self._reclaim: Callable[[], bool] | None = None
+        self._turns = Turns()
 
     def require(self, policy: Policy) -> None:
         if policy.scorer is not None:
@@ -94,27 +110,74 @@ class LlamaEngine(Engine[LlamaSequence]):
     def _extend(self, job: Extension, pause: Pause) -> Extended:
         prompt, start, schedule = job.prompt, job.start, self.schedule(job.policy, job.prompt)
         self.context.require_fits(len(prompt.ids))
+        uncut, recalled = None, 0
+        if job.store and self.capabilities.cuts and uses_store(job, schedule.policy, self.context):
+            (uncut := self._uncut(prompt.ids, job.store)).look_up(pause)
         is_prefix = start is not None and prompt.ids[: start.length] == start.ids
-        if is_prefix and not (prompt.marks.pinned and start.turn_start):
-            prefill = Prefill(self._setup, job, schedule, start, pause, is_resumed=True)
+        if is_prefix and not (prompt.marks.pinned and start.turn_start and start.prefilled):
+            prefill = Prefill(
+                self._setup, job, schedule, start, pause, is_resumed=True, uncut=uncut
+            )
         else:
             ids = prompt.ids[: prompt.max_cached_tokens + 1] if prompt.capture else prompt.ids
             parent, shared = longest_parent(job.parents, ids)
             if parent is not None and prompt.may_lack_marks(parent.prefilled, parent.pinned):
-                parent = None
+                parent, shared = None, 0
             needs_watching = prompt.is_partial or prompt.capture or prompt.forget or job.logits != 1
-            if schedule.policy.scorer is None and not needs_watching:
-                return self._prefill_in_place(job, parent, shared, pause)
-            past = self._blank(schedule) if parent is None else parent.on_host(shared)
-            prefill = Prefill(self._setup, job, schedule, past, pause)
+            is_in_place = schedule.policy.scorer is None and not needs_watching
+            if uncut and (prefix := self._recall(uncut, job, schedule, shared, is_in_place)):
+                parent, shared, recalled = prefix, prefix.length, prefix.length
+                del prefix
+            if is_in_place:
+                extended = self._prefill_in_place(job, parent, shared, pause, uncut)
+                return self._with_verifier(extended, job, uncut, recalled)
+            past, parent = self._blank(schedule) if parent is None else parent.on_host(shared), None
+            prefill = Prefill(self._setup, job, schedule, past, pause, uncut=uncut)
         extended = prefill.run()
         extended.sequence.schedule = self.schedule(job.policy)  # A prompt's policy cuts it alone.
         if not prompt.is_partial:
             extended.sequence.end_prefill(job.answer_tokens)
-        return extended
+        return self._with_verifier(extended, job, uncut, recalled)
+
+    def _uncut(self, ids: list[int], use: StoreUse) -> UncutKV:
+        weights, geometry = self.model.weights, self._geometry
+        settings = [VERSION, geometry.type, weights.flash_attention, bool(weights.gpu_layers)]
+        # A private store meets no other model.
+        scope = [use.store.is_lasting and weights.file.checksum, settings, use.salt]
+        return UncutKV(use.store, scope, stored.layout_of(geometry), ids, use.wants_verifier)
+
+    def _recall(
+        self, uncut: UncutKV, job: Extension, schedule: CutSchedule, shared: int, is_in_place: bool
+    ) -> LlamaSequence | None:
+        """Returns the prompt's start from the store, unless a parent's `shared` tokens are more."""
+        ids, geometry = job.prompt.ids, self._geometry
+        length, state = uncut.recall(most_recalled(job, schedule.policy), geometry.fixed_bytes > 0)
+        if length <= shared:
+            return None
+        has_few_queries = not is_in_place and len(ids) - length < TILE
+        packing = Packing(1, self.model.flash_attention(geometry, has_few_queries) is False)
+        checkpoint = stored.checkpoint_from(state, geometry)
+        self.model.report(length * len(geometry.calls))
+        return stored.fill(self._blank(schedule), uncut, ids[:length], checkpoint, packing)
+
+    def _with_verifier(
+        self, extended: Extended, job: Extension, uncut: UncutKV | None, recalled: int
+    ) -> Extended:
+        verifier, prompt = None, job.prompt
+        if uncut is not None and uncut.holds_all and not prompt.is_partial:
+            checkpoint = extended.sequence.checkpoint
+            verifier = LlamaVerifier(
+                self._setup, uncut, prompt.ids, checkpoint, self._blank, self._turns
+            )
+        return extended._replace(recalled_tokens=recalled, verifier=verifier)
 
     def _prefill_in_place(
-        self, job: Extension, parent: LlamaSequence | None, shared: int, pause: Pause
+        self,
+        job: Extension,
+        parent: LlamaSequence | None,
+        shared: int,
+        pause: Pause,
+        uncut: UncutKV | None,
     ) -> Extended:
         """Prefills a prompt that stays whole, in the context that it will decode in."""
         ids, schedule = job.prompt.ids, self.schedule(job.policy)
@@ -130,15 +193,28 @@ class LlamaEngine(Engine[LlamaSequence]):
         sequence.prefilled, sequence.final_length = len(ids), len(ids) + job.answer_tokens
         is_shared_cpu = pause is not None and not self.model.weights.gpu_layers
         size = _TOKENS_BETWEEN_PAUSES if is_shared_cpu else BATCH_TOKENS
-        while row := ids[sequence.length : sequence.length + size]:
+        saves = (
+            state_stops(uncut, job, schedule, sequence.length) if self._geometry.fixed_bytes else []
+        )
+        while sequence.length < len(ids):
+            stop = min(n for n in (*saves, sequence.length + size) if n > sequence.length)
+            row = ids[sequence.length : stop]
             is_last = sequence.length + len(row) == len(ids)
             logits = self._decoder(sequence).run([sequence], [row], has_logits=is_last)
-            if is_last and sequence.place:
+            if (is_last or stop in saves) and sequence.place:
                 sequence.checkpoint = sequence.place[0].context.state(sequence.place[1], True)
+                if uncut is not None and not is_last:
+                    uncut.save_state(stop, stored.as_saved(sequence.checkpoint))
             self.model.report(len(row) * max(1, len(self._geometry.calls)))
             if pause is not None:
                 pause()
         sequence.end_prefill(job.answer_tokens)
+        # This context shows its cache only as a whole copy, which is not worth running out for.
+        has_room = 2 * sequence.nbytes <= (free_bytes(CPU) or sys.maxsize)
+        if uncut is not None and uncut.lacks(len(ids)) and (has_room or uncut.holds_all):
+            state = sequence.on_host().state
+            assert state is not None
+            stored.record(uncut, stored.rows_in(state), len(ids))
         return Extended(sequence, Output(logits[None]))
 
     def decode(self, sequences: list[LlamaSequence], tokens: Tokens) -> Output:
@@ -193,7 +269,7 @@ class LlamaEngine(Engine[LlamaSequence]):
         self.context.require_fits(len(ids))
         with self.running():
             if sequence.is_wide and (due := sequence.next_cut) < len(ids):
-                past, output, _ = self._cut_again(sequence, ids[:due], due - sequence.length)
+                past, output, *_ = self._cut_again(sequence, ids[:due], due - sequence.length)
                 logits += [output.logits[0]] if due > sequence.length else []
             else:
                 past = sequence.on_host()
@@ -206,6 +282,16 @@ class LlamaEngine(Engine[LlamaSequence]):
 
     def restore(self, snapshot: Snapshot) -> LlamaSequence:
         return snapshots.restore(snapshot, self._blank(self.schedule()))
+
+    def store_snapshot(self, snapshot: Snapshot, use: StoreUse) -> None:
+        if not self._geometry.fixed_bytes and not self._geometry.is_quantised:
+            state = self.restore(snapshot).state
+            assert state is not None
+            (uncut := self._uncut(snapshot.ids, use)).look_up()
+            stored.record(uncut, stored.rows_in(state), len(snapshot.ids))
+
+    def stored_bytes(self, length: int) -> int:
+        return whole_segments(length) * self.token_bytes
 
     def usage(self, sequence: LlamaSequence) -> Usage:
         held, fixed = sequence.held, self._geometry.fixed_bytes

@@ -4,9 +4,11 @@ import ctypes
 import hashlib
 import math
 import os
+import secrets
 import weakref
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +22,7 @@ from kvsift.llama_cpp.files import locate
 from kvsift.llama_cpp.library import api, ggml, load_model, logged_error, row_bytes, type_name
 from kvsift.llama_cpp.trial import require_loadable
 
+_READ_BYTES = 2**22
 _SAMPLED_BYTES = 1024
 _CONTROL_TOKEN = 3
 
@@ -112,6 +115,22 @@ class GgufFile:
         self.layers = self.setting("block_count") - self.setting("nextn_predict_layers")
         self.tensors = {name: tensor for part in self.parts for name, tensor in _tensors(part)}
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors.values())
+        self._modified = self._modification_times()
+
+    @cached_property
+    def checksum(self) -> str:
+        """A digest of every byte of the weights. It is random if the file has since changed."""
+        checksum = 0
+        with suppress(OSError):
+            for _, tensor in sorted(self.tensors.items()):
+                for start in range(0, tensor.nbytes, _READ_BYTES):
+                    checksum = zlib.crc32(tensor.read(start, _READ_BYTES), checksum)
+            if self._modification_times() == self._modified:
+                return f"{self.digest} {checksum}"
+        return secrets.token_hex()
+
+    def _modification_times(self) -> list[int]:
+        return [part.stat().st_mtime_ns for part in self.parts]
 
     @property
     def control_tokens(self) -> set[int]:

@@ -246,7 +246,10 @@ class State:
         return State(self.header, None, self.sliding, self.rest)
 
     def packed(self, packing: Packing) -> Tensor:
-        """Returns the bytes that restore this state to a context with this packing."""
+        """Returns the bytes that restore this state to a context with this packing.
+
+        Rows on the meta device are left unfilled.
+        """
         if self._source is not None and self._source[0] == packing:
             return self._source[1]
         parts: list[bytes | Tensor] = [self.header]
@@ -258,7 +261,7 @@ class State:
         for part, target in zip(parts, data.split(sizes), strict=True):
             if isinstance(part, bytes):
                 ctypes.memmove(target.data_ptr(), part, len(part))
-            elif part.nbytes:
+            elif part.nbytes and not part.is_meta:
                 _viewed_as(target, part.dtype).view(part.shape).copy_(part)
         return data
 

@@ -10,10 +10,12 @@ from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.spec import LayerSpec
 from kvsift.engine.engine import Extended, Extension, Pause
 from kvsift.engine.prompt import Chunk, early_chunks, focus_guide, replay_cue_tokens, replay_size
+from kvsift.engine.recall import state_stops
 from kvsift.engine.replay import replays
 from kvsift.eviction.evictor import Evictor
 from kvsift.eviction.query_stats import Observer
 from kvsift.eviction.schedule import CutSchedule
+from kvsift.llama_cpp import stored
 from kvsift.llama_cpp.cut import cut, forget
 from kvsift.llama_cpp.observing import Capture, Statistics, score_replay
 from kvsift.llama_cpp.runner import Runner
@@ -21,6 +23,7 @@ from kvsift.llama_cpp.sequence import LlamaSequence
 from kvsift.llama_cpp.workspace import Listeners, Workspace
 from kvsift.models.runner import Output
 from kvsift.models.support import Context
+from kvsift.store.uncut import UncutKV
 from kvsift.text.prompts import Prompts
 
 
@@ -44,6 +47,7 @@ class Prefill:
     pause: Pause = None
     kept: int | None = None  # If set, the last cut keeps this many, whatever the schedule says.
     is_resumed: bool = False  # The sequence is a partial prompt's, whose statistics go on.
+    uncut: UncutKV | None = None  # If set, the prefill adds to the store.
 
     def __post_init__(self) -> None:
         prompt, schedule, sequence = self.job.prompt, self.schedule, self.sequence
@@ -104,13 +108,17 @@ class Prefill:
             sequence.stats, sequence.turn_start = [{} for _ in self.setup.specs], sequence.length
         sequence.stats = list(sequence.stats)  # Forks of a partial sequence share the old list.
         row = Snapshot(self._ids[: chunk.stop], chunk.stop, [], pinned=sequence.pinned)
-        turn = chunk.stop - sequence.turn_start if is_last and sequence.turn_start else 0
+        # A prefix from the store is no earlier turn, since nothing was cut at its end.
+        is_later_turn = is_last and sequence.turn_start and (sequence.prefilled or self._chunks[1:])
+        turn = chunk.stop - sequence.turn_start if is_later_turn else 0
         evictor = Evictor(
             self.schedule, self.setup.specs, [row], [kept], turn_tokens=turn, guide=len(chunk.guide)
         )
         if sequence.length < chunk.stop:
             is_observed = evictor.scores or prompt.is_partial or (is_last and self._is_wide)
             self._feed(chunk, is_observed)
+        if self.uncut is not None and not prompt.is_partial:
+            stored.record(self.uncut, self._rows, chunk.stop)
         if evictor.scores and "replayed" in self.schedule.policy.needs:
             self._replay()
         if evictor.scores:
@@ -144,7 +152,11 @@ class Prefill:
             workspace.run(text + guide, start, listeners, unreported=len(guide))
             sequence.checkpoint = workspace.checkpoint()
             return
-        workspace.run(text, start, listeners)
+        for saved_at in state_stops(self.uncut, self.job, self.schedule, start):
+            workspace.run(self._ids[start:saved_at], start, listeners)
+            assert self.uncut is not None
+            self.uncut.save_state(start := saved_at, stored.as_saved(workspace.checkpoint()))
+        workspace.run(self._ids[start:stop], start, listeners)
         sequence.checkpoint = workspace.checkpoint()  # No sliding or recurrent layer keeps a guide.
         workspace.run(guide, stop, listeners, unreported=len(guide))
 
@@ -165,8 +177,7 @@ class Prefill:
     def _rows(self, layer: int, cells: int) -> tuple[Tensor, Tensor]:
         if (state := self.sequence.state) is None:
             return self._workspace.rows(layer, cells)
-        assert state.cells is not None
-        return state.cells.keys[layer][:cells], state.cells.values[layer][:cells]
+        return stored.rows_in(state)(layer, cells)
 
     @cached_property
     def _workspace(self) -> Workspace:

@@ -207,6 +207,12 @@ class LlamaSequence(Sequence):
             context.restore(slot, self.state)
             context.rewind(slot, self.length, self.checkpoint)
 
+    def rewind(self, length: int) -> bool:
+        if not self.geometry.fixed_bytes:
+            with self._lock:
+                self.undo_step(length)
+        return not self.geometry.fixed_bytes
+
     def truncate(self, length: int) -> None:
         assert self.resumable(length) == length
         with self._lock:

@@ -14,7 +14,7 @@ from kvsift.llama_cpp.layouts import LayoutError, Node, State
 from kvsift.llama_cpp.runner import Runner
 from kvsift.llama_cpp.sequence import LlamaSequence
 
-_TILE = 64  # On a CPU, flash attention is several times slower for fewer queries than this.
+TILE = 64  # On a CPU, flash attention is several times slower for fewer queries than this.
 _LOGIT_ROWS = 128  # Every token's logits are taken this many at a time, to bound memory.
 
 
@@ -69,7 +69,7 @@ class Workspace:
         spec = ContextSpec(
             cells=cells,
             type=geometry.type,
-            flash_attention=runner.flash_attention(geometry, new < _TILE),
+            flash_attention=runner.flash_attention(geometry, new < TILE),
             batch_tokens=batch_tokens,
             outputs=max(1, min(outputs, batch_tokens)),
             is_watched=True,
@@ -161,7 +161,7 @@ def _batches(count: int, size: int) -> Iterator[range]:
     """Divides tokens into passes. A last one that would be under a tile takes one from its left."""
     start = 0
     while (left := count - start) > 0:
-        is_followed_by_few = size < left < size + _TILE and size > _TILE
-        length = size - _TILE if is_followed_by_few else min(size, left)
+        is_followed_by_few = size < left < size + TILE and size > TILE
+        length = size - TILE if is_followed_by_few else min(size, left)
         yield range(start, start + length)
         start += length

@@ -129,6 +129,10 @@ class Context:
         """Returns whether prefilling a prompt in two passes rotates its keys as one would."""
         return not self.crosses_rope_switch(cached, total) and total <= (self.rope_stretch or total)
 
+    def keeps_its_rotation(self, tokens: int, new_tokens: int) -> bool:
+        """Returns whether a prompt's keys stay valid to its answer's end, in any passes."""
+        return self.can_resume(tokens, tokens + self.fitting_new_tokens(tokens, new_tokens) - 1)
+
     def has_room_for_a_guide(self, tokens: int, guide: int) -> bool:
         total = tokens + guide
         return total <= (self.length or total) and self.can_resume(tokens, total)

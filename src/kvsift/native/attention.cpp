@@ -17,9 +17,9 @@ constexpr bool QUANTISED = !std::is_same_v<Stored, float>;
 constexpr int PACKING = std::is_same_v<Stored, uint8_t> ? 2 : 1;  // A byte holds two 4-bit codes.
 enum Part { KEYS, VALUES, POSITIONS, SCALES };
 
+#include "vectors.h"
+
 using Signed = std::conditional_t<QUANTISED, int8_t, float>;
-using Floats = float __attribute__((vector_size(4 * LANES)));
-using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Codes = int8_t __attribute__((vector_size(LANES)));
 
 inline Floats load(const float* source) {
@@ -45,18 +45,6 @@ inline Floats read(const Stored* vector, int i) {
 
 inline float sum(Floats x) {
   return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
-}
-
-// Returns exp(x) for x <= 0, as a power of 2 times a Taylor series for the remainder.
-inline Floats exponential(Floats x) {
-  const Ints vanishes = x < -80.0f;
-  x = (Floats)((Ints)x & ~vanishes);
-  const Ints power = __builtin_convertvector(x * 1.44269504f - 0.5f, Ints);
-  const Floats whole = __builtin_convertvector(power, Floats);
-  const Floats rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;
-  Floats series = rest * (1.0f / 7) + 1;
-  for (int term = 6; term > 0; --term) series = series * rest * (1.0f / term) + 1;
-  return (Floats)((Ints)(series * (Floats)((power + 127) << 23)) & ~vanishes);
 }
 
 inline float scale_of(float exponent) {

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from kvsift.io.disk import cache_folder
 _FLAGS = ["-O3", "-std=c++17", "-fopenmp", "-shared", "-fPIC"]
 # -march=native would be unsafe, since machines of several kinds may share one home folder.
 _VECTOR_FLAGS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx512f", "-mavx512vl", "-mfma"]}
+_HEADER = "vectors.h"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -31,10 +32,11 @@ def compiler() -> str | None:
     return shutil.which(os.environ.get("CXX", "c++")) if sys.platform == "linux" else None
 
 
-def library(name: str, constants: dict[str, object]) -> ctypes.CDLL:
+def library(name: str, constants: Mapping[str, object]) -> ctypes.CDLL:
     """Loads the source file `name`, building it first unless the cache has an intact build."""
     source = "".join(f"#define {constant} {value}\n" for constant, value in constants.items())
-    source += files("kvsift.native").joinpath(name).read_text("utf-8")
+    code, header = (files("kvsift.native").joinpath(n).read_text("utf-8") for n in (name, _HEADER))
+    source += code.replace(f'#include "{_HEADER}"', header)  # The cache's key then covers it too.
     flags = _FLAGS + _VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])
     key = repr((source, flags, platform.machine(), platform.libc_ver()))
     path = cache_folder() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"

@@ -97,6 +97,14 @@ class Sizes(MemoryPlan):
         state = self.state_bytes  # Decoding holds the prompt's state as well as the current one.
         return Footprint(cache, wide, reading + state, decoding + 2 * state, state)
 
+    def peak_with_store(self, policy: Policy, tokens: int, new: int) -> int:
+        """Returns the peak of a prompt that goes through the store, `new` tokens in each pass."""
+        kept = self.schedule(policy).held(tokens, wide=True)
+        # A cut holds its tokens twice, and a layer is held twice as the new tokens join it.
+        one_layer = self.held(tokens) // len(self.layers)
+        working = _one_layer(self, policy, min(new, tokens), tokens, kept)
+        return 2 * self.held(kept) + one_layer + working + 3 * self.state_bytes
+
     def held(self, tokens: int, bits: int | None = None) -> int:
         """Returns the bytes of a cache of `tokens`, with their positions."""
         return sum(

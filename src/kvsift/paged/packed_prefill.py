@@ -11,22 +11,23 @@ from kvsift.attention.params import AttentionParams
 from kvsift.cache.layer import DenseKV, PackedKV
 from kvsift.cache.ranges import ranges
 from kvsift.cache.transfer import to_device
-from kvsift.engine.engine import Extension, Pause
+from kvsift.engine.engine import Pause
 from kvsift.engine.sequence import longest_parent
 from kvsift.eviction.evictor import Evictor, PrefilledLayer
 from kvsift.eviction.query_stats import Observer
-from kvsift.eviction.schedule import CutSchedule
 from kvsift.models.runner import Output
 from kvsift.paged.prefill import Prefill, PrefillSetup, pausing
 from kvsift.paged.prefill_pass import PrefillPass
+from kvsift.store.uncut import UncutKV
 
 
-def can_be_packed(job: Extension, schedule: CutSchedule, pack_tokens: int) -> bool:
+def can_be_packed(prefill: Prefill, pack_tokens: int) -> bool:
     """Returns whether the job is one short pass with no prefix, for its last token's logits."""
-    prompt = job.prompt
+    job, schedule, prompt = prefill.job, prefill.schedule, prefill.job.prompt
     return not (
         2 * len(prompt.ids) > pack_tokens
         or job.start
+        or (prefill.uncut is not None and prefill.uncut.segments)
         or longest_parent(job.parents, prompt.ids)[1]
         or (job.logits, job.hidden_states, job.pass_tokens) != (1, False, None)
         or prompt.capture
@@ -54,13 +55,15 @@ def prefill_packed(
                 room = pack_tokens
             packs[-1][row], room = evictors[row], room - length
     for pack in packs:
-        outputs = _run_pack(setup, [*pack.values()], pause)
+        outputs = _run_pack(setup, [*pack.values()], [prefills[row].uncut for row in pack], pause)
         for row, output in zip(pack, outputs, strict=True):
             prefills[row].output = output
     return {row: evictor for pack in packs for row, evictor in pack.items()}
 
 
-def _run_pack(setup: PrefillSetup, evictors: list[Evictor], pause: Pause) -> list[Output]:
+def _run_pack(
+    setup: PrefillSetup, evictors: list[Evictor], uncut: list[UncutKV | None], pause: Pause
+) -> list[Output]:
     """Makes one forward pass. Either all of its prompts are evicted from, or none is."""
     runner, lengths = setup.runner, np.array([len(evictor.rows[0].ids) for evictor in evictors])
     bounds = list(accumulate(lengths.tolist(), initial=0))
@@ -73,6 +76,9 @@ def _run_pack(setup: PrefillSetup, evictors: list[Evictor], pause: Pause) -> lis
         kv = DenseKV.of_new_tokens(key, value, positions.to(key.device), query.dtype)
         queries, spec = query[0].unflatten(0, (key.shape[1], -1)), setup.specs[layer]
         output = backend_for(query.device).prefill_packed(queries, kv, params, bounds)
+        for target, (start, stop) in zip(uncut, spans.values(), strict=True):
+            if target is not None:
+                target.record(layer, *kv.span(start, stop)[:2], stop - start)
         if evictors[0].scores:
             for evictor, (start, stop) in spans.items():
                 assert evictor.policy.scorer is not None

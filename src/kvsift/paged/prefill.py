@@ -17,6 +17,7 @@ from kvsift.cache.spec import LayerSpec
 from kvsift.cache.transfer import to_device
 from kvsift.engine.engine import Extension, Pause
 from kvsift.engine.prompt import early_chunks, focus_guide, replay_size
+from kvsift.engine.recall import most_recalled, state_stops
 from kvsift.engine.replay import replays
 from kvsift.engine.sequence import longest_parent
 from kvsift.errors import KvsiftError
@@ -25,10 +26,14 @@ from kvsift.eviction.query_stats import Observer
 from kvsift.eviction.schedule import CutSchedule
 from kvsift.models.attention_hook import AttentionHandler
 from kvsift.models.capture import Activations, capture
+from kvsift.models.pass_through import state_on_devices
 from kvsift.models.runner import ModelRunner, Output
 from kvsift.models.support import Context
 from kvsift.paged.prefill_pass import PartialSequence, PrefillPass, StopForwardError
 from kvsift.paged.replay import ReplayPass
+from kvsift.paged.stored import StoredPass, recalled, run_pass
+from kvsift.store.segments import SEGMENT_TOKENS
+from kvsift.store.uncut import UncutKV
 from kvsift.text.prompts import Prompts
 
 
@@ -61,6 +66,8 @@ class Prefill:
     pause: Pause = None
     past: Snapshot | None = None  # If set, the prefill continues this and not a parent.
     kept: int | None = None  # If set, the last cut keeps this many, whatever the schedule says.
+    uncut: UncutKV | None = None  # If set, the prefill recalls from the store and adds to it.
+    store_pass: int | None = None  # If set, it goes through the store in passes of this length.
 
     def __post_init__(self) -> None:
         self._prompt, self._context, kept = self.job.prompt, self.setup.context, self.kept
@@ -69,6 +76,7 @@ class Prefill:
         self._is_wide = is_answered and self.schedule.cuts_late(length)
         self.output = Output(torch.empty(1, 0, 0))
         self.activations: Activations | None = None
+        self.recalled_tokens = 0
 
     def run(self) -> Evictor:
         """Prefills the prompt. Returns the evictor of its last cut, which has seen every layer."""
@@ -79,6 +87,7 @@ class Prefill:
             replay_size(len(ids), self.setup.prompts, context.length)  # Refuses before any work.
         outputs: list[Output] = []
         state = self._resumed() or self._run_early_chunks(outputs)
+        state.uncut, state.uncut_tokens = self.uncut, len(ids)
         guide = focus_guide(self._prompt, self.schedule.policy) if self._kept < len(ids) else []
         if not context.has_room_for_a_guide(len(ids), len(guide)):
             guide = []
@@ -123,7 +132,8 @@ class Prefill:
     def evictor(self, state: PrefillPass, guide: int = 0) -> Evictor:
         """Returns the evictor of the prompt's last cut."""
         ids, specs, forget = self._prompt.ids, self.setup.specs, self._prompt.forget
-        row, turn = state.snapshot(ids), len(ids) - len(state.past.ids) if state.past.ids else 0
+        row, past = state.snapshot(ids), state.past
+        turn = len(ids) - len(past.ids) if past.prefilled else 0
         row.is_wide = self._is_wide
         return Evictor(
             self.schedule, specs, [row], [self._kept], turn_tokens=turn, guide=guide, forget=forget
@@ -142,7 +152,7 @@ class Prefill:
             return None
         ids, state = self._prompt.ids, start.take_state()
         is_prefix = start.length < len(ids) and ids[: start.length] == start.ids
-        may_lack_marks = self._prompt.marks.pinned and state.past.ids
+        may_lack_marks = self._prompt.marks.pinned and state.past.prefilled
         if may_lack_marks or not (is_prefix and self._context.can_resume(start.length, len(ids))):
             return None
         self._pin(state)
@@ -154,7 +164,38 @@ class Prefill:
             return self.past
         ids = prompt.ids[: prompt.max_cached_tokens + 1] if prompt.capture else prompt.ids
         parent, shared = longest_parent(self.job.parents, ids)
-        return None if parent is None else parent.past(shared)
+        stored = self.stored_past(shared)
+        return stored or (None if parent is None else parent.past(shared))
+
+    def stored_past(self, shared: int) -> Snapshot | None:
+        """Returns the prompt's start from the store, unless a parent's `shared` tokens are more.
+
+        It first adds to the store any tokens that cannot be in the last forward pass.
+        """
+        uncut, ids, runner = self.uncut, self._prompt.ids, self.setup.runner
+        if uncut is None:
+            return None
+        most, has_state = most_recalled(self.job, self.schedule.policy), runner.wiring.state_bytes
+        start, state = uncut.recall(most, bool(has_state))
+        if shared and shared >= start:
+            return None
+        self.recalled_tokens, state = start, state_on_devices(state, runner.model)
+        saves = state_stops(uncut, self.job, self.schedule, start) if has_state else []
+        step = self.store_pass
+        stops = {*saves, *(range(start + step, most, step) if step else ())}
+        size = len(ids) // SEGMENT_TOKENS * uncut.layout.nbytes
+        if stops and (uncut.holds_all or uncut.store.can_hold(size)):
+            for stop in sorted(stop for stop in stops if self._context.can_resume(stop, len(ids))):
+                uncut.holds_all = True
+                handler = StoredPass(
+                    uncut, self.setup.specs, start, partial(uncut.record, stop=stop)
+                )
+                _, state = run_pass(
+                    runner, pausing(handler, self.pause), ids[start:stop], start, state
+                )
+                if (start := stop) in saves:
+                    uncut.save_state(stop, state)
+        return recalled(uncut, self.setup.specs, ids[:start], state) if start else None
 
     def _run_early_chunks(self, outputs: list[Output]) -> PrefillPass:
         """Prefills and cuts all but the last chunk, adding to `outputs`. Returns the next state."""
@@ -210,7 +251,11 @@ class Prefill:
 
     def _begin(self, past: Snapshot | None) -> PrefillPass:
         prompt = self._prompt
-        if past and self._context.crosses_rope_switch(len(past.ids), len(prompt.ids)):
+        if (
+            past
+            and past.prefilled
+            and self._context.crosses_rope_switch(len(past.ids), len(prompt.ids))
+        ):
             past = None  # Its keys were rotated for a shorter sequence.
         if past and prompt.may_lack_marks(past.prefilled, past.pinned):
             past = None

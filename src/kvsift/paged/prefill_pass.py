@@ -15,6 +15,7 @@ from kvsift.engine.sequence import Sequence
 from kvsift.eviction.evictor import Evictor, PrefilledLayer
 from kvsift.eviction.query_stats import Observer, QueryStats
 from kvsift.models.runner import Output
+from kvsift.store.uncut import UncutKV
 
 
 class StopForwardError(Exception):
@@ -40,6 +41,9 @@ class PrefillPass:
         """[tokens]: if set, the attention that each position receives is added to it."""
         self.awaits_replay = False
         """Whether the layers stay uncut until a replay has run and `evict_with` is called."""
+        self.uncut: UncutKV | None = None
+        """If set, it gets each layer's keys and values for the first `uncut_tokens`."""
+        self.uncut_tokens = 0
         self.wants_output = True
         """If not set, the forward pass ends in `StopForwardError`."""
         self._params: dict[int, AttentionParams] = {}
@@ -121,6 +125,11 @@ class PrefillPass:
             params = params._replace(padding=past.padding)
             kv = past.to(key.device).dense(queries.dtype).followed_by(kv)
         del past
+        if self.uncut is not None:
+            guide = max(0, self.position + new - self.uncut_tokens)
+            self.uncut.record(
+                layer, *kv.span(0, kv.tokens - guide)[:2], self.position + new - guide
+            )
         first, rope = self.position - self.shift, self._specs[layer].rope
         stats = self._observer.observe(self.stats[layer], queries, kv.tokens, first, rope)
         return PrefilledLayer(kv, counts, params, stats)

@@ -124,6 +124,11 @@ class PagedSequence(Sequence):
         fork.live = self.live and self.live.detached()
         return fork
 
+    def rewind(self, length: int) -> bool:
+        if not self.state:
+            self._ids, self.kv.length = self.ids[:length], length
+        return not self.state
+
     def truncate(self, length: int) -> None:
         self.kv.truncate(length)
         self._ids, self._final_length = self.ids[:length], 0

@@ -60,13 +60,19 @@ def prefill_in_place(prefill: Prefill, manager: KVCacheManager) -> PagedSequence
     pass_tokens = min(pass_tokens, job.pass_tokens or pass_tokens)
     writer = BlockWriter(manager, len(ids), room=min(FIRST_ROOM, job.answer_tokens))
     parent, shared = longest_parent(job.parents, ids)
-    if parent is not None:
+    if stored := prefill.stored_past(shared):
+        shared = len(stored.ids)
+        for layer, packed in enumerate(stored.drain()):
+            writer.append(layer, 0, packed.dense())
+    elif parent is not None:
         writer.continue_from(parent.kv, shared)
 
     def attend(
         layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
         kv = writer.append(layer, start, DenseKV.of_new_tokens(key, value, start, query.dtype))
+        if prefill.uncut is not None:
+            prefill.uncut.record(layer, kv.keys, kv.values, stop)
         # Only the last pass's output is used, so the others end with their last layer's keys.
         if layer == len(setup.specs) - 1 and stop < len(ids):
             raise StopForwardError

@@ -72,6 +72,7 @@ def _probe(runner: ModelRunner) -> tuple[list[LayerSpec], Wiring]:
             key_dim=key.shape[-1],
             value_dim=value.shape[-1],
             bytes_per_token=key[0].nbytes + value[0].nbytes,
+            dtype=call.query.dtype,
             window=call.params.window,
             rope=infer_rope(key[:, :, 0].float(), ropes, distance),
             readers=readers[layer] - 1,

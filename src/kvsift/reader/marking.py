@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kvsift.engine.sampling_params import Options
+from kvsift.engine.sampling_params import CheckMode, Options
 from kvsift.errors import KvsiftError
 from kvsift.eviction.options import MOST_MARKS, Marks
 from kvsift.io.texts import require_text
@@ -15,6 +15,7 @@ class AskOptions(Options, total=False):
     keep: str | Sequence[str]
     focus: str | None
     stop: str | Sequence[str]
+    check: CheckMode | None
     on_reasoning: Callable[[str], object] | None
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
+from kvsift.engine.recall import can_recall
 from kvsift.errors import KvsiftError
 from kvsift.eviction.options import DEFAULT_BUDGET, PLAIN, Mode
 from kvsift.eviction.policy import Policy, PolicyLike
@@ -58,6 +59,11 @@ class Plan:
             if hold:
                 raise
             return self
+
+    @property
+    def can_recall(self) -> bool:
+        """Whether a later turn can be cut from the store, in place of continuing a cut cache."""
+        return can_recall(self.policy) and not self.method.evicts
 
     @property
     def evicts(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from kvsift.engine.engine import DecodeOptions
-from kvsift.engine.sampling_params import Reuse
+from kvsift.engine.sampling_params import CheckMode, Reuse
 from kvsift.eviction.options import Mode
 from kvsift.eviction.policy import PolicyLike
 from kvsift.integrations.loading import handle_of
@@ -13,6 +13,7 @@ from kvsift.reader.chat import Chat
 from kvsift.reader.document import Document, read_document
 from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
+from kvsift.reader.storing import StoreLike, Storing
 from kvsift.repeat.methods import Method
 from kvsift.text.prompts import Prompts
 
@@ -23,12 +24,15 @@ class Reader:
     `model` and `tokenizer` come from transformers, or from `load_gguf`.
     As under `sift`, nothing is evicted unless an option asks for it. `repeat` names a repetition.
     `thinking` switches a model's reasoning on or off, and `template_args` go to its chat template.
+    `store` is a folder that keeps prompts' uncut caches, so that none is prefilled twice. True is a
+    private one, and False keeps even chats off the disk. `store_limit` is its size, as "8GiB".
     The other options are as for `sift`.
 
     Every `ask` is greedy unless given `temperature`, `top_k`, `top_p` or `num_beams`, and takes
     `max_new_tokens`, `seed` and `stop` texts. `on_text` is called with each piece of the answer as
     it comes, and `on_reasoning` with each piece of the reasoning before it.
     `keep` quotes parts of the prompt that no cut may evict, and `focus` quotes its question.
+    `check`, here or in an `ask`, is "report" or "exact": see `Check`.
     """
 
     def __init__(
@@ -47,12 +51,16 @@ class Reader:
         cache_bits: int | None = None,
         thinking: bool | None = None,
         template_args: Mapping[str, Any] | None = None,
+        store: StoreLike = None,
+        store_limit: int | str | None = None,
+        check: CheckMode | None = None,
     ) -> None:
         mode = Mode(chunk=chunk, hold=hold, renumber=renumber, cache_bits=cache_bits)
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
         plan = Plan.of(policy, budget, repeat, mode)
         prompts = Prompts(tokenizer, thinking, template_args)
-        self._pipeline = Pipeline(handle_of(model, prompts), plan, options)
+        storing = Storing.of(store, store_limit, check)
+        self._pipeline = Pipeline(handle_of(model, prompts), plan, options, storing)
 
     def ask(
         self,

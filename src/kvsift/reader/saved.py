@@ -35,6 +35,11 @@ def write_document(
     pipeline, engine, prompts = document.pipeline, document.pipeline.engine, document.prompts
     engine.capabilities.require_cuts(NO_SAVING)
     document.require_same_model("document")
+    if document.sequence is None:
+        raise KvsiftError(
+            "This document's cache is in the store and not in memory, so it cannot be saved. "
+            "A lasting store keeps it."
+        )
     require_writable(path)
     snapshot, selector = engine.export(document.sequence), pipeline.repeater.selector
     tensors = {
@@ -73,7 +78,7 @@ class Saved:
         if not path.is_file():
             raise KvsiftError(f"Cannot read {path}: there is no such file.")
         self.path = path
-        with DOCUMENT.reading(path, path) as (description, tensors, _):
+        with DOCUMENT.reading(path, path) as (description, tensors, self.checksum):
             self.text = tensors["text"].numpy().tobytes().decode()
             self.read_at = datetime.fromisoformat(description["read_at"])
             """When it was prefilled. Some chat templates state the date."""
@@ -93,6 +98,11 @@ class Saved:
             """The model, and the command's options for loading it, as far as they are known."""
             self.sources: list[str] | None = description.get("sources")
             """The source files' names. None if the library saved it, or in format 1 or 2."""
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it holds the full cache, with nothing evicted or quantised."""
+        return self.policy == "full" and not self.mode.cache_bits
 
     def prompts(self, requested: Prompts) -> Prompts:
         """Returns `requested`, with the saved template arguments for any that it does not set."""

@@ -2,22 +2,34 @@
 
 import dataclasses
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
+from kvsift.engine.checking import drafting_policy
 from kvsift.engine.engine import Engine
-from kvsift.engine.full_cache import largest_budget
+from kvsift.engine.full_cache import drafting_in_place_of_full, largest_budget
 from kvsift.engine.prompt import Prompt
-from kvsift.engine.serving import reservation_bytes
+from kvsift.engine.sampling_params import CheckMode
+from kvsift.engine.serving import check_bytes, reservation_bytes
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.schedule import CutSchedule
 from kvsift.io.sizes import size
 from kvsift.serve.errors import ApiError
 from kvsift.serve.prompts import ServedPrompt
 from kvsift.serve.settings import Limits
+from kvsift.store.store import Store
+
+
+class Reservation(NamedTuple):
+    policy: Policy
+    document: list[int]
+    """The prefix to cache on its own. It is empty if there is no room for that."""
+    nbytes: int
+    check: CheckMode | None
 
 
 class Admission:
-    def __init__(self, engine: Engine[Any], limits: Limits) -> None:
+    def __init__(self, engine: Engine[Any], limits: Limits, store: Store) -> None:
+        self._store = store
         self._engine, self._limits, self._token_bytes = engine, limits, engine.token_bytes
 
     def require_allowed(self, policy: Policy, tokens: int) -> None:
@@ -31,23 +43,42 @@ class Admission:
             raise ApiError(400, message, param="budget")
 
     def reserve(
-        self, policy: Policy, prompt: ServedPrompt, document: list[int], new: int
-    ) -> tuple[Policy, list[int], int]:
-        """Returns the policy to run, the document to cache on its own, and the bytes to reserve.
-
-        The document is empty if there is no room for it beside the request's own cache.
-        """
+        self,
+        policy: Policy,
+        prompt: ServedPrompt,
+        document: list[int],
+        new: int,
+        check: CheckMode | None,
+    ) -> Reservation:
         engine, cap, policy = self._engine, self._limits.cache_bytes, self._fitted(policy, prompt)
-        if (needed := self._peak_bytes(policy, prompt, new)) > cap:
+        if check == "exact":
+            policy, document = drafting_policy(engine, policy, prompt.max_length), []
+        for_check = check_bytes(engine) if check and not policy.is_lossless else 0
+        if (needed := self._peak_bytes(policy, prompt, new) + for_check) > cap:
+            if policy.scorer is None and (reservation := self._exact_from_the_store(prompt, new)):
+                return reservation
             message = f"This request needs {size(needed)} of cache, and this server has {size(cap)}"
             advice = self._advice(policy, prompt, new)
             raise ApiError(400, f"{message}. {advice}", "cache_limit_exceeded")
-        if not (document and engine.capabilities.cuts):
-            return policy, [], needed
-        schedule = engine.schedule(policy, Prompt.document(document))
-        document_bytes = reservation_bytes(engine, schedule.held(prompt.max_length, wide=True))
-        total = max(self._prefill_bytes(schedule, prompt, len(document)), needed + document_bytes)
-        return (policy, document, total) if total <= cap else (policy, [], needed)
+        if document and engine.capabilities.cuts:
+            schedule = engine.schedule(policy, Prompt.document(document))
+            document_bytes = reservation_bytes(engine, schedule.held(prompt.max_length, wide=True))
+            total = max(
+                self._prefill_bytes(schedule, prompt, len(document)), needed + document_bytes
+            )
+            if total <= cap:
+                return Reservation(policy, document, total, check)
+        return Reservation(policy, [], needed, check)
+
+    def _exact_from_the_store(self, prompt: ServedPrompt, new: int) -> Reservation | None:
+        """Returns a way to answer a request with no budget, whose full cache is over the cap."""
+        policy = drafting_in_place_of_full(self._engine, self._store, [prompt.max_length], new)
+        if policy is None or prompt.repeater.method.evicts:
+            return None
+        needed = self._peak_bytes(policy, prompt, new) + check_bytes(self._engine)
+        return (
+            Reservation(policy, [], needed, "exact") if needed <= self._limits.cache_bytes else None
+        )
 
     def _fitted(self, policy: Policy, prompt: ServedPrompt) -> Policy:
         """Adds the tools' definitions to the budget, and limits the wide cache to what fits."""

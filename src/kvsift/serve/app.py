@@ -36,6 +36,7 @@ from kvsift.serve.prompts import chat_prompts
 from kvsift.serve.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from kvsift.serve.replies import Reply
 from kvsift.serve.settings import Defaults, Limits
+from kvsift.store.store import Store
 
 _CLIENT_LEFT = 499  # nginx's status for this. No client receives it.
 _TOKENIZER_THREADS = 4  # Tokenising a text takes a hundred times its size in memory.
@@ -93,10 +94,16 @@ async def read_body(raw_request: Request, max_bytes: int) -> bytes:
 
 class Service:
     def __init__(
-        self, name: str, model: Model, engine: Engine[Any], defaults: Defaults, limits: Limits
+        self,
+        name: str,
+        model: Model,
+        engine: Engine[Any],
+        defaults: Defaults,
+        limits: Limits,
+        store: Store,
     ) -> None:
         self.scheduler = ServingScheduler(engine, limits.cache_bytes, limits.batch)
-        self._intake = Intake(self.scheduler, model, defaults, limits)
+        self._intake = Intake(self.scheduler, model, defaults, limits, store)
         self.metrics = self._intake.metrics
         self._name, self._limits, self._prompts = name, limits, model.prompts
         self._formatter = LogprobsFormatter(model.prompts.tokenizer)

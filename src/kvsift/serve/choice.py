@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.serving import ServedRequest
+from kvsift.engine.verifier import Check
 from kvsift.errors import KvsiftError
 from kvsift.serve.errors import ApiError, as_api_error
 from kvsift.serve.grammar import Grammar
@@ -26,13 +27,14 @@ class ChoiceDelta:
     calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: str | None = None
+    check: Check | None = None
 
     def extend(self, later: "ChoiceDelta") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
         self.calls += later.calls
         self.logprobs += later.logprobs
-        self.finish_reason = later.finish_reason
+        self.finish_reason, self.check = later.finish_reason, later.check
 
 
 Event = ChoiceDelta | ApiError
@@ -52,6 +54,8 @@ class Choice(ServedRequest):
     generates = True
     """False for `max_tokens: 0`, which only prefills the prompt."""
     stops_after_one_call = False
+    shows_check = True
+    """False if the check is only for the metrics. The client then does not wait for it."""
     text_logprobs: TextLogprobs | None = None
     """If set, only the tokens that spell the answer's text have their log-probabilities sent."""
 
@@ -67,14 +71,14 @@ class Choice(ServedRequest):
     def put(self, token: int) -> None:
         if is_first := not self.tokens:
             # The client's next turn will lack any repetition, so it could not reuse this cache.
-            self.reusable = self.generates and not self.prompt.repeated_tokens
+            self.reusable &= self.generates and not self.prompt.repeated_tokens
             self.metrics.prompt_tokens.inc(len(self.prompt_ids))
-            self.metrics.reused_tokens.inc(self.reused_tokens)
+            self.metrics.reused_tokens.inc(self.cached_tokens)
             self.metrics.first_token_seconds.observe(time.perf_counter() - self._arrived)
         if not self.generates:
             self.tokens.append(token)
             self.finish_reason = "length"
-            return self.send(ChoiceDelta(self.index, finish_reason="length"))
+            return self._send(ChoiceDelta(self.index, finish_reason="length"))
         if token in self.stops:
             self.stream.ending = Ending.END_OF_TURN
         super().put(token)
@@ -87,11 +91,29 @@ class Choice(ServedRequest):
             self.finish("stop")
         delta = self._next_delta()
         if is_first or delta != ChoiceDelta(self.index):
-            self.send(delta)
+            self._send(delta)
+
+    def checked(self, result: Check) -> None:
+        if self.check == "report":
+            self.metrics.checked_answers.inc()
+            self.metrics.differing_answers.inc(not result.same)
+        if self.shows_check:
+            self._last_delta.check = result
+            self.send(self._last_delta)
+
+    def check_failed(self, error: Exception) -> None:
+        if self.shows_check:
+            self.fail(error)
 
     def fail(self, error: Exception) -> None:
         super().fail(error)
         self.send(as_api_error(error))
+
+    def _send(self, delta: ChoiceDelta) -> None:
+        if delta.finish_reason is not None and self.check is not None and self.shows_check:
+            self._last_delta = delta  # It waits for the check's result.
+        else:
+            self.send(delta)
 
     def _next_delta(self) -> ChoiceDelta:
         stream, (text, reasoning, calls), reason = self.stream, self._sent, self.finish_reason

@@ -23,6 +23,8 @@ class Metrics(Collector):
         self.responses = counter("responses", "Responses under /v1, by HTTP status.", "status")
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that were answered.")
         self.reused_tokens = counter("reused_tokens", "Those of them that came from a cache.")
+        self.checked_answers = counter("checked_answers", "Answers compared with the full cache's.")
+        self.differing_answers = counter("differing_answers", "Those of them that were not its.")
         description = "From joining the queue to the first token."
         self.first_token_seconds = Histogram(
             "kvsift_first_token_seconds", description, buckets=_SECONDS, registry=self.registry

@@ -62,6 +62,7 @@ class GenerationRequest(Body):
     repeat: Name | None = None
     reuse_documents: bool | None = None
     reuse: Reuse | None = None
+    check: Literal["report", "exact", "none"] | None = None
     keep: Items[str] = Field([])
     focus: str | None = None
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)

@@ -1,5 +1,6 @@
 """Builds OpenAI's response from the choices' deltas, either whole or as server-sent events."""
 
+import dataclasses
 import json
 import time
 import uuid
@@ -69,6 +70,8 @@ class Reply:
         request, index, is_first = self._request, delta.index, delta.index not in self._begun
         self._begun.add(index)
         choice: Json = {"index": index, "logprobs": None, "finish_reason": delta.finish_reason}
+        if delta.check is not None:
+            choice["check"] = dataclasses.asdict(delta.check)
         if isinstance(request, CompletionRequest):
             return choice | self._completion(request, delta, echoes=request.echo and is_first)
         if request.num_logprobs is not None:
@@ -113,7 +116,7 @@ class Reply:
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {
-                "cached_tokens": sum(choice.reused_tokens for choice in firsts),
+                "cached_tokens": sum(choice.cached_tokens for choice in firsts),
                 "repeated_tokens": sum(choice.prompt.repeated_tokens for choice in firsts),
                 "kept_tokens": sum(choice.usage.kept_tokens for choice in firsts),
                 "cache_bytes": sum(choice.usage.cache_bytes for choice in firsts),

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from kvsift.engine.sampling_params import require_reuse
-from kvsift.errors import KvsiftError, require_count
+from kvsift.engine.checking import require_checkable
+from kvsift.engine.sampling_params import CheckMode, require_reuse
+from kvsift.errors import KvsiftError, require_count, require_number
 from kvsift.eviction.names import requested_policy
 from kvsift.eviction.options import Budget
 from kvsift.eviction.policy import DEFAULT_POLICY
@@ -34,9 +35,15 @@ class Defaults:
     names_a_policy: bool
     reuse_documents: bool
     reuse: str = "wide"
+    check: CheckMode | None = None
+    check_share: float = 0
+    """The share of the unchecked answers that are checked for the metrics alone."""
 
     def __post_init__(self) -> None:
         require_reuse(self.reuse)
+        require_number("--check-share", self.check_share, 0, 1)
+        if self.check_share:
+            require_checkable(self.plan.policy)
         if self.repeat.is_slow:
             raise KvsiftError("summary and llmlingua would stall every other stream of a server.")
 

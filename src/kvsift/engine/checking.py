@@ -1,0 +1,246 @@
+"""Checks an answer against the full cache as it is written, to report on it or to make it exact.
+
+Both sample each token from the full cache's logits, with the request's own penalties, constraint
+and random numbers. So a seeded answer is compared with the very answer that the full cache gives.
+"""
+
+import dataclasses
+import time
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from kvsift.engine.engine import Engine
+from kvsift.engine.recall import has_full_cache
+from kvsift.engine.request import Request
+from kvsift.engine.sampler import SamplerState, sample
+from kvsift.engine.sampling_params import SamplingParams
+from kvsift.engine.verifier import MOST_VERIFIED, Check, Verifier
+from kvsift.errors import KvsiftError
+from kvsift.eviction.options import Budget, Mode
+from kvsift.eviction.policy import Policy
+from kvsift.eviction.scorers import Trail
+from kvsift.models.support import Context
+
+LONGEST_DRAFT = 15
+LEAST_CONFIDENCE = 0.3
+SELECT_AFTER_REPAIR = 16
+SELECT_ALWAYS = 256
+
+
+def require_checkable(
+    policy: Policy, num_beams: int = 1, engine: Engine[Any] | None = None
+) -> None:
+    """Refuses a check that has no full cache. Without an engine, it refuses only what all would."""
+    if not has_full_cache(policy):
+        raise KvsiftError(
+            f"With {policy.mode.in_use[0]} the prompt is cut as it is read, so there is no full "
+            "cache to check against. Leave out one of the two."
+        )
+    if engine and policy.mode.cache_bits and not engine.capabilities.prefills_unquantised:
+        raise KvsiftError(
+            f"With cache_bits, {engine.capabilities.name} quantises the prompt as it is read, so "
+            "there is no full cache to check against. Leave out one of the two."
+        )
+    if num_beams > 1:
+        raise KvsiftError("Beam search cannot be checked. Leave out check, or num_beams.")
+
+
+def require_one_full_cache(context: Context, prompt: int, new: int) -> None:
+    """Refuses an answer during which the model would rotate its whole cache anew."""
+    if not context.keeps_its_rotation(prompt, new):
+        length = context.rope_switch or context.rope_stretch
+        raise KvsiftError(
+            f"This model's rotary embedding changes past {length:,} tokens, so an answer that may "
+            "cross that length cannot be checked."
+        )
+
+
+def drafting_policy(engine: Engine[Any], policy: Policy, length: int) -> Policy:
+    """Returns the policy that drafts for `exact`: `trail`, at what `policy` keeps of `length`.
+
+    The scorer cannot change an exact answer, and this one is cheap enough to run again and again.
+    """
+    mode = Mode(cache_bits=policy.mode.cache_bits)
+    if policy.scorer is None:
+        return dataclasses.replace(policy, mode=mode)
+    tokens = max(policy.least, policy.budget.tokens(length, engine.token_bytes))
+    return Policy(Trail(window=min(Trail.window, -(-tokens // 2))), Budget.parse(tokens), mode)
+
+
+def smallest_policy(policy: Policy) -> Policy:
+    """Returns a policy that keeps next to nothing, for a prefill whose cut is not used."""
+    return Policy(Trail(window=1), Budget.parse(1), Mode(cache_bits=policy.mode.cache_bits))
+
+
+class Checker(ABC):
+    def __init__(
+        self, engine: Engine[Any], request: Request, verifier: Verifier, first_logits: Tensor
+    ) -> None:
+        """`first_logits` are the full cache's [1, vocabulary] after the prompt."""
+        self._engine, self._request, self._verifier = engine, request, verifier
+        self._first_logits = first_logits
+        self._prompt_tokens, self._passes, self._seconds = verifier.length, 0, 0.0
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Prepares to check. Call it just before the request's first token is sampled."""
+
+    @abstractmethod
+    def result(self) -> Check: ...
+
+    @property
+    @abstractmethod
+    def is_due(self) -> bool: ...
+
+    @abstractmethod
+    def _check(self) -> None: ...
+
+    def run(self) -> None:
+        started = time.perf_counter()
+        with self._engine.running():
+            self._check()
+        self._seconds += time.perf_counter() - started
+
+    def _result(self, **fields: Any) -> Check:
+        return Check(passes=self._passes, seconds=self._seconds, **fields)
+
+
+class Report(Checker):
+    """Follows some tokens behind an answer, up to the first that the full cache would not write."""
+
+    _difference: tuple[int, int] | None = None  # Its position, and the full cache's token.
+
+    def begin(self) -> None:
+        self._sampler, self._checked = self._request.sampler.follower(), 0
+
+    @property
+    def is_due(self) -> bool:
+        unchecked = len(self._request.tokens) - self._checked
+        is_over = self._request.finish_reason is not None
+        return self._difference is None and unchecked >= (1 if is_over else MOST_VERIFIED)
+
+    def _check(self) -> None:
+        tokens = self._request.tokens
+        if not self._checked:
+            self._compare(self._first_logits)
+        if self._difference is None and (fed := tokens[self._checked - 1 : -1][:MOST_VERIFIED]):
+            self._passes += 1
+            self._compare(self._verifier.run(fed))
+        if self._difference is not None:
+            self._request.sampler.allowed_tokens = None
+            del self._verifier  # This frees the full cache.
+
+    def _compare(self, logits: Tensor) -> None:
+        for row in logits.split(1):
+            (token,) = sample(row, [self._sampler]).tolist()
+            if token != self._request.tokens[self._checked]:
+                self._difference = self._checked, token
+                return
+            self._sampler.put(token)
+            self._checked += 1
+
+    def result(self) -> Check:
+        if self._difference is None:
+            return self._result(same=True)
+        (position, full_id), prompts = self._difference, self._engine.prompts
+        token_id, before = self._request.tokens[position], self._request.tokens[:position][-1:]
+
+        def text(token: int) -> str | None:
+            if prompts is None:
+                return None
+            # A token's leading space can depend on the token before it.
+            decode = partial(prompts.tokenizer.decode, clean_up_tokenization_spaces=False)
+            return decode([*before, token]).removeprefix(decode(before))
+
+        return self._result(
+            same=False,
+            position=position,
+            token=text(token_id),
+            token_id=token_id,
+            full_token=text(full_id),
+            full_token_id=full_id,
+        )
+
+
+class Exact(Checker):
+    """Drafts from the small cache, and gives the request only the tokens of the full one."""
+
+    def begin(self) -> None:
+        self.drafts: list[int] = []
+        self._confidence, self._repairs = 1.0, 0
+        self._selected_at = self._prompt_tokens
+        self._sampler: SamplerState | None = None
+
+    @property
+    def sampler(self) -> SamplerState:
+        """The sampler of the next decode step, which draws the numbers that the request's will."""
+        if self._is_behind:
+            return SamplerState(SamplingParams())  # That step's token is known, and is not used.
+        self._sampler = self._sampler or self._request.sampler.guesser()
+        return self._sampler
+
+    @property
+    def next_input(self) -> int:
+        return (self._request.tokens + self.drafts)[self._fed]
+
+    def take(self, token: int, logits: Tensor) -> None:
+        """Takes a decode step's token, and the [vocabulary] logits that it was sampled from."""
+        if self._fed == len(self._request.tokens) + len(self.drafts):
+            assert self._sampler is not None
+            self._sampler.put(token)
+            self.drafts.append(token)
+            self._confidence *= logits.float().softmax(dim=0)[token].item()
+
+    @property
+    def is_due(self) -> bool:
+        request, drafts = self._request, self.drafts
+        if request.is_finished:
+            return False
+        # A pass gives one token more than it is shown drafts.
+        room = min(LONGEST_DRAFT, request.max_tokens - len(request.tokens) - 1)
+        has_ended = bool(drafts) and drafts[-1] in request.stops
+        return len(drafts) >= room or has_ended or self._confidence < LEAST_CONFIDENCE
+
+    def _check(self) -> None:
+        request, verifier, drafts = self._request, self._verifier, self.drafts
+        self.drafts, self._sampler, self._confidence = [], None, 1.0
+        self._passes += 1
+        logits, is_repair = verifier.run([request.tokens[-1], *drafts]), False
+        for row, draft in zip(logits.split(1), [*drafts, None], strict=True):
+            (token,) = sample(row, [request.sampler]).tolist()
+            self._repairs += (is_repair := draft not in (token, None))
+            request.put(token)
+            if token != draft or request.is_finished:
+                break
+        length = self._prompt_tokens + len(request.tokens) - 1
+        is_rewound = request.sequence.length <= length or request.sequence.rewind(length)
+        if request.is_finished and is_rewound:
+            return
+        verifier.rewind(length)
+        if not is_rewound or self._selects_again(length - self._selected_at, is_repair):
+            policy, steps = request.policy, request.max_tokens - len(request.tokens)
+            assert policy is not None
+            kept, self._selected_at = self._engine.schedule(policy).kept(length), length
+            request.sequence = None  # The old cache is freed before the new one is made.
+            request.sequence = verifier.select(self._engine.schedule(policy).policy, kept, steps)
+
+    def _selects_again(self, since: int, is_repair: bool) -> bool:
+        policy = self._request.policy
+        evicts = policy is not None and policy.scorer is not None
+        return evicts and since >= (SELECT_AFTER_REPAIR if is_repair else SELECT_ALWAYS)
+
+    @property
+    def _fed(self) -> int:
+        """How many of the answer's tokens and drafts the small cache holds."""
+        return self._request.sequence.length - self._prompt_tokens
+
+    @property
+    def _is_behind(self) -> bool:
+        """Whether the small cache lacks a verified token, as it does once a whole draft stood."""
+        return self._fed < len(self._request.tokens) - 1
+
+    def result(self) -> Check:
+        return self._result(same=True, repairs=self._repairs)

@@ -1,0 +1,1 @@
+"""The store, which keeps prompts' uncut keys and values on disk."""
