@@ -10,6 +10,7 @@ from kvsift.evaluate.sweep import Conditions, Sweep
 from kvsift.evaluate.tasks.shape_wordings import SPLITS
 from kvsift.evaluate.tasks.shapes import SHAPES, shape
 from kvsift.evaluate.tasks.source import Source
+from kvsift.eviction.options import Mode
 from kvsift.integrations.transformers.model import TransformersModel
 from kvsift.text.prompts import Prompts
 from kvsift.workers.local import Loaded
@@ -60,14 +61,20 @@ def test_sharing_a_prefill_changes_no_outcome(model, tokenizer, more):
     assert shared["linger@40"]["held_bytes"] > shared["linger@40"]["cache_bytes"]
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-def test_a_later_turn_is_cut_as_a_chat_cuts_it(model, tokenizer, setting):
-    chat = kvsift.Reader(model, tokenizer, setting.policy, budget=40).chat()
-    chat.ask(TEXT, max_new_tokens=2)
-    chat.messages[1]["content"] = "Yes."
+@pytest.mark.parametrize(
+    ("policy", "mode"), [("linger", {}), ("trail", {}), ("h2o", {}), ("linger", {"chunk": 50})]
+)
+def test_a_later_turn_is_cut_as_a_chat_cuts_it(model, tokenizer, policy, mode):
+    model.lm_head.weight[tokenizer.convert_tokens_to_ids(list("abcdefgh"))] *= 30
+    chat = kvsift.Reader(model, tokenizer, policy, budget=40, **mode).chat()
+    # An answer ends with a token that the history lacks, as it would at an end-of-turn marker.
+    said = chat.ask(TEXT, max_new_tokens=5).text[:-1]
+    chat.messages[1]["content"] = said
     with every_cut() as in_chat:
         chat.ask("Why?", max_new_tokens=20)
-    history = ("user", TEXT), ("assistant", "Yes.")
+    assert in_chat
+    history = ("user", TEXT), ("assistant", said)
+    setting = Setting(policy, "40", mode=Mode(**mode))
     example = Example(context="", question="Why?", history=history, max_new_tokens=20)
     with every_cut() as in_sweep, torch.no_grad():
         Sweep(

@@ -71,8 +71,10 @@ class Manifest:
                 record = self._folder.record(task, number)
                 if record is None or record["format"] != 1:
                     continue
+                where = example.origin or f"{task}, example {number + 1}"
+                if any(role == "assistant" for role, _ in example.history):
+                    raise self._refusal(f"an earlier release, which cut {where} turn by turn")
                 if not _scores_unchanged(record, example):
-                    where = example.origin or f"{task}, example {number + 1}"
                     raise self._refusal(
                         f"an earlier release, whose metric {example.metric} gave {where} a score "
                         "that today's does not"

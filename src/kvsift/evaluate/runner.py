@@ -81,7 +81,7 @@ def _in_running_order(tasks: Tasks) -> list[tuple[str, int, Example]]:
     """
     groups: dict[object, list[tuple[str, int, Example]]] = defaultdict(list)
     for task, number, example in sorted(_numbered(tasks), key=lambda entry: entry[1]):
-        # A later turn continues from the earlier turn's cut cache, not the uncut document.
+        # A later turn may continue the earlier turn's cut cache, and not the uncut document.
         is_first_turn = all(role != "assistant" for role, _ in example.history)
         can_share = is_first_turn and example.context.strip()
         key = (example.history, example.context, example.chat) if can_share else (task, number)

@@ -18,6 +18,7 @@ from kvsift.evaluate.example import Example
 from kvsift.evaluate.repeaters import BorrowedRepeater, selector_of
 from kvsift.evaluate.settings import Setting
 from kvsift.evaluate.shared_prefill import SharedPrefill
+from kvsift.io.texts import common_prefix
 from kvsift.models.capture import Activations, CaptureSpec
 from kvsift.repeat.layout import Layout
 from kvsift.repeat.repeater import Repeater, Rewritten
@@ -41,13 +42,16 @@ class TokenizedExample:
         return self.repeater.planner.lay_out(self.example.turn(self.repeater.prompts))
 
     @cached_property
-    def opening(self) -> Prompt | None:
-        """The document or the earlier turn that is cut before the question is prefilled."""
+    def earlier_turn(self) -> Prompt | None:
+        """The prompt of the history's last answer, if that is most of this prompt."""
         plain, earlier = self.layout.plain, self.example.earlier_turn(self.repeater.prompts)
-        # The earlier turn is cut first, as in a chat, but only if it is most of this prompt.
-        if 2 * len(earlier) > len(plain) and plain[: len(earlier)] == earlier:
-            return Prompt(earlier)
-        ids = self.example.opening(self.layout.turn, plain) if self.cuts_before_question else []
+        is_most = 2 * len(earlier) > len(plain) and plain[: len(earlier)] == earlier
+        return Prompt(earlier) if is_most else None
+
+    @cached_property
+    def document(self) -> Prompt | None:
+        layout = self.layout
+        ids = self.example.opening(layout.turn, layout.plain) if self.cuts_before_question else []
         return self.repeater.document(ids) if ids else None
 
     @cached_property
@@ -74,10 +78,17 @@ class Trial:
         return self.tokenized.layout
 
     @property
+    def opening(self) -> Prompt | None:
+        """The document or the earlier turn that is cut before the question is prefilled."""
+        # As in a chat, an earlier turn's cut counts only if the store cannot recall the turn.
+        earlier = None if self.setting.plan.can_recall else self.tokenized.earlier_turn
+        return earlier or self.tokenized.document
+
+    @property
     def can_share_a_prefill(self) -> bool:
         """False with chunk, hold, renumber or cache_bits, and for a repetition after a cut."""
         repeats = self.setting.repeat != "none"
-        return not (self.setting.mode.in_use or (repeats and self.tokenized.opening))
+        return not (self.setting.mode.in_use or (repeats and self.opening))
 
     @cached_property
     def engine(self) -> Engine[Any]:
@@ -113,7 +124,7 @@ class Trial:
 
     def first_request(self, request: Request) -> Request:
         """Returns what is prefilled first: a request for the opening, or else `request` itself."""
-        if (opening := self.tokenized.opening) is None:
+        if (opening := self.opening) is None:
             return request
         # The prompt is copied, because requests with the same one would share its cut.
         first = Request(dataclasses.replace(opening), policy=request.policy)
@@ -124,17 +135,29 @@ class Trial:
         """Prefills what follows the opening that `first` holds. Returns [1, vocabulary] logits."""
         if first.prompt.resolve(None).is_document:
             self._earlier = self.repeater.document_scores(first.sequence.ids, first.activations)
+        else:
+            self._decode_earlier_answer(scheduler.engine, first.sequence)
         request.parents, first.sequence = [first.sequence], None
         logits = scheduler.prefill([request])
         request.parents = []
         return logits
+
+    def _decode_earlier_answer(self, engine: Engine[Any], sequence: Any) -> None:
+        """Leaves the earlier turn's cache as its answer would have, with any late cut made."""
+        answer = next(text for role, text in reversed(self.example.history) if role == "assistant")
+        following = self.layout.plain[sequence.length : -1]
+        written = common_prefix(following, self.repeater.prompts.encode_within(answer))
+        for token in following[:written]:
+            engine.feed([sequence], [token])
+        engine.cut([sequence], answers_ended=True)
+        sequence.can_be_continued = True
 
     def prefill_flops(self, kept: int) -> int:
         """Returns the FLOPs of the prefill, and of choosing the repetition and the cut."""
         assert self.rewritten is not None
         prompt = dataclasses.replace(self.rewritten.prompt, question=self.tokenized.question)
         repeater, flops, length = self.repeater, self.repeater.model.flops, len(prompt.ids)
-        first_cut = self.tokenized.opening or prompt
+        first_cut = self.opening or prompt
         schedule = self.engine.schedule(prompt.policy, first_cut)
         total, start = flops.head, 0
         for stop, guide in [*early_chunks(prompt, 0, schedule, kept), (length, [])]:
