@@ -76,7 +76,7 @@ def test_the_library_says_once_what_a_budget_would_save(model, tokenizer, capsys
 @pytest.mark.parametrize("door", ["reader", "document", "sift"])
 def test_what_will_not_fit_is_refused_unread_with_the_largest_budget(tokenizer, monkeypatch, door):
     model = tiny("llama", num_hidden_layers=40, num_key_value_heads=8, max_position_embeddings=4096)
-    reader, free, calls = Reader(model, tokenizer), 60 * 2**20, []
+    reader, free, calls = Reader(model, tokenizer, store=False), 60 * 2**20, []
     monkeypatch.setattr(full_cache, "free_bytes", lambda _: free)
     model.model.embed_tokens.register_forward_hook(lambda *_: calls.append(1))
 

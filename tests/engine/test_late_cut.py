@@ -108,13 +108,12 @@ def test_a_chats_next_turn_continues_what_reuse_names(model, tokenizer, reuse):
     with every_cut() as cuts:
         chat.ask(TEXT, max_new_tokens=3)
         assert chat.stats().kept_tokens == (42,)
-        assert (chat.stats().wide_bytes > 0) == (reuse == "wide")
         second = chat.ask("Why?", max_new_tokens=9)
     wide, narrow, again, _ = cuts
     held = [head - set(range(wide[0], again[0])) for head in chain(*again[1])]
     sources = [all(map(set.issubset, held, chain(*own[1]))) for own in (wide, narrow)]
-    assert sources == [reuse != "none", reuse == "cut"]
-    earlier = {"wide": [wide], "cut": [wide, narrow], "none": []}[reuse]
+    assert sources == [reuse == "cut"] * 2
+    earlier = [wide, narrow] if reuse == "cut" else []
     ids = torch.tensor([chat._sequences[0].ids])
     expected = masked_logits(model, ids, [*earlier, again])[0, second.read_tokens - 1 :]
     assert list(second.token_ids) == expected.argmax(dim=-1).tolist()

@@ -104,7 +104,7 @@ def test_a_document_is_read_once_and_questions_a_b_a_each_equal_a_fresh_run(
 
 
 def test_a_chat_reads_only_what_is_new_and_holds_its_budget(reader, model):
-    chat, read = reader.chat(system="Be brief."), []
+    chat, read = reader.chat(system="Be brief.", reuse="cut"), []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, x: read.append(x[0].numel()))
     chat.ask(TEXT, **SHORT)
     for message in ("And then?", "Why?"):

@@ -169,10 +169,11 @@ def test_logprobs_join_to_the_answer(stop, tokens):
 @pytest.mark.parametrize(
     "mark", [{"cache_salt": "mine"}, {"keep": "spare key"}, {"focus": "blue pot"}], ids=str
 )
-def test_a_cache_is_shared_only_under_the_same_salt_and_marks(model, tokenizer, mark):
+def test_a_cut_cache_is_shared_only_under_the_same_salt_and_marks(model, tokenizer, mark):
     service = Service(model, tokenizer)
     first = [{"role": "user", "content": "The spare key is under the blue pot. " * 3}]
     letters = {"logit_bias": {str(token): 100 for token in tokenizer.encode("ab")}, "max_tokens": 3}
+    letters["reuse"] = "cut"
     said = service.answer(messages=first, **letters, **mark).text
     later = [*first, {"role": "assistant", "content": said}, {"role": "user", "content": "Why?"}]
     for options in ({}, dict.fromkeys(mark, "under"), mark):

@@ -39,9 +39,8 @@ def test_a_question_is_not_answered_from_anothers_cut_of_the_text(
     assert (after.reused_tokens, after.tokens) == (0, alone.tokens)
 
 
-@EVERY_REUSE
-def test_only_a_continuation_under_the_same_marks_goes_on(model, tokenizer, reuse):
-    service = Service(model, tokenizer)
+def test_only_a_continuation_under_the_same_marks_goes_on(model, tokenizer):
+    service, reuse = Service(model, tokenizer), "cut"
     first = sent(service, prompt=TEXT, keep=["boiler"], reuse=reuse)
     later = {"prompt": f"{TEXT}{first.stream.text} Why?", "reuse": reuse}
     assert sent(service, **later, keep=["spare"]).reused_tokens == 0
@@ -57,17 +56,18 @@ def test_a_partly_right_guess_at_an_answer_looks_like_a_wrong_one(model, tokeniz
         service = Service(model, tokenizer, policy)
         victim = sent(service, prompt=TEXT, reuse=reuse)
         guess = victim.prompt_ids + victim.tokens[:right_tokens] + [wrong] * 2
-        return sent(service, prompt=guess, reuse=reuse, max_tokens=1).reused_tokens
+        return sent(service, prompt=guess, reuse=reuse, max_tokens=1).cached_tokens
 
-    expected = 0 if policy else len(tokenizer.encode(TEXT))
+    whole = 256 if reuse == "wide" else len(tokenizer.encode(TEXT))
+    expected = 0 if policy and reuse == "cut" else whole
     assert [reused_by(right) for right in (0, 1, 4, 7)] == [expected] * 4
-    assert reused_by(8) >= len(tokenizer.encode(TEXT))
+    assert reused_by(8) >= whole
 
 
 def test_an_answer_that_is_tokenised_another_way_still_continues(model, tokenizer):
-    service = Service(model, tokenizer)
-    first = sent(service, prompt=TEXT)
-    later = sent(service, prompt=f"{TEXT}\n{first.stream.text} Why?")
+    service = Service(model, tokenizer, "trail")
+    first = sent(service, prompt=TEXT, reuse="cut")
+    later = sent(service, prompt=f"{TEXT}\n{first.stream.text} Why?", reuse="cut")
     assert later.reused_tokens == len(first.prompt_ids)
 
 

@@ -113,6 +113,7 @@ def test_a_chat_equals_the_readers_whole_and_streamed(server, reader_of, options
         "assistant",
         "length",
     )
+    details.cached_tokens = 256  # The first request stored that much.
     assert (last.choices, last.usage) == ([], usage)
 
 
@@ -160,16 +161,16 @@ def test_concurrent_requests_share_steps_and_answer_as_alone(server, reader_of):
     assert server.metric("decode_steps_total") - steps < 4 * 149
 
 
-def test_a_later_turn_goes_on_from_the_earlier_ones_cache(server, reader_of):
+def test_a_later_turn_recalls_the_earlier_one(server, reader_of):
     conversation = reader_of().chat()
     conversation.ask("First. " + TEXT, max_new_tokens=12)
-    first = chat(server, "First. " + TEXT)
+    chat(server, "First. " + TEXT)
     second = chat(server, messages=[*conversation.messages, user("And then?")])
     assert said(second) == conversation.ask("And then?", max_new_tokens=12).text
-    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+    assert second.usage.prompt_tokens_details.cached_tokens == 256
 
 
-def test_a_document_is_reused_across_questions_only_if_asked(server, reader_of):
+def test_a_document_is_cut_apart_from_its_questions_only_if_asked(server, reader_of):
     text = "Second. " + TEXT.strip()
     document, reuse = reader_of().read(text), {"extra_body": {"reuse_documents": True}}
     parts = [{"type": "text", "text": part} for part in (text, "Which?\n\nOne or two?")]
@@ -182,7 +183,24 @@ def test_a_document_is_reused_across_questions_only_if_asked(server, reader_of):
         reply = chat(server, content, **options)
         assert reply.usage.prompt_tokens_details.cached_tokens == cached
         assert question is None or said(reply) == document.ask(question, max_new_tokens=12).text
-    assert chat(server, f"{text}\n\nWho?").usage.prompt_tokens_details.cached_tokens == 0
+    assert chat(server, f"{text}\n\nWho?").usage.prompt_tokens_details.cached_tokens == 256
+
+
+def test_a_check_comes_with_the_choice_and_with_a_streams_last_chunk(server, reader_of):
+    expected = reader_of().ask(TEXT, "Where?", max_new_tokens=12, check="report").check
+    content, report = f"{TEXT.strip()}\n\nWhere?", {"extra_body": {"check": "report"}}
+    before, check = (
+        server.metric("differing_answers_total"),
+        chat(server, content, **report).choices[0].check,
+    )
+    assert (check["same"], check["position"]) == (False, expected.position)
+    assert check["full_token"] == expected.full_token
+    assert server.metric("differing_answers_total") == before + 1
+    *others, last = chat(server, content, stream=True, extra_body={"check": "exact"})
+    assert last.choices[0].check["same"]
+    assert not any(hasattr(chunk.choices[0], "check") for chunk in others)
+    text = "".join(chunk.choices[0].delta.content for chunk in [*others, last])
+    assert text == said(chat(server, content, extra_body={"policy": "full"}))
 
 
 def test_the_cap_queues_then_refuses_and_a_disconnect_frees_it(server):

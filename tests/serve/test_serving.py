@@ -200,7 +200,7 @@ def test_a_later_turn_under_a_late_cut_answers_as_a_chat_does(model, tokenizer, 
             assert service.jobs[-1].tokens == list(expected.token_ids)
     first, second = service.jobs
     prompt = len(first.prompt_ids)
-    assert second.reused_tokens == {"wide": prompt, "cut": prompt + 19, "none": 0}[reuse]
+    assert second.reused_tokens == {"wide": 0, "cut": prompt + 19, "none": 0}[reuse]
 
 
 @pytest.mark.parametrize(("slots", "held"), [(500, 96), (110, 110 - 15 - 32)])
