@@ -86,7 +86,7 @@ class Bench:
 
             def seconds(question: str, reuse: bool) -> float:
                 own = server.stream(
-                    f"{document}\n\n{question}", max_tokens=1, reuse_documents=reuse
+                    f"{document}\n\n{question}", max_tokens=1, reuse="cut", reuse_documents=reuse
                 )
                 return own.arrivals[0] - own.sent
 

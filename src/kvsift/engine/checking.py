@@ -5,6 +5,7 @@ and random numbers. So a seeded answer is compared with the very answer that the
 """
 
 import dataclasses
+import math
 import time
 from abc import ABC, abstractmethod
 from functools import partial
@@ -25,9 +26,13 @@ from kvsift.eviction.scorers import Trail
 from kvsift.models.support import Context
 
 LONGEST_DRAFT = 15
-LEAST_CONFIDENCE = 0.3
-SELECT_AFTER_REPAIR = 16
-SELECT_ALWAYS = 256
+"""With the token before them, this many fill the 16 rows that the CPU's kernels take."""
+LEAST_CONFIDENCE = 0.6
+"""A draft ends once the chance that all of it stands is below this."""
+REPAIRS_BETWEEN_SELECTIONS = 6
+"""On a CPU, selecting again takes as long as a dozen decode steps, and so must be rare."""
+TOKENS_BETWEEN_SELECTIONS = 256
+"""This bounds the small cache, however long the answer."""
 
 
 def require_checkable(
@@ -171,7 +176,7 @@ class Exact(Checker):
     def begin(self) -> None:
         self.drafts: list[int] = []
         self._confidence, self._repairs = 1.0, 0
-        self._selected_at = self._prompt_tokens
+        self._selected_at = self._prompt_tokens, 0  # The length and the repairs at that time.
         self._sampler: SamplerState | None = None
 
     @property
@@ -192,7 +197,7 @@ class Exact(Checker):
             assert self._sampler is not None
             self._sampler.put(token)
             self.drafts.append(token)
-            self._confidence *= logits.float().softmax(dim=0)[token].item()
+            self._confidence *= _chance_of_standing(token, logits)
 
     @property
     def is_due(self) -> bool:
@@ -208,10 +213,10 @@ class Exact(Checker):
         request, verifier, drafts = self._request, self._verifier, self.drafts
         self.drafts, self._sampler, self._confidence = [], None, 1.0
         self._passes += 1
-        logits, is_repair = verifier.run([request.tokens[-1], *drafts]), False
+        logits = verifier.run([request.tokens[-1], *drafts])
         for row, draft in zip(logits.split(1), [*drafts, None], strict=True):
             (token,) = sample(row, [request.sampler]).tolist()
-            self._repairs += (is_repair := draft not in (token, None))
+            self._repairs += draft not in (token, None)
             request.put(token)
             if token != draft or request.is_finished:
                 break
@@ -220,17 +225,22 @@ class Exact(Checker):
         if request.is_finished and is_rewound:
             return
         verifier.rewind(length)
-        if not is_rewound or self._selects_again(length - self._selected_at, is_repair):
-            policy, steps = request.policy, request.max_tokens - len(request.tokens)
-            assert policy is not None
-            kept, self._selected_at = self._engine.schedule(policy).kept(length), length
+        if not is_rewound or self._is_stale(length):
+            schedule, steps = (
+                self._engine.schedule(request.policy),
+                request.max_tokens - len(request.tokens),
+            )
+            self._selected_at = length, self._repairs
             request.sequence = None  # The old cache is freed before the new one is made.
-            request.sequence = verifier.select(self._engine.schedule(policy).policy, kept, steps)
+            request.sequence = verifier.select(schedule.policy, schedule.kept(length), steps)
 
-    def _selects_again(self, since: int, is_repair: bool) -> bool:
-        policy = self._request.policy
-        evicts = policy is not None and policy.scorer is not None
-        return evicts and since >= (SELECT_AFTER_REPAIR if is_repair else SELECT_ALWAYS)
+    def _is_stale(self, length: int) -> bool:
+        """Returns whether to select the small cache's tokens again, by the latest queries."""
+        policy, (selected_at, repairs) = self._request.policy, self._selected_at
+        return (policy is not None and policy.scorer is not None) and (
+            length - selected_at >= TOKENS_BETWEEN_SELECTIONS
+            or self._repairs - repairs >= REPAIRS_BETWEEN_SELECTIONS
+        )
 
     @property
     def _fed(self) -> int:
@@ -244,3 +254,13 @@ class Exact(Checker):
 
     def result(self) -> Check:
         return self._result(same=True, repairs=self._repairs)
+
+
+def _chance_of_standing(token: int, logits: Tensor) -> float:
+    """Estimates whether the full cache agrees with a drafted token, from its lead over the next.
+
+    The curve follows SmolLM2-135M's summaries. A poor estimate costs only time.
+    """
+    (best, second), leaders = (part.tolist() for part in logits.topk(2))
+    lead = best - second if token == leaders[0] else 0
+    return 1 - math.exp(-2 * lead) / 2

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -18,16 +19,31 @@ from kvsift.cache.ranges import FreeList
 from kvsift.store.medium import Draft, Medium
 from kvsift.store.space import allowed_bytes
 
-_ALIGNMENT = 4096
+
+@dataclass(eq=False)
+class _Extent:
+    """A part of the file. It is used again only once no entry has it and no tensor views it."""
+
+    mapping: mmap.mmap
+    start: int
+    size: int
+
+    def view(self) -> Tensor:
+        array = np.frombuffer(self.mapping, np.uint8, self.size, self.start)
+        weakref.finalize(array, self._unmap_pages)
+        return torch.from_numpy(array)
+
+    def _unmap_pages(self) -> None:
+        # The pages stay in the system's cache, but no longer count as this process's memory.
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self.mapping.madvise(mmap.MADV_DONTNEED, self.start, self.size)
 
 
 class Scratch(Medium):
-    """An entry's part of the file is used again only when no tensor views it any more."""
-
     def __init__(self, folder: Path, limit: int | None) -> None:
         """Prepares to make the file in `folder`, once there is something to write."""
         self._folder, self._limit, self._lock = folder, limit, threading.RLock()
-        self._entries = OrderedDict[str, Tensor]()  # The least recently used comes first.
+        self._entries = OrderedDict[str, _Extent]()  # The least recently used comes first.
         self._file: IO[bytes] | None = None
         self._size = 0
         self._free = FreeList()
@@ -36,7 +52,7 @@ class Scratch(Medium):
         self._released = deque[tuple[int, int]]()
 
     def open(self, name: str) -> Tensor | None:
-        return self._entries.get(name)
+        return extent.view() if (extent := self._entries.get(name)) else None
 
     def touch(self, names: list[str]) -> None:
         with self._lock:
@@ -46,16 +62,16 @@ class Scratch(Medium):
 
     def drafts(self, size: int, count: int, keep: Collection[str]) -> list[Draft]:
         with self._lock:
-            padded, capacity, drafts = size + -size % _ALIGNMENT, self.capacity(), list[Draft]()
+            padded, capacity, drafts = size + -size % mmap.PAGESIZE, self.capacity(), list[Draft]()
             while len(drafts) < count and (start := self._take(padded, capacity, keep)) is not None:
                 try:
                     self._grow(start + padded, capacity)
                 except OSError:
                     self._released.append((start, start + padded))
                     raise
-                view = np.frombuffer(self._map, np.uint8, size, start)
-                weakref.finalize(view, self._released.append, (start, start + padded))
-                drafts.append(_Part(self, start, torch.from_numpy(view)))
+                extent = _Extent(self._map, start, size)
+                weakref.finalize(extent, self._released.append, (start, start + padded))
+                drafts.append(_Part(self, extent))
             return drafts
 
     def capacity(self) -> int:
@@ -66,7 +82,7 @@ class Scratch(Medium):
 
     def used_bytes(self) -> int:
         with self._lock:
-            return sum(map(len, self._entries.values()))
+            return sum(extent.size for extent in self._entries.values())
 
     def write(self, offset: int, content: memoryview) -> None:
         assert self._file is not None
@@ -75,9 +91,9 @@ class Scratch(Medium):
             while content:
                 content = content[self._file.write(content) :]
 
-    def add(self, name: str, data: Tensor) -> None:
+    def add(self, name: str, extent: _Extent) -> None:
         with self._lock:
-            self._entries[name] = data
+            self._entries[name] = extent
 
     def _take(self, size: int, capacity: int, keep: Collection[str]) -> int | None:
         """Returns the start of a free part, after dropping old entries if that is needed."""
@@ -105,11 +121,11 @@ class Scratch(Medium):
 
 
 class _Part(Draft):
-    def __init__(self, scratch: Scratch, start: int, data: Tensor) -> None:
-        self._scratch, self._start, self.data = scratch, start, data
+    def __init__(self, scratch: Scratch, extent: _Extent) -> None:
+        self._scratch, self._extent, self.data = scratch, extent, extent.view()
 
     def write(self, offset: int, content: memoryview) -> None:
-        self._scratch.write(self._start + offset, content)
+        self._scratch.write(self._extent.start + offset, content)
 
     def publish(self, name: str) -> None:
-        self._scratch.add(name, self.data)
+        self._scratch.add(name, self._extent)
