@@ -6,7 +6,7 @@ import torch
 from kvsift import KvsiftError, Reader
 from kvsift.attention.backend import TORCH
 from kvsift.attention.params import AttentionParams
-from kvsift.attention.stored import MappedSegments
+from kvsift.attention.stored import MappedSegments, attend_to_segments
 from kvsift.cache.layer import DenseKV
 from kvsift.engine import full_cache
 from kvsift.native.layers import layers
@@ -242,5 +242,5 @@ def test_the_kernel_attends_to_segments_as_torch_does(segments, tail, new, group
     )
     rows = layout.packed(1, *kv.span(0, stored)[:2]) if segments else []
     mapped = MappedSegments(layout, [torch.cat([torch.zeros_like(row), row]) for row in rows])
-    output = mapped.attend(1, queries, *kv.span(stored)[:2], AttentionParams(0.3))
+    output = attend_to_segments(queries, *kv.span(stored)[:2], AttentionParams(0.3), mapped, 1)
     assert_equal(output, TORCH.prefill(queries, kv, AttentionParams(0.3)))

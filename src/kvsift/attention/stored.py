@@ -18,45 +18,61 @@ _DIM_MULTIPLE = 8
 
 
 class MappedSegments:
+    """The addresses of some segments, which this object keeps mapped."""
+
     def __init__(self, layout: SegmentLayout, segments: list[Tensor]) -> None:
-        self._layout, self._segments = layout, segments
+        self.layout, self._segments = layout, segments
         addresses = [segment.data_ptr() for segment in segments]
-        self._addresses = torch.tensor(addresses, dtype=torch.int64, device="cpu")
+        self.addresses = torch.tensor(addresses, dtype=torch.int64, device="cpu")
 
-    def attend(
-        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams
-    ) -> Tensor | None:
-        """Attends causally to the segments and then `keys`, as `AttentionBackend.prefill` would.
 
-        It returns None if the kernel does not support the layer.
-        """
-        _, key_dim, value_dim, dtype = self._layout.layers[layer]
-        is_float32 = dtype == queries.dtype == keys.dtype == values.dtype == torch.float32
-        if not (queries.is_cpu and is_float32 and params.fusable and params.window is None):
-            return None
-        if not value_dim or key_dim % _DIM_MULTIPLE or value_dim % _DIM_MULTIPLE:
-            return None
-        kernel = _checked_kernel(key_dim, value_dim) if layers() else None
-        if kernel is None:
-            return None
-        return self.run(kernel, layer, queries, keys, values, params.scale)
+_NO_SEGMENTS = MappedSegments(SegmentLayout([LayerShape(0, 0, 0, torch.float32)]), [])
 
-    def run(
-        self,
-        kernel: Kernel,
-        layer: int,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        scale: float,
-    ) -> Tensor:
-        heads, group, new, _ = queries.shape
-        output = queries.new_empty(new, heads, group, values.shape[-1])
-        inputs = queries.contiguous(), self._addresses, keys.contiguous(), values.contiguous()
-        offsets = self._layout.offsets[2 * layer : 2 * layer + 2]
-        sizes = heads, group, new, keys.shape[1], torch.get_num_threads()
-        kernel((*inputs, output), len(self._segments), *offsets, *sizes, scale)
-        return output
+
+def attend_to_segments(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    params: AttentionParams,
+    segments: MappedSegments = _NO_SEGMENTS,
+    layer: int = 0,
+) -> Tensor | None:
+    """Attends causally to a layer's segments and then `keys`, as `AttentionBackend.prefill` would.
+
+    It returns None if the kernel does not support the layer.
+    """
+    dtypes = {segments.layout.layers[layer].dtype, queries.dtype, keys.dtype, values.dtype}
+    is_plain = params.fusable and params.window is None and not params.padding
+    key_dim, value_dim = keys.shape[-1], values.shape[-1]
+    fills_vectors = value_dim and key_dim % _DIM_MULTIPLE == value_dim % _DIM_MULTIPLE == 0
+    if not (
+        queries.is_cpu and dtypes == {torch.float32} and is_plain and fills_vectors and layers()
+    ):
+        return None
+    kernel = _checked_kernel(key_dim, value_dim)
+    return (
+        None
+        if kernel is None
+        else _run(kernel, queries, keys, values, params.scale, segments, layer)
+    )
+
+
+def _run(
+    kernel: Kernel,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    segments: MappedSegments,
+    layer: int,
+) -> Tensor:
+    heads, group, new, _ = queries.shape
+    output = queries.new_empty(new, heads, group, values.shape[-1])
+    inputs = queries.contiguous(), segments.addresses, keys.contiguous(), values.contiguous()
+    offsets = segments.layout.offsets[2 * layer : 2 * layer + 2]
+    sizes = heads, group, new, keys.shape[1], torch.get_num_threads()
+    kernel((*inputs, output), len(segments.addresses), *offsets, *sizes, scale)
+    return output
 
 
 @cache
@@ -70,7 +86,7 @@ def _checked_kernel(key_dim: int, value_dim: int) -> Kernel | None:
         if _agrees_with_torch(kernel, LayerShape(2, key_dim, value_dim, torch.float32)):
             return kernel
         cause = "its results differ from torch's"
-    warnings.warn(f"Checking without the C++ kernel, which is slower: {cause}", stacklevel=2)
+    warnings.warn(f"Attending to the store with torch, which is slower: {cause}", stacklevel=2)
     return None
 
 
@@ -93,5 +109,5 @@ def _agrees_with_torch(kernel: Kernel, shape: LayerShape) -> bool:
     segments = MappedSegments(layout, [*layout.packed(0, *kv.span(0, stored)[:2])])
     with torch.autocast("cpu", enabled=False):
         expected = TORCH.prefill(queries, kv, AttentionParams(scale))
-    result = segments.run(kernel, 0, queries, *kv.span(stored)[:2], scale)
+    result = _run(kernel, queries, *kv.span(stored)[:2], scale, segments, 0)
     return torch.allclose(result, expected, atol=1e-4)

@@ -24,7 +24,7 @@ class Rope(NamedTuple):
     def rotate(self, vectors: Tensor, steps: Tensor) -> Tensor:
         """Moves each of the [..., dim] vectors by its [...] `steps`, in float32."""
         angles = self._angles(steps)
-        return self._applied(vectors, angles.cos(), angles.sin())
+        return self._applied(vectors, angles.cos(), angles.sin_())
 
     def mean_rotation(self, vectors: Tensor, steps: Tensor) -> Tensor:
         """Returns the [..., dim] vectors, averaged over their rotations by [count] `steps`."""
@@ -44,7 +44,9 @@ class Rope(NamedTuple):
             rotated *= torch.complex(cos, sin)
         else:
             x, y = result[..., :pairs], result[..., pairs : 2 * pairs]
-            x[...], y[...] = x * cos - y * sin, y * cos + x * sin
+            turned = x * sin  # Working in place spares four temporaries of a layer's size.
+            x.mul_(cos).sub_(y * sin)
+            y.mul_(cos).add_(turned)
         return result
 
 

@@ -1,11 +1,11 @@
 """A sequence outside the block pool: what a prefill continues and produces, and what is saved."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from kvsift.cache.layer import PackedKV
+from kvsift.cache.layer import DenseKV, PackedKV
 
 RecurrentState = dict[str, Tensor]
 """The [1, ...] states of a hybrid model's recurrent layers. It is empty for any other model."""
@@ -35,6 +35,8 @@ class Snapshot:
     state: RecurrentState = field(default_factory=dict)
     lazy_layers: Iterable[PackedKV] = ()
     """An alternative to `layers`: each is copied out of the pool only when `drain` reaches it."""
+    joined: Callable[[int, DenseKV], DenseKV] | None = None
+    """If set, it returns a layer with new tokens after it, in one copy where `drain` takes two."""
 
     def drain(self) -> Iterator[PackedKV]:
         """Yields each layer and removes it from this snapshot, so that it can be freed."""

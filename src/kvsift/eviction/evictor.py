@@ -20,6 +20,8 @@ from kvsift.eviction.schedule import Cut, CutSchedule
 from kvsift.eviction.scorer import Layer, is_built_in, traits
 from kvsift.eviction.selection import EqualHeads, Selection, UnequalHeads
 
+_ROTATED_TOKENS = 1024  # On a CPU, keys are unrotated in blocks, to keep the temporaries small.
+
 
 class PrefilledLayer:
     """A layer's keys and values before a cut. Several evictors may read the same one."""
@@ -146,7 +148,15 @@ class Evictor:
         if self.policy.mode.renumber:  # The keys were rotated to consecutive positions.
             end = len(self.rows[0].ids) - self.rows[0].shift
             positions = torch.arange(end - keys.shape[1], end, device=keys.device)
-        return spec.rope.rotate(keys, -positions)
+        if not keys.is_cpu or keys.shape[1] <= 2 * _ROTATED_TOKENS:
+            return spec.rope.rotate(keys, -positions)
+        unrotated = torch.empty_like(
+            keys, dtype=torch.float32, memory_format=torch.contiguous_format
+        )
+        for start in range(0, keys.shape[1], _ROTATED_TOKENS):
+            block = slice(start, start + _ROTATED_TOKENS)
+            unrotated[:, block] = spec.rope.rotate(keys[:, block], -positions[..., block])
+        return unrotated
 
     def _for_scorer(
         self, index: int, layer: PrefilledLayer, columns: slice, protected: Tensor

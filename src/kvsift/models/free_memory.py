@@ -26,8 +26,12 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def release_unused_memory() -> None:
-    """Hands freed memory back to the system, since glibc would otherwise keep it."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Hands freed memory back to the system, since glibc would otherwise keep it."""
     if _MEMINFO.exists() and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

@@ -29,7 +29,7 @@ from kvsift.eviction.options import Budget
 from kvsift.eviction.policy import KEEP_ALL, Policy
 from kvsift.eviction.scorer import traits
 from kvsift.identity.contents import store_scope
-from kvsift.models.free_memory import free_bytes
+from kvsift.models.free_memory import free_bytes, trim_heap
 from kvsift.models.pass_through import state_on_devices
 from kvsift.models.runner import ModelRunner, Output
 from kvsift.models.running import running, unwrap
@@ -151,7 +151,8 @@ class PagedEngine(Engine[PagedSequence]):
         if wants_verifier and uncut is not None and not uncut.has_gap:
             ids = job.prompt.ids
             verifier = PagedVerifier(self._setup, uncut, ids, sequence.state, self._to_blocks)
-        recalled = prefill.recalled_tokens
+        if (recalled := prefill.recalled_tokens) > _STORE_PASS and self.runner.device.type == "cpu":
+            trim_heap()  # The layers' copies leave holes in the heap, which a late cut cannot use.
         return Extended(sequence, prefill.output, prefill.activations, recalled, verifier)
 
     def decode(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
+from kvsift.attention.stored import attend_to_segments
 from kvsift.cache.layer import DenseKV, PackedKV
 from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.spec import LayerSpec
@@ -15,6 +16,7 @@ from kvsift.engine.sequence import Sequence
 from kvsift.eviction.evictor import Evictor, PrefilledLayer
 from kvsift.eviction.query_stats import Observer, QueryStats
 from kvsift.models.runner import Output
+from kvsift.models.tuning import mkl_skips_avx512
 from kvsift.store.uncut import UncutKV
 
 
@@ -120,7 +122,11 @@ class PrefillPass:
         heads, new = key.shape[1:3]
         kv = DenseKV.of_new_tokens(key, value, self._positions(key), queries.dtype)
         counts = (new,) * heads
-        if past := self.layers.pop(layer, None) or next(self._past_layers, None):
+        past = self.layers.pop(layer, None)
+        if past is None and self.past.joined is not None:
+            kv = self.past.joined(layer, kv)
+            counts = (kv.tokens,) * heads
+        elif past := past or next(self._past_layers, None):
             counts = tuple(new + count for count in past.counts)
             params = params._replace(padding=past.padding)
             kv = past.to(key.device).dense(queries.dtype).followed_by(kv)
@@ -147,6 +153,14 @@ class PrefillPass:
     def _attend(self, queries: Tensor, layer: PrefilledLayer) -> Tensor:
         backend, kv, received = backend_for(queries.device), layer.kv, layer.stats.get("received")
         if self.tally is None:
+            # After a stored prefix, nearly all the work is attention from a few tokens to many.
+            may_use_kernel = (
+                self.past.joined and received is None and 2 * queries.shape[2] < kv.tokens
+            )
+            if may_use_kernel and mkl_skips_avx512():
+                output = attend_to_segments(queries, kv.keys, kv.values, layer.params)
+                if output is not None:
+                    return output
             return backend.prefill(queries, kv, layer.params, received)
         weights = torch.zeros_like(kv.positions, dtype=torch.float32)
         output = backend.prefill(queries, kv, layer.params, weights)

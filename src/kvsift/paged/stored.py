@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvsift.attention.checked import backend_for
 from kvsift.attention.params import AttentionParams
-from kvsift.attention.stored import MappedSegments
+from kvsift.attention.stored import MappedSegments, attend_to_segments
 from kvsift.cache.layer import DenseKV, PackedKV
 from kvsift.cache.snapshot import RecurrentState, Snapshot
 from kvsift.cache.spec import LayerSpec
@@ -55,7 +55,10 @@ def recalled(
         for layer, spec in enumerate(specs):
             yield PackedKV.of(read_layer(uncut, layer, spec, len(ids)))
 
-    return Snapshot(ids, 0, [], state=state, lazy_layers=layers())
+    def joined(layer: int, new: DenseKV) -> DenseKV:
+        return read_layer(uncut, layer, specs[layer], len(ids), new.keys, new.values)
+
+    return Snapshot(ids, 0, [], state=state, lazy_layers=layers(), joined=joined)
 
 
 class StoredPass:
@@ -98,7 +101,7 @@ class StoredPass:
             if self.queries is not None:
                 self.queries[layer] = queries, params
         is_few = queries.shape[2] <= SEGMENT_TOKENS
-        output = self._mapped.attend(layer, queries, *tail, params) if is_few else None
+        output = attend_to_segments(queries, *tail, params, self._mapped, layer) if is_few else None
         if output is None:
             kv = read_layer(self._uncut, layer, spec, self._stored, *tail)
             output = backend_for(spec.device).prefill(queries, kv, params)

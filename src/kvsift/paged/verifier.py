@@ -14,6 +14,7 @@ from kvsift.eviction.evictor import Evictor, PrefilledLayer, finish_all
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.schedule import CutSchedule
 from kvsift.eviction.scorers import Trail
+from kvsift.models.free_memory import trim_heap
 from kvsift.paged.prefill import PrefillSetup
 from kvsift.paged.sequence import PagedSequence
 from kvsift.paged.stored import StoredPass, read_layer, run_pass
@@ -79,6 +80,7 @@ class PagedVerifier(Verifier):
     def select(self, policy: Policy, kept: int, answer_tokens: int) -> PagedSequence:
         uncut, specs = self._uncut, self._setup.specs
         row = Snapshot(self._ids, self.length, [], state=self._state)
+        trim_heap()  # The last selection's holes in the heap would add to this one's peak.
         with self._setup.runner.prefilling():
             evictor = Evictor(CutSchedule(policy), specs, [row], [kept])
             for layer, spec in enumerate(specs):
