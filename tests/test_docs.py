@@ -29,6 +29,9 @@ def test_the_library_pages_and_the_readme(long_model, monkeypatch, tmp_path):
     assert run_examples("README.md", **names)["answer"].kept_tokens == 512
     assert run_examples("docs/memory.md", **names)["answer"].kept_tokens == 256 - 28
     assert run_examples("docs/documents.md", **names)["loaded"].stats().kept_tokens == (256,)
+    stored = run_examples("docs/store.md", **names)
+    assert stored["first"].check.passes > 0
+    assert stored["second"].recalled_tokens > 1000
     with pytest.warns(UserWarning, match="No gate"):
         names = run_examples("docs/repetition.md", **names)
     assert names["answer"].repeated_tokens > 0
