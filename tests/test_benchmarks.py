@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as runner
-from benchmarks import heads, meters, plan, repeat, rivals, saved, shapes, sweep
+from benchmarks import heads, meters, plan, repeat, rivals, saved, shapes, store, sweep
 from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu.bench import Bench
 from benchmarks.report import report
@@ -123,3 +123,13 @@ def test_kvpress_gets_the_same_tokens_and_with_the_question_in_view_the_same_byt
         assert prompts.decode(job["context"]).endswith(ending)
         outcome = rivals.outcome_of(job, {"output": "a"}, example, full)
         assert (outcome["score"], outcome["cache_bytes"]) == (1, size)
+
+
+@linux
+def test_the_stores_benchmark_runs_at_a_small_size(long_model, tmp_path):
+    run = store.Round(str(long_model), 0, str(tmp_path), tokens=700)
+    figures = run.fresh() | run.storing() | run.restarted() | run.cold() | run.checking()
+    figures |= run.look_up(segments=3) | {"recall_bytes": 1, "exact_bytes": 1}
+    assert figures["exact_equal"] == figures["exact_tokens"] == 256
+    record = {"engine": "paged", "round": 0} | figures
+    assert f"| {figures['recalled_s'] / figures['fresh_s']:.3f} |" in store.report([record])

@@ -280,3 +280,14 @@ def test_bad_options_get_one_line_before_the_weights_load(evaluate, option, mess
     assert (status, out) == (1, "")
     (line,) = err.splitlines()
     assert message in line
+
+
+def test_a_later_turn_that_format_1_cut_turn_by_turn_is_not_added_to(evaluate, run_in_format_1):
+    roles = ["user", "assistant", "user"]
+    log = {"messages": [{"role": role, "content": "Hello there."} for role in roles]}
+    Path("log.jsonl").write_text(json.dumps(log))
+    assert evaluate("--budget=64", "--output=turns", tasks=["log.jsonl"])[0] == 0
+    (path,) = Path("turns/records").glob("*/*.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 1}))
+    status, _, said = evaluate("--budget=48", "--output=turns", tasks=["log.jsonl"])
+    assert (status, "turn by turn" in said) == (1, True), said

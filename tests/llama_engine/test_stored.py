@@ -104,3 +104,13 @@ def test_a_document_saved_with_no_budget_takes_any(files, tmp_path, name, recall
     answer = Document.load(tmp_path / "doc", *files.load(name), **options).ask("Who?", **NEW)
     fresh = Reader(*files.load(name), **options).ask(TEXT, "Who?", **NEW)
     assert (answer.recalled_tokens, answer.token_ids) == (recalled, fresh.token_ids)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "lfm2"])
+def test_a_cut_document_is_checked_against_its_whole_text(files, name):
+    full = Reader(*files.load(name)).ask(TEXT, "Who?", **NEW).token_ids
+    document = Reader(*files.load(name), budget=40).read(TEXT)
+    report = document.ask("Who?", check="report", **NEW)
+    found = report.check.position, report.check.token_id, report.check.full_token_id
+    assert found == first_difference(report.token_ids, full)
+    assert document.ask("Who?", check="exact", **NEW).token_ids == full

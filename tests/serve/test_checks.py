@@ -1,10 +1,11 @@
 """The server's store and checks."""
 
 import json
+import threading
 
 import pytest
 
-from kvsift.engine.checking import Report
+from kvsift.engine.checkers import Report
 from kvsift.serve.errors import ApiError
 from kvsift.store.store import Store
 from support.models import tiny
@@ -122,7 +123,7 @@ def test_a_share_of_answers_is_checked_for_the_metrics_alone(model, tokenizer):
     sent(service, budget=1000)
     assert [service.metric(f"{n}_answers_total") for n in ("checked", "differing")] == [2, 1]
     service = Service(model, tokenizer, check_share=0.25)
-    service.intake._random.seed(0)
+    service.intake._placement._random.seed(0)
     for _ in range(120):
         sent(service, prompt="Hello.", max_tokens=1)
     assert 15 <= service.metric("checked_answers_total") <= 45
@@ -151,3 +152,20 @@ def test_a_request_with_no_budget_past_the_cap_is_answered_exactly(tokenizer):
     assert job.usage.held_bytes == 512 * PER_TOKEN < service.limits.cache_bytes
     with pytest.raises(ApiError, match="Nothing is evicted"):
         sent(Service(model, tokenizer, None, slots=1000, store=Store(limit=0)), prompt=TEXT * 3)
+
+
+def test_other_answers_go_on_while_a_prefill_waits_for_the_disk(model, tokenizer):
+    service, disk = Service(model, tokenizer, packs=False), threading.Event()
+    service.store.writer.submit(disk.wait, 30)
+    service.submit("Short.", max_tokens=12)
+    service.submit(TEXT, max_tokens=1)
+    order = []
+
+    def on_event(number):
+        order.append(number)
+        if service.jobs[0].is_finished:
+            disk.set()
+
+    service.on_event = on_event
+    service.results()
+    assert order.index(1) == len(order) - 1

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvsift import Document, KvsiftError, Reader
-from kvsift.paged import engine as paged_engine
+from kvsift.paged import recall
 from support.models import FAMILIES, UNUSUAL, tiny
 from support.oracle import every_cut
 from support.storing import NEW, TEXT, entries, in_letters, passes
@@ -179,7 +179,7 @@ def test_longrope_shares_nothing_across_its_switch(tokenizer):
 def test_a_prompt_that_is_short_of_memory_goes_through_the_store(tokenizer, monkeypatch, family):
     model = tiny(family, max_position_embeddings=4096)
     expected = Reader(model, tokenizer, "trail", budget=64).ask(TEXT * 4, "Who?", **NEW)
-    monkeypatch.setattr(paged_engine, "free_bytes", lambda _: 1000)
+    monkeypatch.setattr(recall, "free_bytes", lambda _: 1000)
     reader = Reader(model, tokenizer, "trail", budget=64, store=True)
     with passes(model) as lengths:
         assert reader.ask(TEXT * 4, "Who?", **NEW).token_ids == expected.token_ids
@@ -227,3 +227,9 @@ def test_a_gpu_recalls_and_checks(tokenizer, family):
     assert (recalled.recalled_tokens, recalled.token_ids) == (512, fresh.token_ids)
     exact = Reader(model, tokenizer, budget=64).ask(TEXT, "Who?", check="exact", **NEW)
     assert exact.token_ids == Reader(model, tokenizer).ask(TEXT, "Who?", **NEW).token_ids
+
+
+@pytest.mark.parametrize("reuse", ["cut", "none"])
+def test_a_chat_can_keep_out_of_a_named_store(model, tokenizer, tmp_path, reuse):
+    Reader(model, tokenizer, budget=48, store=tmp_path).chat(reuse=reuse).ask(TEXT, **NEW)
+    assert entries(tmp_path) == []

@@ -14,7 +14,7 @@ from kvsift.store.store import Store
 from kvsift.text.output_stream import OutputStream
 
 if TYPE_CHECKING:
-    from kvsift.engine.checking import Checker
+    from kvsift.engine.checkers import Checker
 
 _NO_ANSWER = SamplingParams(max_new_tokens=1)
 

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +9,12 @@ from torch import Tensor
 
 from kvsift.cache.transfer import Tokens, to_device
 from kvsift.engine.beams import search_beams
-from kvsift.engine.checking import Exact, Report, smallest_policy
+from kvsift.engine.checkers import Exact, Report
 from kvsift.engine.engine import Engine, Extended, Extension, Pause
-from kvsift.engine.prompt import Prompt
+from kvsift.engine.jobs import full_cache_for, job_for
 from kvsift.engine.request import Request
 from kvsift.engine.sampler import sample
-from kvsift.engine.sequence import longest_parent
-from kvsift.engine.verifier import Check, StoreUse
-from kvsift.eviction.options import UNMARKED
+from kvsift.engine.verifier import Check
 
 
 class _Step(NamedTuple):
@@ -53,6 +50,7 @@ class Scheduler:
 
     def prefill(self, requests: list[Request], pause: Pause = None) -> Tensor:
         """Gives each request its sequence. Returns the [rows, vocabulary] logits that follow."""
+        engine = self.engine
         leaders: dict[int, Request] = {}  # Requests with the same prompt fork their leader.
         jobs: dict[Request, Extension] = {}
         results: dict[Request, Extended] = {}
@@ -60,70 +58,28 @@ class Scheduler:
             if leaders.setdefault(id(request.prompt), request) is not request:
                 continue
             if (preview := request.prompt.preview) is None:
-                jobs[request] = self._extension(request, request.prompt.resolve(None))
+                jobs[request] = job_for(engine, request, request.prompt.resolve(None))
                 continue
             # A partial prompt is held uncut, so each is finished before the next is begun.
-            (partial,) = self.engine.extend([self._extension(request, preview)], pause)
+            (partial,) = engine.extend([job_for(engine, request, preview)], pause)
             request.start, prompt = partial.sequence, request.prompt.resolve(partial.activations)
-            jobs[request], recalled = self._extension(request, prompt), partial.recalled_tokens
-            (result,) = self.engine.extend([jobs[request]], pause)
-            results[request] = result._replace(recalled_tokens=recalled)
+            jobs[request] = job_for(engine, request, prompt)
+            (result,) = engine.extend([jobs[request]], pause)
+            results[request] = result._replace(recalled_tokens=partial.recalled_tokens)
         if batch := {request: job for request, job in jobs.items() if request not in results}:
-            results.update(zip(batch, self.engine.extend([*batch.values()], pause), strict=True))
-        full = {r: self._full_cache(r, job, results[r], pause) for r, job in jobs.items()}
+            results.update(zip(batch, engine.extend([*batch.values()], pause), strict=True))
+        full = {r: full_cache_for(engine, r, job, results[r], pause) for r, job in jobs.items()}
         logits = []
         for request in requests:
             result = results[leader := leaders[id(request.prompt)]]
             request.sequence = result.sequence if request is leader else result.sequence.fork()
-            request.activations, request.recalled_tokens = (
-                result.activations,
-                result.recalled_tokens,
-            )
+            request.activations = result.activations
+            request.recalled_tokens = result.recalled_tokens
             logits.append(result.output.logits[:, -1])
-            if (uncut := full[leader]) is not None:
-                assert uncut.verifier is not None
-                kind, first = (
-                    Exact if request.check == "exact" else Report,
-                    uncut.output.logits[:, -1],
-                )
-                request.checker = kind(self.engine, request, uncut.verifier.fork(), first)
+            if (prefill := full[leader]) is not None:
+                kind = Exact if request.check == "exact" else Report
+                request.checker = kind(engine, request, prefill)
         return torch.cat(logits)
-
-    def _extension(self, request: Request, prompt: Prompt) -> Extension:
-        start, request.start, parents = request.start, None, request.parents
-        if request.check == "exact":  # Nothing may be lost before the first token's logits.
-            parents = [] if request.has_cut_parents else parents
-            prompt = replace(prompt, policy=None, forget=range(0), marks=UNMARKED)
-        job = Extension(prompt, parents, request.policy, request.answer_tokens, start)
-        if request.store is None or _continues_a_cut(request, job):
-            return job
-        use = StoreUse(request.store, request.salt, self._needs_verifier(request, job))
-        return replace(job, store=use)
-
-    def _needs_verifier(self, request: Request, job: Extension) -> bool:
-        """Returns whether the answer is to be checked, and could differ from the full cache's."""
-        if request.check is None:
-            return False
-        schedule, length = self.engine.schedule(job.policy, job.prompt), len(job.prompt.ids)
-        mode = schedule.policy.mode
-        may_lose = schedule.kept(length) < length or mode.hold or mode.cache_bits
-        return bool(may_lose or job.prompt.forget or _continues_a_cut(request, job))
-
-    def _full_cache(
-        self, request: Request, job: Extension, result: Extended, pause: Pause
-    ) -> Extended | None:
-        """Returns a prefill with the request's verifier, if it needs one."""
-        if not self._needs_verifier(request, job):
-            return None
-        if result.verifier is not None:
-            return result
-        # The answer continues a cut cache, so the full one takes a prefill of its own.
-        assert request.store is not None
-        policy = smallest_policy(request.policy or self.engine.policy)
-        use = StoreUse(request.store, request.salt, wants_verifier=True)
-        return self.engine.extend(
-            [Extension(Prompt(job.prompt.ids), policy=policy, store=use)], pause
-        )[0]
 
     def begin(self, requests: list[Request], logits: Tensor) -> None:
         """Gives each prefilled request its first token. A beam search runs to its end here."""
@@ -247,7 +203,3 @@ class Scheduler:
 
 def _drafter(request: Request) -> Exact | None:
     return request.checker if isinstance(request.checker, Exact) else None
-
-
-def _continues_a_cut(request: Request, job: Extension) -> bool:
-    return request.has_cut_parents and longest_parent(job.parents, job.prompt.ids)[1] > 0

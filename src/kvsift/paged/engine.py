@@ -21,15 +21,12 @@ from kvsift.engine.capabilities import Capabilities
 from kvsift.engine.engine import DEFAULT_DECODING, DecodeOptions, Engine, Extended, Extension, Pause
 from kvsift.engine.memory import SAFE_SHARE
 from kvsift.engine.prompt import Prompt
-from kvsift.engine.recall import uses_store
 from kvsift.engine.sequence import Sequence, Stats, Usage
 from kvsift.engine.verifier import StoreUse
 from kvsift.eviction.evictor import Evictor, finish_all
 from kvsift.eviction.options import Budget
 from kvsift.eviction.policy import KEEP_ALL, Policy
 from kvsift.eviction.scorer import traits
-from kvsift.identity.contents import store_scope
-from kvsift.models.free_memory import free_bytes, trim_heap
 from kvsift.models.pass_through import state_on_devices
 from kvsift.models.runner import ModelRunner, Output
 from kvsift.models.running import running, unwrap
@@ -40,21 +37,14 @@ from kvsift.paged.decode import Decoder
 from kvsift.paged.memory_plan import Sizes
 from kvsift.paged.packed_prefill import can_be_packed, prefill_packed
 from kvsift.paged.prefill import Prefill, PrefillSetup
+from kvsift.paged.recall import STORE_PASS, Recall, scope_of, uncut_kv
 from kvsift.paged.sequence import FIRST_ROOM, LiveState, PagedSequence, unchanged_batch
-from kvsift.paged.stored import layout_of
 from kvsift.paged.uncut_prefill import pass_tokens_for, prefill_in_place, prefills_in_place
-from kvsift.paged.verifier import PagedVerifier
 from kvsift.probe.layers import layer_specs
-from kvsift.store.segments import SEGMENT_TOKENS, SegmentLayout, whole_segments
-from kvsift.store.store import Store
-from kvsift.store.uncut import UncutKV
+from kvsift.store.segments import whole_segments
 from kvsift.text.prompts import Prompts
 
 _WARM_UP_SPARE_TOKENS = 8
-_STORE_PASS = 4 * SEGMENT_TOKENS
-
-Scope = tuple[str, SegmentLayout]
-"""What a model's segments are named by: a digest of the model, and their layout."""
 
 
 class PagedEngine(Engine[PagedSequence]):
@@ -89,12 +79,7 @@ class PagedEngine(Engine[PagedSequence]):
         prefills = [
             Prefill(self._setup, job, self.schedule(job.policy, job.prompt), pause) for job in jobs
         ]
-        stored = [p for p in prefills if uses_store(p.job, p.schedule.policy, self.context)]
-        # This reads the model, so it comes before the prefill's patches.
-        scopes = {
-            store: self._scope(store)
-            for store in {p.job.store.store for p in stored if p.job.store}
-        }
+        recall = Recall(self._setup, prefills, lambda: self.sizes)
         # By row, each job gives either a finished sequence or an evictor whose tokens need storing.
         sequences: dict[int, Sequence] = {}
         evictors: dict[int, Evictor] = {}
@@ -103,8 +88,7 @@ class PagedEngine(Engine[PagedSequence]):
         with self.runner.prefilling():
             for row, prefill in enumerate(prefills):
                 job = prefill.job
-                if job.store and any(prefill is other for other in stored):
-                    self._open_store(prefill, job.store, scopes[job.store.store])
+                recall.open(prefill)
                 if job.prompt.is_partial:
                     sequences[row] = prefill.run_partial()
                 elif job.start and job.start.origin and job.start.ids == job.prompt.ids:
@@ -124,36 +108,7 @@ class PagedEngine(Engine[PagedSequence]):
                 answer_tokens = [jobs[row].answer_tokens for row in evictors]
                 in_blocks = self._to_blocks(snapshots, policies, answer_tokens)
                 sequences.update(zip(evictors, in_blocks, strict=True))
-        return [self._extended(prefill, sequences[row]) for row, prefill in enumerate(prefills)]
-
-    def _scope(self, store: Store) -> Scope:
-        return store_scope(self.model, store.is_lasting), layout_of(layer_specs(self.runner))
-
-    def _uncut(self, ids: list[int], use: StoreUse, scope: Scope) -> UncutKV:
-        model, layout = scope
-        has_long_rope = self.context.crosses_rope_switch(0, len(ids))
-        return UncutKV(use.store, [model, has_long_rope, use.salt], layout, ids, use.wants_verifier)
-
-    def _open_store(self, prefill: Prefill, use: StoreUse, scope: Scope) -> None:
-        """Finds a prompt's segments. It is called at the prompt's turn, to find the batch's too."""
-        ids, policy = prefill.job.prompt.ids, prefill.schedule.policy
-        prefill.uncut = self._uncut(ids, use, scope)
-        prefill.uncut.look_up(prefill.pause)
-        if policy.scorer is None or self.sizes is None or len(ids) <= _STORE_PASS:
-            return
-        free = free_bytes(self.runner.device)
-        if free is not None and self.sizes.footprint(policy, len(ids)).peak > SAFE_SHARE * free:
-            prefill.store_pass = _STORE_PASS
-
-    def _extended(self, prefill: Prefill, sequence: Any) -> Extended:
-        uncut, job, verifier = prefill.uncut, prefill.job, None
-        wants_verifier = job.store and job.store.wants_verifier and not job.prompt.is_partial
-        if wants_verifier and uncut is not None and not uncut.has_gap:
-            ids = job.prompt.ids
-            verifier = PagedVerifier(self._setup, uncut, ids, sequence.state, self._to_blocks)
-        if (recalled := prefill.recalled_tokens) > _STORE_PASS and self.runner.device.type == "cpu":
-            trim_heap()  # The layers' copies leave holes in the heap, which a late cut cannot use.
-        return Extended(sequence, prefill.output, prefill.activations, recalled, verifier)
+        return [recall.result(p, sequences[row], self._to_blocks) for row, p in enumerate(prefills)]
 
     def decode(
         self, sequences: list[PagedSequence], tokens: Tokens, hidden_states: bool = False
@@ -212,9 +167,8 @@ class PagedEngine(Engine[PagedSequence]):
 
     def store_snapshot(self, snapshot: Snapshot, use: StoreUse) -> None:
         if not snapshot.state:
-            self._uncut(snapshot.ids, use, self._scope(use.store)).add(
-                [kv.dense() for kv in snapshot.layers]
-            )
+            uncut = uncut_kv(self._setup, snapshot.ids, use, scope_of(self._setup, use.store))
+            uncut.add([layer.dense() for layer in snapshot.layers])
 
     def require(self, policy: Policy) -> None:
         super().require(policy)
@@ -285,7 +239,7 @@ class PagedEngine(Engine[PagedSequence]):
     def predicted_bytes_with_store(self, policy: Policy, length: int) -> int | None:
         if self.sizes is None:
             return None
-        return int(self.sizes.peak_with_store(policy, length, _STORE_PASS) / SAFE_SHARE)
+        return int(self.sizes.peak_with_store(policy, length, STORE_PASS) / SAFE_SHARE)
 
     def pass_tokens(self, length: int) -> int | None:
         return pass_tokens_for(self._setup, self.policy, length)

@@ -159,12 +159,13 @@ class Pipeline:
         parents: list[Any],
         options: AskOptions,
         on_text: OnText = None,
-        recalls: bool = False,
+        recalls: bool | None = None,
         salt: str | None = None,
     ) -> Answered:
         """Answers the turns as one batch. They may reuse `parents`, which are left unchanged.
 
-        They use the store if `recalls` is set, if the user named a store, or if they are checked.
+        `recalls` says whether they use the store, which a check always does. By default they use
+        it if the user asked for one, or if they begin alike.
         """
         sampling: Any = dict(options)
         quotes = Quotes.of(sampling.pop("keep", ()), sampling.pop("focus", None))
@@ -192,9 +193,10 @@ class Pipeline:
             Request(turn, params, self.model.stop_tokens, stream, parents=parents)
             for turn, stream in zip(turns, streams, strict=True)
         ]
-        uses_store = recalls or check or self.storing.is_asked_for or _share_a_segment(layouts)
+        if recalls is None:
+            recalls = self.storing.is_asked_for or _share_a_segment(layouts)
         for turn, request, length in zip(turns, requests, self._lengths(layouts), strict=True):
-            request.store, request.salt = self.storing.store if uses_store else None, salt
+            request.store, request.salt = self.storing.store if recalls or check else None, salt
             request.check, request.has_cut_parents = check, self.plan.evicts
             if check and self.plan.evicts:
                 require_one_full_cache(engine.context, length, new_tokens)

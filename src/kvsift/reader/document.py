@@ -106,7 +106,8 @@ class Document:
         pairs = [(prefilled.text, question) for question in questions]
         turns = prefilled.pipeline.questions(pairs, prefilled.prompts, prefilled.scores)
         parents, answer = prefilled.parents, prefilled.pipeline.answer
-        return answer(turns, parents, options, on_text, not parents, prefilled.salt).answers
+        recalls = not parents  # A cache in memory serves every question.
+        return answer(turns, parents, options, on_text, recalls, prefilled.salt).answers
 
 
 def read_document(pipeline: Pipeline, text: str, stays_in_store: bool = False) -> PrefilledText:

@@ -1,13 +1,10 @@
 """Turns an HTTP request into choices for the scheduler, after every check that needs no model."""
 
-import random
-import secrets
 from collections.abc import Iterable
-from functools import lru_cache, partial
+from functools import lru_cache
 
-from kvsift.engine.checking import require_checkable, require_one_full_cache
 from kvsift.engine.model import Model
-from kvsift.engine.sampling_params import CheckMode, SamplingParams
+from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.serving import ServingScheduler
 from kvsift.errors import KvsiftError
 from kvsift.reader.marking import Quotes
@@ -20,6 +17,7 @@ from kvsift.serve.errors import ApiError
 from kvsift.serve.grammar import Grammar, Grammars, StrictTools
 from kvsift.serve.logprobs import TextLogprobs
 from kvsift.serve.metrics import Metrics
+from kvsift.serve.placement import Placement
 from kvsift.serve.prompts import ServedPrompt, chat_prompts, chat_turn, completion_turns, tool_span
 from kvsift.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from kvsift.serve.settings import Defaults, Limits
@@ -44,9 +42,7 @@ class Intake:
         self._engine, self._prompts = scheduler.engine, model.prompts
         self._vocabulary, self._stop_tokens = model.vocabulary, model.stop_tokens
         self._admission, self.metrics = Admission(self._engine, limits, store), Metrics(scheduler)
-        self._store, self._random = store, random.Random()
-        if defaults.check or defaults.check_share:
-            require_checkable(defaults.plan.policy, engine=self._engine)
+        self._placement = Placement(self._engine, self._admission, defaults, store)
         tokenizer, mode = model.prompts.tokenizer, defaults.plan.policy.mode
         added = tokenizer.added_tokens_decoder
         self._special_tokens = {id for id, token in added.items() if token.special}
@@ -125,60 +121,10 @@ class Intake:
 
         choices = list[Choice]()
         for prompt, (_, before_question) in zip(served, turns, strict=True):
-            choices += (
-                group := [make_choice(len(choices) + n, prompt, n) for n in range(request.n)]
-            )
-            self._place(group, request, plan, before_question)
+            group = [make_choice(len(choices) + nth, prompt, nth) for nth in range(request.n)]
+            self._placement.place(group, request, plan, before_question)
+            choices += group
         return choices
-
-    def _place(
-        self, choices: list[Choice], request: GenerationRequest, plan: Plan, before_question: str
-    ) -> None:
-        """Gives one prompt's choices their reservation, the caches they may use, and any check."""
-        defaults, prompt, max_tokens = self._defaults, choices[0].prompt, choices[0].max_tokens
-        if (reuse_documents := request.reuse_documents) is None:
-            reuse_documents = defaults.reuse_documents
-        document = prompt.document(before_question) if reuse_documents else []
-        reuse = (request.reuse or defaults.reuse) if self._engine.capabilities.cuts else "none"
-        if reuse == "wide" and (not plan.can_recall or (document and plan.evicts)):
-            reuse = "cut"
-        check, shows_check = self._check(request, plan, prompt.max_length, max_tokens)
-        reserve = partial(self._admission.reserve, plan.policy, prompt, document, max_tokens)
-        try:
-            reservation = reserve(check)
-        except ApiError:
-            if shows_check:
-                raise
-            reservation = reserve(None)  # A check for the metrics never costs a client its answer.
-        # Under `none` a check still needs the store, but it may neither find nor leave anything.
-        salt = secrets.token_hex() if reuse == "none" else request.cache_salt
-        is_recalled = reservation.check == "exact" or reuse == "wide"
-        for choice in choices:
-            choice.policy, choice.document, choice.reserved_bytes, choice.check = reservation
-            choice.settings, choice.reuse = (plan, prompt.tools, request.cache_salt), reuse
-            choice.cache_key, choice.shows_check = (
-                (choice.settings, prompt.quotes, reuse),
-                shows_check or reservation.check == "exact",
-            )
-            choice.store, choice.salt = self._store if is_recalled or choice.check else None, salt
-            choice.has_cut_parents = plan.evicts
-            if is_recalled and not choice.policy.is_lossless:
-                choice.may_reuse_prefix = choice.reusable = False
-
-    def _check(
-        self, request: GenerationRequest, plan: Plan, prompt_tokens: int, max_tokens: int
-    ) -> tuple[CheckMode | None, bool]:
-        """Returns a request's check, and whether that was asked for and not just sampled."""
-        check, context = request.check or self._defaults.check, self._engine.context
-        if check is not None and check != "none":
-            require_checkable(plan.policy, engine=self._engine)
-            if plan.evicts:
-                require_one_full_cache(context, prompt_tokens, max_tokens)
-            return check, True
-        is_sampled = self._random.random() < self._defaults.check_share
-        return "report" if is_sampled and context.keeps_its_rotation(
-            prompt_tokens, max_tokens
-        ) else None, False
 
     def _plan(self, request: GenerationRequest) -> Plan:
         plan = self._defaults.overridden(request.policy, request.budget, request.repeat)

@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Self
 
 import safetensors.torch
@@ -22,6 +22,7 @@ from kvsift.store.segments import (
 from kvsift.store.store import Store, Writing
 
 _WAITING_LAYERS = 2  # A prefill runs at most this many layers ahead of the disk, to bound memory.
+_PAUSE_SECONDS = 0.01
 
 
 class UncutKV:
@@ -42,13 +43,18 @@ class UncutKV:
         self._keep = {*self._names, *map(state_name, self._names)}
         self._writings: list[Writing] | None = None
         self._writes = deque[Future[None]]()
+        self._pause: Callable[[], None] | None = None
 
     @property
     def stored_tokens(self) -> int:
         return len(self.segments) * SEGMENT_TOKENS
 
     def look_up(self, pause: Callable[[], None] | None = None) -> None:
-        """Finds and checks the prompt's leading segments. It calls `pause` after each."""
+        """Finds and checks the prompt's leading segments.
+
+        It calls `pause` after each, and later whenever `record` waits for the disk.
+        """
+        self._pause = pause
         for name in self._names:
             segment = self.store.read(name)
             if segment is None or len(segment) != self.layout.nbytes:
@@ -121,11 +127,14 @@ class UncutKV:
 
     def fork(self) -> Self:
         fork = copy.copy(self)
-        fork.tails = dict(self.tails)
+        vars(fork).update(tails=dict(self.tails), _pause=None)
         return fork
 
     def _wait(self, unfinished: int) -> None:
         while len(self._writes) > unfinished:
+            # A slow disk holds up this prefill, but not a server's other answers.
+            while self._pause and not wait([self._writes[0]], _PAUSE_SECONDS).done:
+                self._pause()
             self._writes.popleft().result()
 
     def _publish(self) -> None:
