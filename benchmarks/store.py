@@ -8,6 +8,7 @@ import ctypes
 import multiprocessing
 import os
 import re
+import signal
 import sys
 import tempfile
 import time
@@ -39,6 +40,7 @@ ROUNDS = 5
 TOKENS = 7860  # About 220 tokens of a prompt then follow its last whole segment, of at most 255.
 SUMMARY = "Summarise the text above in detail."
 _REPORT_TOKENS, _EXACT_TOKENS = 64, 256
+_TURN_SECONDS = 1
 
 # Each row's figure, and the figure that it is divided by.
 ROWS = {
@@ -57,21 +59,58 @@ ROWS = {
 
 
 class Round:
-    """One text, and a folder for its store. Each public method is a step that gives figures."""
+    """One text, and a folder for its store. Most methods are steps that give figures."""
 
     def __init__(self, model: str, number: int, folder: str, tokens: int = TOKENS) -> None:
         self._name, self._number, self._folder, self._tokens = model, number, folder, tokens
 
-    def fresh(self) -> Figures:
+    def first_question(self, store: bool, pipe: Any) -> None:
+        """Answers a question each time that the parent says so, and sends back its figures."""
         self._load()
-        answer = self._ask(QUESTION, store=False)
-        return {"fresh_s": answer.ttft_s, "full_bytes": answer.full_cache_bytes}
-
-    def storing(self) -> Figures:
-        self._load()
-        first, second = self._ask("Who is this text for?"), self._ask(QUESTION)
+        pipeline = self._pipeline(None, store, BUDGET)
+        pipe.send(None)
+        pipe.recv()
+        first = pipeline.ask(self._text, "Who is this text for?", None, {"max_new_tokens": 2}, None)
+        pipe.send({"full_bytes": first.full_cache_bytes})
+        pipe.recv()
+        second = pipeline.ask(self._text, QUESTION, None, {"max_new_tokens": 2}, None)
         assert first.recalled_tokens == 0 < second.recalled_tokens
-        return {"storing_s": first.ttft_s, "recalled_s": second.ttft_s}
+        pipe.send({"recalled_s": second.ttft_s})
+
+    def prefills(self) -> Figures:
+        """Times a prefill with a store and one without, in two processes that take turns.
+
+        The machine's speed drifts by far more than the store costs. So each process is stopped,
+        with all its threads, while the other has its second.
+        """
+        context, waiting, figures = multiprocessing.get_context("spawn"), {}, Figures()
+        for name in ("fresh_s", "storing_s")[:: -1 if self._number % 2 else 1]:
+            ours, theirs = context.Pipe()
+            process = context.Process(
+                target=self.first_question, args=(name == "storing_s", theirs)
+            )
+            process.start()
+            ours.recv()
+            assert process.pid is not None
+            os.kill(process.pid, signal.SIGSTOP)
+            ours.send(None)
+            waiting[name], figures[name] = (process, process.pid, ours), 0
+        workers = dict(waiting)
+        try:
+            while waiting:
+                for name, (_, pid, pipe) in list(waiting.items()):
+                    started = time.perf_counter()
+                    os.kill(pid, signal.SIGCONT)
+                    if pipe.poll(_TURN_SECONDS):
+                        figures |= waiting.pop(name)[2].recv()
+                    else:
+                        os.kill(pid, signal.SIGSTOP)
+                    figures[name] += time.perf_counter() - started
+            (pipe := workers["storing_s"][2]).send(None)
+            return figures | pipe.recv()
+        finally:
+            for process, _, _ in workers.values():
+                process.kill()
 
     def restarted(self) -> Figures:
         self._load()
@@ -90,10 +129,9 @@ class Round:
         self._ask(SUMMARY, "exact", 8)  # A kernel may have to be built.
         report = self._ask(SUMMARY, "report", _REPORT_TOKENS)
         # The machine's speed drifts, so the full cache is timed before and after.
-        before, exact, after = (
-            self._ask(SUMMARY, check, _EXACT_TOKENS, budget=check and BUDGET)
-            for check in (None, "exact", None)
-        )
+        before = self._ask(SUMMARY, None, _EXACT_TOKENS, budget=None)
+        exact = self._ask(SUMMARY, "exact", _EXACT_TOKENS)
+        after = self._ask(SUMMARY, None, _EXACT_TOKENS, budget=None)
         assert report.check is not None
         assert exact.check is not None
         pairs = enumerate(zip(exact.token_ids, before.token_ids, strict=True))
@@ -142,19 +180,22 @@ class Round:
         text = prose(tokenizer, (self._number + 1) * self._tokens)
         self._text = tokenizer.decode(tokenizer.encode(text, verbose=False)[-self._tokens :])
 
-    def _ask(
-        self,
-        question: str,
-        check: CheckMode | None = None,
-        tokens: int = 2,
-        store: bool = True,
-        budget: int | None = BUDGET,
-    ) -> Answer:
+    def _pipeline(self, check: CheckMode | None, store: bool, budget: int | None) -> Pipeline:
         plan = Plan.of("auto" if budget else "full", budget, None)
         pipeline = Pipeline(
             self._model, plan, storing=Storing.of(store and self._folder, None, check)
         )
         pipeline.engine.warm_up()
+        return pipeline
+
+    def _ask(
+        self,
+        question: str,
+        check: CheckMode | None = None,
+        tokens: int = 2,
+        budget: int | None = BUDGET,
+    ) -> Answer:
+        pipeline = self._pipeline(check, True, budget)
         return pipeline.ask(self._text, question, None, {"max_new_tokens": tokens}, None)
 
     def _peak_bytes(self, check: CheckMode | None, tokens: int) -> int:
@@ -194,18 +235,12 @@ def _sample_peak(process: int, pipe: Any) -> None:
 
 
 def measure(model: str, number: int) -> Figures:
-    figures: Figures = {}
     with tempfile.TemporaryDirectory(dir=records.ROOT / "build") as folder:
         run = Round(model, number, folder)
-        steps: list[Callable[[], Figures]] = [run.fresh, run.storing][:: -1 if number % 2 else 1]
-        steps += [
-            run.restarted,
-            run.cold,
-            run.checking,
-            run.recall_memory,
-            run.exact_memory,
-            run.look_up,
-        ]
+        figures = run.prefills()
+        steps: list[Callable[[], Figures]] = [run.restarted, run.cold, run.checking]
+        if model == SMALL:  # llama.cpp loads the full cache, and a look-up needs no engine.
+            steps += [run.recall_memory, run.exact_memory, run.look_up]
         with ProcessPoolExecutor(1, max_tasks_per_child=1) as process:
             for step in steps:
                 figures |= process.submit(step).result()
@@ -216,7 +251,11 @@ def report(measured: records.Records) -> str:
     engines, rows = list(dict.fromkeys(record["engine"] for record in measured)), []
     for title, (figure, base) in ROWS.items():
         ratios = (
-            {r["round"]: r[figure] / r[base] for r in measured if r["engine"] == engine}
+            {
+                r["round"]: r[figure] / r[base]
+                for r in measured
+                if r["engine"] == engine and figure in r
+            }
             for engine in engines
         )
         rows.append([title, *(spread(series, 3 if base == "fresh_s" else 2) for series in ratios)])

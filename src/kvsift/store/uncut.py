@@ -43,6 +43,7 @@ class UncutKV:
         self._keep = {*self._names, *map(state_name, self._names)}
         self._writings: list[Writing] | None = None
         self._writes = deque[Future[None]]()
+        self._unfilled: list[list[Tensor]] = []
         self._pause: Callable[[], None] | None = None
 
     @property
@@ -96,7 +97,7 @@ class UncutKV:
             return
         end = max(start, whole_segments(stop))
         if self.holds_all:
-            self.tails[layer] = keys[:, end - first :].clone(), values[:, end - first :].clone()
+            self._keep_tail(layer, keys[:, end - first :], values[:, end - first :])
         if start == end:
             return
         if self._writings is None:
@@ -129,6 +130,25 @@ class UncutKV:
         fork = copy.copy(self)
         vars(fork).update(tails=dict(self.tails), _pause=None)
         return fork
+
+    def _keep_tail(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        if layer == 0:
+            # Made one at a time, between each layer's large temporaries, the tails would split the
+            # heap's free space. That can double the peak.
+            self._unfilled = [
+                [
+                    keys.new_empty(s.heads, keys.shape[1], dim, dtype=s.dtype)
+                    for dim in (s.key_dim, s.value_dim)
+                ]
+                for s in (self.layout.layers if keys.is_cpu else ())
+            ]
+        if self._unfilled and keys.is_cpu:
+            kept_keys, kept_values = self._unfilled[layer]
+            self.tails[layer] = kept_keys.copy_(keys), kept_values.copy_(values)
+        else:
+            self.tails[layer] = keys.clone(), values.clone()
+        if layer == len(self.layout.layers) - 1:
+            self._unfilled = []
 
     def _wait(self, unfinished: int) -> None:
         while len(self._writes) > unfinished:
