@@ -56,9 +56,9 @@ def chat(
     stored = storing.open(plan)
     if source is not None:
         checkpoint = opening.checkpoint_for(source, loading)
-        # Each turn is then cut with its own question in view.
-        recalls = reuse == "wide" and plan.can_recall and plan.policy.scorer is not None
-        if recalls := recalls and isinstance(source, str) and not plan.method.partrep:
+        # A text that stays in the store is cut afresh for each question.
+        can_recall = plan.can_recall and plan.policy.scorer is not None and not plan.method.partrep
+        if recalls := can_recall and reuse == "wide" and isinstance(source, str):
             stored = stored._replace(is_asked_for=True)
         document = opening.document_of(source, plan, checkpoint, options, stored, recalls)
         start_chat = Document(document).chat

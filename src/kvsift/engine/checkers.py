@@ -173,10 +173,8 @@ class Exact(Checker):
             return
         verifier.rewind(length)
         if not is_rewound or self._is_stale(length):
-            schedule, steps = (
-                self._engine.schedule(request.policy),
-                request.max_tokens - len(request.tokens),
-            )
+            schedule = self._engine.schedule(request.policy)
+            steps = request.max_tokens - len(request.tokens)
             self._selected_at = length, self._repairs
             request.sequence = None  # The old cache is freed before the new one is made.
             request.sequence = verifier.select(schedule.policy, schedule.kept(length), steps)

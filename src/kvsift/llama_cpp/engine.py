@@ -127,7 +127,7 @@ class LlamaEngine(Engine[LlamaSequence]):
             is_in_place = schedule.policy.scorer is None and not needs_watching
             if uncut and (prefix := self._recall(uncut, job, schedule, shared, is_in_place)):
                 parent, shared, recalled = prefix, prefix.length, prefix.length
-                del prefix
+                del prefix  # No name may hold the host's copy once a context has it.
             if is_in_place:
                 extended = self._prefill_in_place(job, parent, shared, pause, uncut)
                 return self._with_verifier(extended, job, uncut, recalled)
