@@ -144,7 +144,7 @@ class Evictor:
 
     def _unrotated(self, spec: LayerSpec, keys: Tensor, positions: Tensor) -> Tensor:
         if spec.rope is None:
-            return keys.float()
+            return keys.to(torch.float32, copy=True)
         if self.policy.mode.renumber:  # The keys were rotated to consecutive positions.
             end = len(self.rows[0].ids) - self.rows[0].shift
             positions = torch.arange(end - keys.shape[1], end, device=keys.device)

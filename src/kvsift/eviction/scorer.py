@@ -211,7 +211,7 @@ def copying(layer: Layer) -> Tensor:
 
 
 def unrotated_keys(layer: Layer) -> Tensor:
-    """Returns [heads, tokens, dim] float32 keys, with any known rotary embedding undone."""
+    """Returns a [heads, tokens, dim] float32 copy of the keys, with any known rotation undone."""
     return layer._declared("unrotated")()  # noqa: SLF001
 
 

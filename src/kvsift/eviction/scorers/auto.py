@@ -84,7 +84,8 @@ def _oddness(layer: Layer) -> Tensor:
 
     Tokens that were evicted earlier count as nearer, so a token keeps its rank from cut to cut.
     """
-    unit, candidates = F.normalize(unrotated_keys(layer), dim=-1), layer.candidates
+    keys, candidates = unrotated_keys(layer), layer.candidates
+    unit = F.normalize(keys, dim=-1, out=keys)
     anchor = candidates[:, None].float() @ unit  # [heads, 1, dim]
     likeness = (anchor @ unit.mT)[:, 0].where(candidates, torch.inf)
     order = likeness.argsort(dim=1, stable=True)
