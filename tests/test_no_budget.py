@@ -1,9 +1,7 @@
 """kvsift evicts only when it is asked to, and says what that costs."""
 
-import io
 import json
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -115,14 +113,9 @@ def test_a_documents_own_cache_is_not_counted_again_for_a_question(model, tokeni
 
 
 @pytest.fixture
-def run(command, saved_model, monkeypatch):
+def run(with_model):
     Path("doc.txt").write_text(TEXT)
-
-    def run(name, *arguments, said=""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(said.encode())))
-        return command(name, *arguments, "--model", saved_model, "--device=cpu")
-
-    return run
+    return with_model
 
 
 def test_ask_with_no_budget_gives_stocks_answer_and_names_tune(run, model, tokenizer):

@@ -1,8 +1,6 @@
 """The commands' `--store` and `--check`, and `kvsift store`."""
 
-import io
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,14 +11,9 @@ SHORT = "--max-new-tokens=12"
 
 
 @pytest.fixture
-def run(command, saved_model, monkeypatch):
+def run(with_model):
     Path("doc.txt").write_text(TEXT)
-
-    def run(name, *arguments, said=""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(said.encode())))
-        return command(name, *arguments, "--model", saved_model, "--device=cpu")
-
-    return run
+    return with_model
 
 
 def asked(run, *arguments):

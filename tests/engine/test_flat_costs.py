@@ -125,7 +125,7 @@ def test_short_prompts_share_a_forward_call_and_equal_their_solo_runs(family, po
     costs = costs_of(lambda: together.extend(engine.extend(jobs)))
     assert costs["forward calls"] == (1 if policy == "full" else 2)  # Those that evict, the rest.
     for job, (sequence, output, *_) in zip(jobs, together, strict=True):
-        ((alone, expected, _),) = engine.extend([job])
+        ((alone, expected, *_),) = engine.extend([job])
         assert_equal(output.logits, expected.logits)
         for layer in range(3):
             assert_equal(sequence.kv.gather(layer).dense(), alone.kv.gather(layer).dense())

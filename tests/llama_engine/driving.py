@@ -34,7 +34,7 @@ def paged_engine(name, policy, budget=48, **mode):
 def run(engine, ids, answer=(), parents=(), **prompt):
     """Prefills `ids` and feeds `answer`. Returns the sequence and the logits after each."""
     job = Extension(Prompt(ids, **prompt), list(parents), answer_tokens=len(answer))
-    ((sequence, output, _),) = engine.extend([job])
+    ((sequence, output, *_),) = engine.extend([job])
     steps = [engine.feed([sequence], [token]) for token in answer]
     return sequence, torch.cat([output.logits[0], *steps])
 

@@ -194,7 +194,7 @@ def test_rows_that_join_leave_and_fork_decode_as_they_would_alone(files, name, p
 def test_a_late_cut_takes_the_queries_of_the_steps_that_stand_and_needs_no_pass(files):
     engine, paged = engine_of(files, "llama", "auto"), paged_engine("llama", "even:linger")
     job = Extension(Prompt(PROMPT), answer_tokens=len(ANSWER))
-    ((sequence, _, _),) = engine.extend([job])
+    ((sequence, *_),) = engine.extend([job])
     for token in ANSWER[:4] + ids_of(9, seed=2):
         engine.feed([sequence], [token])
     sequence.truncate(len(PROMPT) + 4)

@@ -59,11 +59,12 @@ def test_clients_at_once_each_get_their_own_answer(server):
 
 @pytest.mark.parametrize("policy", ["auto", "full"])
 def test_a_later_turn_reuses_the_cache(server, policy):
-    messages, options = [{"role": "user", "content": f"{NOTES}\n\nWhat burns?"}], {"policy": policy}
+    messages = [{"role": "user", "content": f"{NOTES * 3}\n\nWhat burns?"}]
+    options = {"policy": policy, "cache_salt": policy}
     first = ask(server, messages, extra_body=options)
     messages += [{"role": "assistant", "content": first.choices[0].message.content}]
     second = ask(server, [*messages, {"role": "user", "content": "When?"}], extra_body=options)
-    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+    assert [r.usage.prompt_tokens_details.cached_tokens for r in (first, second)] == [0, 256]
 
 
 def test_schemas_and_tools(server):

@@ -1,3 +1,4 @@
+import io
 import os
 import sys
 import warnings
@@ -34,6 +35,17 @@ def command(tmp_path, monkeypatch, capsys):
         with pytest.raises(SystemExit) as ended:
             cli.main()
         return ended.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def with_model(command, saved_model, monkeypatch):
+    """Runs a command on the tiny model, with `said` as its standard input."""
+
+    def run(name, *arguments, said=""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(said.encode())))
+        return command(name, *arguments, "--model", saved_model, "--device=cpu")
 
     return run
 

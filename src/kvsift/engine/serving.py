@@ -62,7 +62,8 @@ class ServedRequest(Request):
     @property
     def cached_tokens(self) -> int:
         """The tokens that needed no prefill. Under `wide`, only whole segments are counted."""
-        reused = max(self.reused_tokens, self.recalled_tokens)
+        # A repetition can be recalled too, but the client did not send it.
+        reused = min(max(self.reused_tokens, self.recalled_tokens), len(self.prompt_ids))
         return whole_segments(reused) if self.reuse == "wide" and not self.document else reused
 
     def detokenize(self, ids: list[int]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvsift.engine.checking import require_checkable, require_one_full_cache
 from kvsift.engine.engine import Engine
+from kvsift.engine.recall import can_recall
 from kvsift.engine.sampling_params import CheckMode
 from kvsift.reader.plan import Plan
 from kvsift.serve.admission import Admission
@@ -64,8 +65,9 @@ class Placement:
         if not self._engine.capabilities.cuts:
             return "none"
         reuse = request.reuse or self._defaults.reuse
-        can_recall = plan.can_recall and not (has_document and plan.evicts)
-        return "cut" if reuse == "wide" and not can_recall else reuse
+        # A repetition's own cut does not matter here, since a turn that repeats is never continued.
+        recalls = can_recall(plan.policy) and not (has_document and plan.evicts)
+        return "cut" if reuse == "wide" and not recalls else reuse
 
     def _asked_check(
         self, request: GenerationRequest, plan: Plan, prompt_tokens: int, max_tokens: int
