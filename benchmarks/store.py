@@ -29,7 +29,7 @@ from kvsift.engine.sampling_params import CheckMode
 from kvsift.integrations.loading import open_checkpoint, quieten
 from kvsift.reader.answering import Answer, Pipeline
 from kvsift.reader.plan import Plan
-from kvsift.reader.storing import Storing
+from kvsift.reader.storing import StoreSettings
 from kvsift.store.segments import SEGMENT_TOKENS, LayerShape, SegmentLayout
 from kvsift.store.space import stored_files
 from kvsift.store.store import Store
@@ -183,7 +183,7 @@ class Round:
     def _pipeline(self, check: CheckMode | None, store: bool, budget: int | None) -> Pipeline:
         plan = Plan.of("auto" if budget else "full", budget, None)
         pipeline = Pipeline(
-            self._model, plan, storing=Storing.of(store and self._folder, None, check)
+            self._model, plan, storing=StoreSettings.of(store and self._folder, None, check)
         )
         pipeline.engine.warm_up()
         return pipeline

@@ -60,6 +60,26 @@ def test_a_document_compressed_with_no_budget_is_asked_at_any(run):
     assert "takes no chunk" in run("ask", "doc.kvsift", "Who?", "--chunk=100")[2]
 
 
+@pytest.mark.parametrize("flags", [["--budget=48"], []], ids=str)
+def test_such_a_document_is_explained_as_its_text_is_and_from_the_store(run, monkeypatch, flags):
+    explained = []
+
+    def page(explanation, head, heading, question):
+        explained.append((explanation.answer, heading))
+        return b""
+
+    monkeypatch.setattr("kvsift.report.explain_page.explain_page", page)
+    assert run("compress", "doc.txt")[0] == 0
+    for file in "doc.kvsift", "doc.txt":
+        options = SHORT, "--selector=surprisal", f"--output={file}.html", *flags
+        status, _, err = run("explain", file, "Who?", *options)
+        assert status == 0, err
+    (saved, saved_heading), (fresh, heading) = explained
+    assert (saved.recalled_tokens, saved.token_ids) == (512, fresh.token_ids)
+    assert saved_heading == heading
+    assert "with auto at a budget" in heading
+
+
 def test_a_chat_about_a_file_cuts_it_for_each_question(run):
     options = SHORT, "--budget=48", "--hold"
     status, out, err = run(

@@ -277,7 +277,7 @@ def test_explain_plots_the_keys_of_a_whole_prefill(tokenizer, rope, past_the_swi
     pipeline = Pipeline(load(model, tokenizer).model, Plan.of("snapkv(window=4)", 30, None))
     (turn,) = pipeline.questions([(TEXT, QUESTION)], pipeline.prompts)
     method = parse_method("partrep(selector=surprisal)")
-    keys = explain(pipeline, turn, [], {"max_new_tokens": 4}, method, (1, 0)).keys
+    keys = explain(pipeline, turn, None, {"max_new_tokens": 4}, method, (1, 0)).keys
     torch.testing.assert_close(keys, expected, atol=1e-4, rtol=1e-4)
 
 

@@ -291,6 +291,8 @@ def test_the_command_refuses_before_the_weights_load(command, saved_model, no_we
         for option, cause in [
             (f"--port={taken.getsockname()[1]}", "Cannot listen"),
             ("--max-cache=512", "size with its unit"),
+            ("--max-cache=0", "size with its unit"),
+            ("--max-body=0", "size with its unit"),
             ("--max-queue=0", "--max-queue must be"),
             ("--api-key=", "not empty"),
             ("--repeat=summary", "would stall"),

@@ -34,14 +34,14 @@ def compress(
 
     from kvsift.cli.opening import document_of, plan_of
     from kvsift.reader.saved import require_writable, write_document
-    from kvsift.reader.storing import Storing
+    from kvsift.reader.storing import StoreSettings
 
     if output is None:
         output = _default_output(files[0])
         _require_same_sources(output, sources, text)
     require_writable(output)
     plan, checkpoint = plan_of(eviction, repeat), loading.open(evicts=True)
-    document = document_of(text, plan, checkpoint, storing=Storing.of(store=False))
+    document = document_of(text, plan, checkpoint, storing=StoreSettings.of(store=False))
     origin = {
         "model": _absolute_if_local(checkpoint.name),
         "revision": checkpoint.commit or checkpoint.revision,

@@ -57,12 +57,13 @@ def explain(
     from kvsift.report.explain_page import explain_page
     from kvsift.text.prompts import question_messages
 
-    if isinstance(source, str):
+    if isinstance(source, str) or source.is_full:
         # The page compares a cut cache with the full one, so it evicts even when not asked to.
         eviction = dataclasses.replace(eviction, policy="auto" if policy is None else policy)
-        text, name = source, eviction.policy
+        name = eviction.policy
     else:
-        text, name = source.text, policy or source.policy
+        name = policy or source.policy
+    text = source if isinstance(source, str) else source.text
     plan = opening.plan_of(eviction, None, source)
     if plan.policy.scorer is None:
         raise KvsiftError("The policy full keeps everything, which leaves nothing to explain.")
@@ -73,13 +74,13 @@ def explain(
     check_method(checkpoint, method)
     if isinstance(source, str):
         pipeline = opening.pipeline_of(opening.load(checkpoint, plan), plan)
-        prompts, parents = pipeline.prompts, []
+        prompts, document = pipeline.prompts, None
     else:
         document = opening.document_of(source, plan, checkpoint)
-        pipeline, prompts, parents = document.pipeline, document.prompts, document.parents
+        pipeline, prompts = document.pipeline, document.prompts
     turn = pipeline.turn(prompts.turn(messages), question=question)
     ask_options = cast(AskOptions, quotes.options() | {"max_new_tokens": max_new_tokens})
-    explained = explanation.explain(pipeline, turn, parents, ask_options, method, plotted)
+    explained = explanation.explain(pipeline, turn, document, ask_options, method, plotted)
     heading = f"{checkpoint.name}, with {name} at a budget of {plan.policy.budget}."
     write_atomically(output, explain_page(explained, plotted, heading, question))
     say(f"Wrote {output}")

@@ -23,7 +23,7 @@ from kvsift.reader.answering import Pipeline, PrefilledText
 from kvsift.reader.document import read_document, restore_document, saved_plan
 from kvsift.reader.plan import Plan
 from kvsift.reader.saved import Saved
-from kvsift.reader.storing import Storing
+from kvsift.reader.storing import StoreSettings
 from kvsift.repeat.methods import Method
 from kvsift.text.prompts import question_messages
 
@@ -60,7 +60,7 @@ def pipeline_of(
     model: Model,
     plan: Plan,
     options: DecodeOptions = DEFAULT_DECODING,
-    storing: Storing | None = None,
+    storing: StoreSettings | None = None,
 ) -> Pipeline:
     pipeline = Pipeline(model, plan, options, storing)
     if options.compile:
@@ -74,7 +74,7 @@ def pipeline_for(
     plan: Plan,
     checkpoint: Checkpoint,
     options: DecodeOptions,
-    storing: Storing | None,
+    storing: StoreSettings | None,
     system: str | None = None,
 ) -> tuple[Pipeline, AbstractContextManager[None]]:
     """Returns a pipeline and its prefill's progress bar. It chunks a text that would not fit."""
@@ -101,17 +101,19 @@ def pipeline_for(
     return pipeline, prefill_progress(label, model, passes, tokens * (1 + replays))
 
 
-def _is_read_whole(model: Model, policy: Policy, storing: Storing | None, tokens: int) -> bool:
+def _is_read_whole(
+    model: Model, policy: Policy, storing: StoreSettings | None, tokens: int
+) -> bool:
     """Returns whether a prompt must not be given chunks, or has the store to bound its memory."""
-    if storing is None or not (storing.check or storing.is_asked_for):
+    if storing is None:
+        return False
+    if storing.check:
+        return True
+    if not (storing.is_asked_for and policy.scorer is not None and can_recall(policy)):
         return False
     engine = model.engine()
-    goes_through_store = (
-        policy.scorer is not None and can_recall(policy) and engine.capabilities.attends_to_store
-    )
-    return bool(storing.check) or (
-        goes_through_store and storing.store.can_hold(engine.stored_bytes(tokens))
-    )
+    fits_on_disk = storing.store.can_hold(engine.stored_bytes(tokens))
+    return engine.capabilities.attends_to_store and fits_on_disk
 
 
 def document_of(
@@ -119,7 +121,7 @@ def document_of(
     plan: Plan,
     checkpoint: Checkpoint,
     options: DecodeOptions = DEFAULT_DECODING,
-    storing: Storing | None = None,
+    storing: StoreSettings | None = None,
     stays_in_store: bool = False,
 ) -> PrefilledText:
     """Restores a saved document, or prefills a text. See `read_document` for `stays_in_store`."""

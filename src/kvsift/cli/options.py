@@ -23,7 +23,7 @@ from kvsift.engine.sampling_params import (
     require_check,
 )
 from kvsift.errors import KvsiftError, require_extra
-from kvsift.eviction.options import Mode, parse_size
+from kvsift.eviction.options import Mode, parse_store_limit
 from kvsift.io.documents import is_a_file_name, is_saved, read_documents
 from kvsift.io.texts import require_text
 from kvsift.repeat.connectors import NAMED
@@ -32,9 +32,9 @@ from kvsift.repeat.methods import METHODS, SELECTORS, WINDOWS, Method, parse_met
 if TYPE_CHECKING:
     from kvsift.engine.checkpoint import Checkpoint
     from kvsift.engine.engine import DecodeOptions
-    from kvsift.reader import storing as reader
     from kvsift.reader.plan import Plan
     from kvsift.reader.saved import Saved
+    from kvsift.reader.storing import StoreSettings
 
 FILES_HELP = "Text, PDF, HTML, Word, Excel or a folder; - is standard input."
 MODEL_HELP = "A name on the Hub, a folder, a GGUF file, or owner/repo:Q4_K_M for one on the Hub."
@@ -170,15 +170,15 @@ class Storing:
     def __post_init__(self) -> None:
         require_check(self.check)
         if self.store_limit is not None:
-            parse_size("--store-limit", self.store_limit)
+            parse_store_limit("--store-limit", self.store_limit)
 
-    def open(self, plan: "Plan", num_beams: int = 1) -> "reader.Storing":
+    def open(self, plan: "Plan", num_beams: int = 1) -> "StoreSettings":
         from kvsift.engine.checking import require_checkable
-        from kvsift.reader import storing as reader
+        from kvsift.reader.storing import StoreSettings
 
         if self.check:
             require_checkable(plan.policy, num_beams)
-        return reader.Storing.of(self.store, self.store_limit, cast(CheckMode | None, self.check))
+        return StoreSettings.of(self.store, self.store_limit, cast(CheckMode | None, self.check))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from kvsift.errors import KvsiftError
 from kvsift.evaluate.shared_prefill import SharedPrefill
 from kvsift.eviction.graphkv import GraphKV
 from kvsift.eviction.policy import KEEP_ALL, Policy
-from kvsift.reader.answering import Answer, Pipeline, TurnBuilder
+from kvsift.reader.answering import Answer, Pipeline, PrefilledText, TurnBuilder
 from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import PartRep
@@ -49,7 +48,7 @@ class Explanation:
 def explain(
     pipeline: Pipeline,
     turn: TurnBuilder,
-    parents: list[Any],
+    document: PrefilledText | None,
     options: AskOptions,
     method: PartRep,
     plotted_head: tuple[int, int],
@@ -62,7 +61,9 @@ def explain(
     def positions_in(snapshot: Snapshot) -> Kept:
         return [kv.dense().positions.long().cpu() for kv in snapshot.layers]
 
-    (answer,), (sequence,), _ = pipeline.answer([turn], parents, options)
+    (answer,), (sequence,), _ = (
+        document.answer([turn], options) if document else pipeline.answer([turn], [], options)
+    )
     engine.cut([sequence], answers_ended=True)
     held = positions_in(engine.export(sequence))
     kept = [positions.where(positions < answer.read_tokens, -1) for positions in held]

@@ -127,10 +127,14 @@ class Budget:
 
 
 def parse_size(name: str, size: int | str) -> int:
-    """Returns the bytes of a size such as "512MiB". An int counts bytes, and 0 needs no unit."""
-    if size == "0" or (type(size) is int and size >= 0):
-        return int(size)
+    """Returns the bytes of a size such as "512MiB", which must be above 0."""
     with suppress(KvsiftError):
         if (amount := Budget.parse(size)).unit == "bytes":
             return int(amount.amount)
     raise KvsiftError(f"{name} takes a size with its unit, such as 512MiB, not {size!r}.")
+
+
+def parse_store_limit(name: str, limit: int | str) -> int:
+    """Returns the bytes of a store's limit. It may also be an int, and 0 turns the store off."""
+    is_count = limit == "0" or (type(limit) is int and limit >= 0)
+    return int(limit) if is_count else parse_size(name, limit)

@@ -26,7 +26,7 @@ from kvsift.io.texts import Markup
 from kvsift.models.capture import Activations
 from kvsift.reader.marking import AskOptions, Quotes
 from kvsift.reader.plan import Plan
-from kvsift.reader.storing import Storing
+from kvsift.reader.storing import StoreSettings
 from kvsift.repeat.layout import Layout
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.selectors import Scores
@@ -120,10 +120,10 @@ class Pipeline:
         model: Model,
         plan: Plan,
         options: DecodeOptions = DEFAULT_DECODING,
-        storing: Storing | None = None,
+        storing: StoreSettings | None = None,
     ) -> None:
         self.model, self.prompts, self.plan = model, model.prompts, plan
-        self.storing = storing or Storing.of()
+        self.storing = storing or StoreSettings.of()
         self.engine = model.engine(plan.policy, plan.evicts, options)
         if self.storing.check:
             require_checkable(plan.policy, engine=self.engine)
@@ -306,3 +306,10 @@ class PrefilledText(NamedTuple):
     @property
     def parents(self) -> list[Any]:
         return [] if self.sequence is None else [self.sequence]
+
+    def answer(
+        self, turns: list[TurnBuilder], options: AskOptions, on_text: OnText = None
+    ) -> Answered:
+        """Answers questions about the text, from its cache in memory or else from the store."""
+        recalls = self.sequence is None
+        return self.pipeline.answer(turns, self.parents, options, on_text, recalls, self.salt)

@@ -26,7 +26,7 @@ from kvsift.reader.chat import Chat
 from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
 from kvsift.reader.saved import NO_SAVING, Saved, write_document
-from kvsift.reader.storing import StoreLike, Storing
+from kvsift.reader.storing import StoreLike, StoreSettings
 from kvsift.repeat.methods import Method
 from kvsift.repeat.selectors import with_gate_of
 from kvsift.text.prompts import Prompts
@@ -94,7 +94,7 @@ class Document:
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
         prompts = saved.prompts(Prompts(tokenizer, thinking, template_args))
         pipeline = Pipeline(
-            handle_of(model, prompts), plan, options, Storing.of(store, store_limit, check)
+            handle_of(model, prompts), plan, options, StoreSettings.of(store, store_limit, check)
         )
         return Document(restore_document(saved, pipeline))
 
@@ -105,9 +105,7 @@ class Document:
         prefilled.require_same_model("document")
         pairs = [(prefilled.text, question) for question in questions]
         turns = prefilled.pipeline.questions(pairs, prefilled.prompts, prefilled.scores)
-        parents, answer = prefilled.parents, prefilled.pipeline.answer
-        recalls = not parents  # A cache in memory serves every question.
-        return answer(turns, parents, options, on_text, recalls, prefilled.salt).answers
+        return prefilled.answer(turns, options, on_text).answers
 
 
 def read_document(pipeline: Pipeline, text: str, stays_in_store: bool = False) -> PrefilledText:

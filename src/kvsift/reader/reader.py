@@ -13,7 +13,7 @@ from kvsift.reader.chat import Chat
 from kvsift.reader.document import Document, read_document
 from kvsift.reader.marking import AskOptions
 from kvsift.reader.plan import Plan
-from kvsift.reader.storing import StoreLike, Storing
+from kvsift.reader.storing import StoreLike, StoreSettings
 from kvsift.repeat.methods import Method
 from kvsift.text.prompts import Prompts
 
@@ -59,7 +59,7 @@ class Reader:
         options = DecodeOptions(compile=compile, cuda_graphs=cuda_graphs)
         plan = Plan.of(policy, budget, repeat, mode)
         prompts = Prompts(tokenizer, thinking, template_args)
-        storing = Storing.of(store, store_limit, check)
+        storing = StoreSettings.of(store, store_limit, check)
         self._pipeline = Pipeline(handle_of(model, prompts), plan, options, storing)
 
     def ask(
