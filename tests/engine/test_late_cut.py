@@ -10,7 +10,7 @@ from kvsift import Reader
 from kvsift.engine.engine import Extension
 from kvsift.engine.prompt import Prompt
 from kvsift.eviction.policy import Policy
-from kvsift.eviction.scorer import copying
+from kvsift.eviction.scorer import copying, unrotated_keys
 from kvsift.paged.engine import PagedEngine
 from support.models import assert_equal, generate, padded, tiny, tokens, using
 from support.oracle import every_cut, masked_logits, renumbered_logits
@@ -127,6 +127,26 @@ def test_a_heads_copying_is_its_attention_to_the_first_of_two_copies(model):
     assert torch.equal(ids[0, 1:97], ids[0, 97:])
     for own, weights in zip(found, model(ids, output_attentions=True).attentions, strict=True):
         assert_equal(own, weights[0, :, 98:, 4:97].reshape(2, -1, 93).amax(dim=1).mean(dim=1))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])  # The second rotates nothing.
+@pytest.mark.parametrize("length", [100, 2200])  # A long layer is unrotated in blocks.
+def test_unrotated_keys_are_a_copy_that_a_scorer_may_change(family, length):
+    model, found = tiny(family, max_position_embeddings=4096), []
+
+    class Spy(kvsift.Linger):
+        def score(self, layer):
+            before, scores = layer.keys.clone(), super().score(layer)
+            assert torch.equal(layer.keys, before)
+            found.append(unrotated_keys(layer))
+            return scores
+
+    ids = tokens(length)
+    with kvsift.sift(model, Spy(), budget=40) as cache:
+        model(ids, **using(cache))
+    at_zero = torch.zeros_like(ids) if family == "llama" else None
+    expected = model(ids, position_ids=at_zero, use_cache=True).past_key_values.layers[0].keys[0]
+    torch.testing.assert_close(found[0], expected, atol=1e-3, rtol=1e-3)
 
 
 def test_its_score_is_trails_plus_each_unrotated_keys_oddness_in_the_heads_that_copy(model):

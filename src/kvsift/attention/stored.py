@@ -1,7 +1,6 @@
 """Attends to a layer's stored segments where they are mapped, with a C++ kernel for a CPU."""
 
-import warnings
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -9,8 +8,7 @@ from torch import Tensor
 from kvsift.attention.backend import TORCH
 from kvsift.attention.params import AttentionParams
 from kvsift.cache.layer import DenseKV
-from kvsift.errors import first_line
-from kvsift.native.build import Kernel, library
+from kvsift.native.build import Kernel, checked, library
 from kvsift.native.layers import layers
 from kvsift.store.segments import SEGMENT_TOKENS, LayerShape, SegmentLayout
 
@@ -78,16 +76,11 @@ def _run(
 @cache
 def _checked_kernel(key_dim: int, value_dim: int) -> Kernel | None:
     constants = {"KEY_DIM": key_dim, "VALUE_DIM": value_dim, "SEGMENT_TOKENS": SEGMENT_TOKENS}
-    try:
-        kernel = Kernel(library("stored_attention.cpp", constants).attend, 5, 8, 1)
-    except (OSError, RuntimeError) as error:
-        cause = first_line(error)
-    else:
-        if _agrees_with_torch(kernel, LayerShape(2, key_dim, value_dim, torch.float32)):
-            return kernel
-        cause = "its results differ from torch's"
-    warnings.warn(f"Attending to the store with torch, which is slower: {cause}", stacklevel=2)
-    return None
+    return checked(
+        lambda: Kernel(library("stored_attention.cpp", constants).attend, 5, 8, 1),
+        partial(_agrees_with_torch, shape=LayerShape(2, key_dim, value_dim, torch.float32)),
+        "Attending to the store",
+    )
 
 
 def _agrees_with_torch(kernel: Kernel, shape: LayerShape) -> bool:

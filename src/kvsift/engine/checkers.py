@@ -7,7 +7,6 @@ and random numbers. So a seeded answer is compared with the very answer that the
 import math
 import time
 from abc import ABC, abstractmethod
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +16,7 @@ from kvsift.engine.request import Request
 from kvsift.engine.sampler import SamplerState, sample
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.verifier import MOST_VERIFIED, Check
+from kvsift.text.tokenizer import token_text
 
 LONGEST_DRAFT = 15
 """With the token before them, this many fill the 16 rows that the CPU's kernels take."""
@@ -29,10 +29,14 @@ TOKENS_BETWEEN_SELECTIONS = 256
 
 
 class Checker(ABC):
+    _selects = False
+    """Whether it selects the small cache's tokens again, for which the verifier keeps queries."""
+
     def __init__(self, engine: Engine[Any], request: Request, prefill: Extended) -> None:
         """Takes a prefill of the request's prompt that has a verifier. Others may share it."""
         assert prefill.verifier is not None
-        self._engine, self._request, self._verifier = engine, request, prefill.verifier.fork()
+        self._engine, self._request = engine, request
+        self._verifier = prefill.verifier.fork(self._selects)
         self._first_logits = prefill.output.logits[:, -1]
         self._prompt_tokens, self._passes, self._seconds = self._verifier.length, 0, 0.0
 
@@ -101,11 +105,7 @@ class Report(Checker):
         token_id, before = self._request.tokens[position], self._request.tokens[:position][-1:]
 
         def text(token: int) -> str | None:
-            if prompts is None:
-                return None
-            # A token's leading space can depend on the token before it.
-            decode = partial(prompts.tokenizer.decode, clean_up_tokenization_spaces=False)
-            return decode([*before, token]).removeprefix(decode(before))
+            return None if prompts is None else token_text(prompts.tokenizer, before, token)
 
         return self._result(
             same=False,
@@ -119,6 +119,8 @@ class Report(Checker):
 
 class Exact(Checker):
     """Drafts from the small cache, and gives the request only the tokens of the full one."""
+
+    _selects = True
 
     def begin(self) -> None:
         self.drafts: list[int] = []

@@ -55,7 +55,7 @@ class Extended(NamedTuple):
     activations: Activations | None = None
     recalled_tokens: int = 0
     """How many tokens came from the store."""
-    verifier: Verifier | None = None
+    verifier: Verifier[Any] | None = None
     """The prompt's full cache, if the job wanted it and the prefill saw all of it."""
 
 

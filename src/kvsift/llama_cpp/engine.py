@@ -165,9 +165,8 @@ class LlamaEngine(Engine[LlamaSequence]):
     ) -> Extended:
         verifier, prompt = None, job.prompt
         if uncut is not None and uncut.holds_all and not prompt.is_partial:
-            checkpoint = extended.sequence.checkpoint
             verifier = LlamaVerifier(
-                self._setup, uncut, prompt.ids, checkpoint, self._blank, self._turns
+                self._setup, uncut, extended.sequence, self._blank, self._turns
             )
         return extended._replace(recalled_tokens=recalled, verifier=verifier)
 

@@ -29,10 +29,12 @@ def rows_in(state: State) -> ReadRows:
 
 def record(uncut: UncutKV, read: ReadRows, length: int) -> None:
     """Gives the store the global layers of an uncut sequence, if it lacks any of their tokens."""
-    if uncut.lacks(length):
-        for layer in range(len(uncut.layout.layers)):
-            keys, values = read(layer, length)
-            uncut.record(layer, keys[None], values[None], length)
+
+    def as_one_head(layer: int) -> tuple[Tensor, Tensor]:
+        keys, values = read(layer, length)
+        return keys[None], values[None]
+
+    uncut.record_all(as_one_head, length)
 
 
 def as_saved(checkpoint: State) -> RecurrentState:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kvsift.cache.snapshot import RecurrentState
+from kvsift.cache.transfer import to_device
 from kvsift.models import tuning
 from kvsift.models.attention_hook import (
     CACHE_ARGUMENT,
@@ -146,6 +147,22 @@ class ModelRunner:
                 input_ids=ids, position_ids=positions, use_cache=True, return_dict=True, **arguments
             )
         return Output(output.logits, output.hidden_states)
+
+    def continue_row(
+        self,
+        handler: AttentionHandler,
+        tokens: list[int],
+        first: int,
+        state: RecurrentState,
+        logits: int = 1,
+        queries: int = 1,
+        hidden_states: bool = False,
+    ) -> tuple[Output, RecurrentState]:
+        """Runs one row from position id `first` on. Also returns the recurrent state after it."""
+        ids, cache = to_device([tokens], self.device), self.new_cache([state], first)
+        positions = torch.arange(first, first + len(tokens), device=ids.device)[None]
+        output = self.forward(handler, ids, positions, logits, hidden_states, cache, queries)
+        return output, cache.state_of(0) if self.wiring.state_bytes else state
 
     @contextmanager
     def prefilling(self) -> Iterator[None]:

@@ -10,15 +10,19 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from kvsift.errors import first_line
 from kvsift.io.disk import cache_folder
+
+BuiltT = TypeVar("BuiltT")
 
 _FLAGS = ["-O3", "-std=c++17", "-fopenmp", "-shared", "-fPIC"]
 # -march=native would be unsafe, since machines of several kinds may share one home folder.
@@ -54,6 +58,22 @@ def library(name: str, constants: Mapping[str, object]) -> ctypes.CDLL:
             draft.write_bytes(built + hashlib.sha256(built).digest())
             draft.replace(path)
     return ctypes.CDLL(str(path))
+
+
+def checked(
+    build: Callable[[], BuiltT], agrees: Callable[[BuiltT], bool], fallback: str
+) -> BuiltT | None:
+    """Builds kernels. Returns None, with a warning, if that fails or they disagree with torch."""
+    try:
+        built = build()
+    except (OSError, RuntimeError) as error:
+        cause = first_line(error)
+    else:
+        if agrees(built):
+            return built
+        cause = "their results differ from torch's"
+    warnings.warn(f"{fallback} without C++ kernels, which is slower: {cause}", stacklevel=3)
+    return None
 
 
 class _Recording(threading.local):

@@ -1,15 +1,13 @@
 """Python wrappers for the kernels of `layers.cpp`, which take contiguous float32 tensors."""
 
 import ctypes
-import warnings
 from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kvsift.errors import first_line
-from kvsift.native.build import Kernel, compiler, library
+from kvsift.native.build import Kernel, checked, compiler, library
 
 MOST_ROWS = 16
 """With more rows than this, torch's linear layer is faster than the kernel."""
@@ -60,16 +58,7 @@ def layers() -> Layers | None:
     """Returns the kernels, or None if there is no compiler or (with a warning) they are faulty."""
     if compiler() is None:
         return None
-    try:
-        kernels = Layers(library("layers.cpp", {}))
-    except (OSError, RuntimeError) as error:
-        cause = first_line(error)
-    else:
-        if _agree_with_torch(kernels):
-            return kernels
-        cause = "their results differ from torch's"
-    warnings.warn(f"Decoding without C++ kernels, which is slower: {cause}", stacklevel=2)
-    return None
+    return checked(lambda: Layers(library("layers.cpp", {})), _agree_with_torch, "Decoding")
 
 
 def _agree_with_torch(kernels: Layers) -> bool:

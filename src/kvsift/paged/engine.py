@@ -79,7 +79,7 @@ class PagedEngine(Engine[PagedSequence]):
         prefills = [
             Prefill(self._setup, job, self.schedule(job.policy, job.prompt), pause) for job in jobs
         ]
-        recall = Recall(self._setup, prefills, lambda: self.sizes)
+        recall = Recall(self._setup, prefills, self.sizes)
         # By row, each job gives either a finished sequence or an evictor whose tokens need storing.
         sequences: dict[int, Sequence] = {}
         evictors: dict[int, Evictor] = {}
@@ -166,9 +166,12 @@ class PagedEngine(Engine[PagedSequence]):
             return self._to_blocks([snapshot], [self.policy], [0])[0]
 
     def store_snapshot(self, snapshot: Snapshot, use: StoreUse) -> None:
-        if not snapshot.state:
+        layers, length = [layer.dense() for layer in snapshot.layers], len(snapshot.ids)
+        # Recurrent state was saved only at the text's end, and a sliding layer lacks its start.
+        if not snapshot.state and all(layer.tokens == length for layer in layers):
             uncut = uncut_kv(self._setup, snapshot.ids, use, scope_of(self._setup, use.store))
-            uncut.add([layer.dense() for layer in snapshot.layers])
+            uncut.look_up()
+            uncut.record_all(lambda index: (layers[index].keys, layers[index].values), length)
 
     def require(self, policy: Policy) -> None:
         super().require(policy)

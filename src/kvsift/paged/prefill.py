@@ -14,7 +14,6 @@ from torch import Tensor
 
 from kvsift.cache.snapshot import Snapshot
 from kvsift.cache.spec import LayerSpec
-from kvsift.cache.transfer import to_device
 from kvsift.engine.engine import Extension, Pause
 from kvsift.engine.prompt import early_chunks, focus_guide, replay_size
 from kvsift.engine.recall import most_recalled, state_stops
@@ -31,7 +30,7 @@ from kvsift.models.runner import ModelRunner, Output
 from kvsift.models.support import Context
 from kvsift.paged.prefill_pass import PartialSequence, PrefillPass, StopForwardError
 from kvsift.paged.replay import ReplayPass
-from kvsift.paged.stored import StoredPass, recalled, run_pass
+from kvsift.paged.stored import StoredPass, recalled
 from kvsift.store.segments import SEGMENT_TOKENS
 from kvsift.store.uncut import UncutKV
 from kvsift.text.prompts import Prompts
@@ -190,8 +189,8 @@ class Prefill:
                 handler = StoredPass(
                     uncut, self.setup.specs, start, partial(uncut.record, stop=stop)
                 )
-                _, state = run_pass(
-                    runner, pausing(handler, self.pause), ids[start:stop], start, state
+                _, state = runner.continue_row(
+                    pausing(handler, self.pause), ids[start:stop], start, state
                 )
                 if (start := stop) in saves:
                     uncut.save_state(stop, state)
@@ -299,14 +298,16 @@ class Prefill:
 
         They also update `state`, unless the pass is a replay or ends in `StopForwardError`.
         """
-        runner, hidden_states = self.setup.runner, self.job.hidden_states and not replay
-        ids, handler = to_device([tokens], runner.device), pausing(replay or state, self.pause)
-        positions = torch.arange(first, first + len(tokens), device=ids.device)[None]
-        cache = runner.new_cache([state.recurrent], first)
-        queries = 0 if replay else state.queries_wanted
-        output = runner.forward(handler, ids, positions, logits, hidden_states, cache, queries)
-        if runner.wiring.state_bytes and not replay:
-            state.recurrent = cache.state_of(0)
+        handler, queries = (
+            pausing(replay or state, self.pause),
+            0 if replay else state.queries_wanted,
+        )
+        hidden_states = self.job.hidden_states and not replay
+        output, recurrent = self.setup.runner.continue_row(
+            handler, tokens, first, state.recurrent, logits, queries, hidden_states
+        )
+        if not replay:
+            state.recurrent = recurrent
         return output
 
 

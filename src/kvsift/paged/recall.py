@@ -1,6 +1,5 @@
 """Connects the paged engine's prefills to the store."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kvsift.engine.engine import Extended
@@ -42,9 +41,7 @@ def uncut_kv(setup: PrefillSetup, ids: list[int], use: StoreUse, scope: Scope) -
 class Recall:
     """One batch's use of the store. It reads the model, so make it before any patches."""
 
-    def __init__(
-        self, setup: PrefillSetup, prefills: list[Prefill], sizes: Callable[[], Sizes | None]
-    ) -> None:
+    def __init__(self, setup: PrefillSetup, prefills: list[Prefill], sizes: Sizes | None) -> None:
         self._setup, self._sizes = setup, sizes
         stores = {use.store for use in map(self._use_of, prefills) if use is not None}
         self._scopes = {store: scope_of(setup, store) for store in stores}
@@ -56,7 +53,7 @@ class Recall:
         ids, policy = prefill.job.prompt.ids, prefill.schedule.policy
         prefill.uncut = uncut_kv(self._setup, ids, use, self._scopes[use.store])
         prefill.uncut.look_up(prefill.pause)
-        if policy.scorer is None or len(ids) <= STORE_PASS or (sizes := self._sizes()) is None:
+        if policy.scorer is None or len(ids) <= STORE_PASS or (sizes := self._sizes) is None:
             return
         free = free_bytes(self._setup.runner.device)
         if free is not None and sizes.footprint(policy, len(ids)).peak > SAFE_SHARE * free:

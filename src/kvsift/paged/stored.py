@@ -11,9 +11,7 @@ from kvsift.attention.stored import MappedSegments, attend_to_segments
 from kvsift.cache.layer import DenseKV, PackedKV
 from kvsift.cache.snapshot import RecurrentState, Snapshot
 from kvsift.cache.spec import LayerSpec
-from kvsift.cache.transfer import to_device, upload
-from kvsift.models.attention_hook import AttentionHandler
-from kvsift.models.runner import ModelRunner
+from kvsift.cache.transfer import upload
 from kvsift.store.segments import SEGMENT_TOKENS, LayerShape, SegmentLayout, whole_segments
 from kvsift.store.uncut import UncutKV
 
@@ -64,7 +62,8 @@ def recalled(
 class StoredPass:
     """The attention handler of one forward pass that continues the first `start` uncut tokens.
 
-    It passes each layer's keys and values after the segments, new ones included, to `on_layer`.
+    It passes each layer's keys and values after the segments, new ones included, to `on_layer`,
+    and its [heads, group, new, dim] queries to `on_queries`.
     """
 
     def __init__(
@@ -73,16 +72,16 @@ class StoredPass:
         specs: list[LayerSpec],
         start: int,
         on_layer: Callable[[int, Tensor, Tensor], None],
+        on_queries: Callable[[int, Tensor, AttentionParams], None] = lambda *_: None,
     ) -> None:
-        self._uncut, self._specs, self._on_layer = uncut.fork(), specs, on_layer
+        self._uncut, self._specs = uncut.fork(), specs
+        self._on_layer, self._on_queries = on_layer, on_queries
         self._stored = min(start, uncut.stored_tokens)
         self._has_tails = self._stored < start
         self._mapped = MappedSegments(
             uncut.layout, uncut.segments[: self._stored // SEGMENT_TOKENS]
         )
         self._shared: dict[int, tuple[Tensor, Tensor]] = {}  # Later layers read these too.
-        self.queries: dict[int, tuple[Tensor, AttentionParams]] | None = None
-        """If set, it gets each layer's [heads, group, new, dim] queries."""
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
@@ -98,26 +97,10 @@ class StoredPass:
             self._on_layer(layer, *(tail := (keys, values)))
             if spec.readers:
                 self._shared[layer] = tail
-            if self.queries is not None:
-                self.queries[layer] = queries, params
+            self._on_queries(layer, queries, params)
         is_few = queries.shape[2] <= SEGMENT_TOKENS
         output = attend_to_segments(queries, *tail, params, self._mapped, layer) if is_few else None
         if output is None:
             kv = read_layer(self._uncut, layer, spec, self._stored, *tail)
             output = backend_for(spec.device).prefill(queries, kv, params)
         return output.flatten(1, 2)[None].to(query.device)
-
-
-def run_pass(
-    runner: ModelRunner,
-    handler: AttentionHandler,
-    tokens: list[int],
-    start: int,
-    state: RecurrentState,
-    logits: int = 1,
-) -> tuple[Tensor, RecurrentState]:
-    """Returns the last [logits, vocabulary] logits, and the recurrent state after the tokens."""
-    ids, cache = to_device([tokens], runner.device), runner.new_cache([state], start)
-    positions = torch.arange(start, start + len(tokens), device=ids.device)[None]
-    output = runner.forward(handler, ids, positions, logits, cache=cache, queries=logits)
-    return output.logits[0, -logits:], cache.state_of(0) if runner.wiring.state_bytes else state

@@ -27,7 +27,7 @@ from kvsift.paged.sequence import FIRST_ROOM, PagedSequence
 
 def uncut_pass_tokens(policy: Policy, device: torch.device) -> int | None:
     """Returns the length of one pass, or None if this policy or device takes no short passes."""
-    if policy.scorer is not None or policy.mode.cache_bits or device.type != "cpu":
+    if not policy.is_lossless or device.type != "cpu":
         return None
     return min(mlp_tokens(device), policy.mode.chunk or mlp_tokens(device))
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from kvsift.models.capture import Logprobs
 from kvsift.serve.bodies import Json
 from kvsift.text.output_stream import OutputStream
+from kvsift.text.tokenizer import token_text
 
 _MIN_LOGPROB = -9999.0  # OpenAI reports this for a probability of 0, since JSON has no infinity.
 _BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
@@ -63,8 +64,8 @@ class TextLogprobs:
 class LogprobsFormatter:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._dummy_prefix = tokenizer.encode("a", add_special_tokens=False)
-        self.text = lru_cache(2**16)(self._text)
+        dummy_prefix = tokenizer.encode("a", add_special_tokens=False)
+        self.text = lru_cache(2**16)(partial(token_text, tokenizer, dummy_prefix))
 
     def for_chat(self, items: list[TokenLogprobs]) -> Json:
         def entry(token: int, logprob: float) -> Json:
@@ -106,14 +107,6 @@ class LogprobsFormatter:
             text = self._spelling(item) if token == chosen.token else self.text(token)
             top.setdefault(text, _finite(logprob))  # For equal texts, the likelier token stays.
         return top
-
-    def _text(self, token: int) -> str:
-        """Decodes a token after another, since SentencePiece drops a first token's space."""
-        alone, together = (
-            self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-            for ids in (self._dummy_prefix, [*self._dummy_prefix, token])
-        )
-        return together[len(alone) :]
 
     def _bytes(self, token: int) -> list[int]:
         if "\ufffd" not in (text := self.text(token)):

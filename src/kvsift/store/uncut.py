@@ -9,7 +9,6 @@ from typing import Self
 import safetensors.torch
 from torch import Tensor
 
-from kvsift.cache.layer import DenseKV
 from kvsift.cache.snapshot import RecurrentState
 from kvsift.cache.transfer import start_download
 from kvsift.store.segments import (
@@ -39,7 +38,7 @@ class UncutKV:
         """Each layer's keys and values after the segments, as [heads, tokens, dim]."""
         self.has_gap = False
         """Whether some tokens could not be recorded. Nothing after them is."""
-        self._names, self._prompt_tokens = segment_names(scope, layout, ids), len(ids)
+        self._names = segment_names(scope, layout, ids)
         self._keep = {*self._names, *map(state_name, self._names)}
         self._writings: list[Writing] | None = None
         self._writes = deque[Future[None]]()
@@ -112,12 +111,11 @@ class UncutKV:
             self._publish()
             self.has_gap = self.stored_tokens < end
 
-    def add(self, layers: list[DenseKV]) -> None:
-        """Stores the segments of a whole prompt's layers, unless some layer lacks tokens."""
-        self.look_up()
-        if all(layer.tokens == self._prompt_tokens for layer in layers):
-            for index, layer in enumerate(layers):
-                self.record(index, layer.keys, layer.values, layer.tokens)
+    def record_all(self, read: Callable[[int], tuple[Tensor, Tensor]], stop: int) -> None:
+        """Records each layer that `read` returns, unless nothing of them would be kept."""
+        if self.lacks(stop):
+            for layer in range(len(self.layout.layers)):
+                self.record(layer, *read(layer), stop)
 
     def read_into(self, layer: int, start: int, keys: Tensor, values: Tensor) -> None:
         """Fills [heads, tokens, dim] tensors on the host, from the segment at `start` on."""

@@ -1,7 +1,7 @@
 """Tokenizer helpers: encodes long texts in pieces, and converts Mistral's tokenizer."""
 
 import re
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,12 @@ _CONTEXT = 256  # No token depends on text this many characters away.
 _CACHED_PIECES = 1024
 _BOUNDARIES_TRIED = 8
 _WORD_END = re.compile(r"(?<=\w)\W")
+
+
+def token_text(tokenizer: Any, before: list[int], token: int) -> str:
+    """Decodes a token after others, since SentencePiece drops a first token's space."""
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    return decode([*before, token]).removeprefix(decode(before))
 
 
 def convert_mistral_tokenizer(tokenizer: Any) -> Any:
