@@ -1,11 +1,13 @@
 """Recall and checking on llama.cpp."""
 
 import shutil
+from unittest import mock
 
 import pytest
 
 import kvsift
 from kvsift import Document, KvsiftError, Reader
+from kvsift.llama_cpp.workspace import Workspace
 from support.storing import NEW, TEXT, entries, first_difference
 
 MODELS = ["llama", "gemma2", "long_window", "gemma4", "lfm2", "qwen3_5"]
@@ -60,6 +62,24 @@ def test_both_checks_agree_with_the_full_cache(files, name):
     for answer, tokens in zip(reader.ask_many(pairs, check="report", **new), full, strict=True):
         found = answer.check.position, answer.check.token_id, answer.check.full_token_id
         assert found == first_difference(answer.token_ids, tokens)
+
+
+@pytest.mark.parametrize("flash_attention", [None, True])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "lfm2"])
+def test_a_check_on_a_cpu_has_flash_attention_only_if_asked(files, name, flash_attention):
+    loaded = files.load(name, "float16", flash_attention=flash_attention)
+    full = Reader(*loaded).ask(TEXT, "Who?", **NEW)
+    contexts = []
+
+    def opened(*args, **options):
+        workspace = Workspace(*args, **options)
+        contexts.append(workspace.context.spec)
+        return workspace
+
+    with mock.patch("kvsift.llama_cpp.verifier.Workspace", opened):
+        exact = Reader(*loaded, budget=36).ask(TEXT, "Who?", check="exact", **NEW)
+    assert exact.token_ids == full.token_ids
+    assert [context.flash_attention for context in contexts] == [bool(flash_attention)]
 
 
 def test_a_long_seeded_answer_is_exact(files):

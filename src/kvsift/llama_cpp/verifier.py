@@ -16,7 +16,7 @@ from kvsift.llama_cpp.cut import cut
 from kvsift.llama_cpp.layouts import Packing, State
 from kvsift.llama_cpp.prefill import PrefillSetup
 from kvsift.llama_cpp.sequence import LlamaSequence
-from kvsift.llama_cpp.workspace import TILE, Attended, Listeners, Workspace
+from kvsift.llama_cpp.workspace import Attended, Listeners, Workspace
 from kvsift.store.uncut import UncutKV
 
 _ROOM = 1024  # A context has cells for this many more tokens, and is then opened again.
@@ -84,10 +84,13 @@ class LlamaVerifier(Verifier[State]):
         if (holder := self._turns.holder()) is not None:
             holder.unload()
         runner, sequence = self._setup.runner, self._blank(CutSchedule(KEEP_ALL))
-        packing = Packing(
-            1, runner.flash_attention(sequence.geometry, MOST_VERIFIED < TILE) is False
-        )
+        # A draft is usually much shorter than the longest pass, so it counts as a few queries.
+        flash_attention = runner.flash_attention(sequence.geometry, has_few_queries=True)
+        packing = Packing(1, flash_attention is False)
         stored.fill(sequence, self._uncut, self._ids, self._state, packing)
-        workspace = Workspace(runner, sequence, length + _ROOM, MOST_VERIFIED, MOST_VERIFIED, None)
+        cells = length + _ROOM
+        workspace = Workspace(
+            runner, sequence, cells, MOST_VERIFIED, MOST_VERIFIED, None, has_few_queries=True
+        )
         self._loaded, self._turns.holder = (workspace, sequence), weakref.ref(self)
         return self._loaded
