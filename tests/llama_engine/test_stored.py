@@ -4,10 +4,11 @@ import shutil
 from unittest import mock
 
 import pytest
+import torch
 
 import kvsift
 from kvsift import Document, KvsiftError, Reader
-from kvsift.llama_cpp.workspace import Workspace
+from kvsift.llama_cpp.verifier import LlamaVerifier
 from support.storing import NEW, TEXT, entries, first_difference
 
 MODELS = ["llama", "gemma2", "long_window", "gemma4", "lfm2", "qwen3_5"]
@@ -64,22 +65,15 @@ def test_both_checks_agree_with_the_full_cache(files, name):
         assert found == first_difference(answer.token_ids, tokens)
 
 
-@pytest.mark.parametrize("flash_attention", [None, True])
-@pytest.mark.parametrize("name", ["llama", "gemma2", "lfm2"])
-def test_a_check_on_a_cpu_has_flash_attention_only_if_asked(files, name, flash_attention):
-    loaded = files.load(name, "float16", flash_attention=flash_attention)
-    full = Reader(*loaded).ask(TEXT, "Who?", **NEW)
-    contexts = []
-
-    def opened(*args, **options):
-        workspace = Workspace(*args, **options)
-        contexts.append(workspace.context.spec)
-        return workspace
-
-    with mock.patch("kvsift.llama_cpp.verifier.Workspace", opened):
-        exact = Reader(*loaded, budget=36).ask(TEXT, "Who?", check="exact", **NEW)
-    assert exact.token_ids == full.token_ids
-    assert [context.flash_attention for context in contexts] == [bool(flash_attention)]
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_in_16_bits_a_checks_logits_do_not_depend_on_the_length_of_its_passes(files, name):
+    reader, tokens = Reader(*files.load(name, "float16"), budget=36), list(range(40, 104))
+    fork = LlamaVerifier.fork
+    with mock.patch.object(LlamaVerifier, "fork", autospec=True, side_effect=fork) as forked:
+        reader.ask(TEXT, "Who?", check="report", max_new_tokens=1)
+    whole, parts = (forked.call_args.args[0].fork(selects=False) for _ in range(2))
+    in_parts = [parts.run(tokens[start : start + 16]) for start in range(0, 64, 16)]
+    assert torch.equal(whole.run(tokens), torch.cat(in_parts))
 
 
 def test_a_long_seeded_answer_is_exact(files):

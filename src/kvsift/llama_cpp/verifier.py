@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvsift.cache.snapshot import Snapshot
-from kvsift.engine.verifier import MOST_VERIFIED, Verifier
+from kvsift.engine.verifier import Verifier
 from kvsift.eviction.evictor import Evictor
 from kvsift.eviction.policy import KEEP_ALL, Policy
 from kvsift.eviction.schedule import CutSchedule
@@ -16,10 +16,13 @@ from kvsift.llama_cpp.cut import cut
 from kvsift.llama_cpp.layouts import Packing, State
 from kvsift.llama_cpp.prefill import PrefillSetup
 from kvsift.llama_cpp.sequence import LlamaSequence
-from kvsift.llama_cpp.workspace import Attended, Listeners, Workspace
+from kvsift.llama_cpp.workspace import TILE, Attended, Listeners, Workspace
 from kvsift.store.uncut import UncutKV
 
 _ROOM = 1024  # A context has cells for this many more tokens, and is then opened again.
+# From a tile of queries on, llama.cpp's flash attention on a CPU rounds otherwise than in a decode
+# step, by enough to change tokens. So a longer pass runs in parts.
+_PART_TOKENS = TILE // 2
 
 
 class Turns:
@@ -71,7 +74,9 @@ class LlamaVerifier(Verifier[State]):
 
         on_attention = keep_queries if self._selects else None
         listeners = Listeners(on_attention, 0, lambda _, rows: logits.append(rows), start)
-        workspace.run(tokens, start, listeners, unreported=len(tokens))
+        for offset in range(0, len(tokens), _PART_TOKENS):
+            part = tokens[offset : offset + _PART_TOKENS]
+            workspace.run(part, start + offset, listeners, unreported=len(part))
         return torch.cat(logits), workspace.checkpoint() if self._has_state else self._state
 
     def _truncate(self, length: int, state: State) -> None:
@@ -84,13 +89,10 @@ class LlamaVerifier(Verifier[State]):
         if (holder := self._turns.holder()) is not None:
             holder.unload()
         runner, sequence = self._setup.runner, self._blank(CutSchedule(KEEP_ALL))
-        # A draft is usually much shorter than the longest pass, so it counts as a few queries.
-        flash_attention = runner.flash_attention(sequence.geometry, has_few_queries=True)
+        # Flash attention stays as a full cache decodes with it. Off is faster, but changes tokens.
+        flash_attention = runner.flash_attention(sequence.geometry, has_few_queries=False)
         packing = Packing(1, flash_attention is False)
         stored.fill(sequence, self._uncut, self._ids, self._state, packing)
-        cells = length + _ROOM
-        workspace = Workspace(
-            runner, sequence, cells, MOST_VERIFIED, MOST_VERIFIED, None, has_few_queries=True
-        )
+        workspace = Workspace(runner, sequence, length + _ROOM, TILE, TILE, None)
         self._loaded, self._turns.holder = (workspace, sequence), weakref.ref(self)
         return self._loaded

@@ -57,19 +57,19 @@ class Workspace:
         new: int,
         outputs: int,
         pause: Pause,
-        has_few_queries: bool = False,
     ) -> None:
-        """Opens a context for `cells` tokens, of which up to `new` are prefilled at a time.
-
-        `has_few_queries` says that most passes are under a tile, though `new` is not.
-        """
-        self._runner, self._sequence, self._pause = runner, sequence, pause
-        geometry = sequence.geometry
+        """Opens a context for `cells` tokens, of which up to `new` are prefilled at a time."""
+        self._runner, self._sequence, self._pause, geometry = (
+            runner,
+            sequence,
+            pause,
+            sequence.geometry,
+        )
         batch_tokens = min(new, BATCH_TOKENS if outputs <= _LOGIT_ROWS else _LOGIT_ROWS)
         spec = ContextSpec(
             cells=cells,
             type=geometry.type,
-            flash_attention=runner.flash_attention(geometry, has_few_queries or new < TILE),
+            flash_attention=runner.flash_attention(geometry, new < TILE),
             batch_tokens=batch_tokens,
             outputs=max(1, min(outputs, batch_tokens)),
             is_watched=True,
