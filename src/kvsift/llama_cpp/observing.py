@@ -16,7 +16,7 @@ from kvsift.eviction.query_stats import Observer
 from kvsift.llama_cpp.layouts import Node
 from kvsift.llama_cpp.runner import Runner
 from kvsift.llama_cpp.sequence import LlamaSequence
-from kvsift.llama_cpp.workspace import Attended, Listeners, Workspace
+from kvsift.llama_cpp.workspace import TILE, Attended, Listeners, Workspace
 from kvsift.models.capture import Activations, CaptureSpec, logprobs_of
 from kvsift.probe.copying import CopyingTest
 
@@ -136,7 +136,8 @@ def copying_of(runner: Runner, blank: Callable[[], LlamaSequence], layer: int) -
         sequence, weights = blank(), runner.weights
         test = CopyingTest(weights.vocabulary, weights.file.setting("context_length") or None)
         count, sequence.tokens = len(test.ids), test.ids
-        workspace = Workspace(runner, sequence, count, count, 0, None)
+        flash_attention = runner.flash_attention(sequence.geometry, count < TILE)
+        workspace = Workspace(runner, sequence, count, count, 0, flash_attention)
 
         def on_attention(attended: Attended) -> None:
             keys, params = (

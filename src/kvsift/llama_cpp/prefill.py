@@ -20,7 +20,7 @@ from kvsift.llama_cpp.cut import cut, forget
 from kvsift.llama_cpp.observing import Capture, Statistics, score_replay
 from kvsift.llama_cpp.runner import Runner
 from kvsift.llama_cpp.sequence import LlamaSequence
-from kvsift.llama_cpp.workspace import Listeners, Workspace
+from kvsift.llama_cpp.workspace import TILE, Listeners, Workspace
 from kvsift.models.runner import Output
 from kvsift.models.support import Context
 from kvsift.store.uncut import UncutKV
@@ -193,4 +193,6 @@ class Prefill:
             most_new = max(most_new, stop - start + extra)
             start, held = stop, min(held + stop - start, self._chunk_kept)
         outputs = most_new if self._capture and self._capture.needs_every_logit else self.job.logits
-        return Workspace(self.setup.runner, sequence, cells, most_new, outputs, self.pause)
+        runner = self.setup.runner
+        flash_attention = runner.flash_attention(sequence.geometry, most_new < TILE)
+        return Workspace(runner, sequence, cells, most_new, outputs, flash_attention, self.pause)

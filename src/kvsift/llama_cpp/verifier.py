@@ -21,8 +21,8 @@ from kvsift.store.uncut import UncutKV
 
 _ROOM = 1024  # A context has cells for this many more tokens, and is then opened again.
 # From a tile of queries on, llama.cpp's flash attention on a CPU rounds otherwise than in a decode
-# step, by enough to change tokens. So a longer pass runs in parts.
-_PART_TOKENS = TILE // 2
+# step, by enough to change tokens. So a longer pass runs in smaller batches.
+_BATCH_TOKENS = TILE // 2
 
 
 class Turns:
@@ -74,9 +74,7 @@ class LlamaVerifier(Verifier[State]):
 
         on_attention = keep_queries if self._selects else None
         listeners = Listeners(on_attention, 0, lambda _, rows: logits.append(rows), start)
-        for offset in range(0, len(tokens), _PART_TOKENS):
-            part = tokens[offset : offset + _PART_TOKENS]
-            workspace.run(part, start + offset, listeners, unreported=len(part))
+        workspace.run(tokens, start, listeners, unreported=len(tokens))
         return torch.cat(logits), workspace.checkpoint() if self._has_state else self._state
 
     def _truncate(self, length: int, state: State) -> None:
@@ -93,6 +91,9 @@ class LlamaVerifier(Verifier[State]):
         flash_attention = runner.flash_attention(sequence.geometry, has_few_queries=False)
         packing = Packing(1, flash_attention is False)
         stored.fill(sequence, self._uncut, self._ids, self._state, packing)
-        workspace = Workspace(runner, sequence, length + _ROOM, TILE, TILE, None)
+        cells = length + _ROOM
+        workspace = Workspace(
+            runner, sequence, cells, _BATCH_TOKENS, _BATCH_TOKENS, flash_attention
+        )
         self._loaded, self._turns.holder = (workspace, sequence), weakref.ref(self)
         return self._loaded

@@ -56,20 +56,17 @@ class Workspace:
         cells: int,
         new: int,
         outputs: int,
-        pause: Pause,
+        flash_attention: bool | None,
+        pause: Pause = None,
     ) -> None:
         """Opens a context for `cells` tokens, of which up to `new` are prefilled at a time."""
-        self._runner, self._sequence, self._pause, geometry = (
-            runner,
-            sequence,
-            pause,
-            sequence.geometry,
-        )
+        self._runner, self._sequence, self._pause = runner, sequence, pause
+        geometry = sequence.geometry
         batch_tokens = min(new, BATCH_TOKENS if outputs <= _LOGIT_ROWS else _LOGIT_ROWS)
         spec = ContextSpec(
             cells=cells,
             type=geometry.type,
-            flash_attention=runner.flash_attention(geometry, new < TILE),
+            flash_attention=flash_attention,
             batch_tokens=batch_tokens,
             outputs=max(1, min(outputs, batch_tokens)),
             is_watched=True,
