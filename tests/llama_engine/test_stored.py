@@ -1,14 +1,20 @@
 """Recall and checking on llama.cpp."""
 
 import shutil
-from unittest import mock
 
 import pytest
 import torch
 
 import kvsift
 from kvsift import Document, KvsiftError, Reader
-from kvsift.llama_cpp.verifier import LlamaVerifier
+from kvsift.engine.engine import Extension
+from kvsift.engine.prompt import Prompt
+from kvsift.engine.verifier import MOST_VERIFIED, StoreUse
+from kvsift.eviction.options import Mode
+from kvsift.eviction.policy import KEEP_ALL, Policy
+from kvsift.store.store import Store
+from llama_engine.driving import plain_llama_cpp, run
+from llama_engine.tiny_files import SMALL
 from support.storing import NEW, TEXT, entries, first_difference
 
 MODELS = ["llama", "gemma2", "long_window", "gemma4", "lfm2", "qwen3_5"]
@@ -65,15 +71,26 @@ def test_both_checks_agree_with_the_full_cache(files, name):
         assert found == first_difference(answer.token_ids, tokens)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_in_16_bits_a_checks_logits_do_not_depend_on_the_length_of_its_passes(files, name):
-    reader, tokens = Reader(*files.load(name, "float16"), budget=36), list(range(40, 104))
-    fork = LlamaVerifier.fork
-    with mock.patch.object(LlamaVerifier, "fork", autospec=True, side_effect=fork) as forked:
-        reader.ask(TEXT, "Who?", check="report", max_new_tokens=1)
-    whole, parts = (forked.call_args.args[0].fork(selects=False) for _ in range(2))
-    in_parts = [parts.run(tokens[start : start + 16]) for start in range(0, 64, 16)]
-    assert torch.equal(whole.run(tokens), torch.cat(in_parts))
+def test_in_16_bits_a_checks_logits_are_those_of_the_full_caches_decode_steps():
+    """It takes a real model, which turns another kernel's rounding into errors of about 0.1."""
+    model, tokenizer = kvsift.load_gguf(SMALL)
+    ids = tokenizer.encode(TEXT)
+    prompt, answer = ids[:100], ids[100 : 100 + MOST_VERIFIED]
+    decoded = run(model.engine(KEEP_ALL), prompt, answer)[1][1:]
+    job = Extension(Prompt(prompt), answer_tokens=1, store=StoreUse(Store(), wants_verifier=True))
+    (prefill,) = model.engine(Policy.of("even:trail", 48, Mode())).extend([job])
+    checked = prefill.verifier.fork(selects=False).run(answer)
+
+    def plain_logits(batch_tokens):
+        plain = plain_llama_cpp(SMALL, flash_attn=True, logits_all=True)
+        plain.eval(prompt)
+        for start in range(0, len(answer), batch_tokens):
+            plain.eval(answer[start : start + batch_tokens])
+        return torch.from_numpy(plain.scores[len(prompt) : plain.n_tokens].copy())
+
+    # On some processors, llama.cpp itself rounds a batch otherwise than a decode step.
+    unavoidable = (plain_logits(16) - plain_logits(1)).abs().mean()
+    assert (checked - decoded).abs().mean() <= 2 * unavoidable
 
 
 def test_a_long_seeded_answer_is_exact(files):
