@@ -124,14 +124,14 @@ class Round:
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return {"cold_s": self._ask(QUESTION).ttft_s}
 
-    def checking(self) -> Figures:
+    def checking(self, tokens: int = _EXACT_TOKENS) -> Figures:
         self._load()
         self._ask(SUMMARY, "exact", 8)  # A kernel may have to be built.
         report = self._ask(SUMMARY, "report", _REPORT_TOKENS)
         # The machine's speed drifts, so the full cache is timed before and after.
-        before = self._ask(SUMMARY, None, _EXACT_TOKENS, budget=None)
-        exact = self._ask(SUMMARY, "exact", _EXACT_TOKENS)
-        after = self._ask(SUMMARY, None, _EXACT_TOKENS, budget=None)
+        before = self._ask(SUMMARY, None, tokens, budget=None)
+        exact = self._ask(SUMMARY, "exact", tokens)
+        after = self._ask(SUMMARY, None, tokens, budget=None)
         assert report.check is not None
         assert exact.check is not None
         pairs = enumerate(zip(exact.token_ids, before.token_ids, strict=True))
@@ -142,7 +142,7 @@ class Round:
             "full_per_s": (before.tokens_per_s + after.tokens_per_s) / 2,
             "exact_tokens": len(exact.token_ids),
             "exact_passes": exact.check.passes,
-            "exact_equal": next((n for n, (a, b) in pairs if a != b), _EXACT_TOKENS),
+            "exact_equal": next((n for n, (a, b) in pairs if a != b), tokens),
         }
 
     def recall_memory(self) -> Figures:

@@ -128,8 +128,8 @@ def test_kvpress_gets_the_same_tokens_and_with_the_question_in_view_the_same_byt
 @linux
 def test_the_stores_benchmark_runs_at_a_small_size(long_model, tmp_path):
     run = store.Round(str(long_model), 0, str(tmp_path), tokens=700)
-    figures = run.prefills() | run.restarted() | run.cold() | run.checking()
+    figures = run.prefills() | run.restarted() | run.cold() | run.checking(tokens=24)
     figures |= run.look_up(segments=3) | {"recall_bytes": 1, "exact_bytes": 1}
-    assert figures["exact_equal"] == figures["exact_tokens"] == 256
+    assert figures["exact_equal"] == figures["exact_tokens"] == 24
     record = {"engine": "paged", "round": 0} | figures
     assert f"| {figures['recalled_s'] / figures['fresh_s']:.3f} |" in store.report([record])
