@@ -233,3 +233,16 @@ def test_a_gpu_recalls_and_checks(tokenizer, family):
 def test_a_chat_can_keep_out_of_a_named_store(model, tokenizer, tmp_path, reuse):
     Reader(model, tokenizer, budget=48, store=tmp_path).chat(reuse=reuse).ask(TEXT, **NEW)
     assert entries(tmp_path) == []
+
+
+def test_only_a_long_recall_and_its_late_cut_trim_the_heap_as_they_go(tokenizer, monkeypatch):
+    model, trims = tiny("llama", max_position_embeddings=4096), []
+    monkeypatch.setattr("kvsift.paged.prefill_pass.trim_heap", lambda: trims.append(None))
+    reader = Reader(model, tokenizer, budget=64, hold=True, store=True)
+
+    def trims_in(text):
+        trims.clear()
+        assert len(reader.ask(text, "Who?", max_new_tokens=100, stop=[]).token_ids) == 100
+        return len(trims)
+
+    assert [trims_in(text) for text in (TEXT * 3, TEXT, TEXT * 3)] == [0, 0, 2]

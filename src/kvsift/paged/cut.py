@@ -128,6 +128,7 @@ class _StackedPass(PrefillPass):
         kept = [row.kept_by_a_cut() for row in rows]
         self.end_with(Evictor(first.schedule, setup.specs, snapshots, kept, turn_tokens=new))
         self.wants_output, self._rows = False, len(rows)
+        self.trims_heap = all(row.trims_heap for row in rows)
         positions = np.array([[row.length] for row in rows]) + np.arange(-new, 0)
         self._positions_of = cache(partial(_for_each_head, positions))
 

@@ -27,6 +27,7 @@ from kvsift.eviction.evictor import Evictor, finish_all
 from kvsift.eviction.options import Budget
 from kvsift.eviction.policy import KEEP_ALL, Policy
 from kvsift.eviction.scorer import traits
+from kvsift.models.free_memory import trim_heap
 from kvsift.models.pass_through import state_on_devices
 from kvsift.models.runner import ModelRunner, Output
 from kvsift.models.running import running, unwrap
@@ -130,6 +131,7 @@ class PagedEngine(Engine[PagedSequence]):
         due = [s for s in sequences if (s.is_wide if answers_ended else s.length >= s.next_cut)]
         if not due:
             return
+        trims_heap = all(sequence.trims_heap for sequence in due)
         with self.runner.prefilling():
             for rows, snapshots in cut_all(self._setup, due):
                 for row in rows:
@@ -139,6 +141,8 @@ class PagedEngine(Engine[PagedSequence]):
                 stored = self._to_blocks(snapshots, [row.schedule.policy for row in rows], steps)
                 for row, sequence in zip(rows, stored, strict=True):
                     row.become(sequence)
+        if trims_heap:
+            trim_heap()  # The blocks from before the cut are free now.
 
     def logits_after(self, sequence: PagedSequence, tokens: list[int]) -> Tensor:
         ids, past, logits = sequence.ids + tokens, sequence.past(), []

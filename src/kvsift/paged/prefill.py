@@ -35,6 +35,8 @@ from kvsift.store.segments import SEGMENT_TOKENS
 from kvsift.store.uncut import UncutKV
 from kvsift.text.prompts import Prompts
 
+_LONG_RECALL = 4 * SEGMENT_TOKENS
+
 
 @dataclass(frozen=True)
 class PrefillSetup:
@@ -76,6 +78,11 @@ class Prefill:
         self.output = Output(torch.empty(1, 0, 0))
         self.activations: Activations | None = None
         self.recalled_tokens = 0
+
+    @property
+    def trims_heap(self) -> bool:
+        """Whether it recalls so much that holes in the heap would be a large part of its peak."""
+        return self.recalled_tokens > _LONG_RECALL and self.setup.runner.device.type == "cpu"
 
     def run(self) -> Evictor:
         """Prefills the prompt. Returns the evictor of its last cut, which has seen every layer."""
@@ -261,6 +268,7 @@ class Prefill:
         scorer = self.schedule.policy.scorer
         scorers = prompt.observers or ([] if scorer is None else [scorer])
         state = PrefillPass(past, Observer.of(scorers), self.setup.specs)
+        state.trims_heap = self.trims_heap
         self._pin(state)
         return state
 

@@ -15,9 +15,12 @@ from kvsift.cache.spec import LayerSpec
 from kvsift.engine.sequence import Sequence
 from kvsift.eviction.evictor import Evictor, PrefilledLayer
 from kvsift.eviction.query_stats import Observer, QueryStats
+from kvsift.models.free_memory import trim_heap
 from kvsift.models.runner import Output
 from kvsift.models.tuning import mkl_skips_avx512
 from kvsift.store.uncut import UncutKV
+
+_LAYERS_BETWEEN_TRIMS = 8  # Each trim makes the next layer fault its working memory in again.
 
 
 class StopForwardError(Exception):
@@ -48,6 +51,8 @@ class PrefillPass:
         self.uncut_tokens = 0
         self.wants_output = True
         """If not set, the forward pass ends in `StopForwardError`."""
+        self.trims_heap = False
+        """If set, the holes that each layer's copies leave in the heap go back to the system."""
         self._params: dict[int, AttentionParams] = {}
         self._open: dict[int, PrefilledLayer] = {}  # This forward pass still reads these layers.
         self._calls, self._calls_in_a_pass = 0, sum(1 + spec.readers for spec in specs)
@@ -105,6 +110,9 @@ class PrefillPass:
         if is_last or not any(self._specs[index].readers for index in self._open):
             for index in list(self._open):
                 self._close(index, end)
+        # This counts back from the last layer, after which the kept tokens are copied.
+        if self.trims_heap and (self._calls_in_a_pass - self._calls) % _LAYERS_BETWEEN_TRIMS == 0:
+            trim_heap()
         if is_last:
             self.position, self._calls = end, 0
         if stops_here:

@@ -65,8 +65,9 @@ class Recall:
         wants_verifier = job.store and job.store.wants_verifier and not job.prompt.is_partial
         if wants_verifier and uncut is not None and not uncut.has_gap:
             verifier = PagedVerifier(self._setup, uncut, job.prompt.ids, sequence.state, to_blocks)
-        if recalled > STORE_PASS and self._setup.runner.device.type == "cpu":
-            trim_heap()  # The layers' copies leave holes in the heap, which a late cut cannot use.
+        if prefill.trims_heap:
+            trim_heap()
+            sequence.trims_heap = True
         return Extended(sequence, prefill.output, prefill.activations, recalled, verifier)
 
     def _use_of(self, prefill: Prefill) -> StoreUse | None:

@@ -57,6 +57,8 @@ class PagedSequence(Sequence):
         self.state = snapshot.state
         """The recurrent layers' state after the last prefill."""
         self.live: LiveState | None = None
+        self.trims_heap = False
+        """Whether its next cut hands freed memory back as it goes, as its prefill did."""
         cut = schedule.next_cut(snapshot.prefilled, self.is_wide, self.shift)
         self.next_cut = cut.length if cut else sys.maxsize
         """The length at which it is next cut."""
