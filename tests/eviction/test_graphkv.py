@@ -46,6 +46,21 @@ def test_the_papers_figure_3():
     assert formulas.keep(scores, 3) == [1, 3, 6]
 
 
+@pytest.mark.parametrize(
+    ("options", "factor"),
+    [
+        ({"combine": "overwrite"}, 1 - 0.8),
+        ({"combine": "product"}, (1 - 0.6) * (1 - 0.8)),
+        ({"combine": "product", "coefficient": 0.5}, (1 - 0.3) * (1 - 0.4)),
+    ],
+)
+def test_the_readings_of_a_token_that_two_sources_reach(options, factor):
+    # The first token is the weaker source, so it sends last.
+    keys, base = torch.tensor([[[0, 1], [1, 0], [0.6, 0.8]]]), torch.tensor([[2, 3, 1.0]])
+    scores = GraphKV(lambda _: base, sources=2, neighbours=1, **options).score(layer_of(keys, 2))
+    assert scores[0].tolist() == pytest.approx([2, 3, factor])
+
+
 def test_spared_sources_do_not_silence_each_other():
     assert silenced(9, 2, sources=3) == [0, 1]
     assert silenced(9, 2, sources=3, spare_sources=True) == [3]
@@ -60,13 +75,18 @@ def test_spared_sources_do_not_silence_each_other():
     m=st.integers(1, 18),
     rounds=st.integers(0, 3),
     clip=st.booleans(),
+    combine=st.sampled_from(["overwrite", "product", "sum"]),
+    coefficient=st.sampled_from([1, 0.3]),
     block=st.sampled_from([1, 70, 2**22]),
 )
-def test_every_option_follows_the_formula(similarity, signal, seed, n, k, m, rounds, clip, block):
+def test_every_option_follows_the_formula(
+    similarity, signal, seed, n, k, m, rounds, clip, combine, coefficient, block
+):
     generator = torch.Generator().manual_seed(seed)
     vectors = dict(zip("kvq", torch.randn(3, 2, n, 6, generator=generator), strict=True))
     base, free = torch.rand(2, n, generator=generator), range(1, n - 2)
     options = {"rounds": rounds, "signal": signal, "clip": clip}
+    options |= {"combine": combine, "coefficient": coefficient}
     scorer = GraphKV(lambda _: base, sources=k, neighbours=m, similarity=similarity, **options)
     with mock.patch.object(graphkv, "_COSINES_PER_BLOCK", block):
         scores = scorer.score(layer_of(vectors["k"], 8, vectors["v"], vectors["q"], free))

@@ -73,7 +73,8 @@ def test_kept_tokens_follow_the_formula(stock, base, graph):
         scores, budget = define(stock, layer, head), len(kept[layer][head])
         if graph:
             keys, k = stock.keys[layer][head], 3 * (BUDGET if "cake" in base else budget) // 10
-            scores = formulas.graphkv(scores, keys, keys, range(sinks, N - window), max(1, k), 3)
+            free = range(sinks, N - window)
+            scores = formulas.graphkv(scores, keys, keys, free, max(1, k), 3, "product")
         assert kept[layer][head] == formulas.keep(scores, budget, window, sinks)
 
 

@@ -60,7 +60,7 @@ def best(scores, among, count):
     return sorted(among, key=lambda j: (-scores[j], j))[:count]
 
 
-def graphkv(scores, senders, receivers, free, k, m, rounds=1, signal="decay", clip=False):
+def graphkv(scores, senders, receivers, free, k, m, combine, rounds=1, **edge_options):
     edges = []
     for i in best(scores, free, k):
         cosine = {
@@ -72,10 +72,21 @@ def graphkv(scores, senders, receivers, free, k, m, rounds=1, signal="decay", cl
         edges += [(j, min(cosine[j], 1)) for j in best(cosine, cosine, m)]
     scores = list(scores)
     for _ in range(rounds):
+        before = list(scores)
         for j, e in edges:
-            e = max(e, 0) if clip else e
-            scores[j] *= {"decay": 1 - e, "enhance": 1 + e, "evict": 0, "none": 1}[signal]
+            factor = graphkv_signal(e, **edge_options)
+            scores[j] = {
+                "overwrite": before[j] * factor,
+                "product": scores[j] * factor,
+                "sum": scores[j] + before[j] * (factor - 1),
+            }[combine]
+        scores = [max(0, score) for score in scores]
     return scores
+
+
+def graphkv_signal(cosine, signal="decay", clip=False, coefficient=1):
+    e = coefficient * (max(cosine, 0) if clip else cosine)
+    return {"decay": 1 - e, "enhance": 1 + e, "evict": 0, "none": 1}[signal]
 
 
 def keep(scores, budget, window=0, sinks=0):

@@ -15,13 +15,28 @@ from kvsift.eviction.scorer import Layer, Wrapper, checked_scores
 _VECTORS = {"q": "queries", "k": "keys", "v": "values"}
 _SIMILARITIES = ("kk", "qq", "qk", "kv", "vv")
 _SIGNALS: dict[str, Callable[[Tensor], Tensor]] = {
-    "decay": lambda cosine: 1 - cosine,
-    "enhance": lambda cosine: 1 + cosine,
+    "decay": lambda edges: 1 - edges,
+    "enhance": lambda edges: 1 + edges,
     "evict": torch.zeros_like,
     "none": torch.ones_like,
 }
 _TOKENS_PER_NEIGHBOUR = 1000
 _COSINES_PER_BLOCK = 2**22  # Under a fractional budget, all at once take quadratic memory.
+
+
+def _overwritten(factors: Tensor, targets: Tensor, signals: Tensor) -> Tensor:
+    """Gives each target its last signal. `scatter` would pick among them arbitrarily on a GPU."""
+    order = torch.arange(targets.shape[1], device=targets.device).expand_as(targets)
+    last = torch.full_like(factors, -1, dtype=torch.long).scatter_reduce_(1, targets, order, "amax")
+    return signals.gather(1, last.clamp(min=0)).where(last >= 0, factors)
+
+
+# Each takes the [heads, tokens] factors so far, and [heads, edges] targets with their signals.
+_COMBINERS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
+    "overwrite": _overwritten,
+    "product": lambda factors, to, signals: factors.scatter_reduce_(1, to, signals, "prod"),
+    "sum": lambda factors, to, signals: factors.scatter_add_(1, to, signals - 1),
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +59,10 @@ class GraphKV(Wrapper):
     spare_sources: bool = False
     """No source is another's neighbour, as in the paper's Figure 3."""
     combine: str = "product"
-    """How a token's signals combine: "product" (the paper's Eq. 5) or "sum" (its Figure 3)."""
+    """How a token's signals combine: "overwrite" (the paper's Algorithm 2), "product" (its Eq. 5)
+    or "sum" (its Figure 3)."""
+    coefficient: float = 1
+    """Multiplies every cosine. The paper defines none, but its Eq. 4 leaves a place for one."""
 
     def __post_init__(self) -> None:
         if isinstance(self.sources, int):
@@ -59,7 +77,8 @@ class GraphKV(Wrapper):
         require_count("rounds", self.rounds, 0)
         require_choice("similarity", self.similarity, _SIMILARITIES)
         require_choice("signal", self.signal, _SIGNALS)
-        require_choice("way to combine", self.combine, ("product", "sum"))
+        require_choice("way to combine", self.combine, _COMBINERS)
+        require_number("coefficient", self.coefficient, 0, 1, above=True)
         for name in ("clip", "spare_sources"):
             if not isinstance(value := getattr(self, name), bool):
                 raise KvsiftError(f"{name} must be true or false, not {value!r}.")
@@ -86,7 +105,10 @@ class GraphKV(Wrapper):
         return max(1, min(self.max_neighbours, tokens // _TOKENS_PER_NEIGHBOUR))
 
     def _factors(self, layer: Layer, sources: Tensor) -> Tensor:
-        """Returns each token's combined signals, [heads, tokens], for [heads, sources] indices."""
+        """Returns each token's combined signals, [heads, tokens], for [heads, sources] indices.
+
+        The sources send in the order given, which is from the highest score down.
+        """
         heads, tokens = layer.candidates.shape
         unit = {
             letter: F.normalize(getattr(layer, _VECTORS[letter]).float(), dim=-1)
@@ -98,7 +120,7 @@ class GraphKV(Wrapper):
         out_of_graph = torch.where(layer.candidates, 0.0, -torch.inf).float()[:, None]
         if self.spare_sources:
             out_of_graph.scatter_(2, sources[:, None], -torch.inf)
-        factors = senders.new_ones(heads, tokens)
+        factors = senders.new_ones(heads, tokens + 1)  # The last column takes what is no edge.
         for block in sources.split(max(1, _COSINES_PER_BLOCK // (heads * tokens)), dim=1):
             vectors = senders.take_along_dim(block[..., None], dim=1)
             cosines = torch.baddbmm(out_of_graph, vectors, receivers.mT)  # [heads, block, tokens]
@@ -106,11 +128,8 @@ class GraphKV(Wrapper):
             edges, neighbours = top(cosines, self._neighbour_count(tokens))
             # A small layer can have fewer candidates than sources or neighbours.
             is_edge = edges.isfinite() & layer.candidates.gather(1, block)[..., None]
-            signals = _SIGNALS[self.signal](edges.clamp(0 if self.clip else -1, 1)).where(
-                is_edge, 1
-            )
-            if self.combine == "sum":
-                factors.scatter_add_(1, neighbours.flatten(1), signals.flatten(1) - 1)
-            else:
-                factors.scatter_reduce_(1, neighbours.flatten(1), signals.flatten(1), "prod")
-        return factors.clamp_(min=0)  # A sum can fall below 0, which a score may not.
+            edges = self.coefficient * edges.clamp(0 if self.clip else -1, 1)
+            signals = _SIGNALS[self.signal](edges).flatten(1)
+            targets = neighbours.where(is_edge, tokens).flatten(1)
+            factors = _COMBINERS[self.combine](factors, targets, signals)
+        return factors[:, :-1].clamp_(min=0)  # A sum can fall below 0, which a score may not.
