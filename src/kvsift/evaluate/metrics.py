@@ -69,6 +69,11 @@ def _contains(output: str, answer: str) -> float:
     return float(answer.lower() in output.lower())
 
 
+def _share_of_words(output: str, answer: str) -> float:
+    actual, expected = (set(re.findall(r"\w+", text.lower())) for text in (output, answer))
+    return len(actual & expected) / len(expected)
+
+
 def _last_number(output: str, answer: str) -> float:
     actual, expected = (NUMBER.findall(text.translate(MINUS_SIGNS)) for text in (output, answer))
     if not (actual and expected):
@@ -88,6 +93,7 @@ METRICS: dict[str, Metric] = FOR_USER_DATA | {
     "rouge-l-first-line": _first_line(_best(_rouge_l)),
     "classes": _first_line(_classes),
     "share-of-numbers": _best(_share_of_numbers),
+    "share-of-words": _best(_share_of_words),
     "code": _best(_code),
     "any-found": _best(_contains),
     "share-found": lambda text, e: sum(_contains(text, a) for a in e.answers) / len(e.answers),

@@ -13,7 +13,7 @@ from typing import Any
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.settings import listed
-from kvsift.evaluate.tasks import exams, longbench, ruler, shapes
+from kvsift.evaluate.tasks import exams, longbench, needles, ruler, shapes
 from kvsift.evaluate.tasks.source import Source
 from kvsift.evaluate.tasks.user_dataset import (
     SUFFIXES,
@@ -34,7 +34,7 @@ UserData = Path | Documents | None
 _TASK_SYNTAX = re.compile(r"(?P<name>[\w/-]+)(?P<brackets>\((?P<options>.*)\))?", re.DOTALL)
 # Maps each task to the function that builds it, and that function's fixed arguments.
 _TASKS: dict[str, tuple[Callable[..., list[Example]], dict[str, Any]]] = {
-    "needle": (ruler.needle, {}),
+    "needle": (needles.needle, {}),
     **{f"ruler/{name}": (ruler.ruler, {"name": name}) for name in ruler.TASKS},
     **{f"shapes/{name}": (shapes.shape, {"name": name}) for name in shapes.SHAPES},
     **{f"longbench/{name}": (longbench.longbench, {"name": name}) for name in longbench.TASKS},

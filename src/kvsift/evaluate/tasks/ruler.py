@@ -1,4 +1,4 @@
-"""RULER's 13 tasks (Hsieh et al., 2024), and the classic needle grid of length and depth.
+"""RULER's 13 tasks (Hsieh et al., 2024).
 
 The tasks have RULER's parameters and metrics, and new wording.
 """
@@ -12,12 +12,11 @@ from functools import partial
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from kvsift.errors import KvsiftError, require_count
+from kvsift.errors import KvsiftError
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.tasks.haystack import NOISE, Prose, among, checked_length, english, sized
 from kvsift.evaluate.tasks.source import DataSet, Source, converted, text, texts
 
-_GRID_ANSWER = 16  # The answer has seven digits, each perhaps a token. The rest is slack.
 _HOPS = 4
 _COMMON_WORDS = 10
 _SQUAD = DataSet(
@@ -103,33 +102,6 @@ _NEEDLE_KINDS = {
     "niah_multiquery": Needles(keys=4, queries=4),
 }
 TASKS = (*_NEEDLE_KINDS, "vt", "cwe", "fwe", "qa_1", "qa_2")
-
-
-def needle(
-    source: Source,
-    length: int | None = None,
-    lengths: int = 4,
-    depths: int = 5,
-    haystack: str | None = None,
-) -> list[Example]:
-    """Returns a grid of examples: `lengths` lengths up to `length`, at `depths` needle depths."""
-    length = checked_length(source, length)
-    require_count("lengths", lengths, 1)
-    require_count("depths", depths, 1)
-    prose, examples = Prose.of(source, haystack), []
-    percents = [100 * n // (depths - 1) for n in range(depths)] if depths > 1 else [50]
-    cells = [(length * n // lengths, depth) for n in range(1, lengths + 1) for depth in percents]
-    source.rng("needle").shuffle(cells)  # Otherwise a small sample would be all short prompts.
-
-    def build(number: int, tokens: int, depth: int, units: int) -> Example:
-        example = Needles().example(f"{source.seed} needle {number}", prose, units, depth / 100)
-        facets = {"length": tokens, "depth": depth}
-        return dataclasses.replace(example, max_new_tokens=_GRID_ANSWER, facets=facets)
-
-    for number in range(source.samples or len(cells)):
-        tokens, depth = cells[number % len(cells)]
-        examples.append(sized(source, partial(build, number, tokens, depth), tokens, "needle"))
-    return examples
 
 
 def ruler(
