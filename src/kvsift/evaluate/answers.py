@@ -1,9 +1,8 @@
 """Sets up answers, scores multiple choices, and compares two caches' predictions."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +38,15 @@ class Predictions:
         }
 
 
+class Chosen(NamedTuple):
+    """An answer, whether it was generated or picked from choices."""
+
+    text: str
+    tokens: list[int]
+    logprob: float | None = None
+    """The log-probability of the right choice, given that the answer is one of the choices."""
+
+
 def answer_options(
     example: Example, model: Model, beams: int
 ) -> tuple[SamplingParams, list[int], OutputStream]:
@@ -62,17 +70,17 @@ class Predictor:
         self._engine, self._prompt = engine, request.sequence.fork()
         self._first_logits = logits[None]  # [1, vocabulary]
 
-    def choose(self, choices: Sequence[str], prompts: Prompts) -> tuple[str, list[int]]:
-        """Returns the likeliest choice, and its tokens."""
-        choice_ids = {choice: prompts.encode_within(" " + choice) for choice in choices}
+    def choose(self, example: Example, prompts: Prompts) -> Chosen:
+        """Returns the example's choice that is likeliest per character."""
+        choice_ids = {choice: prompts.encode_within(" " + choice) for choice in example.choices}
+        logprobs = {choice: self._logprob_of(tokens) for choice, tokens in choice_ids.items()}
+        best = max(logprobs, key=lambda choice: logprobs[choice] / (1 + len(choice)))
+        total = torch.tensor(list(logprobs.values()), dtype=torch.float64).logsumexp(0).item()
+        return Chosen(best, choice_ids[best], logprobs[example.answers[0]] - total)
 
-        def logprob_per_character(choice: str) -> float:
-            tokens = choice_ids[choice]
-            logprobs = self._logits_along(tokens).float().log_softmax(dim=-1)
-            return logprobs[range(len(tokens)), tokens].sum().item() / (1 + len(choice))
-
-        best = max(choices, key=logprob_per_character)
-        return best, choice_ids[best]
+    def _logprob_of(self, tokens: list[int]) -> float:
+        logprobs = self._logits_along(tokens).float().log_softmax(dim=-1)
+        return logprobs[range(len(tokens)), tokens].sum().item()
 
     def predictions(self, tokens: list[int]) -> Predictions:
         logits = self._logits_along(tokens)

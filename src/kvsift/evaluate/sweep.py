@@ -16,7 +16,7 @@ from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
 from kvsift.evaluate import metrics
-from kvsift.evaluate.answers import Predictions, Predictor, answer_options
+from kvsift.evaluate.answers import Chosen, Predictions, Predictor, answer_options
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import OUT_OF_MEMORY
 from kvsift.evaluate.repeaters import repeater_of
@@ -166,15 +166,16 @@ class Sweep:
         predictors = list(map(partial(Predictor, engine), requests, logits))
         streams = [request.stream for request in requests if request.stream]
         if example.choices:
-            answers = [predictor.choose(example.choices, model.prompts) for predictor in predictors]
+            answers = [predictor.choose(example, model.prompts) for predictor in predictors]
         else:
             scheduler.begin(requests, logits)
             scheduler.run()
-            answers = [(streams[row].text, request.tokens) for row, request in enumerate(requests)]
-        for row, (trial, (text, tokens)) in enumerate(zip(trials, answers, strict=True)):
+            answers = [Chosen(streams[row].text, r.tokens) for row, r in enumerate(requests)]
+        for row, (trial, (text, tokens, logprob)) in enumerate(zip(trials, answers, strict=True)):
             self._outcomes[trial.setting.label] = {
                 "output": text,
                 "score": metrics.score(text, example),
+                **({} if logprob is None else {"logprob": logprob}),
                 **self._fidelity(trial, predictors[row], tokens),
                 **({"reasoning": reasoning} if (reasoning := streams[row].reasoning) else {}),
                 "new_tokens": len(tokens),
@@ -185,6 +186,7 @@ class Sweep:
                 "cache_bytes": usage[row].cache_bytes,
                 "held_bytes": usage[row].held_bytes,
                 "prefill_flops": trial.prefill_flops(usage[row].kept_tokens),
+                "gate_flops": trial.gate_flops,
             }
 
     def _fidelity(self, trial: Trial, predictor: Predictor, answer: list[int]) -> dict[str, float]:

@@ -171,6 +171,13 @@ class Trial:
             start = stop
         return total + self._repetition_flops(self.rewritten.repeated_tokens)
 
+    @property
+    def gate_flops(self) -> int:
+        """The FLOPs of PartRep's gate on the prompt, which `prefill_flops` leaves out."""
+        selector = selector_of(self.repeater)
+        gate = selector.gate if selector else None
+        return gate.network.flops(len(self.layout.head)) if gate else 0
+
     def _repetition_flops(self, repeated: int) -> int:
         repeater, length = self.repeater, len(self.layout.plain)
         if (selector := selector_of(repeater)) is None:

@@ -51,6 +51,15 @@ class GateNetwork(nn.Module):
             queries = torch.cat([self.mixer(sequence[None])[0] for sequence in sequences])
         return (queries @ self.keys.T / _QUERY_WIDTH**0.5).softmax(dim=-1) @ self.values
 
+    def flops(self, tokens: int) -> int:
+        """Returns the FLOPs of scoring a sequence: matrix products, and the mixer's attention."""
+        matrices = sum(weight.numel() for weight in self.parameters() if weight.ndim == 2)
+        total = 2 * tokens * (matrices + len(self.values))
+        if self.mixer is not None:
+            blocks, rest = divmod(tokens, LONGEST_SEQUENCE)
+            total += 4 * _QUERY_WIDTH * (blocks * LONGEST_SEQUENCE**2 + rest**2)
+        return total
+
 
 @dataclass(frozen=True)
 class Gate(TrainedGate):
