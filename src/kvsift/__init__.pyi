@@ -4,6 +4,7 @@ from kvsift.engine.verifier import Check as Check
 from kvsift.errors import KvsiftError as KvsiftError
 from kvsift.eviction.graphkv import GraphKV as GraphKV
 from kvsift.eviction.scorer import Layer as Layer
+from kvsift.eviction.scorer import Refined as Refined
 from kvsift.eviction.scorer import Scorer as Scorer
 from kvsift.eviction.scorers import CAKE as CAKE
 from kvsift.eviction.scorers import H2O as H2O
@@ -29,4 +30,5 @@ from kvsift.reader.chat import Chat as Chat
 from kvsift.reader.document import Document as Document
 from kvsift.reader.reader import Reader as Reader
 from kvsift.repeat.methods import PartRep as PartRep
+from kvsift.repeat.own_selector import Tokens as Tokens
 from kvsift.repeat.rewrite import rewrite as rewrite

@@ -65,10 +65,23 @@ def test_a_documents_question_and_held_answer_equal_the_oracle(model, tokenizer)
     assert len(cuts) > 3
 
 
-@pytest.mark.parametrize("policy", ["graphkv:auto", "auto(window=8)"])
-def test_it_takes_no_wrapper_and_no_option(model, tokenizer, policy):
+def test_it_takes_no_option(model, tokenizer):
     with pytest.raises(kvsift.KvsiftError, match="auto"):
-        Reader(model, tokenizer, policy)
+        Reader(model, tokenizer, "auto(window=8)")
+
+
+def test_a_wrapper_wraps_each_of_its_choices(model, tokenizer):
+    def kept(policy):
+        document = Reader(model, tokenizer, policy, budget=48).read(TEXT)._prefilled
+        snapshot = document.pipeline.engine.export(document.sequence)
+        return [layer.dense().positions.tolist() for layer in snapshot.layers]
+
+    def answer(policy):
+        return Reader(model, tokenizer, policy, budget=48).ask(TEXT, "Who?", **SHORT).token_ids
+
+    graphkv = "graphkv(neighbours=8):"
+    assert kept(f"{graphkv}auto") == kept(f"{graphkv}recital") != kept("auto")
+    assert answer(f"{graphkv}auto") == answer(f"{graphkv}linger") != answer("auto")
 
 
 @pytest.mark.parametrize("text", [TEXT, "A short text, beside its template."])

@@ -5,6 +5,7 @@ import torch
 
 import kvsift
 from kvsift import CAKE, GraphKV, KvsiftError, SnapKV
+from kvsift.eviction.in_place import splits_heads
 from kvsift.eviction.names import parse_policy
 from kvsift.eviction.options import Budget
 from kvsift.eviction.policy import Policy
@@ -22,6 +23,14 @@ class Oldest(kvsift.Scorer):
 
     def score(self, layer):
         return 1 / (1 + layer.positions)
+
+def inverted(layer, scores, power=1):
+    return scores ** -power
+
+def by_received(layer, scores):
+    return layer.received
+
+by_received.needs = ("received",)
 """
 
 
@@ -31,7 +40,10 @@ def plugin(tmp_path, monkeypatch):
     about = tmp_path / "own_scorers-1.0.dist-info"
     about.mkdir()
     (about / "METADATA").write_text("Metadata-Version: 2.1\nName: own-scorers\nVersion: 1.0\n")
-    (about / "entry_points.txt").write_text("[kvsift.scorers]\noldest = own_scorers:Oldest\n")
+    (about / "entry_points.txt").write_text(
+        "[kvsift.scorers]\noldest = own_scorers:Oldest\n"
+        "[kvsift.refinements]\ninverted = own_scorers:inverted\n"
+    )
     monkeypatch.syspath_prepend(tmp_path)
 
 
@@ -81,6 +93,12 @@ def test_text_names_a_scorer(text, scorer):
         ("math:pi", "not a scorer"),
         ("oldest", "missing a required argument: 'window'"),
         ("own_scorers:value_norm(p=1)", "There are none"),
+        ("graphkv(coefficient=0):snapkv", "coefficient must be"),
+        ("own_scorers:value_norm:snapkv", "value_norm is not a refinement"),
+        ("math:pi:snapkv", "not a refinement"),
+        ("inverted(powr=2):snapkv", "Did you mean 'power'"),
+        ("inverted:full", "needs a scorer"),
+        ("own_scorers:missing:snapkv", "Cannot load the refinement"),
     ],
 )
 def test_a_bad_policy_names_its_fault(text, message, plugin):
@@ -128,6 +146,30 @@ def test_an_own_scorer_by_entry_point_import_path_or_object(model, plugin):
     refined = kept(model, "graphkv(neighbours=20):own_scorers:value_norm")
     assert refined == kept(model, GraphKV(own_scorers.value_norm, neighbours=20))
     assert refined != kept(model, own_scorers.value_norm)
+
+
+def test_an_own_refinement_by_entry_point_import_path_or_object(model, plugin):
+    import own_scorers
+
+    newest = [list(range(34, 40))] * 2
+    for policy in (
+        "inverted:oldest(window=2)",
+        "own_scorers:inverted(power=2):own_scorers:Oldest(window=2)",
+        kvsift.Refined(own_scorers.Oldest(2), own_scorers.inverted),
+    ):
+        assert kept(model, policy) == newest
+    assert kept(model, "inverted(power=-1):oldest(window=2)") == [[0, 1, 2, 3, 38, 39]] * 2
+    assert kept(model, "own_scorers:by_received:snapkv(window=2)") == kept(model, "h2o(window=2)")
+    with pytest.raises(KvsiftError, match="<lambda> gave a negative"):
+        kept(model, kvsift.Refined(SnapKV(window=2), lambda _, scores: -scores))
+
+
+@pytest.mark.parametrize(
+    "text", ["own_scorers:value_norm", "graphkv:own_scorers:value_norm", "inverted:knorm"]
+)
+def test_own_functions_see_all_of_a_layers_heads_at_once(text, plugin):
+    assert splits_heads(parse_policy("graphkv:knorm"))
+    assert not splits_heads(parse_policy(text))
 
 
 @pytest.mark.parametrize(

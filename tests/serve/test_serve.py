@@ -238,6 +238,8 @@ def test_a_client_that_gives_up_on_a_whole_answer_frees_its_memory(server):
         ({"model": "../other"}, 404, "only the model 'tiny'"),
         ({"policy": "planted:score"}, 400, "Unknown policy"),
         ({"policy": "graphkv:planted.score"}, 400, "Unknown policy"),
+        ({"policy": "planted:score:snapkv"}, 400, "Unknown policy"),
+        ({"repeat": "partrep(selector=planted:score)"}, 400, "only a built-in selector"),
         ({"repeat": "partrep(gate=gate.safetensors)"}, 400, "may not name a gate"),
         ({"repeat": "llmlingua(compressor=other)"}, 400, "does not offer"),
         ({"policy": "snapkv(kernel=99999999)"}, 400, "at most 256"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from kvsift.cli.options import own_code_here
 from kvsift.cli.terminal import say
 from kvsift.engine.checkpoint import Checkpoint
 from kvsift.engine.model import Model
@@ -13,6 +14,7 @@ from kvsift.models.free_memory import free_bytes
 from kvsift.repeat.layout import Planner
 from kvsift.repeat.lingua import open_compressor
 from kvsift.repeat.methods import Lingua, Method
+from kvsift.repeat.own_selector import OwnSelector
 from kvsift.repeat.selectors import require_gate
 from kvsift.text.prompts import Prompts, Turn
 
@@ -28,6 +30,9 @@ def check_prompt(
 def check_method(checkpoint: Checkpoint, method: Method) -> None:
     if (partrep := method.partrep) and (partrep.gate or partrep.selector == "gate"):
         require_gate(partrep, checkpoint.identity)
+    if partrep and partrep.has_own_selector:
+        with own_code_here():
+            OwnSelector(partrep.selector, len(checkpoint.layer_types))
     if isinstance(method, Lingua):
         open_compressor(method.compressor, "cpu")
 

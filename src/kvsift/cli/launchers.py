@@ -31,7 +31,7 @@ def lm_eval(context: typer.Context) -> None:
     import kvsift.harness  # noqa: F401
 
     sys.argv = ["kvsift lm-eval", *context.args]
-    with shared.scorers_here():
+    with shared.own_code_here():
         cli_evaluate()
 
 
@@ -44,7 +44,7 @@ def vllm_serve(
 ) -> None:
     """Run vLLM's server with eviction. Every other option is vLLM's own."""
     # vLLM's engine is another process, and its counters reach /metrics through this folder.
-    with tempfile.TemporaryDirectory() as counters, shared.scorers_here():
+    with tempfile.TemporaryDirectory() as counters, shared.own_code_here():
         os.environ.setdefault("PROMETHEUS_MULTIPROC_DIR", counters)
         arguments = vllm_arguments(policy, budget, hold, context.args)
         from vllm.entrypoints.cli.main import main

@@ -31,7 +31,7 @@ from kvsift.text.prompts import question_messages
 def plan_of(
     eviction: shared.Eviction, repeat: str | Method | None, source: str | Saved | None = None
 ) -> Plan:
-    with shared.scorers_here():
+    with shared.own_code_here():
         if isinstance(source, Saved):
             return saved_plan(source, eviction.policy, eviction.budget, repeat, eviction.mode())
         return Plan.of(eviction.policy, eviction.budget, repeat, eviction.mode())

@@ -42,8 +42,8 @@ REPEAT_HELP = f"{', '.join(METHODS)}. Options go in brackets, or in the flags be
 _POLICY_HELP = (
     "auto, full, linger, trail, recital, hunch, snapkv, pyramidkv, h2o, knorm, cake, tova, "
     "keydiff, expected-attention, kvzip, streaming, random or module:scorer, alone or behind "
-    "graphkv:, ada:, global: or even:. Options go in brackets: 'snapkv(window=64)'. With a budget, "
-    "the default is auto."
+    "graphkv:, ada:, global:, even: or module:refinement:. Options go in brackets: "
+    "'snapkv(window=64)'. With a budget, the default is auto."
 )
 _BUDGET_HELP = "Tokens per KV head (512), a fraction of the prompt (0.25) or bytes (256MiB)."
 _NO_BUDGET_HELP = (
@@ -61,7 +61,7 @@ _THINKING_HELP = "For a model that reasons. By default, as it comes."
 _GRAPHS_HELP = "On a GPU, replay decode steps as CUDA graphs."
 _GPU_LAYERS_HELP = "For a GGUF model. By default, as many as fit."
 _FLASH_HELP = "For a GGUF model. By default, wherever it is the faster."
-_SELECTOR_HELP = f"What picks the tokens: {', '.join(SELECTORS)}."
+_SELECTOR_HELP = f"What picks the tokens: {', '.join(SELECTORS)}, or module:selector."
 _WINDOW_HELP = f"What a token brings along: {', '.join(WINDOWS)}."
 _CAP_HELP = "The most to repeat: tokens (300) or a fraction (0.4)."
 _CONNECTOR_HELP = f"{', '.join(NAMED)}, or your own text with {{}}."
@@ -292,8 +292,8 @@ def require_eval_extra(command: str) -> None:
 
 
 @contextmanager
-def scorers_here() -> Iterator[None]:
-    """Lets `module:scorer` import from the working folder, but only inside the block.
+def own_code_here() -> Iterator[None]:
+    """Lets `module:name` import from the working folder, but only inside the block.
 
     Otherwise a folder there named `datasets` would pass for that package.
     """

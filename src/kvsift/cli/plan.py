@@ -43,7 +43,7 @@ def plan(
     from kvsift.repeat.methods import NoRepetition
     from kvsift.text.prompts import question_messages
 
-    with shared.scorers_here():
+    with shared.own_code_here():
         requested = Policy.requested(DEFAULT_POLICY if policy is None else policy, budget, mode)
     checkpoint = loading.open(evicts=True)
     if tokens is None:

@@ -3,6 +3,7 @@
 import dataclasses
 import platform
 from collections.abc import Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -12,11 +13,12 @@ from kvsift.evaluate import metrics
 from kvsift.evaluate.answers import FIDELITY_TOKENS
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import Record, RunFolder
-from kvsift.evaluate.scorer_source import source_checksum
 from kvsift.evaluate.settings import Setting
+from kvsift.evaluate.source_checksum import source_checksum
 from kvsift.evaluate.sweep import Conditions
 from kvsift.evaluate.tasks.catalogue import Tasks
 from kvsift.eviction.scorers.auto import FIRST_AUTO, Auto
+from kvsift.eviction.spelling import with_auto_as
 from kvsift.identity.model import Identity
 from kvsift.workers.local import Description
 
@@ -95,11 +97,13 @@ class Manifest:
 
     def take_settings(self, settings: Sequence[Setting], gates: Sequence[str | None]) -> None:
         """Records or checks the settings. `gates` has the checksum of each one's gate."""
-        sources = {policy: source_checksum(policy) for policy in {s.policy for s in settings}}
+        checksum_of = cache(source_checksum)
         for setting, gate in zip(settings, gates, strict=True):
-            checksums = {"gate": gate, "scorer_source": sources[setting.policy]}
+            checksums = {"gate": gate, "scorer_source": checksum_of(setting.policy)}
+            if (partrep := setting.plan.method.partrep) and partrep.has_own_selector:
+                checksums["selector_source"] = checksum_of(partrep.selector)
             entry = dataclasses.asdict(setting) | checksums
-            if isinstance(setting.plan.policy.scorer, Auto):
+            if _uses_auto(setting.policy):
                 self._require_the_same_auto()
                 entry["auto"] = Auto.stands_for
             stored = self._content["settings"].setdefault(setting.label, entry)
@@ -108,11 +112,13 @@ class Manifest:
             if stored.get("scorer_source") != entry["scorer_source"]:
                 how = "has since changed" if "scorer_source" in stored else "was not recorded"
                 raise self._refusal(f"{setting.label} with a scorer whose code {how}")
+            if stored.get("selector_source") != entry.get("selector_source"):
+                raise self._refusal(f"{setting.label} with a selector whose code has since changed")
 
     def _require_the_same_auto(self) -> None:
         for stored in self._content["settings"].values():
             before = stored.get("auto", FIRST_AUTO)
-            if stored["policy"].lower().removesuffix("()") == "auto" and before != Auto.stands_for:
+            if _uses_auto(stored["policy"]) and before != Auto.stands_for:
                 raise self._refusal(f"a release in which auto was {before}")
 
     def save(self) -> None:
@@ -127,6 +133,10 @@ class Manifest:
 
     def _refusal(self, what: str) -> KvsiftError:
         return KvsiftError(f"{self._folder.path} holds a run of {what}. Choose another --output.")
+
+
+def _uses_auto(policy: str) -> bool:
+    return with_auto_as(policy, Auto.stands_for) != policy
 
 
 def _scores_unchanged(record: Record, example: Example) -> bool:

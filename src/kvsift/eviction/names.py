@@ -1,33 +1,28 @@
 """Parses and prints the text that names a policy, such as `graphkv(rounds=2):snapkv(window=64)`."""
 
 import inspect
-import pkgutil
 import re
 from collections.abc import Callable
-from importlib.metadata import entry_points
 
-from kvsift.errors import KvsiftError, first_line, require_choice
+from kvsift.errors import KvsiftError, require_choice
 from kvsift.eviction.graphkv import GraphKV
-from kvsift.eviction.scorer import Scorer, as_scorer
+from kvsift.eviction.scorer import Refined, Scorer, as_scorer
 from kvsift.eviction.scorers import BUILT_IN
+from kvsift.eviction.spelling import OPTIONS, unwrapped
 from kvsift.eviction.unequal import AdaKV, Even, Global
+from kvsift.io import own_code
 from kvsift.io.option_text import build
 
-ENTRY_POINT_GROUP = "kvsift.scorers"
 LARGEST_REQUESTED_OPTION = 256  # A scorer's work and memory grow with its window and kernel.
 
 _MAX_WRAPPERS = 64
-_OPTIONS = r"\s*(?:\((?P<options>[^()]*)\))?\s*"
 _WRAPPERS: dict[str, type[Scorer]] = {
     "graphkv": GraphKV,
     "ada": AdaKV,
     "global": Global,
     "even": Even,
 }
-_WRAPPED = re.compile(
-    rf"\s*(?P<name>{'|'.join(_WRAPPERS)}){_OPTIONS}(?::(?P<base>.*))?", re.IGNORECASE
-)
-_SCORER = re.compile(rf"\s*(?P<name>[\w.:-]+){_OPTIONS}")
+_SCORER = re.compile(rf"\s*(?P<name>[\w.:-]+){OPTIONS}")
 
 
 def parse_policy(text: str) -> Scorer | None:
@@ -38,7 +33,7 @@ def parse_policy(text: str) -> Scorer | None:
 def built_in_policy(text: str) -> Scorer | None:
     """Parses a policy from a file or a request, which must not cause any import."""
 
-    def find(name: str) -> object:
+    def find(_: str, name: str) -> object:
         require_choice("policy", name.lower(), ["full", *BUILT_IN])
         return BUILT_IN.get(name.lower())
 
@@ -75,39 +70,43 @@ def policy_text(scorer: Scorer | None, spells_defaults: bool = True) -> str | No
     return (inner := policy_text(base, spells_defaults)) and f"{text}:{inner}"
 
 
-def _parsed(text: str, find: Callable[[str], object]) -> Scorer | None:
+def _parsed(text: str, find: Callable[[str, str], object]) -> Scorer | None:
     if text.count(":") > _MAX_WRAPPERS:
         raise KvsiftError(f"A policy may have at most {_MAX_WRAPPERS} wrappers.")
     if text.strip().lower() == "full":
         return None
-    if wrapped := _WRAPPED.fullmatch(text):
-        name, base = wrapped["name"].lower(), wrapped["base"] and _parsed(wrapped["base"], find)
+    if wrapped := unwrapped(text):
+        name, base = wrapped.name, wrapped.base and _parsed(wrapped.base, find)
         if not base:
             raise KvsiftError(f"{name} needs a scorer to refine, as in '{name}:snapkv'.")
-        return build(name, _WRAPPERS[name], wrapped["options"], base=base)
+        if wrapped.is_built_in:
+            return build(name, _WRAPPERS[name], wrapped.options, base=base)
+        source = find("refinement", name)
+        return Refined(base, own_code.with_options(name, source, wrapped.options, arguments=2))
     plain = _SCORER.fullmatch(text)
     if plain is None:
         raise KvsiftError(
             f"Cannot read the policy {text!r}. Write it as 'snapkv', 'graphkv:snapkv' or "
             "'graphkv(rounds=2):snapkv(window=64,kernel=5)'."
         )
-    name, source = plain["name"], find(plain["name"])
+    name, source = plain["name"], find("scorer", plain["name"])
     if isinstance(source, type) and issubclass(source, Scorer):
         return build(name, source, plain["options"])
     return build(name, lambda: as_scorer(source), plain["options"])
 
 
-def _find(name: str) -> object:
+def _find(kind: str, name: str) -> object:
     if name.lower() in BUILT_IN:
         return BUILT_IN[name.lower()]
-    installed = entry_points(group=ENTRY_POINT_GROUP)
-    names = ["full", *BUILT_IN, *sorted(installed.names)]
-    module, colon, attribute = name.rpartition(":")
-    if name not in installed.names and not colon and "." not in name:
-        require_choice("policy", name, [other for other in names if other != name])
+    names = ["full", *BUILT_IN, *sorted(own_code.installed(kind))]
+    if not own_code.is_import_path(name):
+        require_choice("policy", name, names)
     try:
-        return installed[name].load() if name in installed.names else pkgutil.resolve_name(name)
-    except Exception as error:  # Importing a user's module can raise anything.
-        if isinstance(error, ModuleNotFoundError) and error.name == module and attribute in names:
+        return own_code.imported(kind, name)
+    except KvsiftError as error:
+        # A module that does not exist, before a known scorer, is likely a misspelt wrapper.
+        module, _, attribute = name.rpartition(":")
+        cause = error.__cause__
+        if isinstance(cause, ModuleNotFoundError) and cause.name == module and attribute in names:
             require_choice("policy", name, [f"{wrapper}:{attribute}" for wrapper in _WRAPPERS])
-        raise KvsiftError(f"Cannot load the scorer {name!r}: {first_line(error)}") from error
+        raise

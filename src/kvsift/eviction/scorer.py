@@ -1,7 +1,7 @@
 """Defines the scorer interface: the layer that a scorer is given, and what it declares."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvsift.errors import KvsiftError
+from kvsift.io import own_code
 
 NEEDS = ("queries", "received", "forecast", "replayed")
 QUESTION_TOKENS = 64
@@ -173,8 +174,8 @@ class Wrapper(Scorer):
     def _inherit(self, *more_needs: str, **changed_traits: Any) -> None:
         """Copies the base scorer's declarations to this wrapper, with these changes."""
         base = as_scorer(self.base)
-        if traits(base).for_documents is not None:
-            raise KvsiftError("auto stands for two scorers. Wrap linger or recital in its place.")
+        if (for_documents := traits(base).for_documents) is not None:
+            changed_traits["for_documents"] = replace(self, base=for_documents)
         vars(self).update(base=base, window=base.window, sinks=base.sinks)
         vars(self).update(needs=(*base.needs, *more_needs))
         vars(self).update(_traits=traits(base)._replace(**changed_traits))
@@ -189,13 +190,30 @@ class Wrapper(Scorer):
         return self.base.preference(layer)
 
 
+@dataclass(frozen=True)
+class Refined(Wrapper):
+    """Changes any scorer's scores by a function of your own, as GraphKV does by its graph."""
+
+    function: Callable[[Layer, Tensor], Tensor]
+    """Maps a layer and the base's [heads, tokens] scores to new scores. It may have `needs`."""
+
+    def __post_init__(self) -> None:
+        own_code.require_function("refinement", self.function, "layer", "scores")
+        self._inherit(*own_code.declared(self.function, "needs"), is_headwise=False)
+
+    def score(self, layer: Layer) -> Tensor:
+        return self.function(layer, checked_scores(self.base, layer))
+
+
 def traits(scorer: Scorer) -> Traits:
     """Returns a scorer's traits. Only this file reads private fields of `Scorer` and `Layer`."""
     return scorer._traits  # noqa: SLF001
 
 
 def is_built_in(scorer: Scorer) -> bool:
-    """Returns whether kvsift defines the scorer's class, and that of any scorer that it wraps."""
+    """Returns whether kvsift wrote all of the scorer, including any scorer that it wraps."""
+    if isinstance(scorer, FunctionScorer | Refined):
+        return False
     wraps_one = not isinstance(scorer, Wrapper) or is_built_in(scorer.base)
     return wraps_one and type(scorer).__module__.startswith("kvsift.")
 
@@ -237,8 +255,7 @@ def as_scorer(source: object) -> Scorer:
 def checked_scores(scorer: Scorer, layer: Layer) -> Tensor:
     """Runs a scorer and validates its scores. Returns [heads, tokens], float32."""
     scores = scorer.score(layer)
-    source = getattr(scorer, "function", type(scorer))
-    name = getattr(source, "__name__", repr(source))
+    name = own_code.name_of(getattr(scorer, "function", scorer))
     if not isinstance(scores, Tensor) or scores.shape != layer.positions.shape:
         got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
         raise KvsiftError(

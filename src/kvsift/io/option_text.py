@@ -9,7 +9,7 @@ from kvsift.errors import KvsiftError, require_choice
 
 T = TypeVar("T")
 
-_ITEM = re.compile(r"""[^,=]*=\s*(?:"[^"]*"|'[^']*')\s*(?=,|$)|[^,]+""")
+_ITEM = re.compile(r"""[^,=]*=\s*(?:"[^"]*"|'[^']*')\s*(?=,|$)|(?:\([^()]*\)|[^,])+""")
 
 
 def build(

@@ -15,6 +15,7 @@ from kvsift.errors import KvsiftError
 from kvsift.eviction.names import policy_text
 from kvsift.eviction.options import Mode
 from kvsift.eviction.scorers.auto import FIRST_AUTO, Auto
+from kvsift.eviction.spelling import with_auto_as
 from kvsift.identity.fingerprint import Fingerprint
 from kvsift.io.disk import require_folder
 from kvsift.io.tensor_file import Kind
@@ -119,7 +120,7 @@ class Saved:
 def _policy(description: dict[str, Any]) -> str | None:
     """Returns the saved policy. `auto` is spelled out if it stood for another policy then."""
     policy, saved_auto = description["policy"], description.get("auto", FIRST_AUTO)
-    return saved_auto if policy == "auto" and saved_auto != Auto.stands_for else policy
+    return with_auto_as(policy, saved_auto) if policy and saved_auto != Auto.stands_for else policy
 
 
 def require_writable(path: Path) -> None:

@@ -5,16 +5,19 @@ Importing this does not import torch, so that a command can refuse a misspelt na
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
 from kvsift.gate.recipe import DEFAULT_TAU, share_of
+from kvsift.io import own_code
 from kvsift.io.option_text import build
 from kvsift.repeat.connectors import BLANK_LINE, Connector
 
 if TYPE_CHECKING:
     from kvsift.repeat.layout import Layout, Planner
+    from kvsift.repeat.own_selector import Tokens
     from kvsift.repeat.repeater import Repeater
 
 SELECTORS = ("gate", "surprisal", "low-loss", "random", "attention")
@@ -82,8 +85,9 @@ class PartRep(Method):
 
     tau: float = DEFAULT_TAU
     """The share of the prompt's tokens to pick."""
-    selector: str | None = None
-    """What scores the tokens. The default is "gate", or "surprisal" if no gate fits the model."""
+    selector: "str | Callable[[Tokens], Any] | None" = None
+    """What scores the tokens: a name, a function of your own, or its import path. The default is
+    "gate", or "surprisal" if no gate fits the model."""
     gate: str | os.PathLike[str] | None = None
     """A file, a folder or a name on the Hub. By default, any known gate that fits."""
     window: str = "none"
@@ -98,10 +102,16 @@ class PartRep(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.selector is not None:
-            require_choice("selector", self.selector, SELECTORS)
+        if self.has_own_selector and not callable(self.selector):
+            # The user's code is not imported yet, so that a server can refuse to run it.
+            name = str(self.selector).partition("(")[0].strip()
+            if name in SELECTORS:
+                raise KvsiftError(f"The {name} selector takes no options in brackets.")
+            if not own_code.is_import_path(name):
+                require_choice("selector", name, [*SELECTORS, *own_code.installed("selector")])
         if self.gate is not None and self.selector not in (None, "gate"):
-            raise KvsiftError(f"The {self.selector} selector takes no gate.")
+            name = own_code.name_of(self.selector) if callable(self.selector) else self.selector
+            raise KvsiftError(f"The {name} selector takes no gate.")
         require_choice("window", self.window, WINDOWS)
         if isinstance(self.cap, int):
             require_count("cap", self.cap, 1)
@@ -112,6 +122,10 @@ class PartRep(Method):
     @property
     def partrep(self) -> "PartRep":
         return self
+
+    @property
+    def has_own_selector(self) -> bool:
+        return self.selector not in (None, *SELECTORS)
 
     def expected_tokens(self, planner: "Planner", layout: "Layout") -> int:
         return planner.tokens_of_a_random_pick(self, layout)

@@ -64,7 +64,7 @@ class Repeater:
         method, planner, turn = self.method, self.planner, layout.turn
         positions: list[int] = []
         if method.partrep and self.selector and layout.span:
-            scores = self.selector.scores(layout.head, activations, earlier)
+            scores = self.selector.scores(layout.head, activations, earlier, layout.start)
             repeated, positions = self._picked(method.partrep, layout, scores)
         else:
             repeated = method.text(self, layout)

@@ -4,6 +4,7 @@ import shlex
 import warnings
 import zlib
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from kvsift.identity.gate_search import announce
 from kvsift.identity.model import Identity
 from kvsift.models.capture import Activations, CaptureSpec
 from kvsift.repeat.methods import Method, PartRep
+from kvsift.repeat.own_selector import OwnSelector
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,15 @@ class Selector:
         self._seed, self.gate = method.seed, None
         if method.selector in (None, "gate"):
             self.gate = _gate_for(method, model.identity(), model.adapter)
-        self._name = method.selector or ("gate" if self.gate else "surprisal")
+        self._name = str(method.selector or ("gate" if self.gate else "surprisal"))
         self.label = self.gate.checksum if self.gate else self._name
         """Selectors with the same label can extend each other's scores."""
         self.capture: CaptureSpec | None = None
-        if self._name != "random":
+        self._own, self._tokenizer = None, model.prompts.tokenizer
+        if method.has_own_selector:
+            self._own = OwnSelector(method.selector, model.identity().layers)
+            self.label, self.capture = self._own.label, self._own.capture
+        elif self._name != "random":
             self.capture = CaptureSpec(
                 layers=(self.gate.layer,) if self.gate else (),
                 losses=self._name in ("surprisal", "low-loss"),
@@ -91,15 +97,26 @@ class Selector:
         return Prompt(ids, is_partial=True, capture=self.capture, max_cached_tokens=reused)
 
     def scores(
-        self, ids: list[int], activations: Activations | None, earlier: Scores | None
+        self,
+        ids: list[int],
+        activations: Activations | None,
+        earlier: Scores | None,
+        start: int = 0,
     ) -> Scores:
-        """Scores `ids`. `earlier` has the scores of the tokens that were already cached."""
+        """Scores `ids`, of which none before `start` can be picked.
+
+        `earlier` has the scores of the tokens that were already cached.
+        """
+        if self._own and self.capture is None:
+            return Scores(F.pad(self._own.scores(ids, start, self._tokenizer, {}), (start, 0)))
         if self._name == "random":
             seed = zlib.crc32(f"{self._seed} {ids}".encode())
             return Scores(torch.rand(len(ids), generator=torch.Generator().manual_seed(seed)))
         assert activations is not None
         if earlier is None or activations.first != len(earlier.values):
             earlier = Scores(torch.zeros(activations.first))
+        if self._own:
+            return self._own_scores(self._own, ids, activations, earlier, start)
         if self._name == "attention" and activations.attention is not None:
             cached = F.pad(earlier.values, (0, len(ids) - activations.first))
             return Scores(activations.attention + cached)
@@ -113,8 +130,34 @@ class Selector:
             # The first token's state is huge. The gate was not trained on it, so it is left out.
             skipped = int(activations.first == 0 and len(states) > 1)
             return torch.cat([torch.zeros(skipped), self.gate.logits(states[skipped:])])
-        assert activations.losses is not None
-        token = ids[activations.first]
-        first = 0.0 if earlier.next_losses is None else float(earlier.next_losses[token])
-        losses = torch.cat([torch.tensor([first]), activations.losses])
+        losses = _new_losses(activations, ids, earlier)
         return -losses if self._name == "low-loss" else losses
+
+    def _own_scores(
+        self,
+        selector: OwnSelector,
+        ids: list[int],
+        activations: Activations,
+        earlier: Scores,
+        start: int,
+    ) -> Scores:
+        # What precedes `start` is left out, so that scores do not depend on how much was cached.
+        first, spec = max(start, activations.first), selector.capture or CaptureSpec()
+        skipped, needed = first - activations.first, dict[str, Any]()
+        if spec.losses:
+            needed["losses"] = _new_losses(activations, ids, earlier)[skipped:]
+        if spec.attention and activations.attention is not None:
+            needed["attention"] = activations.attention[first:]
+        if spec.layers:
+            states = activations.states
+            needed["states"] = {n: states[n][skipped:].float().cpu() for n in spec.layers}
+        new = F.pad(selector.scores(ids, first, self._tokenizer, needed), (skipped, 0))
+        return Scores(torch.cat([earlier.values, new]), activations.next_losses)
+
+
+def _new_losses(activations: Activations, ids: list[int], earlier: Scores) -> Tensor:
+    """Returns the loss of each token that was not cached, including the first of them."""
+    assert activations.losses is not None
+    token = ids[activations.first]
+    first = 0.0 if earlier.next_losses is None else float(earlier.next_losses[token])
+    return torch.cat([torch.tensor([first]), activations.losses])

@@ -69,4 +69,6 @@ def _requested_method(text: str) -> Method:
         raise KvsiftError("The server does not offer summary or llmlingua.")
     if method.partrep and method.partrep.gate is not None:
         raise KvsiftError("A request may not name a gate.")
+    if method.partrep and method.partrep.has_own_selector:
+        raise KvsiftError("A request may name only a built-in selector.")
     return method

@@ -1,4 +1,4 @@
-"""Checksums the code of a user's scorer, so that a run notices when it has been edited."""
+"""Checksums the code of a user's scorer, refinement or selector, so that a run notices edits."""
 
 import ast
 import hashlib
@@ -6,22 +6,22 @@ import importlib.util
 import re
 import sys
 from collections.abc import Iterator
-from importlib.metadata import entry_points, packages_distributions
+from importlib.metadata import packages_distributions
 from itertools import accumulate
 from pathlib import Path
 
-from kvsift.eviction.names import ENTRY_POINT_GROUP
+from kvsift.io import own_code
 
 
-def source_checksum(policy: str) -> str | None:
-    """Returns a checksum of the modules that `policy` names, or None if it is built in.
+def source_checksum(text: str) -> str | None:
+    """Returns a checksum of the modules that a policy or selector names, or None if it has none.
 
-    The policy must have been parsed, which imports them. What they import counts too, unless it
-    is another installed package.
+    They must have been imported. What they import counts too, unless it is another installed
+    package.
     """
-    installed = entry_points(group=ENTRY_POINT_GROUP)
-    names = [name.strip() for name in re.sub(r"\(.*?\)", "", policy).split(":")]
-    names = [installed[name].module if name in installed.names else name for name in names]
+    paths = {n: path for kind in own_code.KINDS for n, path in own_code.installed(kind).items()}
+    names = [name.strip() for name in re.sub(r"\(.*?\)", "", text).split(":")]
+    names = [paths.get(name, name).partition(":")[0] for name in names]
     pending = [module for name in names for module in _with_parents(name) if _file_of(module)]
     if not pending:
         return None
