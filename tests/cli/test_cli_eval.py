@@ -14,6 +14,7 @@ import filelock
 import pytest
 
 from kvsift.evaluate import runner
+from kvsift.gate import file
 from kvsift.paged.prefill import Prefill
 from support.evaluating import assert_same_records, records, write_lines, write_questions
 from support.models import tiny
@@ -235,15 +236,60 @@ def test_evals_advice_on_a_prompt_past_the_context_works(evaluate):
     assert "output" in list(records()[0]["outcomes"].values())[1]
 
 
-def test_a_preset_trains_its_gates_and_runs(evaluate):
+@pytest.fixture
+def preset(evaluate, jobs):
     row = {"question": "Sky?", "choices": {"text": ["a", "b"], "label": "AB"}, "answerKey": "B"}
     write_lines("data/arc_challenge.jsonl", [row])
     write_lines(
         "data/corpus/c.jsonl", [{"text": f"{n} and then some more words"} for n in range(9)]
     )
-    status, out, err = evaluate(
-        "--preset=partrep-table-7", "--data=data", "--dtype=float32", tasks=()
+    return lambda name, *more: evaluate(
+        f"--preset={name}", "--data=data", "--small", *more, tasks=()
     )
+
+
+def gate_descriptions():
+    return {path.stem: file.load(path).description for path in Path("run/gates").iterdir()}
+
+
+def test_a_preset_that_sweeps_tau_trains_a_gate_for_each(preset):
+    options = "partrep-figure-6", "--repeat=partrep(gate=for-tau,tau=0.1|0.5)"
+    status, _, err = preset(*options, "--gate-tokens=100")
+    assert status == 0, err
+    trained = {
+        n: (gate["tau"], gate["training"]["tokens"]) for n, gate in gate_descriptions().items()
+    }
+    assert trained == {"for-tau-0.1": (0.1, 100), "for-tau-0.5": (0.5, 100)}
+    settings = json.loads(Path("run/run.json").read_text())["settings"].values()
+    checksums = [file.load(f"run/gates/{name}.safetensors").checksum for name in sorted(trained)]
+    assert [setting["gate"] for setting in settings] == [None, *checksums]
+    assert "not trained with --gate-tokens 200" in preset(*options, "--gate-tokens=200")[2]
+
+
+def test_a_preset_takes_a_shipped_gate_that_fits(preset, model, tokenizer, monkeypatch):
+    shipped = random_gate(Path("shipped/tiny.safetensors"), model, tokenizer)
+    monkeypatch.setattr(file, "SHIPPED", shipped.parent)
+    status, out, err = preset("partrep-table-5")
+    assert status == 0, err
+    assert Path("run/gates/paper.safetensors").read_bytes() == shipped.read_bytes()
+    assert all(part in out for part in ("\nnone ", "Log-prob against none", "Gate's MFLOPs"))
+    assert "Training the gate" in preset("partrep-table-5", "--gate-tokens=100", "--output=own")[2]
+
+
+def test_a_refinement_is_run_with_its_base_and_compared_with_it(evaluate, jobs):
+    status, out, err = evaluate("--policy=graphkv(neighbours=4):knorm", "--budget=20")
+    assert status == 0, err
+    assert jobs[0] == ["full", "knorm@20", "graphkv(neighbours=4):knorm@20"]
+    assert "Each refinement against its own base" in out
+    *_, refined = csv.DictReader(Path("run/results.csv").read_text("utf-8-sig").splitlines())
+    gaps = [
+        row["outcomes"][jobs[0][2]]["kl"] - row["outcomes"]["knorm@20"]["kl"] for row in records()
+    ]
+    assert float(refined["base_kl_difference"]) == pytest.approx(sum(gaps) / 4, abs=1e-6)
+
+
+def test_a_preset_trains_its_gates_and_runs(preset):
+    status, out, err = preset("partrep-table-7")
     assert status == 0, err
     assert "repeat:partrep(gate=keys-32)" in out
     settings = json.loads(Path("run/run.json").read_text())["settings"].values()
@@ -272,6 +318,7 @@ def test_a_preset_trains_its_gates_and_runs(evaluate):
         ("--output=busy", "Another evaluation"),
         ("--preset=graphkv-table1", "Did you mean 'graphkv-table-1'"),
         ("--workers=2", "Add --ray"),
+        ("--small", "needs a --preset"),
     ],
 )
 def test_bad_options_get_one_line_before_the_weights_load(evaluate, option, message):

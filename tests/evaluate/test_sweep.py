@@ -32,7 +32,9 @@ POLICIES = (
     "cake(window=4),streaming,random"
 )
 REPEATS = "none,full,partrep(selector=gate|surprisal|attention|random),summary,echo,full-h2o,auto"
-CHOICE = dataclasses.replace(EXAMPLE, prefix="Answer:", choices=("A", "B", "long one"))
+CHOICE = dataclasses.replace(
+    EXAMPLE, prefix="Answer:", choices=("A", "B", "long one"), answers=("B",)
+)
 FEW = sweep(["snapkv(window=4),h2o(window=3)"], ["12,30"], [])
 
 
@@ -143,15 +145,18 @@ def test_fidelity_and_choices_equal_their_formulas(family, tokenizer):
     )
     assert results["top1"] == (full.argmax(1) == repeated.argmax(1)).sum().item() / 5
 
-    def per_character(choice):
+    def logprobs(choice):
         prompt = torch.cat([prompts[1], torch.tensor([tokenizer.encode("Answer:")])], dim=1)
         ids = tokenizer.encode(f" {choice}")
-        return along(prompt, ids)[range(len(ids)), ids].mean()
+        return along(prompt, ids)[range(len(ids)), ids]
 
-    choices = sorted(("Ab", "B", "long one", "qq q", "zebra"), key=per_character)
+    choices = sorted(("Ab", "B", "long one", "qq q", "zebra"), key=lambda c: logprobs(c).mean())
     for offered in (choices, choices[:-1], choices[:2]):
-        example = dataclasses.replace(CHOICE, choices=tuple(offered))
-        assert outcomes(model, tokenizer, settings, example)["repeat:full"]["output"] == offered[-1]
+        example = dataclasses.replace(CHOICE, choices=tuple(offered), answers=(offered[1],))
+        chosen = outcomes(model, tokenizer, settings, example)["repeat:full"]
+        assert chosen["output"] == offered[-1]
+        among_them = torch.stack([logprobs(choice).sum() for choice in offered]).log_softmax(0)
+        assert chosen["logprob"] == pytest.approx(among_them[1].item(), abs=1e-3)
 
 
 def test_the_next_token_is_compared_along_the_whole_answer(model, tokenizer, monkeypatch):

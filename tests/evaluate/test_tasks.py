@@ -10,7 +10,9 @@ import pyarrow.parquet
 import pytest
 
 from kvsift import KvsiftError
+from kvsift.evaluate import metrics
 from kvsift.evaluate.presets import PRESETS
+from kvsift.evaluate.repeaters import gate_names
 from kvsift.evaluate.settings import sweep
 from kvsift.evaluate.sweep import Conditions, sweep_example
 from kvsift.evaluate.tasks import catalogue, longbench, ruler
@@ -115,6 +117,17 @@ def test_needles_cover_the_grid_at_their_depths(tokenizer, data):
         assert depth == pytest.approx(example.facets["depth"] / 100, abs=0.08)
         assert 0 <= example.facets["length"] - len(prompt_of(example, tokenizer)) < 50
         assert re.search(r"[.\n] ?One special", example.context)
+
+
+def test_a_sentence_needle_earns_credit_for_each_of_its_words(tokenizer, data):
+    (examples,) = tasks_of(tokenizer, "needle(kind=sentence)", data=data, context=4000).values()
+    assert len({example.answers for example in examples}) == 20
+    for example in examples:
+        (answer,), words = example.answers, len(set(example.answers[0].split()))
+        depth = example.context.index(f"{example.prefix} {answer}.") / len(example.context)
+        assert depth == pytest.approx(example.facets["depth"] / 100, abs=0.25)
+        assert metrics.score(f" {answer.upper()}, I think.", example) == 1
+        assert metrics.score(answer.split()[-1] + " zebra", example) == 1 / words
 
 
 def test_names(tokenizer):
@@ -236,9 +249,12 @@ def test_a_bad_task_is_named(name, message, tokenizer, data):
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_a_preset_names_real_tasks_settings_and_its_own_gates(name):
-    preset = PRESETS[name]
+@pytest.mark.parametrize("small", [False, True])
+def test_a_preset_names_real_tasks_settings_and_its_own_gates(name, small):
+    preset = PRESETS[name].small_form() if small else PRESETS[name]
     settings = sweep([preset.policy], [preset.budget], [preset.repeat])
     assert len(settings) > 2
     assert set(catalogue.named([preset.tasks]).values()) == {None}
-    assert {getattr(s.plan.method, "gate", None) for s in settings} - {None} == set(preset.gates)
+    found = [preset.gates.keys() & set(names) for s in settings if (names := gate_names(s))]
+    assert all(found)
+    assert set().union(*found) == set(preset.gates)

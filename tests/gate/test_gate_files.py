@@ -141,3 +141,8 @@ def test_the_shipped_gates_open_and_beat_their_baselines(size, tokens):
     figures = described["figures"]
     assert described["data"]["tokens"]["train"] >= tokens
     assert figures["recall"] > figures["frequency_table"] > figures["chance"]
+
+
+@pytest.mark.parametrize(("keys", "thousands"), [(32, 544.8), (64, 549.0), (128, 557.3)])
+def test_a_gates_flops_are_those_of_the_papers_table_7(keys, thousands):
+    assert round(file.GateNetwork(2048, "mlp", keys).flops(tokens=10) / 10_000, 1) == thousands

@@ -100,9 +100,9 @@ def test_figures_and_advice(run):
     assert (line.examples, line.score.value) == (400, pytest.approx(0.785))
     assert (line.difference.value, line.from_full.value) == pytest.approx((0.485, -0.015))
     assert tables.findings(Summary(run, "full", 2)) == [
-        "Better than full: repeat:partrep(tau=0.1), repeat:partrep(tau=0.3).",
-        "Too close to tell from full: knorm@16, knorm@32.",
-        "Worse than full: knorm@8.",
+        "Better than none: repeat:partrep(tau=0.1), repeat:partrep(tau=0.3).",
+        "Too close to tell from none: knorm@16, knorm@32.",
+        "Worse than none: knorm@8.",
         "The smallest setting within 2 points of the full cache is knorm@16, with 20.0% of its "
         "bytes. Its interval allows a greater loss; knorm@32 is the smallest whose interval does "
         "not.",
@@ -160,7 +160,8 @@ def test_answers_cut_short_are_shown_and_support_no_advice(run):
     assert "length: 400 of 2,400" in findings
     header, rows = tables.score_tables(summary)[-1][1:]
     assert [row[header.index("Cut short")] for row in rows] == ["", "", "400", "", "", ""]
-    assert results_csv(summary).splitlines()[3].endswith(b",200")
+    results = csv.DictReader(results_csv(summary).decode("utf-8-sig").splitlines())
+    assert list(results)[2]["cut_short"] == "200"
 
 
 def test_the_runs_page(run, visit):

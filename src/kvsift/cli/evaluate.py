@@ -3,21 +3,19 @@
 import contextlib
 import dataclasses
 import functools
-import shutil
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Option
 
-from kvsift.cli import gate
 from kvsift.cli import options as shared
+from kvsift.cli.preset_gates import PresetGates
 from kvsift.cli.terminal import aligned, inert, progress, say, write
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
-from kvsift.evaluate.folder import EXAMPLES, PAGE, RESULTS, RunFolder
-from kvsift.evaluate.presets import GATE_CORPUS, PRESETS
+from kvsift.evaluate.folder import EXAMPLES, FOR_PRINT, PAGE, RESULTS, UNREPEATED, RunFolder
+from kvsift.evaluate.presets import PRESETS
 from kvsift.io.disk import held, require_folder, write_atomically
 
 if TYPE_CHECKING:
@@ -35,6 +33,8 @@ _TASKS_HELP = (
 )
 _POLICY_HELP = "With commas between. An option may take several values: 'snapkv(window=16|32)'."
 _PRESET_HELP = f"A paper's experiment, in place of tasks and settings: {', '.join(PRESETS)}."
+_SMALL_HELP = "Run the preset's small form, which takes minutes on a laptop."
+_GATE_TOKENS_HELP = "Train a preset's gates on this many tokens, even where a shipped one fits."
 _METRIC_HELP = "For your own data: contains, exact, f1, rouge-l or number."
 _DEFAULT_OUTPUT = Path("kvsift-run")
 _DEFAULT_TOLERANCE = 2.0
@@ -82,8 +82,9 @@ class Experiment:
     shorten_to_fit: bool = False
     """Whether `max_new_tokens` is lowered where a prompt leaves less room in the context."""
     distinct: "DistinctPrompts | None" = None
-    gates: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The gates that a preset trains first: the options of each, by its name."""
+    adds_bases: bool = True
+    """Whether a refinement's base runs too, even if `policy` does not list it."""
+    gates: PresetGates = field(default_factory=PresetGates)
 
     def __post_init__(self) -> None:
         require_choice("--question", self.question, ("in-view", "before"))
@@ -110,7 +111,7 @@ class Experiment:
             raise KvsiftError("Name a model with --model.")
         from kvsift.evaluate.manifest import Manifest
         from kvsift.evaluate.runner import Runner
-        from kvsift.evaluate.settings import modes, sweep
+        from kvsift.evaluate.settings import modes, sweep, with_bases
         from kvsift.evaluate.sweep import Conditions
         from kvsift.evaluate.tasks import catalogue
         from kvsift.evaluate.tasks.source import Source
@@ -120,15 +121,16 @@ class Experiment:
         all_modes = modes(self.chunk or [], self.cache_bits or [], self.hold, self.renumber)
 
         def settings_at(budgets: list[str]) -> "list[Setting]":
-            with shared.scorers_here():
-                return sweep(self.policy or [], budgets, self.repeat or [], all_modes)
+            with shared.own_code_here():
+                policies = with_bases(self.policy or []) if self.adds_bases else self.policy
+                return sweep(policies or [], budgets, self.repeat or [], all_modes)
 
         settings = settings_at(self.budget or [])
         folder = RunFolder(self.output)
         folder.require_ours()
         earlier = folder.manifest() or {"settings": {}}
         labels = dict.fromkeys([*earlier["settings"], *(setting.label for setting in settings)])
-        require_choice("baseline", self.baseline, labels)
+        require_choice("baseline", "full" if self.baseline == UNREPEATED else self.baseline, labels)
         checkpoint = self.loading.open(any(setting.plan.evicts for setting in settings))
         source = Source(
             prompts=checkpoint.prompts,
@@ -172,7 +174,8 @@ class Experiment:
             lock_folder()
             manifest = Manifest(folder)
             manifest.take_request(checkpoint, conditions, self.seed, tasks)
-            self._train_gates(checkpoint, folder)
+            training = self.loading, self.cluster, self.data
+            self.gates.provide(settings, folder.gates, checkpoint, *training)
             _check_settings(checkpoint, settings, folder)
             runner = Runner(folder, workers(), conditions, tasks, settings)
             runner.begin(manifest)
@@ -203,30 +206,6 @@ class Experiment:
             write_atomically(path, "\n".join([*questions, ""]).encode())
         return questions
 
-    def _train_gates(self, checkpoint: "Checkpoint", folder: RunFolder) -> None:
-        corpus: dict[str, Any] = GATE_CORPUS
-        if self.data and (self.data / "corpus").is_dir():
-            corpus = {"sources": [str(self.data / "corpus")]}
-        layers, work = len(checkpoint.layer_types), folder.gates / "work"
-        loading = dataclasses.replace(self.loading, thinking=None, template_args=None)
-        missing = [n for n in self.gates if not (folder.gates / f"{n}.safetensors").exists()]
-        for name in missing:
-            say(f"Training the gate {name!r}")
-            options = self.gates[name] | corpus
-            options["output"] = folder.gates / f"{name}.safetensors"
-            if "depth" in options:
-                options["layer"] = str(max(1, round(options.pop("depth") * layers)))
-            with contextlib.redirect_stdout(sys.stderr):
-                gate.train(
-                    model=checkpoint.name,
-                    work=work,
-                    loading=loading,
-                    cluster=self.cluster,
-                    **options,
-                )
-        if missing:
-            shutil.rmtree(work, ignore_errors=True)
-
 
 def _check_settings(checkpoint: "Checkpoint", settings: "list[Setting]", folder: RunFolder) -> None:
     from kvsift.cli.checks import check_method
@@ -243,15 +222,22 @@ def evaluate(
     *,
     model: Annotated[str | None, Option(help=shared.MODEL_HELP)] = None,
     preset: Annotated[str | None, Option(metavar="NAME", help=_PRESET_HELP)] = None,
+    small: Annotated[bool, Option("--small", help=_SMALL_HELP)] = False,
+    gate_tokens: Annotated[int | None, Option(help=_GATE_TOKENS_HELP)] = None,
     experiment: Experiment,
 ) -> None:
     """Compare settings on a model and tasks. The same command resumes, or adds to, its run."""
     shared.require_eval_extra("eval")
     if preset is None:
+        if small or gate_tokens is not None:
+            raise KvsiftError(f"{'--small' if small else '--gate-tokens'} needs a --preset.")
         return experiment.run()
     require_choice("preset", preset, PRESETS)
     # The user's flags override the preset's, and each of a preset's models gets its own folder.
-    paper, loading = PRESETS[preset], experiment.loading
+    paper, loading = PRESETS[preset].small_form() if small else PRESETS[preset], experiment.loading
+    gates = PresetGates(options=paper.gates, default_tokens=paper.gate_tokens, tokens=gate_tokens)
+    given = {name: getattr(experiment, name) for name in ("samples", "max_new_tokens", "time")}
+    counts = {name: getattr(paper, name) if n is None else n for name, n in given.items()}
     dtype = paper.dtype if loading.dtype == "auto" else loading.dtype
     for name in [model] if model else paper.models:
         dataclasses.replace(
@@ -261,9 +247,9 @@ def evaluate(
             policy=experiment.policy or [paper.policy],
             budget=experiment.budget or [paper.budget],
             repeat=experiment.repeat or [paper.repeat],
-            time=paper.time if experiment.time is None else experiment.time,
             loading=dataclasses.replace(loading, model=name, dtype=dtype),
-            gates=paper.gates,
+            gates=gates,
+            **counts,
         ).run()
 
 
@@ -272,16 +258,17 @@ def report(
     baseline: Baseline = "full",
     tolerance: Tolerance = _DEFAULT_TOLERANCE,
 ) -> None:
-    """Print a run's tables, and write its page and CSV again. It needs no model."""
+    """Print a run's tables, and write its files again. It needs no model."""
     shared.require_eval_extra("report")
     from kvsift.report import tables
     from kvsift.report.run_page import write_report
     from kvsift.report.summary import Summary
 
     summary = Summary(RunFolder(run), baseline, tolerance)
-    printed = [*tables.score_tables(summary), *filter(None, [tables.timing_table(summary)])]
+    optional = tables.refinement_table(summary), tables.timing_table(summary)
+    printed = [*tables.score_tables(summary), *filter(None, optional)]
     laid_out = (f"{table.title}\n{aligned([table.header, *table.rows])}" for table in printed)
     parts = [tables.conditions(summary), *laid_out, "\n".join(tables.findings(summary))]
     write(inert("\n\n".join(filter(None, parts))) + "\n")
     write_report(summary)
-    say(f"Wrote {run / PAGE}, {RESULTS} and {EXAMPLES}")
+    say(f"Wrote {run / PAGE}, {RESULTS}, {EXAMPLES}, and tables and plots in {FOR_PRINT}")

@@ -189,11 +189,14 @@ def _hunch_summary(gate: dict[str, Any]) -> list[str]:
 
 
 def _partrep_summary(gate: dict[str, Any]) -> list[str]:
+    from kvsift.gate.file import GateNetwork
+
     figures, data = gate["figures"], gate["data"]
     interval = figures["recall_interval"]
+    flops = GateNetwork(gate["model"]["width"], gate["kind"], gate["keys"]).flops(1)
     return [
         f"Gate for {gate['model']['name']}: {gate['kind']}, {gate['keys']} keys, "
-        f"layer {gate['layer']} of {gate['model']['layers']}",
+        f"layer {gate['layer']} of {gate['model']['layers']}, {flops:,} FLOPs a token",
         f"Trained on {data['tokens']['train']:,} tokens of {', '.join(data['sources'])}",
         f"Recall of the true top {gate['tau'] * 100:g}%, on {data['tokens']['test']:,} tokens "
         f"of {data['documents']['test']:,} held-out documents:",

@@ -53,7 +53,7 @@ def tune(
     from kvsift.report.run_page import write_report
     from kvsift.report.summary import Summary
 
-    with shared.scorers_here():
+    with shared.own_code_here():
         if len(listed([policy])) > 1 or not (smallest := Policy.of(policy, 1.0).least):
             raise KvsiftError("tune takes one policy, which evicts. To compare several, use eval.")
     chunk, hold, cache_bits = eviction.chunk, eviction.hold, eviction.cache_bits
@@ -73,6 +73,7 @@ def tune(
         max_new_tokens=DEFAULT_MAX_NEW_TOKENS if max_new_tokens is None else max_new_tokens,
         shorten_to_fit=max_new_tokens is None,
         distinct=distinct,
+        adds_bases=False,
         loading=loading,
         cluster=cluster,
     )

@@ -11,7 +11,10 @@ from kvsift.io.disk import require_folder, write_atomically
 
 FORMAT = 2
 PAGE, RESULTS, EXAMPLES = "report.html", "results.csv", "examples.csv"
+FOR_PRINT = "for-print"
 OUT_OF_MEMORY = "out of memory"
+UNREPEATED = "none"
+"""What a report calls the setting `full`, in a run that has a repetition."""
 
 Record = dict[str, Any]
 
@@ -51,7 +54,7 @@ class RunFolder:
 
     def require_ours(self) -> None:
         """Raises if a new run would overwrite files that no run wrote."""
-        names = (PAGE, RESULTS, EXAMPLES, "timings.json", "records")
+        names = (PAGE, RESULTS, EXAMPLES, FOR_PRINT, "timings.json", "records")
         taken = [name for name in names if (self.path / name).exists()]
         if taken and self.manifest() is None:
             raise KvsiftError(

@@ -30,11 +30,18 @@ class BorrowedRepeater(Repeater):
         return dataclasses.replace(result, prompt=Prompt(layout.turn.encode(result.parts)))
 
 
+def gate_names(setting: Setting) -> list[str]:
+    """Returns the names that the setting's gate may have in a run's folder, the preferred first."""
+    partrep = setting.plan.method.partrep
+    return [f"{partrep.gate}-{partrep.tau}", str(partrep.gate)] if partrep and partrep.gate else []
+
+
 def method_of(setting: Setting, gates: Path | None) -> Method:
     """Returns the setting's repetition method. A gate's name is looked up in `gates` first."""
     partrep = setting.plan.method.partrep
-    if gates and partrep and (path := gates / f"{partrep.gate}.safetensors").is_file():
-        return dataclasses.replace(partrep, gate=path)
+    for name in gate_names(setting):
+        if gates and partrep and (path := gates / f"{name}.safetensors").is_file():
+            return dataclasses.replace(partrep, gate=path)
     return setting.plan.method
 
 

@@ -8,12 +8,14 @@ from functools import cached_property
 from itertools import product
 
 from kvsift.errors import KvsiftError
+from kvsift.eviction.names import parse_policy
 from kvsift.eviction.options import DEFAULT_BUDGET, PLAIN, Mode
 from kvsift.eviction.policy import DEFAULT_POLICY
+from kvsift.eviction.spelling import unwrapped
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import parse_method
 
-_BRACKETS = r"""\((?:=\s*"[^"]*"|=\s*'[^']*'|[^()])*\)"""
+_BRACKETS = r"""\((?:=\s*"[^"]*"|=\s*'[^']*'|\([^()]*\)|[^()])*\)"""
 _ITEM = re.compile(rf"(?:{_BRACKETS}|[^,])+")
 _ALTERNATIVES = re.compile(r"""=\s*(?:"[^"]*"|'[^']*'|(?P<values>[^,()|]*(?:\|[^,()|]*)+))""")
 _PICKER = re.compile(rf"(?P<method>[\w-]+\s*(?:{_BRACKETS})?)@(?P<picker>.+)", re.DOTALL)
@@ -71,6 +73,19 @@ def _alternatives(item: str) -> list[str]:
     before, after = item[: match.start("values")], item[match.end() :]
     values = [value.strip() for value in match["values"].split("|")]
     return [variant for value in values for variant in _alternatives(before + value + after)]
+
+
+def with_bases(policies: Sequence[str]) -> list[str]:
+    """Lists the policies, with each refinement's base before it, so the two can be compared."""
+
+    def chain(policy: str) -> list[str]:
+        wrapped = unwrapped(policy)
+        base = wrapped.base if wrapped and wrapped.changes_scores else None
+        return [*chain(base.strip()), policy] if base else [policy]
+
+    for policy in (policies := listed(policies)):
+        parse_policy(policy)  # This refuses an invalid one, whose chain could be of any length.
+    return [member for policy in policies for member in chain(policy)]
 
 
 def modes(

@@ -46,7 +46,12 @@ class Training:
             "kvsift": version("kvsift"),
             "model": asdict(model),
             **design,
-            "training": {"epochs": recipe.epochs, "seed": recipe.seed, "dtype": self.model.dtype},
+            "training": {
+                "tokens": recipe.tokens,
+                "epochs": recipe.epochs,
+                "seed": recipe.seed,
+                "dtype": self.model.dtype,
+            },
             "data": {
                 "tokens": {name: self.splits[name].tokens for name in splits},
                 "documents": {name: self.splits[name].documents for name in splits},

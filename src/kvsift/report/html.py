@@ -20,22 +20,50 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "figure.constrained_layout.use": True,
     "svg.hashsalt": "kvsift",
+    "pdf.fonttype": 42,  # Many publishers refuse matplotlib's default, Type 3.
 }
+_NO_CREATOR = {"Creator": None}
 
-Plots = dict[str, str]
-"""Maps each plot's title to its image, as a data URL."""
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # The font may lack a label's glyph.
+        yield
+
+
+class Plot:
+    def __init__(self, figure: Figure) -> None:
+        self._figure = figure
+        self.svg = self._saved("svg", Date=None)
+        figure.set_layout_engine("none")  # Another format need not work out the layout again.
+
+    @property
+    def pdf(self) -> bytes:
+        return self._saved("pdf", CreationDate=None)
+
+    @property
+    def data_url(self) -> str:
+        """The plot as an image for a page, in which no script can run."""
+        return f"data:image/svg+xml;base64,{base64.b64encode(self.svg).decode()}"
+
+    def _saved(self, format: str, **metadata: None) -> bytes:
+        image = io.BytesIO()
+        with _styled():
+            self._figure.savefig(image, format=format, dpi=150, metadata=metadata | _NO_CREATOR)
+        return image.getvalue()
+
+
+Plots = dict[str, Plot]
+"""Maps each plot's title to the plot."""
 
 
 @contextmanager
 def drawing(plots: Plots, title: str, width: float, height: float) -> Iterator[Figure]:
-    """Yields a figure, then adds it to `plots` as an image, so that no script in it can run."""
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # The font may lack a label's glyph.
-        figure, image = Figure((width, height)), io.BytesIO()
-        yield figure
-        figure.savefig(image, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
-    encoded = base64.b64encode(image.getvalue()).decode()
-    plots[title] = f"data:image/svg+xml;base64,{encoded}"
+    """Yields a figure, and then adds it to `plots`."""
+    with _styled():
+        yield (figure := Figure((width, height)))
+    plots[title] = Plot(figure)
 
 
 def page(name: str, script: str | None = None, **content: Any) -> bytes:

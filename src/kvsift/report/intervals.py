@@ -16,11 +16,11 @@ class Estimate(NamedTuple):
     high: float
 
 
-def mean_of(values: Sequence[float]) -> Estimate:
-    """Returns Student's t interval, for values that are at least 0 and have no upper bound."""
+def mean_of(values: Sequence[float], least: float = -math.inf) -> Estimate:
+    """Returns Student's t interval, for values that have no upper bound."""
     mean, count = fmean(values), len(values)
     half = math.inf if count < 2 else special.stdtrit(count - 1, 0.975) * stdev(values) / count**0.5
-    return Estimate(mean, max(0, mean - half), mean + half)
+    return Estimate(mean, max(least, mean - half), mean + half)
 
 
 def score_of(scores: Sequence[float]) -> Estimate:

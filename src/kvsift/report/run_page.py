@@ -1,21 +1,21 @@
-"""Writes a run's page and CSV files into its folder."""
+"""Writes a run's page, CSV files, tables and plots into its folder."""
 
-import csv
-import io
 import re
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from kvsift.evaluate.folder import EXAMPLES, PAGE, RESULTS, Record
-from kvsift.io.disk import write_atomically
+from kvsift.evaluate.folder import EXAMPLES, FOR_PRINT, PAGE, RESULTS, Record
+from kvsift.io.disk import require_folder, write_atomically
 from kvsift.report import tables
-from kvsift.report.html import page
-from kvsift.report.intervals import Estimate
+from kvsift.report.csv_file import csv_bytes
+from kvsift.report.html import Plots, page
+from kvsift.report.print_tables import by_task
 from kvsift.report.run_plots import run_plots
-from kvsift.report.summary import COSTS, Summary, answered
+from kvsift.report.summary import COSTS, Line, Summary, answered
 
 _MAX_CHANGES = 25  # The page shows this many for each setting. examples.csv has them all.
 _SCALES = {"score": 100, "difference": 100, "kl": 1, "top1": 100}
+_FINER_SCALES = dict.fromkeys(("kl_difference", "logprob", "logprob_difference"), 1)
+_FINER_SCALES |= {"base_difference": 100, "base_kl_difference": 1}
 _OUTCOME_KEYS = (
     "output",
     "failure",
@@ -26,50 +26,36 @@ _OUTCOME_KEYS = (
     *COSTS,
     "cut_short",
     "same_next_token",
+    "logprob",
+    "gate_flops",
 )
-# A spreadsheet that splits on anything but commas ignores our quotes, so a cell may begin after
-# any separator or line break within a text. Spaces are too common to guard more than an "=".
-_BEFORE_A_FORMULA = re.compile(
-    r"""(?:\A|(?<=[;|\t\r\n]))(?=(?:[^\S\t\r\n]|")*[=+\-@\uff1d\uff0b\uff0d\uff20])"""
-    r"""|\A(?=[\t\r])|(?<=[ :])(?="*=[^\s=])"""
-)
-
-
-def _cell(value: object) -> object:
-    """Returns a CSV cell in which a spreadsheet finds no formula to execute."""
-    if isinstance(value, float):
-        return round(value, 6)
-    if not isinstance(value, str):
-        return value
-    return _BEFORE_A_FORMULA.sub("'", value).replace("\0", "\ufffd")
-
-
-def _csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([header, *(map(_cell, row) for row in rows)])
-    return text.getvalue().encode("utf-8-sig", "replace")  # Excel needs the BOM to see UTF-8.
 
 
 def results_csv(summary: Summary) -> bytes:
-    def cells(estimate: Estimate | None, scale: int) -> list[float | None]:
-        return [scale * float(part) for part in estimate] if estimate else [None] * 3
+    def cells(line: Line, scales: dict[str, int]) -> dict[str, float | None]:
+        return {
+            name + end: scale * float(estimate[part]) if (estimate := getattr(line, name)) else None
+            for name, scale in scales.items()
+            for part, end in enumerate(("", "_low", "_high"))
+        }
 
-    shared = [summary.baseline, summary.manifest["conditions"]["question"]]
-    rows = (
-        [
-            *(line.task, line.setting, line.examples, line.failures),
-            *(c for name, scale in _SCALES.items() for c in cells(getattr(line, name), scale)),
-            *map(line.costs.get, COSTS),
-            *shared,
-            None if summary.in_format_1 else line.cut_short,
-        ]
+    rows: list[dict[str, object]] = [
+        {
+            **{name: getattr(line, name) for name in ("task", "setting", "examples", "failures")},
+            **cells(line, _SCALES),
+            **{name: line.costs.get(name) for name in COSTS},
+            "baseline": summary.baseline,
+            "question": summary.manifest["conditions"]["question"],
+            "cut_short": None if summary.in_format_1 else line.cut_short,
+            "label": summary.name(line.setting),
+            "base": summary.bases.get(line.setting),
+            **cells(line, _FINER_SCALES),
+            "gate_flops": line.costs.get("gate_flops"),
+        }
         for lines in summary.tables.values()
         for line in lines
-    )
-    estimates = [name + end for name in _SCALES for end in ("", "_low", "_high")]
-    header = ["task", "setting", "examples", "failures", *estimates, *COSTS]
-    return _csv([*header, "baseline", "question", "cut_short"], rows)
+    ]
+    return csv_bytes(rows[0], (row.values() for row in rows))
 
 
 def examples_csv(summary: Summary) -> bytes:
@@ -88,7 +74,7 @@ def examples_csv(summary: Summary) -> bytes:
         for record in records
         for setting, outcome in record["outcomes"].items()
     )
-    return _csv(["task", "example", "setting", "question", "answers", *_OUTCOME_KEYS], rows)
+    return csv_bytes(["task", "example", "setting", "question", "answers", *_OUTCOME_KEYS], rows)
 
 
 class Change(NamedTuple):
@@ -117,9 +103,24 @@ def changes(summary: Summary, setting: str) -> list[Change]:
     return sorted(differing, key=lambda change: (-abs(change.gain), -change.after.get("kl", 0)))
 
 
+def _write_for_print(summary: Summary, plots: Plots) -> None:
+    require_folder(folder := summary.path / FOR_PRINT)
+    files: dict[str, bytes] = {}
+    for name, table in by_task(summary).items():
+        files |= {f"{name}.md": table.markdown(), f"{name}.tex": table.latex()}
+        files[f"{name}.csv"] = table.csv()
+    for number, (title, plot) in enumerate(plots.items(), start=1):
+        name = re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-")[:100]
+        name += f"-{number}" * (f"{name}.svg" in files)
+        files |= {f"{name}.svg": plot.svg, f"{name}.pdf": plot.pdf}
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+
+
 def write_report(summary: Summary) -> None:
     write_atomically(summary.path / RESULTS, results_csv(summary))
     write_atomically(summary.path / EXAMPLES, examples_csv(summary))
+    _write_for_print(summary, plots := run_plots(summary))
     *per_task, overall = tables.score_tables(summary)
     content = page(
         "run.html",
@@ -128,9 +129,14 @@ def write_report(summary: Summary) -> None:
         overall=overall,
         per_task=per_task,
         timings=tables.timing_table(summary),
-        plots=run_plots(summary),
-        baseline=summary.baseline,
-        changes={s: rows for s in summary.manifest["settings"] if (rows := changes(summary, s))},
+        refinements=tables.refinement_table(summary),
+        plots=plots,
+        baseline=summary.name(summary.baseline),
+        changes={
+            summary.name(setting): changed
+            for setting in summary.manifest["settings"]
+            if (changed := changes(summary, setting))
+        },
         max_changes=_MAX_CHANGES,
         versions=summary.manifest["versions"],
     )

@@ -1,6 +1,7 @@
 """Plots a run: score against each swept option, cost against length, and needle heatmaps."""
 
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -10,12 +11,14 @@ from matplotlib.axes import Axes
 
 from kvsift.evaluate.folder import Record
 from kvsift.report.html import Plots, drawing
+from kvsift.report.short_names import SWEPT, short_settings
 from kvsift.report.summary import Line, Summary, answered
 
 _OPTION = re.compile(r"""(?<=[(,])(\w+)=("[^"]*"|'[^']*'|[^,()]*)""")
 _LENGTH_BINS = 12
 _HEATMAPS_ACROSS = 3
 _MARKERS = "osD^v"
+_NAME_WIDTH = 32
 
 Series = dict[str, list[tuple[str, Line]]]
 """Maps a label with one option blanked out to that option's values, each with its line."""
@@ -23,20 +26,20 @@ Series = dict[str, list[tuple[str, Line]]]
 
 def run_plots(summary: Summary) -> Plots:
     plots: Plots = {}
-    full = summary.overall[0]
     for option, series in swept(summary).items():
         for measure in ("score", "kl"):
             if any(getattr(line, measure) for points in series.values() for _, line in points):
                 title = f"{'Score' if measure == 'score' else 'KL'} against {option}"
-                with drawing(plots, title, 8, 3.6) as figure:
-                    _against_option(figure.subplots(), option, series, measure, full)
+                with drawing(plots, title, 8, _height(len(series))) as figure:
+                    _against_option(figure.subplots(), option, series, measure, summary)
     settings = [s for s in summary.manifest["settings"] if answered(summary.all_records, s)]
     if settings:
-        with drawing(plots, "Cache and prefill FLOPs against prompt length", 10, 3.6) as figure:
-            _against_length(list(figure.subplots(1, 2)), summary.all_records, settings)
+        height = _height(len(settings))
+        with drawing(plots, "Cache and prefill FLOPs against prompt length", 10, height) as figure:
+            _against_length(list(figure.subplots(1, 2)), summary, settings)
     for task, records in summary.records.items():
         if records and "depth" in records[0]["facets"]:
-            _heatmaps(plots, task, records, [s for s in settings if answered(records, s)])
+            _heatmaps(plots, summary, task, [s for s in settings if answered(records, s)])
     return plots
 
 
@@ -55,14 +58,47 @@ def _options(setting: dict[str, Any], label: str) -> Iterator[tuple[str, str, st
     if budget := setting["budget"]:
         yield "budget", budget, label.replace(f"{setting['policy']}@{budget}", setting["policy"], 1)
     for option in _OPTION.finditer(label):
-        yield option[1], option[2], f"{label[: option.start(2)]}\u2026{label[option.end(2) :]}"
+        yield option[1], option[2], f"{label[: option.start(2)]}{SWEPT}{label[option.end(2) :]}"
 
 
 def _style(number: int) -> dict[str, Any]:
     return {"color": f"C{number % 10}", "marker": _MARKERS[number // 10 % 5], "markersize": 4}
 
 
-def _against_option(axes: Axes, option: str, series: Series, measure: str, full: Line) -> None:
+def _height(entries: int) -> float:
+    """Returns a figure's height in inches, with room for a legend of so many entries."""
+    return max(3.6, 0.8 + 0.3 * entries)
+
+
+def _wrapped(name: str) -> str:
+    """Breaks a long name into lines, after a comma or a colon if it can."""
+    # textwrap breaks only at spaces, so each place to break is marked with a tab and then cleared.
+    marked = re.sub(r"(?<=[,:])", "\t", name)
+    return textwrap.fill(marked, _NAME_WIDTH, expand_tabs=False, replace_whitespace=False).replace(
+        "\t", ""
+    )
+
+
+def _legend(axes: Axes) -> None:
+    """Draws the legend beside the axes. What all its entries share is said once, as its title."""
+    handles, labels = axes.get_legend_handles_labels()
+    names, shared = short_settings(labels)
+    axes.legend(
+        handles,
+        [_wrapped(names[label]) for label in labels],
+        title="\n".join(map(_wrapped, shared)),
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        frameon=False,
+        fontsize=8,
+        title_fontsize=8,
+        alignment="left",
+    )
+
+
+def _against_option(
+    axes: Axes, option: str, series: Series, measure: str, summary: Summary
+) -> None:
     values = list(dict.fromkeys(value for points in series.values() for value, _ in points))
     numeric = all(re.fullmatch(r"\d*\.?\d+", value) for value in values)
     values.sort(key=lambda value: float(value) if numeric else 0)
@@ -80,19 +116,19 @@ def _against_option(axes: Axes, option: str, series: Series, measure: str, full:
             elinewidth=0.7,
             **_style(number),
         )
-    if measure == "score" and full.score:
-        axes.axhline(scale * full.score.value, color="0.3", linestyle="--", label="full")
+    if measure == "score" and (full := summary.overall[0].score):
+        axes.axhline(scale * full.value, color="0.3", linestyle="--", label=summary.name("full"))
     axes.set_xticks(range(len(values)), values)
     axes.set(
         xlabel=option, ylabel="score" if measure == "score" else "KL from the full cache, nats"
     )
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
+    _legend(axes)
 
 
-def _against_length(panels: list[Axes], records: Sequence[Record], settings: list[str]) -> None:
+def _against_length(panels: list[Axes], summary: Summary, settings: list[str]) -> None:
     costs = ("cache_bytes", 2**20, "cache, MiB"), ("prefill_flops", 1e9, "prefill GFLOPs")
     for number, setting in enumerate(settings):
-        outcomes = [outcome for _, outcome in answered(records, setting)]
+        outcomes = [outcome for _, outcome in answered(summary.all_records, setting)]
         lengths = [outcome["prompt_tokens"] for outcome in outcomes]
         shortest, width = min(lengths), max(lengths) - min(lengths) + 1
         bins = defaultdict(list)
@@ -103,11 +139,11 @@ def _against_length(panels: list[Axes], records: Sequence[Record], settings: lis
             x, y = (
                 [fmean(o[n] for o in group) for group in groups] for n in ("prompt_tokens", name)
             )
-            axes.plot(x, [mean / unit for mean in y], label=setting, **_style(number))
+            axes.plot(x, [mean / unit for mean in y], label=summary.name(setting), **_style(number))
             axes.set(xlabel="prompt tokens", ylabel=label)
     for axes in panels:
         axes.set_ylim(bottom=0)
-    panels[1].legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
+    _legend(panels[1])
 
 
 def needle_grid(
@@ -122,12 +158,13 @@ def needle_grid(
     return lengths, depths, grid
 
 
-def _heatmaps(plots: Plots, task: str, records: Sequence[Record], settings: list[str]) -> None:
+def _heatmaps(plots: Plots, summary: Summary, task: str, settings: list[str]) -> None:
     if not settings:
         return
+    records, (names, shared) = summary.records[task], short_settings(map(summary.name, settings))
     across = min(_HEATMAPS_ACROSS, len(settings))
     down = -(-len(settings) // across)
-    with drawing(plots, f"Needles found: {task}", 3.2 * across + 0.6, 2.5 * down) as figure:
+    with drawing(plots, f"Needles found: {task}", 3.2 * across + 0.6, 2.8 * down) as figure:
         for number, setting in enumerate(settings, start=1):
             lengths, depths, grid = needle_grid(records, setting)
             axes = figure.add_subplot(down, across, number)
@@ -136,5 +173,9 @@ def _heatmaps(plots: Plots, task: str, records: Sequence[Record], settings: list
                 range(len(lengths)), map(str, lengths), rotation=45 * (len(lengths) > 5)
             )
             axes.set_yticks(range(len(depths)), [f"{depth}%" for depth in depths])
-            axes.set(title=setting, xlabel="length", ylabel="depth")
+            mean = fmean(100 * outcome["score"] for _, outcome in answered(records, setting))
+            axes.set_title(f"{_wrapped(names[summary.name(setting)])}\nmean {mean:.1f}", size=9)
+            axes.set(xlabel="length", ylabel="depth")
+        if shared:
+            figure.suptitle("; ".join(shared), size=9, wrap=True)
         figure.colorbar(image, ax=figure.axes, label="score", shrink=1 / down)

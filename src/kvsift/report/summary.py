@@ -1,13 +1,14 @@
 """Reduces a run's records to figures, for each setting on each task and over all tasks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from statistics import fmean
 from typing import Any
 
 from kvsift.errors import KvsiftError, require_choice, require_number
-from kvsift.evaluate.folder import Record, RunFolder
+from kvsift.evaluate.folder import UNREPEATED, Record, RunFolder
+from kvsift.eviction.spelling import unwrapped
 from kvsift.report.intervals import Estimate, across_tasks, difference_of, mean_of, score_of
 
 ALL_TASKS = "mean of tasks"
@@ -31,8 +32,19 @@ class Line:
     """The score minus the full cache's, for advice. A pair cut short counts only if it lost."""
     kl: Estimate | None
     top1: Estimate | None
+    kl_difference: Estimate | None
+    """The KL minus the baseline's, if the baseline is not the full cache."""
+    logprob: Estimate | None
+    """In multiple choice, the right option's log-probability among the options."""
+    logprob_difference: Estimate | None
+    base_difference: Estimate | None
+    """For a policy that wraps another of the run's, the score minus that one's."""
+    base_kl_difference: Estimate | None
     costs: dict[str, float]
-    """The mean of each of `COSTS`. It is empty if no example was answered."""
+    """The mean of each of `COSTS` and of `gate_flops`. It is empty if no example was answered."""
+
+
+_ESTIMATES = [entry.name for entry in fields(Line) if entry.type == Estimate | None]
 
 
 def answered(records: Sequence[Record], setting: str) -> list[tuple[Record, dict[str, Any]]]:
@@ -48,6 +60,7 @@ class Summary:
         manifest = folder.manifest()
         if manifest is None:
             raise KvsiftError(f"{folder.path} holds no run: it has no run.json.")
+        baseline = "full" if baseline == UNREPEATED else baseline
         require_choice("baseline", baseline, manifest["settings"])
         self.manifest, self.baseline, self.tolerance = manifest, baseline, tolerance
         self.path, self.timings = folder.path, folder.timings()
@@ -56,6 +69,20 @@ class Summary:
             for task, digests in manifest["tasks"].items()
         }
         self.all_records = [record for task in self.records.values() for record in task]
+
+    def name(self, setting: str) -> str:
+        """Returns what tables call a setting. Beside a repetition, `full` would read as one."""
+        repeats = any("repeat:" in label for label in self.manifest["settings"])
+        return UNREPEATED if setting == "full" and repeats else setting
+
+    @cached_property
+    def bases(self) -> dict[str, str]:
+        """Maps each setting that wraps a policy to that policy's setting, if the run has it."""
+        settings, bases = self.manifest["settings"], {}
+        for label, setting in settings.items():
+            if (wrapped := unwrapped(setting["policy"])) and wrapped.base:
+                bases[label] = wrapped.base.strip() + label.removeprefix(setting["policy"])
+        return {label: base for label, base in bases.items() if base in settings}
 
     @cached_property
     def in_format_1(self) -> int:
@@ -99,7 +126,15 @@ class Summary:
         def values(name: str) -> list[float]:
             return [outcome[name] for outcome in outcomes if outcome.get(name) is not None]
 
-        def against(other: str, for_advice: bool = False) -> Estimate | None:
+        def gap_from(other: str | None, name: str) -> Estimate | None:
+            pairs = [
+                (outcome.get(name), record["outcomes"].get(other, {}).get(name))
+                for record, outcome in answered(records, setting)
+            ]
+            gaps = [ours - theirs for ours, theirs in pairs if None not in (ours, theirs)]
+            return mean_of(gaps) if gaps and other != setting else None
+
+        def against(other: str | None, for_advice: bool = False) -> Estimate | None:
             scores = []
             for record, outcome in answered(records, setting):
                 theirs = record["outcomes"].get(other, {})
@@ -110,7 +145,8 @@ class Summary:
                     scores.append((outcome["score"], theirs["score"]))
             return difference_of(scores) if scores else None
 
-        measured = setting != "full" and values("kl")
+        measured, base = setting != "full" and values("kl"), self.bases.get(setting)
+        costs = {name: fmean(values(name)) for name in (*COSTS, "gate_flops") if values(name)}
         return Line(
             task=task,
             setting=setting,
@@ -120,9 +156,14 @@ class Summary:
             score=score_of(values("score")) if values("score") else None,
             difference=against(self.baseline),
             from_full=against("full", for_advice=True),
-            kl=mean_of(values("kl")) if measured else None,
+            kl=mean_of(values("kl"), least=0) if measured else None,
             top1=score_of(values("top1")) if measured else None,
-            costs={name: fmean(values(name)) for name in COSTS if outcomes},
+            kl_difference=None if self.baseline == "full" else gap_from(self.baseline, "kl"),
+            logprob=mean_of(values("logprob")) if values("logprob") else None,
+            logprob_difference=gap_from(self.baseline, "logprob"),
+            base_difference=against(base),
+            base_kl_difference=gap_from(base, "kl"),
+            costs=costs,
         )
 
 
@@ -138,13 +179,13 @@ def _mean_line(lines: Sequence[Line]) -> Line:
         estimates = [getattr(line, name) for line in lines]
         return across_tasks(estimates) if all(estimates) else None
 
-    has_costs = all(line.costs for line in lines)
+    costs = [name for name in lines[0].costs if all(name in line.costs for line in lines)]
     return Line(
         task=ALL_TASKS,
         setting=lines[0].setting,
         examples=sum(line.examples for line in lines),
         failures=sum(line.failures for line in lines),
         cut_short=sum(line.cut_short for line in lines),
-        **{name: mean(name) for name in ("score", "difference", "from_full", "kl", "top1")},
-        costs={name: fmean(line.costs[name] for line in lines) for name in COSTS if has_costs},
+        **{name: mean(name) for name in _ESTIMATES},
+        costs={name: fmean(line.costs[name] for line in lines) for name in costs},
     )

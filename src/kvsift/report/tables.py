@@ -9,7 +9,13 @@ from kvsift.io.sizes import size
 from kvsift.report.intervals import Estimate
 from kvsift.report.summary import Line, Summary, answered
 
-_UNSURE = "Too close to tell from"
+# What a difference means if its interval is above zero, if it is below, and if it holds zero.
+_BY_SCORE = "Better than", "Worse than", "Too close to tell from"
+_BY_KL = (
+    "By KL, further from the full cache than",
+    "By KL, nearer to the full cache than",
+    "By KL, too close to tell from",
+)
 
 
 class Table(NamedTuple):
@@ -25,29 +31,56 @@ def _points(estimate: Estimate | None, sign: str = "") -> str:
     return f"{value} ({low} to {high})"
 
 
-def _cells(line: Line, baseline: str) -> dict[str, str]:
+def _nats(gap: Estimate | None) -> str:
+    return "{:+.3f} ({:+.3f} to {:+.3f})".format(*gap) if gap else ""
+
+
+def _cells(line: Line, summary: Summary) -> dict[str, str]:
+    baseline, gate_flops = summary.name(summary.baseline), line.costs.get("gate_flops")
     kl, costs, gflops = line.kl, line.costs, line.costs.get("prefill_flops", 0) / 1e9
     return {
-        "Setting": line.setting,
+        "Setting": summary.name(line.setting),
         "n": f"{line.examples}" + (f", {line.failures} failed" if line.failures else ""),
         "Cut short": f"{line.cut_short}" if line.cut_short else "",
         "Score": _points(line.score),
         f"Against {baseline}": _points(line.difference, "+"),
+        "Log-prob": f"{line.logprob.value:.3f}" if line.logprob else "",
+        f"Log-prob against {baseline}": _nats(line.logprob_difference),
         "KL": f"{kl.value:.3f} ±{kl.high - kl.value:.3f}" if kl else "",
+        f"KL against {baseline}": _nats(line.kl_difference),
         "Top-1": f"{100 * line.top1.value:.1f}" if line.top1 else "",
         "Tokens": f"{costs['kept_tokens']:,.0f}" if costs else "",
         "Bytes": size(round(costs["cache_bytes"])) if costs else "",
         "GFLOPs": f"{gflops:,.{0 if gflops > 100 else 2}f}" if costs else "",
+        "Gate's MFLOPs": f"{gate_flops / 1e6:,.1f}" if gate_flops else "",
     }
 
 
+def _table(title: str, rows: list[dict[str, str]]) -> Table:
+    """Returns a table of the columns that are not empty."""
+    header = [name for name in rows[0] if any(row[name] for row in rows)]
+    return Table(title, header, [[row[name] for name in header] for row in rows])
+
+
 def score_tables(summary: Summary) -> list[Table]:
-    tables = []
-    for task, lines in summary.tables.items():
-        rows = [_cells(line, summary.baseline) for line in lines]
-        header = [name for name in rows[0] if any(row[name] for row in rows)]
-        tables.append(Table(task, header, [[row[name] for name in header] for row in rows]))
-    return tables
+    return [
+        _table(task, [_cells(line, summary) for line in lines])
+        for task, lines in summary.tables.items()
+    ]
+
+
+def refinement_table(summary: Summary) -> Table | None:
+    rows = [
+        {
+            "Setting": line.setting,
+            "Base": summary.bases[line.setting],
+            "Score against the base": _points(line.base_difference, "+"),
+            "KL against the base": _nats(line.base_kl_difference),
+        }
+        for line in summary.overall
+        if line.setting in summary.bases
+    ]
+    return _table("Each refinement against its own base", rows) if rows else None
 
 
 def timing_table(summary: Summary) -> Table | None:
@@ -71,7 +104,7 @@ def timing_table(summary: Summary) -> Table | None:
         f"Each alone and uncompiled, on example {timings['example'] + 1} of {timings['task']}, "
         f"making {timings['new_tokens']} tokens; rounds: {timings['rounds']}",
         ["Setting", "First token, s", "Tokens/s", "Peak above the weights"],
-        [[setting, *cells(timing)] for setting, timing in timings["settings"].items()],
+        [[summary.name(label), *cells(timing)] for label, timing in timings["settings"].items()],
     )
 
 
@@ -88,10 +121,13 @@ def conditions(summary: Summary) -> str:
 
 def findings(summary: Summary) -> list[str]:
     planned = sum(map(len, summary.manifest["tasks"].values()))
-    short = [line.setting for line in summary.overall if line.examples + line.failures < planned]
+    behind = (line for line in summary.overall if line.examples + line.failures < planned)
+    short = [summary.name(line.setting) for line in behind]
     unfinished = [f"Not yet run on all {planned:,} examples: {', '.join(short)}."] if short else []
     return [
-        *_verdicts(summary),
+        *_verdicts(summary, "difference", _BY_SCORE, summary.name(summary.baseline)),
+        *_verdicts(summary, "base_difference", _BY_SCORE, "its base"),
+        *_verdicts(summary, "base_kl_difference", _BY_KL, "its base"),
         *_advice(summary),
         *_weak_evidence(summary),
         *_uncut(summary),
@@ -100,14 +136,16 @@ def findings(summary: Summary) -> list[str]:
     ]
 
 
-def _verdicts(summary: Summary) -> list[str]:
-    groups = defaultdict(list)
+def _verdicts(
+    summary: Summary, difference: str, wording: tuple[str, str, str], reference: str
+) -> list[str]:
+    groups, (above, below, unsure) = defaultdict(list), wording
     for line in summary.overall:
-        if gap := line.difference:
-            verdict = "Better than" if gap.low > 0 else "Worse than" if gap.high < 0 else _UNSURE
-            groups[verdict].append(line.setting)
+        if gap := getattr(line, difference):
+            verdict = above if gap.low > 0 else below if gap.high < 0 else unsure
+            groups[verdict].append(summary.name(line.setting))
     return [
-        f"{verdict} {summary.baseline}: {', '.join(settings)}."
+        f"{verdict} {reference}: {', '.join(settings)}."
         for verdict, settings in sorted(groups.items())
     ]
 
