@@ -38,12 +38,13 @@ def test_the_library_pages_and_the_readme(long_model, monkeypatch, tmp_path):
     assert names["prompt"].startswith(names["text"].strip())
 
 
-def test_the_scorers_on_their_page(model):
+def test_the_scorers_and_the_selector_on_their_page(model, tokenizer):
     names = run_examples("docs/own-scorer.md")
-    for policy in (names["value_norm"], kvsift.GraphKV(names["Peak"]())):
-        with kvsift.sift(model, policy, budget=20) as cache:
+    for policy in (names["value_norm"], kvsift.GraphKV(names["Peak"]()), names["refined"]):
+        with kvsift.sift(model, policy, budget=40) as cache:
             model(tokens(50), **using(cache))
-        assert cache.stats().kept_tokens == (20,)
+        assert cache.stats().kept_tokens == (40,)
+    assert "key tokens" in kvsift.rewrite(model, tokenizer, "Where is it?", names["method"])
 
 
 def test_every_exported_name_loads_and_is_documented():

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -166,6 +167,25 @@ def test_a_run_in_format_1_opens_and_goes_on(evaluate, command, jobs, run_in_for
     assert all(before[label].items() < after[label].items() for label in before)
 
 
+def test_a_run_keeps_the_reading_of_graphkv_that_it_began_with(evaluate, command, jobs):
+    def kl(run, policy):
+        return [row["outcomes"][f"{policy}:knorm@20"]["kl"] for row in records(run)]
+
+    plain, product = "graphkv(neighbours=4)", "graphkv(combine=product,neighbours=4)"
+    evaluate(f"--policy={plain}:knorm,{product}:knorm", "--budget=20", "--output=new")
+    assert kl("new", plain) != pytest.approx(kl("new", product))
+    # A release recorded Eq. 5 under the plain name, and did not record what that name stood for.
+    evaluate(f"--policy={product}:knorm", "--budget=20", "--samples=1")
+    for path in Path("run").rglob("*.json"):
+        stored = re.sub(r'"graphkv": ".*",', "", path.read_text())
+        path.write_text(stored.replace(product, plain))
+    for samples in "24":
+        assert evaluate(f"--policy={plain}:knorm", "--budget=20", f"--samples={samples}")[0] == 0
+    assert kl("run", plain) == pytest.approx(kl("new", product), abs=1e-4)
+    assert "graphkv means graphkv(combine=product)" in command("report", "run")[1]
+    assert "graphkv means" not in command("report", "new")[1]
+
+
 def test_scores_of_the_released_metric_are_shown_but_not_added_to(
     evaluate, command, run_in_format_1
 ):
@@ -273,6 +293,7 @@ def test_a_preset_takes_a_shipped_gate_that_fits(preset, model, tokenizer, monke
     assert status == 0, err
     assert Path("run/gates/paper.safetensors").read_bytes() == shipped.read_bytes()
     assert all(part in out for part in ("\nnone ", "Log-prob against none", "Gate's MFLOPs"))
+    assert "not trained with" in preset("partrep-table-5", "--gate-tokens=3000000")[2]
     assert "Training the gate" in preset("partrep-table-5", "--gate-tokens=100", "--output=own")[2]
 
 

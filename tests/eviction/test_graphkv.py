@@ -30,7 +30,11 @@ def layer_of(keys, budget, values=None, queries=None, free=None):
 def test_the_papers_worked_example():
     keys = torch.tensor([[[e, math.sqrt(1 - e * e)] for e in (1, 0.9, 0.1, 0)]])
     base = torch.tensor([[1, 0.9, 0.7, 0.6]])
-    scores = GraphKV(lambda _: base, neighbours=2).score(layer_of(keys, budget=2))[0].tolist()
+    scores = (
+        GraphKV(lambda _: base, neighbours=2, combine="product")
+        .score(layer_of(keys, budget=2))[0]
+        .tolist()
+    )
     assert scores == pytest.approx([1, 0.09, 0.63, 0.6], abs=1e-6)
     assert formulas.keep(scores, 2) == [0, 2]
 
@@ -51,7 +55,8 @@ def test_the_papers_figure_3():
     [
         ({"combine": "overwrite"}, 1 - 0.8),
         ({"combine": "product"}, (1 - 0.6) * (1 - 0.8)),
-        ({"combine": "product", "coefficient": 0.5}, (1 - 0.3) * (1 - 0.4)),
+        ({"coefficient": 0.5}, (1 - 0.3) * (1 - 0.4)),
+        ({}, (1 - 0.06) * (1 - 0.08)),
     ],
 )
 def test_the_readings_of_a_token_that_two_sources_reach(options, factor):
@@ -111,13 +116,13 @@ def test_adaptive_neighbours_are_one_per_thousand_and_ties_go_to_the_earlier(n, 
 def test_sources_are_a_share_of_the_budget(share, budget, k):
     # Every source reaches the last token, which is the only one at all like it.
     keys = torch.cat([torch.eye(120), torch.ones(1, 120)])[None]
-    scorer = GraphKV(lambda _: torch.ones(1, 121), sources=share, signal="enhance")
+    scorer = GraphKV(lambda _: torch.ones(1, 121), sources=share, signal="enhance", coefficient=1)
     score = scorer.score(layer_of(keys, budget))[0, -1]
     assert score == pytest.approx((1 + 120**-0.5) ** k, rel=1e-4)
 
 
 def test_scores_stay_finite_when_hundreds_of_sources_enhance_one_token():
-    scorer = GraphKV(lambda _: torch.ones(1, 400), sources=400, signal="enhance")
+    scorer = GraphKV(lambda _: torch.ones(1, 400), sources=400, signal="enhance", coefficient=1)
     assert scorer.score(layer_of(torch.ones(1, 400, 4), 400)).isfinite().all()
 
 

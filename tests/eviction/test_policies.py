@@ -5,8 +5,9 @@ import torch
 
 import kvsift
 from kvsift import CAKE, GraphKV, KvsiftError, SnapKV
+from kvsift.evaluate.settings import with_bases
 from kvsift.eviction.in_place import splits_heads
-from kvsift.eviction.names import parse_policy
+from kvsift.eviction.names import parse_policy, policy_text
 from kvsift.eviction.options import Budget
 from kvsift.eviction.policy import Policy
 from support.models import tokens, using
@@ -26,6 +27,9 @@ class Oldest(kvsift.Scorer):
 
 def inverted(layer, scores, power=1):
     return scores ** -power
+
+def zeroed(layer, scores):
+    return scores.zero_()
 
 def by_received(layer, scores):
     return layer.received
@@ -131,6 +135,24 @@ def test_bad_budgets(budget):
         Budget.parse(budget)
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["graphkv:snapkv", "even:graphkv(rounds=2):h2o", "graphkv(combine=sum,coefficient=0.1):knorm"],
+)
+def test_a_policys_short_text_and_its_whole_text_both_name_it(text):
+    scorer = parse_policy(text)
+    assert policy_text(scorer, spells_defaults=False) == text
+    assert parse_policy(policy_text(scorer)) == scorer
+
+
+def test_a_refinements_base_keeps_the_wrappers_around_it():
+    assert with_bases(["even:graphkv(rounds=2):auto,ada:h2o"]) == [
+        "even:auto",
+        "even:graphkv(rounds=2):auto",
+        "ada:h2o",
+    ]
+
+
 def test_a_budget_below_the_window_is_refused_in_tokens_and_in_bytes(model):
     with pytest.raises(KvsiftError, match="31 tokens is below the 32"):
         Policy.of("graphkv:snapkv", 31)
@@ -160,6 +182,9 @@ def test_an_own_refinement_by_entry_point_import_path_or_object(model, plugin):
         assert kept(model, policy) == newest
     assert kept(model, "inverted(power=-1):oldest(window=2)") == [[0, 1, 2, 3, 38, 39]] * 2
     assert kept(model, "own_scorers:by_received:snapkv(window=2)") == kept(model, "h2o(window=2)")
+    assert kept(model, "own_scorers:by_received:own_scorers:zeroed:h2o(window=2)") == kept(
+        model, "h2o(window=2)"
+    )
     with pytest.raises(KvsiftError, match="<lambda> gave a negative"):
         kept(model, kvsift.Refined(SnapKV(window=2), lambda _, scores: -scores))
 

@@ -74,7 +74,9 @@ def test_kept_tokens_follow_the_formula(stock, base, graph):
         if graph:
             keys, k = stock.keys[layer][head], 3 * (BUDGET if "cake" in base else budget) // 10
             free = range(sinks, N - window)
-            scores = formulas.graphkv(scores, keys, keys, free, max(1, k), 3, "product")
+            scores = formulas.graphkv(
+                scores, keys, keys, free, max(1, k), 3, "product", coefficient=0.1
+            )
         assert kept[layer][head] == formulas.keep(scores, budget, window, sinks)
 
 

@@ -135,9 +135,12 @@ def test_a_full_disk_leaves_the_earlier_gate(gate, model, tokenizer, monkeypatch
     assert (list(gate.parent.iterdir()), gate.read_bytes()) == ([gate], before)
 
 
-@pytest.mark.parametrize(("size", "tokens"), [("135M", 5e5), ("360M", 5e5), ("1.7B", 1e5)])
+@pytest.mark.parametrize(
+    ("size", "tokens"),
+    [("2-135M-Instruct", 5e5), ("2-360M-Instruct", 5e5), ("2-1.7B-Instruct", 1e5), ("3-3B", 1.5e5)],
+)
 def test_the_shipped_gates_open_and_beat_their_baselines(size, tokens):
-    described = file.load(file.SHIPPED / f"SmolLM2-{size}-Instruct.safetensors").description
+    described = file.load(file.SHIPPED / f"SmolLM{size}.safetensors").description
     figures = described["figures"]
     assert described["data"]["tokens"]["train"] >= tokens
     assert figures["recall"] > figures["frequency_table"] > figures["chance"]

@@ -290,3 +290,20 @@ def test_chat_goes_on_from_a_saved_document(command, compressed, monkeypatch, mo
     assert (
         int(command("chat", compressed, "--max-new-tokens=70")[2].split("[")[-1].split()[0]) <= 64
     )
+
+
+@pytest.mark.parametrize(
+    ("saved", "meant"),
+    [
+        ("ada(floor=0.2):graphkv(rounds=2):knorm", "ada:graphkv(rounds=2,combine=product):knorm"),
+        ("graphkv(combine=product):knorm", "graphkv(coefficient=1):knorm"),
+        (policy_text(parse_policy("graphkv:knorm")), "graphkv(coefficient=0.1):knorm"),
+    ],
+    ids=["format 1", "format 2", "today"],
+)
+def test_a_document_keeps_its_reading_of_graphkv(saved, meant, model, tokenizer, tmp_path):
+    Reader(model, tokenizer, meant, budget=30).read(TEXT).save(path := tmp_path / "saved")
+    with DOCUMENT.reading(path, path) as content:
+        DOCUMENT.write(path, content.description | {"policy": saved}, content.tensors)
+    loaded = Document.load(path, model, tokenizer)._prefilled
+    assert loaded.pipeline.engine.policy.scorer == parse_policy(meant)

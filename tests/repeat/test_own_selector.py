@@ -74,17 +74,20 @@ def test_it_sees_the_users_text_with_its_hidden_states(model, tokenizer):
 
 
 def test_a_saved_document_keeps_its_scores_for_that_selector_alone(model, tokenizer, tmp_path):
-    def by_loss(tokens, sign=1):
-        return sign * tokens.losses
+    def by_loss(tokens, signs):
+        return signs[0] * tokens.losses
 
-    by_loss.needs = ("losses",)
-    method, path = PartRep(selector=by_loss), tmp_path / "saved"
+    def method_with(sign):
+        (selector := partial(by_loss, signs=(sign,))).needs = ("losses",)
+        return PartRep(selector=selector)
+
+    method, path = method_with(1), tmp_path / "saved"
     Reader(model, tokenizer, repeat=method).read(TEXT).save(path)
     answer = Document.load(path, model, tokenizer, repeat=method).ask(QUESTION, max_new_tokens=8)
     reader = Reader(model, tokenizer, repeat="partrep(selector=surprisal)")
     assert answer.token_ids == reader.ask(TEXT, QUESTION, max_new_tokens=8).token_ids
     with pytest.raises(KvsiftError, match="lacks the scores"):
-        Document.load(path, model, tokenizer, repeat=PartRep(selector=partial(by_loss, sign=-1)))
+        Document.load(path, model, tokenizer, repeat=method_with(-1))
 
 
 @pytest.mark.parametrize(

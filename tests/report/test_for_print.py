@@ -149,6 +149,7 @@ def test_short_names_leave_out_only_what_all_share(labels, names, shared):
 def test_short_task_names_stay_distinct():
     tasks = ["longbench/qasper(length=9)", "ruler/vt(length=9)"]
     assert short_tasks(tasks) == (dict(zip(tasks, ["qasper", "vt"], strict=True)), ["length=9"])
+    assert short_tasks(["needle(depths=2)", "sciq"]).shared == ["needle(depths=2)"]
     assert list(short_tasks(["longbench/a", "ruler/a"]).names.values()) == [
         "longbench/a",
         "ruler/a",

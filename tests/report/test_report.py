@@ -184,7 +184,7 @@ def test_the_explanation_shades_what_is_really_kept(
 ):
     text = f"{TEXT} {HOSTILE}"
     Path("text.txt").write_text(text)
-    policy = f"graphkv(neighbours=4):{base}"
+    policy = f"graphkv(neighbours=4,coefficient=1):{base}"
     options = ["--policy", policy, "--budget=30", "--selector=surprisal", "-o", "page.html"]
     status, _, err = command("explain", "text.txt", QUESTION, "--model", saved_model, *options)
     assert status == 0, err
@@ -212,6 +212,16 @@ def test_the_explanation_shades_what_is_really_kept(
         model, tokenizer, f"{text}\n\n{QUESTION}", "partrep(selector=surprisal)"
     )
     assert "".join(rewritten.partition("key tokens:")[2].split()) == "".join(picks.split())
+
+
+def test_a_late_cut_is_not_shown_as_graphkvs_doing(command, saved_model, visit):
+    Path("text.txt").write_text(TEXT * 2)
+    options = "--policy=graphkv(signal=none):auto", "--budget=48", "--selector=surprisal"
+    assert command("explain", "text.txt", QUESTION, "--model", saved_model, *options)[0] == 0
+    page = visit("kept.html")
+    page.select_option("#view", "swapped")
+    styles = page.locator("#text span").evaluate_all("all => all.map(s => s.style.background)")
+    assert all(style.endswith(", 0)") for style in filter(None, styles))
 
 
 @pytest.mark.usefixtures("no_weights")

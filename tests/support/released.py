@@ -34,6 +34,7 @@ CASES += ["knorm whole", *(f"{policy} reader" for policy in ("kvzip", "recital")
 def result_of(case):
     """The answer's tokens, and a digest of the positions that each head kept."""
     policy, mode = case.split()
+    policy = policy.replace("graphkv:", "graphkv(combine=product):")  # The upgrade step.
     if mode == "reader":
         reader = kvsift.Reader(tiny("llama"), byte_tokenizer(), policy, budget=80, chunk=70)
         return {"tokens": list(reader.read(TEXT).ask("Where?", max_new_tokens=20).token_ids)}

@@ -14,7 +14,15 @@ from kvsift.cli import options as shared
 from kvsift.cli.preset_gates import PresetGates
 from kvsift.cli.terminal import aligned, inert, progress, say, write
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
-from kvsift.evaluate.folder import EXAMPLES, FOR_PRINT, PAGE, RESULTS, UNREPEATED, RunFolder
+from kvsift.evaluate.folder import (
+    EXAMPLES,
+    FOR_PRINT,
+    PAGE,
+    RESULTS,
+    UNREPEATED,
+    RunFolder,
+    graphkv_reading,
+)
 from kvsift.evaluate.presets import PRESETS
 from kvsift.io.disk import held, require_folder, write_atomically
 
@@ -119,16 +127,17 @@ class Experiment:
 
         named = catalogue.named(self.tasks or [], self.questions)
         all_modes = modes(self.chunk or [], self.cache_bits or [], self.hold, self.renumber)
+        folder = RunFolder(self.output)
+        folder.require_ours()
+        earlier = folder.manifest() or {"settings": {}}
+        reading = graphkv_reading(earlier)
 
         def settings_at(budgets: list[str]) -> "list[Setting]":
             with shared.own_code_here():
                 policies = with_bases(self.policy or []) if self.adds_bases else self.policy
-                return sweep(policies or [], budgets, self.repeat or [], all_modes)
+                return sweep(policies or [], budgets, self.repeat or [], all_modes, reading)
 
         settings = settings_at(self.budget or [])
-        folder = RunFolder(self.output)
-        folder.require_ours()
-        earlier = folder.manifest() or {"settings": {}}
         labels = dict.fromkeys([*earlier["settings"], *(setting.label for setting in settings)])
         require_choice("baseline", "full" if self.baseline == UNREPEATED else self.baseline, labels)
         checkpoint = self.loading.open(any(setting.plan.evicts for setting in settings))

@@ -88,9 +88,15 @@ class PresetGates:
         return Path(shipped[0].source) if shipped else None
 
     def _require_same_tokens(self, path: Path) -> None:
-        from kvsift.gate.file import load
+        from kvsift.gate.file import candidates, load
 
-        if self.tokens and load(path).description.get("training", {}).get("tokens") != self.tokens:
+        if self.tokens is None:
+            return
+        stored = load(path)
+        shipped = [gate.checksum for gate in candidates(stored.model, None).shipped]
+        # A gate that does not record its limit was trained when presets had only the default.
+        tokens = stored.description.get("training", {}).get("tokens", Recipe.tokens)
+        if stored.checksum in shipped or tokens != self.tokens:
             raise KvsiftError(
                 f"{path} was not trained with --gate-tokens {self.tokens}. Choose another --output."
             )

@@ -37,6 +37,8 @@ class Explanation:
     kept: Kept
     by_round: list[Kept]
     """What GraphKV keeps after 0, 1, 2 and 3 rounds. It is empty for another policy."""
+    refined: Kept | None
+    """The same after the policy's own rounds. Unlike `kept`, it owes nothing to a late cut."""
     protected: Tensor
     """[tokens], bool: the window and the sinks."""
     repeated: list[int]
@@ -75,14 +77,19 @@ def explain(
     layout = repeater.planner.lay_out(turn.layout.turn)
     ids, policies = layout.plain, [KEEP_ALL]
     if isinstance(scorer, GraphKV):
-        rounds = (dataclasses.replace(scorer, rounds=count) for count in range(ROUNDS))
+        rounds = (
+            dataclasses.replace(scorer, rounds=count) for count in (*range(ROUNDS), scorer.rounds)
+        )
         policies += [Policy(refined, engine.policy.budget) for refined in rounds]
     # A new engine probes the model, which resets the dynamic RoPE that the answers stretched.
     shared = SharedPrefill(scheduler := Scheduler(model.engine()), [scorer], [repeater])
     if engine.context.can_resume(len(layout.stem), len(ids)):
         shared.add_prefix(layout.stem)
     activations = shared.add_prefix(preview.ids) if (preview := repeater.preview(layout)) else None
-    shared.prefill(requests := [Request(Prompt(ids), policy=policy) for policy in policies])
+    requests = [Request(Prompt(ids), policy=policy) for policy in policies]
+    for request in requests:
+        request.answer_tokens = 0  # With no answer to wait for, a late cut is made at once.
+    shared.prefill(requests)
     full, *rows = (scheduler.engine.export(request.sequence) for request in requests)
     by_round, plotted = list(map(positions_in, rows)), full.layers[layer].dense()
     positions = torch.arange(len(ids))
@@ -92,7 +99,8 @@ def explain(
         pieces=Splitter(prompts.tokenizer, set()).split(ids, range(len(ids))),
         tokens=len(ids),
         kept=kept,
-        by_round=by_round,
+        by_round=by_round[:ROUNDS],
+        refined=by_round[-1] if by_round else None,
         protected=(positions >= len(ids) - scorer.window) | (positions < scorer.sinks),
         repeated=list(repeater.rewrite(layout, activations).positions),
         keys=plotted.keys[head].float().cpu(),

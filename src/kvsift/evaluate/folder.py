@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvsift.errors import KvsiftError
+from kvsift.eviction.spelling import FIRST_GRAPHKV_READING, GRAPHKV_READING, with_graphkv_reading
 from kvsift.io.disk import require_folder, write_atomically
 
 FORMAT = 2
@@ -42,6 +43,14 @@ def _read(path: Path, *fields: str) -> dict[str, Any] | None:
         advice = "" if path.name == "run.json" else " Delete it, and the run will make it again."
         raise KvsiftError(f"{path} is damaged, or not kvsift's.{advice}") from None
     return content
+
+
+def graphkv_reading(manifest: dict[str, Any]) -> str:
+    """Returns the options that `graphkv` stands for in a run: those that it first ran with."""
+    for setting in manifest["settings"].values():
+        if with_graphkv_reading(setting["policy"], FIRST_GRAPHKV_READING) != setting["policy"]:
+            return setting.get("graphkv", FIRST_GRAPHKV_READING)
+    return GRAPHKV_READING
 
 
 class RunFolder:

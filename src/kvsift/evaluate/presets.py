@@ -48,9 +48,9 @@ def _longbench(names: str, options: str = "") -> str:
     return ",".join(f"longbench{name and '/'}{name}{options}" for name in names.split(" "))
 
 
-def _on_longbench(names: str, policy: str, samples: int, **options: Any) -> Preset:
+def _on_longbench(names: str, policy: str, **options: Any) -> Preset:
     """Returns a preset on some of LongBench's tasks, or on all if `names` is empty."""
-    small = {"tasks": _longbench(names, "(length=1024)"), "budget": "128", "samples": samples}
+    small = {"tasks": _longbench(names, "(length=1024)"), "budget": "128", "samples": 2}
     defaults: dict[str, Any] = {"models": (_LLAMA_3,), "budget": "512"}
     options["small"] = small | options.get("small", {})
     return Preset(**defaults | options, tasks=_longbench(names), policy=policy)
@@ -73,11 +73,11 @@ _TAUS = (0.05, 0.1, 0.15, 0.3, 0.5, 0.7, 0.9)
 _EACH_TAU = f"tau={'|'.join(map(str, _TAUS))}"
 
 PRESETS = {
-    "graphkv-table-1": _on_longbench("", _MAIN_POLICIES, 1, models=(_LLAMA_2, _LLAMA_3, _MISTRAL)),
+    "graphkv-table-1": _on_longbench("", _MAIN_POLICIES, models=(_LLAMA_2, _LLAMA_3, _MISTRAL)),
     "graphkv-table-2": _on_longbench(
-        "", "graphkv(signal=none|decay|enhance|evict):pyramidkv", 1, budget="128"
+        "", "graphkv(signal=none|decay|enhance|evict):pyramidkv", budget="128"
     ),
-    "graphkv-table-3": _on_longbench("qmsum", _MAIN_POLICIES, 4, time=3),
+    "graphkv-table-3": _on_longbench("qmsum", _MAIN_POLICIES, time=3),
     "graphkv-table-5": Preset(
         models=(_LLAMA_3,),
         tasks="needle(length=8000)",
@@ -87,7 +87,7 @@ PRESETS = {
         small={"tasks": "needle(length=1024,lengths=1)", "budget": "64,128,512"},
     ),
     "graphkv-table-6": _on_longbench(
-        _SIX_QA, "pyramidkv,graphkv(sources=0.1|0.3|0.5|0.7|1.0):pyramidkv", 2
+        _SIX_QA, "pyramidkv,graphkv(sources=0.1|0.3|0.5|0.7|1.0):pyramidkv"
     ),
     "graphkv-figure-4": Preset(
         models=(_LLAMA_3,),
@@ -99,21 +99,20 @@ PRESETS = {
     "graphkv-figure-5": _on_longbench(
         _SIX_QA,
         "pyramidkv,graphkv(neighbours=1|4|16|64):pyramidkv,graphkv(max_neighbours=2|4|8):pyramidkv",
-        1,
         # A cap on the adaptive count does nothing to a short prompt.
         small={"tasks": _longbench(_SIX_QA, "(length=4096)")},
     ),
     "graphkv-figure-6": _on_longbench(
         _SIX_QA,
         ",".join(f"graphkv(rounds=0|1|2|3):{b}" for b in ("cake", "h2o", "pyramidkv", "snapkv")),
-        1,
     ),
     "graphkv-figure-8": _on_longbench(
         "hotpotqa 2wikimqa musique lcc repobench-p",
         "pyramidkv,graphkv(similarity=qq|qk|kk|kv|vv):pyramidkv",
-        2,
     ),
-    "partrep-table-1": _partrep(_SEVEN_EXAMS, _BASELINES, small={"samples": 3}),
+    "partrep-table-1": _partrep(
+        _SEVEN_EXAMS, _BASELINES, small={"samples": 3, "max_new_tokens": 128}
+    ),
     "partrep-table-2": _partrep(
         "mmlu",
         "full,llmlingua,partrep(gate=paper)",
@@ -123,8 +122,10 @@ PRESETS = {
     "partrep-table-3": _partrep(
         "ruler(length=4096|8192|16000)",
         f"full,llmlingua(tau=0.3),{_LONG_PARTREP}",
-        small={"tasks": "ruler/niah_single_2(length=512|1024),ruler/vt(length=512|1024)"}
-        | {"samples": 2},
+        small={
+            "tasks": "ruler/niah_single_2(length=512|1024),ruler/vt(length=512|1024)",
+            "samples": 2,
+        },
     ),
     "partrep-table-4": _partrep(
         "arc-challenge",

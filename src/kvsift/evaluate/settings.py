@@ -11,7 +11,7 @@ from kvsift.errors import KvsiftError
 from kvsift.eviction.names import parse_policy
 from kvsift.eviction.options import DEFAULT_BUDGET, PLAIN, Mode
 from kvsift.eviction.policy import DEFAULT_POLICY
-from kvsift.eviction.spelling import unwrapped
+from kvsift.eviction.spelling import GRAPHKV_READING, unrefined, with_graphkv_reading
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import parse_method
 
@@ -28,6 +28,8 @@ class Setting:
     budget: str | None = None
     repeat: str = "none"
     mode: Mode = PLAIN
+    graphkv: str = GRAPHKV_READING
+    """The options that `graphkv` stands for. A run keeps those that it began with."""
 
     @property
     def label(self) -> str:
@@ -46,14 +48,16 @@ class Setting:
     def plan(self) -> Plan:
         match = _PICKER.fullmatch(self.repeat)
         method = match["method"] if match else self.repeat
-        plan = Plan.of(self.policy, self.budget, method, self.mode)
+        plan = Plan.of(
+            with_graphkv_reading(self.policy, self.graphkv), self.budget, method, self.mode
+        )
         if match and not plan.method.partrep:
             raise KvsiftError(f"Only partrep can have another model pick, not {self.repeat!r}.")
         return plan
 
-    def __reduce__(self) -> tuple[type, tuple[str, str | None, str, Mode]]:
+    def __reduce__(self) -> tuple[type, tuple[str, str | None, str, Mode, str]]:
         # A worker builds its own scorer.
-        return Setting, (self.policy, self.budget, self.repeat, self.mode)
+        return Setting, (self.policy, self.budget, self.repeat, self.mode, self.graphkv)
 
 
 FULL = Setting()
@@ -79,9 +83,7 @@ def with_bases(policies: Sequence[str]) -> list[str]:
     """Lists the policies, with each refinement's base before it, so the two can be compared."""
 
     def chain(policy: str) -> list[str]:
-        wrapped = unwrapped(policy)
-        base = wrapped.base if wrapped and wrapped.changes_scores else None
-        return [*chain(base.strip()), policy] if base else [policy]
+        return [*chain(base), policy] if (base := unrefined(policy)) else [policy]
 
     for policy in (policies := listed(policies)):
         parse_policy(policy)  # This refuses an invalid one, whose chain could be of any length.
@@ -108,6 +110,7 @@ def sweep(
     budgets: Sequence[str],
     repeats: Sequence[str],
     modes: Sequence[Mode] = (PLAIN,),
+    graphkv: str = GRAPHKV_READING,
 ) -> list[Setting]:
     """Returns the full cache's setting, then every combination. Refuses an invalid one."""
     policies, budgets, repeats = map(listed, (policies, budgets, repeats))
@@ -119,7 +122,7 @@ def sweep(
         has_picker = _PICKER.fullmatch(repeat)
         cuts_itself = not has_picker and parse_method(repeat).without_its_cut().evicts
         if Plan.of(policy, budget, None).evicts and not cuts_itself:
-            settings.append(Setting(policy, budget, repeat, mode))
+            settings.append(Setting(policy, budget, repeat, mode, graphkv))
         else:
             uncut = PLAIN if cuts_itself else dataclasses.replace(mode, hold=False, renumber=False)
             settings.append(Setting(repeat=repeat, mode=uncut))

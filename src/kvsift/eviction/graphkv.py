@@ -11,6 +11,7 @@ from torch import Tensor
 from kvsift.errors import KvsiftError, require_choice, require_count, require_number
 from kvsift.eviction.ranking import in_tiers, ranks_of, top
 from kvsift.eviction.scorer import Layer, Wrapper, checked_scores
+from kvsift.eviction.spelling import DEFAULT_COEFFICIENT
 
 _VECTORS = {"q": "queries", "k": "keys", "v": "values"}
 _SIMILARITIES = ("kk", "qq", "qk", "kv", "vv")
@@ -58,13 +59,18 @@ class GraphKV(Wrapper):
     """Treat a negative cosine as 0. In the paper, a negative cosine reverses the signal."""
     spare_sources: bool = False
     """No source is another's neighbour, as in the paper's Figure 3."""
-    combine: str = "product"
-    """How a token's signals combine: "overwrite" (the paper's Algorithm 2), "product" (its Eq. 5)
-    or "sum" (its Figure 3)."""
-    coefficient: float = 1
-    """Multiplies every cosine. The paper defines none, but its Eq. 4 leaves a place for one."""
+    combine: str | None = None
+    """How a token's signals combine: "product" (the paper's Eq. 5, and the default), "overwrite"
+    (its Algorithm 2) or "sum" (its Figure 3)."""
+    coefficient: float | None = None
+    """Multiplies every cosine. The default is 0.1, which fits the paper's Table 2 best. If
+    `combine` is given, the default is 1, so that each of those is exactly as the paper has it."""
 
     def __post_init__(self) -> None:
+        if self.coefficient is None:
+            vars(self)["coefficient"] = DEFAULT_COEFFICIENT if self.combine is None else 1
+        if self.combine is None:
+            vars(self)["combine"] = "product"
         if isinstance(self.sources, int):
             require_count("sources", self.sources, 1)
         else:
@@ -109,6 +115,8 @@ class GraphKV(Wrapper):
 
         The sources send in the order given, which is from the highest score down.
         """
+        assert self.combine is not None
+        assert self.coefficient is not None
         heads, tokens = layer.candidates.shape
         unit = {
             letter: F.normalize(getattr(layer, _VECTORS[letter]).float(), dim=-1)

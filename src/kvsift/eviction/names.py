@@ -58,11 +58,13 @@ def policy_text(scorer: Scorer | None, spells_defaults: bool = True) -> str | No
     name = {kind: name for name, kind in (BUILT_IN | _WRAPPERS).items()}.get(type(scorer))
     if name is None:
         return None
-    options = {
-        n: getattr(scorer, n)
-        for n, parameter in inspect.signature(type(scorer)).parameters.items()
-        if spells_defaults or getattr(scorer, n) != parameter.default
-    }
+    defaults = {n: p.default for n, p in inspect.signature(type(scorer)).parameters.items()}
+    options = {n: getattr(scorer, n) for n in defaults}
+    if not spells_defaults:
+        options = {n: value for n, value in options.items() if value != defaults[n]}
+        # An option whose default is None was filled in by the scorer, unless the user set it.
+        unfilled = {n: value for n, value in options.items() if defaults[n] is not None}
+        options = unfilled if type(scorer)(**unfilled) == scorer else options
     base = options.pop("base", None)
     text = name + (f"({','.join(f'{n}={v}' for n, v in options.items())})" if options else "")
     if base is None:

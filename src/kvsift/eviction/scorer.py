@@ -202,7 +202,8 @@ class Refined(Wrapper):
         self._inherit(*own_code.declared(self.function, "needs"), is_headwise=False)
 
     def score(self, layer: Layer) -> Tensor:
-        return self.function(layer, checked_scores(self.base, layer))
+        # A base may return statistics that forks share, and the function may edit its argument.
+        return self.function(layer, checked_scores(self.base, layer).clone())
 
 
 def traits(scorer: Scorer) -> Traits:

@@ -69,7 +69,7 @@ def name_of(function: Any) -> str:
 
 def declared(function: Any, attribute: str) -> tuple[Any, ...]:
     """Returns what a function declares in an attribute, such as `needs`."""
-    values = getattr(unbound(function), attribute, ())
+    values = getattr(function, attribute, getattr(unbound(function), attribute, ()))
     if not isinstance(values, tuple | list | range):
         raise KvsiftError(f"{name_of(function)}.{attribute} must be a tuple, not {values!r}.")
     return tuple(values)

@@ -15,7 +15,7 @@ from kvsift.errors import KvsiftError
 from kvsift.eviction.names import policy_text
 from kvsift.eviction.options import Mode
 from kvsift.eviction.scorers.auto import FIRST_AUTO, Auto
-from kvsift.eviction.spelling import with_auto_as
+from kvsift.eviction.spelling import FIRST_GRAPHKV_READING, with_auto_as, with_graphkv_reading
 from kvsift.identity.fingerprint import Fingerprint
 from kvsift.io.disk import require_folder
 from kvsift.io.tensor_file import Kind
@@ -118,9 +118,14 @@ class Saved:
 
 
 def _policy(description: dict[str, Any]) -> str | None:
-    """Returns the saved policy. `auto` is spelled out if it stood for another policy then."""
+    """Returns the saved policy. What a name stood for then is spelled out, if that has changed."""
     policy, saved_auto = description["policy"], description.get("auto", FIRST_AUTO)
-    return with_auto_as(policy, saved_auto) if policy and saved_auto != Auto.stands_for else policy
+    if policy is None:
+        return None
+    policy = with_graphkv_reading(
+        policy, FIRST_GRAPHKV_READING
+    )  # A file may be older than `combine`.
+    return policy if saved_auto == Auto.stands_for else with_auto_as(policy, saved_auto)
 
 
 def require_writable(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Runs a selector that the user wrote: a function from `Tokens` to a score for each."""
 
+import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -62,7 +63,7 @@ class OwnSelector:
             source = own_code.imported("selector", match["name"])
             selector = own_code.with_options(match["name"], source, match["options"], arguments=1)
         own_code.require_function("selector", selector, "tokens")
-        self._function, declaring = selector, own_code.unbound(selector)
+        self._function = selector
         needs, wanted = (own_code.declared(selector, name) for name in ("needs", "layers"))
         for need in needs:
             require_choice("selector's need", need, ("losses", "attention"))
@@ -76,10 +77,7 @@ class OwnSelector:
             attention="attention" in needs,
         )
         self.capture = spec if needs or wanted else None
-        # An object's text may hold its address, which would differ in the next process.
-        options = getattr(declaring, "__dict__", {}) | getattr(selector, "keywords", {})
-        plain = sorted((n, v) for n, v in options.items() if isinstance(v, str | int | float))
-        self.label = f"{declaring.__module__}:{own_code.name_of(selector)}{plain}"
+        self.label = _label(selector)
 
     def scores(self, ids: list[int], first: int, tokenizer: Any, needed: dict[str, Any]) -> Tensor:
         """Returns [tokens] float32 scores of `ids[first:]`, whose activations are in `needed`."""
@@ -100,3 +98,19 @@ class OwnSelector:
         if scores.isnan().any():
             raise KvsiftError(f"{expected}, and none of them NaN.")
         return scores
+
+
+def _label(selector: Any) -> str:
+    """Returns a selector's name and options, by which a saved document knows its scores."""
+    function = own_code.unbound(selector)
+    enclosed = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    options = {**enclosed, **getattr(function, "__dict__", {}), **getattr(selector, "keywords", {})}
+    plain = sorted((name, value) for name, value in options.items() if _is_plain(value))
+    return f"{function.__module__}:{own_code.name_of(selector)}{plain}"
+
+
+def _is_plain(value: object) -> bool:
+    """Returns whether the value has the same text in every process. An address does not."""
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float)

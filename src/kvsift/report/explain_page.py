@@ -21,6 +21,7 @@ def explain_page(
     data = {
         "kept": _bits(explanation.kept, explanation.tokens),
         "base": _bits(by_round[0], explanation.tokens) if by_round else None,
+        "refined": explanation.refined and _bits(explanation.refined, explanation.tokens),
         "spans": [[piece.tokens.start, piece.tokens.stop] for piece in explanation.pieces],
         "repeated": explanation.repeated,
     }

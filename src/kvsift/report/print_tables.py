@@ -50,7 +50,7 @@ class PrintTable:
         )
 
     def csv(self) -> bytes:
-        """Returns the figures unrounded, with each end of an interval in a column of its own."""
+        """Returns the figures as numbers, with each end of an interval in a column of its own."""
         columns: list[list[object]] = [["Setting", *self.settings]]
         for title, values, _ in self.columns:
             if not any(isinstance(value, Estimate) for value in values):

@@ -1,13 +1,13 @@
 """Plots a run: score against each swept option, cost against length, and needle heatmaps."""
 
 import re
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from kvsift.evaluate.folder import Record
 from kvsift.report.html import Plots, drawing
@@ -18,7 +18,8 @@ _OPTION = re.compile(r"""(?<=[(,])(\w+)=("[^"]*"|'[^']*'|[^,()]*)""")
 _LENGTH_BINS = 12
 _HEATMAPS_ACROSS = 3
 _MARKERS = "osD^v"
-_NAME_WIDTH = 32
+_NAME_WIDTH = 32  # In characters.
+_HEIGHT, _LEGEND_LINE = 3.6, 0.18  # In inches.
 
 Series = dict[str, list[tuple[str, Line]]]
 """Maps a label with one option blanked out to that option's values, each with its line."""
@@ -30,12 +31,11 @@ def run_plots(summary: Summary) -> Plots:
         for measure in ("score", "kl"):
             if any(getattr(line, measure) for points in series.values() for _, line in points):
                 title = f"{'Score' if measure == 'score' else 'KL'} against {option}"
-                with drawing(plots, title, 8, _height(len(series))) as figure:
+                with drawing(plots, title, 8, _HEIGHT) as figure:
                     _against_option(figure.subplots(), option, series, measure, summary)
     settings = [s for s in summary.manifest["settings"] if answered(summary.all_records, s)]
     if settings:
-        height = _height(len(settings))
-        with drawing(plots, "Cache and prefill FLOPs against prompt length", 10, height) as figure:
+        with drawing(plots, "Cache and prefill FLOPs against prompt length", 10, _HEIGHT) as figure:
             _against_length(list(figure.subplots(1, 2)), summary, settings)
     for task, records in summary.records.items():
         if records and "depth" in records[0]["facets"]:
@@ -65,28 +65,27 @@ def _style(number: int) -> dict[str, Any]:
     return {"color": f"C{number % 10}", "marker": _MARKERS[number // 10 % 5], "markersize": 4}
 
 
-def _height(entries: int) -> float:
-    """Returns a figure's height in inches, with room for a legend of so many entries."""
-    return max(3.6, 0.8 + 0.3 * entries)
-
-
 def _wrapped(name: str) -> str:
-    """Breaks a long name into lines, after a comma or a colon if it can."""
-    # textwrap breaks only at spaces, so each place to break is marked with a tab and then cleared.
-    marked = re.sub(r"(?<=[,:])", "\t", name)
-    return textwrap.fill(marked, _NAME_WIDTH, expand_tabs=False, replace_whitespace=False).replace(
-        "\t", ""
-    )
+    """Breaks a long name into lines, after commas, colons and spaces."""
+    lines = [""]
+    for part in re.split(r"(?<=[,: ])", name):
+        if lines[-1] and len(lines[-1] + part) > _NAME_WIDTH:
+            lines.append("")
+        lines[-1] += part
+    return "\n".join(lines)
 
 
 def _legend(axes: Axes) -> None:
     """Draws the legend beside the axes. What all its entries share is said once, as its title."""
     handles, labels = axes.get_legend_handles_labels()
     names, shared = short_settings(labels)
+    entries, title = [_wrapped(names[label]) for label in labels], "\n".join(map(_wrapped, shared))
+    lines = sum(text.count("\n") + 1 for text in (title, *entries))
+    cast(Figure, axes.figure).set_figheight(max(_HEIGHT, _LEGEND_LINE * (lines + 2)))
     axes.legend(
         handles,
-        [_wrapped(names[label]) for label in labels],
-        title="\n".join(map(_wrapped, shared)),
+        entries,
+        title=title,
         loc="upper left",
         bbox_to_anchor=(1, 1),
         frameon=False,

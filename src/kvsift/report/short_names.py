@@ -8,13 +8,14 @@ SWEPT = "\u2026"
 """Stands in a name for the value of the option that a plot's axis shows."""
 
 _BUDGET = re.compile(r"^((?:(?! repeat:|repeat:).)*?)@([^ ]+)")
+_TASK = re.compile(r"(?s)(?:(?:longbench|ruler|shapes)/)?(?P<name>.*?)(?:\((?P<options>.*=.*)\))?")
 _WITH_OPTIONS = re.compile(r"""(\w+)\(([^()"']*)\)""")
 
 
 class Shortened(NamedTuple):
     names: dict[str, str]
     shared: list[str]
-    """What was left out of the names because they all have it, for a caption."""
+    """What was left out of the names, for a caption."""
 
 
 def short_settings(labels: Iterable[str]) -> Shortened:
@@ -50,12 +51,12 @@ def _shared_options(method: str, names: list[str]) -> list[str]:
 
 
 def short_tasks(tasks: Iterable[str]) -> Shortened:
-    """Leaves out the name of a task's suite, and options that all the tasks share."""
-    names = {task: re.sub(r"^(longbench|ruler|shapes)/", "", task) for task in tasks}
-    options = {match[1] if (match := re.search(r"\((.*)\)$", task)) else "" for task in names}
-    if len(options) > 1 or not (shared := options.pop()):
-        return _if_distinct(names, [])
-    return _if_distinct({t: n.removesuffix(f"({shared})") for t, n in names.items()}, [shared])
+    """Leaves out each task's suite and options, unless two tasks would then have one name."""
+    parts = {task: match for task in tasks if (match := _TASK.fullmatch(task))}
+    options = {match["options"] for match in parts.values()}
+    each = [f"{m['name']}({m['options']})" for m in parts.values() if m["options"]]
+    left_out = list(filter(None, options)) if len(options) == 1 else each
+    return _if_distinct({task: match["name"] for task, match in parts.items()}, left_out)
 
 
 def _if_distinct(names: dict[str, str], shared: list[str]) -> Shortened:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvsift.errors import KvsiftError, require_choice, require_number
 from kvsift.evaluate.folder import UNREPEATED, Record, RunFolder
-from kvsift.eviction.spelling import unwrapped
+from kvsift.eviction.spelling import unrefined, unwrapped
 from kvsift.report.intervals import Estimate, across_tasks, difference_of, mean_of, score_of
 
 ALL_TASKS = "mean of tasks"
@@ -80,8 +80,10 @@ class Summary:
         """Maps each setting that wraps a policy to that policy's setting, if the run has it."""
         settings, bases = self.manifest["settings"], {}
         for label, setting in settings.items():
-            if (wrapped := unwrapped(setting["policy"])) and wrapped.base:
-                bases[label] = wrapped.base.strip() + label.removeprefix(setting["policy"])
+            policy = setting["policy"]
+            if (wrapped := unwrapped(policy)) and wrapped.base:
+                base = unrefined(policy) or wrapped.base.strip()
+                bases[label] = base + label.removeprefix(policy)
         return {label: base for label, base in bases.items() if base in settings}
 
     @cached_property
@@ -96,7 +98,10 @@ class Summary:
         tables = {task: [self._line(task, s) for s in settings] for task in self.records}
         if len(tables) > 1:
             columns = zip(*tables.values(), strict=True)
-            tables[ALL_TASKS] = [_mean_line(lines) for lines in columns]
+            with_choices = {
+                line.task for lines in tables.values() for line in lines if line.logprob
+            }
+            tables[ALL_TASKS] = [_mean_line(lines, with_choices) for lines in columns]
         return tables
 
     @property
@@ -172,12 +177,16 @@ def _size_then_quality(line: Line) -> tuple[float, float, float]:
     return line.costs["cache_bytes"], -line.from_full.value, line.kl.value if line.kl else 0
 
 
-def _mean_line(lines: Sequence[Line]) -> Line:
-    """Averages a setting's lines over the tasks. A figure that some task lacks has no mean."""
+def _mean_line(lines: Sequence[Line], with_choices: set[str]) -> Line:
+    """Averages a setting's lines over the tasks. A figure that some task lacks has no mean.
+
+    The log-probability is the exception: it is averaged over the multiple-choice tasks.
+    """
 
     def mean(name: str) -> Estimate | None:
-        estimates = [getattr(line, name) for line in lines]
-        return across_tasks(estimates) if all(estimates) else None
+        tasks = [line for line in lines if line.task in with_choices or "logprob" not in name]
+        estimates = [getattr(line, name) for line in tasks]
+        return across_tasks(estimates) if estimates and all(estimates) else None
 
     costs = [name for name in lines[0].costs if all(name in line.costs for line in lines)]
     return Line(

@@ -4,7 +4,8 @@ from collections import defaultdict
 from statistics import median
 from typing import Any, NamedTuple
 
-from kvsift.evaluate.folder import OUT_OF_MEMORY
+from kvsift.evaluate.folder import OUT_OF_MEMORY, graphkv_reading
+from kvsift.eviction.spelling import GRAPHKV_READING
 from kvsift.io.sizes import size
 from kvsift.report.intervals import Estimate
 from kvsift.report.summary import Line, Summary, answered
@@ -113,9 +114,11 @@ def conditions(summary: Summary) -> str:
     when = "with the question in view" if run["question"] == "in-view" else "before the question"
     decoding = "greedy" if run["num_beams"] == 1 else f"{run['num_beams']} beams"
     extras = [model["dtype"], model["quantize"], model["adapter"], (model["revision"] or "")[:12]]
+    reading = graphkv_reading(summary.manifest)
+    earlier = f" In this run, graphkv means graphkv({reading})." * (reading != GRAPHKV_READING)
     return (
         f"{model['name']} ({', '.join(filter(None, extras))}). The cache is cut {when}. "
-        f"Decoding: {decoding}. Seed: {run['seed']}. Intervals are 95%."
+        f"Decoding: {decoding}. Seed: {run['seed']}. Intervals are 95%.{earlier}"
     )
 
 

@@ -6,6 +6,7 @@ const BLUE = "9 105 218", ORANGE = "219 109 40";
 
 const unpacked = (layers) => layers.map((heads) => heads.map(atob));
 const kept = unpacked(data.kept), base = data.base && unpacked(data.base);
+const refined = data.refined && unpacked(data.refined);
 const holds = (bits, token) => (bits.charCodeAt(token >> 3) >> (7 - (token & 7))) & 1;
 const chosen = (list, menu) => list.filter((_, index) => menu.value === "" || index + 1 === +menu.value);
 const chosenHeads = (layers) => chosen(layers, layer).flatMap((heads) => chosen(heads, head));
@@ -24,7 +25,7 @@ const views = {
   kept: () => [shares(kept), "The darker the blue, the more of the chosen heads keep it."],
   swapped() {
     const before = shares(base);
-    const gains = shares(kept).map((share, index) => share - before[index]);
+    const gains = shares(refined).map((share, index) => share - before[index]);
     return [gains, "Blue: GraphKV brought it in. Orange: GraphKV pushed it out."];
   },
   repeated: () => [
