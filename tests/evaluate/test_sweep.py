@@ -106,6 +106,7 @@ def test_an_outcome_is_what_the_reader_gives(model, tokenizer, before):
     results = outcomes(model, tokenizer, settings, before_question=before)
     for setting in settings:
         options = dataclasses.asdict(setting)
+        del options["graphkv"]
         reader = kvsift.Reader(model, tokenizer, **options.pop("mode"), **options)
         if before:
             answer = reader.read(TEXT).ask(QUESTION, max_new_tokens=5)

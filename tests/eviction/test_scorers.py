@@ -84,7 +84,7 @@ def test_kept_tokens_follow_the_formula(stock, base, graph):
 def test_zero_rounds_and_no_signal_equal_the_base(stock, base):
     assert stock.kept(f"graphkv(rounds=0):{base}") == stock.kept(base)
     assert stock.kept(f"graphkv(signal=none):{base}") == stock.kept(base)
-    assert stock.kept(f"graphkv:{base}") != stock.kept(base)
+    assert stock.kept(f"graphkv(coefficient=1):{base}") != stock.kept(base)
 
 
 @pytest.mark.parametrize("floor", [0, 0.2, 0.7, 1])

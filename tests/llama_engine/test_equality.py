@@ -21,7 +21,10 @@ PROMPT, ANSWER = ids_of(200), ids_of(40, seed=1)
 POLICIES = [
     *("snapkv", "h2o", "knorm", "tova", "keydiff", "streaming", "random", "expected-attention"),
     *(f"even:{name}" for name in ("linger", "trail", "pyramidkv", "cake", "kvzip", "recital")),
-    *(f"graphkv:{name}" for name in ("snapkv", "h2o", "knorm", "even:pyramidkv", "even:cake")),
+    *(f"graphkv:{name}" for name in ("snapkv", "h2o", "even:pyramidkv", "even:cake")),
+    # Copies of one token have equal norms in the first layer. Strong edges break that tie, which
+    # rounding would otherwise break differently in each engine.
+    "graphkv(coefficient=1):knorm",
     "graphkv(similarity=qk):snapkv",
     "graphkv(similarity=vv):snapkv",
 ]
