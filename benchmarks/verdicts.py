@@ -5,14 +5,13 @@ The file holds none of the run's text, so it can be published where the document
 
 import csv
 import hashlib
-import io
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.csv_file import write_csv
 from kvsift.evaluate.folder import RunFolder
-from kvsift.io.disk import write_atomically
 from kvsift.report.advice import BudgetResult
 from kvsift.report.summary import Summary
 
@@ -63,6 +62,4 @@ def read(path: Path) -> list[Verdict]:
 
 
 def write(path: Path, verdicts: Iterable[Verdict]) -> None:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([Verdict._fields, *verdicts])
-    write_atomically(path, text.getvalue().encode())
+    write_csv(path, Verdict._fields, verdicts)

@@ -4,15 +4,14 @@ The file holds none of the run's text, so it can be published where the data can
 """
 
 import csv
-import io
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.csv_file import write_csv
 from kvsift.evaluate.folder import RunFolder
-from kvsift.io.disk import require_folder, write_atomically
 from kvsift.report.intervals import Estimate, difference_of, mean_of
 from kvsift.report.summary import Summary
 
@@ -30,11 +29,7 @@ _MEASURES = (
 
 def gather(run: Path, path: Path) -> None:
     """Writes what a run has measured, finished or not."""
-    text = io.StringIO()
-    header = ["task", "example", "setting", *_MEASURES]
-    csv.writer(text, lineterminator="\n").writerows([header, *_rows_of(run)])
-    require_folder(path.parent)
-    write_atomically(path, text.getvalue().encode())
+    write_csv(path, ["task", "example", "setting", *_MEASURES], _rows_of(run))
 
 
 def _rows_of(run: Path) -> Iterator[list[object]]:

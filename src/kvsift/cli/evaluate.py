@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -19,9 +19,9 @@ from kvsift.evaluate.folder import (
     FOR_PRINT,
     PAGE,
     RESULTS,
-    UNREPEATED,
     RunFolder,
     graphkv_reading,
+    label_of,
 )
 from kvsift.evaluate.presets import PRESETS
 from kvsift.io.disk import held, require_folder, write_atomically
@@ -92,7 +92,7 @@ class Experiment:
     distinct: "DistinctPrompts | None" = None
     adds_bases: bool = True
     """Whether a refinement's base runs too, even if `policy` does not list it."""
-    gates: PresetGates = field(default_factory=PresetGates)
+    gates: PresetGates | None = None
 
     def __post_init__(self) -> None:
         require_choice("--question", self.question, ("in-view", "before"))
@@ -139,7 +139,7 @@ class Experiment:
 
         settings = settings_at(self.budget or [])
         labels = dict.fromkeys([*earlier["settings"], *(setting.label for setting in settings)])
-        require_choice("baseline", "full" if self.baseline == UNREPEATED else self.baseline, labels)
+        require_choice("baseline", label_of(self.baseline), labels)
         checkpoint = self.loading.open(any(setting.plan.evicts for setting in settings))
         source = Source(
             prompts=checkpoint.prompts,
@@ -183,8 +183,9 @@ class Experiment:
             lock_folder()
             manifest = Manifest(folder)
             manifest.take_request(checkpoint, conditions, self.seed, tasks)
-            training = self.loading, self.cluster, self.data
-            self.gates.provide(settings, folder.gates, checkpoint, *training)
+            if self.gates:
+                training = self.loading, self.cluster, self.data
+                self.gates.provide(settings, folder.gates, checkpoint, *training)
             _check_settings(checkpoint, settings, folder)
             runner = Runner(folder, workers(), conditions, tasks, settings)
             runner.begin(manifest)

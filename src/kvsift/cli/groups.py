@@ -58,9 +58,5 @@ def _group_of(parameter: inspect.Parameter) -> tuple[Any, list[inspect.Parameter
         field
         for field in inspect.signature(group).parameters.values()
         if field.name not in omitted
-        if get_origin(field.annotation) is Annotated or _is_a_required_group(field)
+        if get_origin(field.annotation) is Annotated or is_dataclass(field.annotation)
     ]
-
-
-def _is_a_required_group(field: inspect.Parameter) -> bool:
-    return is_dataclass(field.annotation) and field.default is field.empty

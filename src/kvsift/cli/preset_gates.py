@@ -5,7 +5,7 @@ import dataclasses
 import shutil
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class PresetGates:
-    options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    options: dict[str, dict[str, Any]]
     """The options of `gate train` for each gate, by its name."""
-    default_tokens: int = Recipe.tokens
-    tokens: int | None = None
+    default_tokens: int
+    tokens: int | None
     """The value of `--gate-tokens`."""
 
     def __post_init__(self) -> None:

@@ -77,10 +77,9 @@ def explain(
     layout = repeater.planner.lay_out(turn.layout.turn)
     ids, policies = layout.plain, [KEEP_ALL]
     if isinstance(scorer, GraphKV):
-        rounds = (
-            dataclasses.replace(scorer, rounds=count) for count in (*range(ROUNDS), scorer.rounds)
-        )
-        policies += [Policy(refined, engine.policy.budget) for refined in rounds]
+        counts = sorted({*range(ROUNDS), scorer.rounds})
+        scorers = (dataclasses.replace(scorer, rounds=count) for count in counts)
+        policies += [Policy(refined, engine.policy.budget) for refined in scorers]
     # A new engine probes the model, which resets the dynamic RoPE that the answers stretched.
     shared = SharedPrefill(scheduler := Scheduler(model.engine()), [scorer], [repeater])
     if engine.context.can_resume(len(layout.stem), len(ids)):
@@ -100,7 +99,7 @@ def explain(
         tokens=len(ids),
         kept=kept,
         by_round=by_round[:ROUNDS],
-        refined=by_round[-1] if by_round else None,
+        refined=by_round[min(scorer.rounds, ROUNDS)] if isinstance(scorer, GraphKV) else None,
         protected=(positions >= len(ids) - scorer.window) | (positions < scorer.sinks),
         repeated=list(repeater.rewrite(layout, activations).positions),
         keys=plotted.keys[head].float().cpu(),

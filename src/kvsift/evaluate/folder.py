@@ -45,6 +45,11 @@ def _read(path: Path, *fields: str) -> dict[str, Any] | None:
     return content
 
 
+def label_of(name: str) -> str:
+    """Returns the label in a run's records of the setting that a report calls `name`."""
+    return "full" if name == UNREPEATED else name
+
+
 def graphkv_reading(manifest: dict[str, Any]) -> str:
     """Returns the options that `graphkv` stands for in a run: those that it first ran with."""
     for setting in manifest["settings"].values():

@@ -46,12 +46,16 @@ def share_of(tokens: int, tau: float) -> int:
     return max(1, int(Fraction(str(tau)) * tokens))
 
 
+def require_layer(layer: int, count: int) -> None:
+    if not 1 <= layer <= count:
+        raise KvsiftError(f"The model has no layer {layer}: its layers are 1 to {count}.")
+
+
 def checked_layers(layers: list[int], layer_types: list[str]) -> list[int]:
     """Validates `layers`. The default is the full-attention layer nearest to the middle."""
     count = len(layer_types)
     for layer in layers:
-        if not 1 <= layer <= count:
-            raise KvsiftError(f"The model has no layer {layer}: its layers are 1 to {count}.")
+        require_layer(layer, count)
     kinds = enumerate(layer_types, start=1)
     usable = [layer for layer, kind in kinds if kind == "full_attention"] or range(1, count + 1)
     return sorted(set(layers)) or [min(usable, key=lambda layer: abs(layer - count / 2))]

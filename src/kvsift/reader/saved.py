@@ -122,9 +122,8 @@ def _policy(description: dict[str, Any]) -> str | None:
     policy, saved_auto = description["policy"], description.get("auto", FIRST_AUTO)
     if policy is None:
         return None
-    policy = with_graphkv_reading(
-        policy, FIRST_GRAPHKV_READING
-    )  # A file may be older than `combine`.
+    # Only a file from before `combine` existed has a `graphkv` that names no reading.
+    policy = with_graphkv_reading(policy, FIRST_GRAPHKV_READING)
     return policy if saved_auto == Auto.stands_for else with_auto_as(policy, saved_auto)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kvsift.errors import KvsiftError, require_choice, require_count
+from kvsift.gate.recipe import require_layer
 from kvsift.io import own_code
 from kvsift.models.capture import CaptureSpec
 
@@ -69,8 +70,7 @@ class OwnSelector:
             require_choice("selector's need", need, ("losses", "attention"))
         for layer in wanted:
             require_count("A selector's layer", layer, 1)
-            if layer > layers:
-                raise KvsiftError(f"The model has no layer {layer}: its layers are 1 to {layers}.")
+            require_layer(layer, layers)
         spec = CaptureSpec(
             layers=tuple(sorted(set(wanted))),
             losses="losses" in needs,

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from kvsift.errors import KvsiftError, require_choice, require_number
-from kvsift.evaluate.folder import UNREPEATED, Record, RunFolder
+from kvsift.evaluate.folder import UNREPEATED, Record, RunFolder, label_of
 from kvsift.eviction.spelling import unrefined, unwrapped
 from kvsift.report.intervals import Estimate, across_tasks, difference_of, mean_of, score_of
 
@@ -60,7 +60,7 @@ class Summary:
         manifest = folder.manifest()
         if manifest is None:
             raise KvsiftError(f"{folder.path} holds no run: it has no run.json.")
-        baseline = "full" if baseline == UNREPEATED else baseline
+        baseline = label_of(baseline)
         require_choice("baseline", baseline, manifest["settings"])
         self.manifest, self.baseline, self.tolerance = manifest, baseline, tolerance
         self.path, self.timings = folder.path, folder.timings()
