@@ -86,6 +86,18 @@ def test_it_advises_once_it_has_enough_and_says_how_many_until_then(command):
     assert "Give no budget" not in out
 
 
+def test_it_advises_the_reading_of_graphkv_that_the_run_measured(command):
+    save_scripted()
+    write_log("log.jsonl", range(3))
+    tune = *TUNE, "--policy=graphkv:knorm", "--rate=0.3"
+    assert "--policy graphkv:knorm" in command(*tune)[1]
+    # A run from before the reading was recorded measured Eq. 5.
+    manifest = json.loads((path := Path("kvsift-tune/run.json")).read_text())
+    del manifest["settings"]["graphkv:knorm@64"]["graphkv"]
+    path.write_text(json.dumps(manifest))
+    assert "--policy 'graphkv(combine=product):knorm'" in command(*tune)[1]
+
+
 def test_answers_that_begin_alike_are_compared_to_their_ends(command, monkeypatch):
     preamble = [f"w{number:02} " for number in range(35)]
     tokenizer = save_scripted([["3", *preamble, "Yes.", "<|end|>"], ["4", "No.", "<|end|>"]])

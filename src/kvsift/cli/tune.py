@@ -13,6 +13,7 @@ from kvsift.cli.groups import Without
 from kvsift.cli.terminal import inert, say, write
 from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS
 from kvsift.errors import KvsiftError, require_number
+from kvsift.eviction.spelling import GRAPHKV_READING, with_graphkv_reading
 
 _INPUTS_HELP = "Documents, a log of chat requests, or a table of contexts and questions."
 _LENGTH_HELP = (
@@ -45,7 +46,7 @@ def tune(
     shared.require_eval_extra("tune")
     require_number("--rate", rate, 0, 0.9999, above=True)
     from kvsift.cli.tune_output import Findings
-    from kvsift.evaluate.folder import PAGE, RunFolder
+    from kvsift.evaluate.folder import PAGE, RunFolder, graphkv_reading
     from kvsift.evaluate.settings import listed
     from kvsift.evaluate.tasks.catalogue import DistinctPrompts, PastContextError
     from kvsift.eviction.policy import Policy
@@ -93,6 +94,9 @@ def tune(
     results = (BudgetResult.of(records, s.label, s.budget) for s in scored.settings if s.budget)
     if not (rungs := [rung for rung in results if rung]):
         raise KvsiftError(f"No budget both evicted and answered. See {output / PAGE}.")
+    if (reading := graphkv_reading(summary.manifest)) != GRAPHKV_READING:
+        # Outside this run, the plain name would stand for a policy that was not measured.
+        policy = with_graphkv_reading(policy, reading)
     values = {"policy": policy != "auto" and policy, "chunk": chunk, "cache-bits": cache_bits}
     flags = [f"--{name} {shlex.quote(str(value))}" for name, value in values.items() if value]
     findings = Findings(
