@@ -11,10 +11,10 @@ from kvsift.eviction.names import parse_policy
 from support.evaluating import records
 
 
-def test_the_manual_shows_every_finished_experiment():
-    recorded = {path.stem: Figures(path) for path in RESULTS.glob("*.csv")}
-    recorded = {n: f for n, f in recorded.items() if f.examples == EXPERIMENTS[n].examples}
-    assert recorded
+def test_the_manual_shows_every_experiment_at_its_full_size():
+    recorded = {name: Figures(RESULTS / f"{name}.csv") for name in EXPERIMENTS}
+    for name, experiment in EXPERIMENTS.items():
+        assert recorded[name].examples == experiment.examples, name
     page = (Path(__file__).parents[2] / "docs" / "papers.md").read_text()
     for table in report.tables(recorded):
         assert table in page
