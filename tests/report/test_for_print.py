@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shutil
 
 import pytest
 from scipy import stats
@@ -73,6 +74,17 @@ def test_each_refinement_is_compared_with_its_own_base(summary):
         "By KL, nearer to the full cache than its base: graphkv(neighbours=8):snapkv@128.",
     ]
     assert "Each refinement against" in (summary.path / "report.html").read_text()
+
+
+def test_a_difference_that_the_tables_show_as_zero_gets_no_verdict(summary, tmp_path):
+    shutil.copytree(summary.path, tmp_path / "run")
+    folder = RunFolder(tmp_path / "run")
+    for record in Summary(folder, "full", 2).all_records:
+        outcomes = record["outcomes"]
+        outcomes["mine:spread:knorm@128"]["kl"] = outcomes["knorm@128"]["kl"] + 1e-4
+        folder.save_record(record["task"], record["example"], record)
+    findings = tables.findings(Summary(folder, "full", 2))
+    assert "By KL, too close to tell from its base: mine:spread:knorm@128." in findings
 
 
 def test_the_interval_of_a_difference_in_kl_is_paired(summary):

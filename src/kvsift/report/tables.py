@@ -11,6 +11,7 @@ from kvsift.report.intervals import Estimate
 from kvsift.report.summary import Line, Summary, answered
 
 # What a difference means if its interval is above zero, if it is below, and if it holds zero.
+_LEAST_SHOWN = 0.0005  # The tables round a smaller difference in score or KL to zero.
 _BY_SCORE = "Better than", "Worse than", "Too close to tell from"
 _BY_KL = (
     "By KL, further from the full cache than",
@@ -145,7 +146,8 @@ def _verdicts(
     groups, (above, below, unsure) = defaultdict(list), wording
     for line in summary.overall:
         if gap := getattr(line, difference):
-            verdict = above if gap.low > 0 else below if gap.high < 0 else unsure
+            is_clear = (gap.low > 0 or gap.high < 0) and abs(gap.value) >= _LEAST_SHOWN
+            verdict = unsure if not is_clear else above if gap.value > 0 else below
             groups[verdict].append(summary.name(line.setting))
     return [
         f"{verdict} {reference}: {', '.join(settings)}."
