@@ -61,7 +61,7 @@ class PresetGates:
                 write_atomically(path, shipped.read_bytes())
             else:
                 tokens, options = self.tokens or self.default_tokens, self.options[name] | corpus
-                say(f"Training the gate {name!r}, on up to {tokens:,} tokens")
+                say(f"Training the gate {name!r}, on about {tokens:,} tokens")
                 if "depth" in options:
                     layer = round(options.pop("depth") * len(checkpoint.layer_types))
                     options["layer"] = str(max(1, layer))
