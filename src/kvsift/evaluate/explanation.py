@@ -75,9 +75,10 @@ def explain(
     (full_answer,) = uncut.answer([uncut.turn(turn.layout.turn)], [], options).answers
     repeater = Repeater(method, model)
     layout = repeater.planner.lay_out(turn.layout.turn)
-    ids, policies = layout.plain, [KEEP_ALL]
+    ids, policies, refined_row = layout.plain, [KEEP_ALL], None
     if isinstance(scorer, GraphKV):
         counts = sorted({*range(ROUNDS), scorer.rounds})
+        refined_row = counts.index(scorer.rounds)
         scorers = (dataclasses.replace(scorer, rounds=count) for count in counts)
         policies += [Policy(refined, engine.policy.budget) for refined in scorers]
     # A new engine probes the model, which resets the dynamic RoPE that the answers stretched.
@@ -99,7 +100,7 @@ def explain(
         tokens=len(ids),
         kept=kept,
         by_round=by_round[:ROUNDS],
-        refined=by_round[min(scorer.rounds, ROUNDS)] if isinstance(scorer, GraphKV) else None,
+        refined=None if refined_row is None else by_round[refined_row],
         protected=(positions >= len(ids) - scorer.window) | (positions < scorer.sinks),
         repeated=list(repeater.rewrite(layout, activations).positions),
         keys=plotted.keys[head].float().cpu(),

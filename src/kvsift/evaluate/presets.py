@@ -45,7 +45,8 @@ class Preset:
 
 
 def _longbench(names: str, options: str = "") -> str:
-    return ",".join(f"longbench{name and '/'}{name}{options}" for name in names.split(" "))
+    tasks = [f"longbench/{name}" for name in names.split()] or ["longbench"]
+    return ",".join(task + options for task in tasks)
 
 
 def _on_longbench(names: str, policy: str, **options: Any) -> Preset:

@@ -10,8 +10,8 @@ from kvsift.io.sizes import size
 from kvsift.report.intervals import Estimate
 from kvsift.report.summary import Line, Summary, answered
 
-# What a difference means if its interval is above zero, if it is below, and if it holds zero.
 _LEAST_SHOWN = 0.0005  # The tables round a smaller difference in score or KL to zero.
+# What a difference means if its interval is above zero, if it is below, and if it holds zero.
 _BY_SCORE = "Better than", "Worse than", "Too close to tell from"
 _BY_KL = (
     "By KL, further from the full cache than",
