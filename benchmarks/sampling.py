@@ -9,10 +9,10 @@ from benchmarks.records import Records
 from benchmarks.tables import spread, table
 from kvsift.engine.serving import ServingScheduler
 from kvsift.integrations.transformers.model import TransformersModel
+from kvsift.protocol.requests import ChatRequest
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import NoRepetition
 from kvsift.serve.intake import Intake
-from kvsift.serve.protocol import ChatRequest
 from kvsift.serve.settings import Defaults, Limits
 from kvsift.store.store import Store
 from kvsift.text.prompts import Prompts

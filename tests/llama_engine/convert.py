@@ -19,10 +19,12 @@ def set_vocab(converter):
     writer, kinds = converter.gguf_writer, gguf.TokenType
     saved = json.loads((converter.dir_model / "tokenizer.json").read_text("utf-8"))
     words = sorted(saved["model"]["vocab"], key=saved["model"]["vocab"].get)
+    added = [token["content"] for token in saved["added_tokens"] if token["id"] >= len(words)]
+    types = [kinds.CONTROL if word.startswith("<|") else kinds.NORMAL for word in words]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-4o")  # It is one of those that overflow on a long word.
-    writer.add_token_list(words)
-    writer.add_token_types([kinds.CONTROL if w.startswith("<|") else kinds.NORMAL for w in words])
+    writer.add_token_list(words + added)
+    writer.add_token_types(types + [kinds.USER_DEFINED] * len(added))
     writer.add_token_merges(["<|pad|> <|pad|>"])  # llama.cpp needs one. This one never applies.
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)

@@ -10,6 +10,7 @@ from filelock import FileLock
 
 import kvsift
 from support.models import byte_tokenizer, tiny
+from support.scripted import scripted
 
 SOURCE = Path(os.environ["LLAMA_CPP_SOURCE"])
 SMALL = os.environ["SMALL_GGUF"]
@@ -76,5 +77,8 @@ class Files:
         for name in MODELS:
             reference(name).save_pretrained(self.folder / name)
             byte_tokenizer().save_pretrained(self.folder / name)
-        script, folders = Path(__file__).with_name("convert.py"), map(self.folder.joinpath, MODELS)
+        for part in scripted():
+            part.save_pretrained(self.folder / "scripted")
+        script = Path(__file__).with_name("convert.py")
+        folders = map(self.folder.joinpath, [*MODELS, "scripted"])
         subprocess.run([sys.executable, script, SOURCE, *folders], check=True)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvsift.errors import KvsiftError
-from kvsift.serve.errors import ApiError
+from kvsift.protocol.errors import ApiError
 from support.call_templates import CALLS, template_with, tool
 from support.models import CHATML
 from support.scripted import ANSWER, THOUGHT, scripted

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from kvsift.engine.checkers import Report
-from kvsift.serve.errors import ApiError
+from kvsift.protocol.errors import ApiError
 from kvsift.store.store import Store
 from support.models import tiny
 from support.service import PER_TOKEN, Service

@@ -3,21 +3,33 @@
 import asyncio
 import collections
 import json
+import os
 import re
 import threading
 import types
 from typing import Literal, Required, Union, get_args, get_origin, get_type_hints
 
 import pytest
+from anthropic.types import message_count_tokens_params as counts
+from anthropic.types import message_create_params as messages
 from fastapi import Request
 from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chats
-from pydantic import ValidationError
+from openai.types.responses import response_create_params as responses
+from pydantic import BaseModel, ValidationError
 from typing_extensions import is_typeddict
 
+from kvsift.protocol.anthropic import MessagesRequest
+from kvsift.protocol.errors import ApiError
+from kvsift.protocol.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from kvsift.protocol.responses import ResponsesRequest
+from kvsift.protocol.translated import TranslatedRequest
 from kvsift.serve.app import Service
-from kvsift.serve.errors import ApiError
-from kvsift.serve.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from support import service
 
 SCALARS = {str: ["a"], int: [2], float: [0.5], bool: [True, False], type(None): []}
@@ -27,14 +39,27 @@ LEAST = {
     CompletionRequest: {"prompt": "Hi"},
     TokenizeRequest: {"prompt": "Hi"},
     DetokenizeRequest: {"tokens": [1]},
+    ResponsesRequest: {"input": "Hi"},
+    MessagesRequest: {"messages": [USER]},
 }
 # None of these would change what a model writes here.
 HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
 HARMLESS |= {"verbosity", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 HARMLESS |= {"request_id", "session_id", "stream_interval", "spaces_between_special_tokens"}
 HARMLESS |= {"truncation_side", "mm_processor_kwargs"}
+HARMLESS |= {"access_programs", "background_options", "image", "max_tool_calls", "storage_routing"}
+HARMLESS |= {"cache_control", "diagnostics", "inference_geo", "speed"}
+# Without these a prompt that is too long is refused, and any other is answered as it stands.
+HARMLESS |= {"truncation", "context_management"}
 HARMLESS_WITHIN = re.compile(
     r"prompt_cache_breakpoint|include_obfuscation|json_schema\.(name|description|strict)"
+    # Labels on the history, which no chat template has a place for.
+    r"|\.(cache_control|citations|annotations|logprobs|caller)\b"
+    r"|^input\..*\b(id|status|phase|async|encrypted_content)$|thinking\.(signature|data)"
+    # Hints on how to show tools, and on how much reasoning to write or show.
+    r"|^tools\..*(async|defer_loading|eager_input_streaming|output_schema)"
+    r"|^reasoning\.(context|summary|generate_summary)|budget_tokens"
+    r"|^text\.verbosity|^include$"
 )
 VLLM = {
     "top_k": 5,
@@ -104,8 +129,12 @@ def samples(hint):
         return [((), value) for value in arguments[:6]]
     if origin is dict:
         return [((), {"7": 2})]
+    if hint is object:
+        return [((), "a")]
     if origin is not None:  # The rest are kinds of list.
         return [(path, [value]) for path, value in samples(arguments[0])]
+    if issubclass(hint, bytes | os.PathLike | BaseModel):
+        return []  # The SDK sends these as texts or dictionaries, which have samples of their own.
     return [((), value) for value in SCALARS[hint]]
 
 
@@ -113,6 +142,8 @@ def outcome(kind, body):
     """Returns the refusal, or else all that the server takes from the request."""
     try:
         request = kind.parse(json.dumps(body))
+        if isinstance(request, TranslatedRequest):
+            request = request.as_chat()
     except ApiError as error:
         return error
     return repr(request)
@@ -130,10 +161,14 @@ def fields_of(params):
     """Returns every sample of a request's type, as a body, grouped by the field that it tries."""
     found = collections.defaultdict(list)
     for name, hint in get_type_hints(params).items():
+        if name in ("user_profile_id", "workspace_id"):
+            continue  # Anthropic's SDK sends these as headers.
         for path, value in samples(hint):
-            if "allowed_tools" in path and isinstance(value["allowed_tools"], dict):
+            if name == "tool_choice" and "allowed_tools" in path:
                 # The SDK types these only as dictionaries.
-                value["allowed_tools"]["tools"] = [{"type": "function", "function": {"name": "a"}}]
+                tool = {"type": "function", "name": "a", "function": {"name": "a"}}
+                allowed = value.get("allowed_tools", value)
+                allowed["tools"] = [tool]
             found[name, *path].append({name: value})
     return found
 
@@ -147,10 +182,21 @@ def grouped(fields):
     [
         (ChatRequest, fields_of(chats.CompletionCreateParamsStreaming)),
         (CompletionRequest, fields_of(completions.CompletionCreateParamsStreaming)),
+        (ResponsesRequest, fields_of(responses.ResponseCreateParamsStreaming)),
+        (MessagesRequest, fields_of(messages.MessageCreateParamsStreaming)),
+        (MessagesRequest, fields_of(counts.MessageCountTokensParams)),
         (ChatRequest, grouped(VLLM_CHAT)),
         (CompletionRequest, grouped(VLLM_COMPLETION)),
     ],
-    ids=["openai chat", "openai completion", "vllm chat", "vllm completion"],
+    ids=[
+        "openai chat",
+        "openai completion",
+        "responses",
+        "messages",
+        "count_tokens",
+        "vllm chat",
+        "vllm completion",
+    ],
 )
 def test_every_field_is_read_harmless_or_refused_by_name(kind, fields):
     assert len(fields) > 15
@@ -168,7 +214,7 @@ def test_every_field_is_read_harmless_or_refused_by_name(kind, fields):
         # A type only says which other fields an object has.
         if not (refusals or is_read or is_harmless or path[-1] == "type"):
             unaccounted.append(path)
-    assert unaccounted == []
+    assert not unaccounted, "\n".join(map(".".join, unaccounted))
 
 
 def test_a_refusal_reaches_the_template_as_what_the_assistant_said():

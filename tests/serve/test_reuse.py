@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from kvsift.serve.errors import ApiError
+from kvsift.protocol.errors import ApiError
 from support.models import generate
 from support.service import Service
 

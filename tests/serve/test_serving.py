@@ -18,7 +18,7 @@ from kvsift import Reader
 from kvsift.engine.serving import ServingScheduler
 from kvsift.eviction.options import Budget
 from kvsift.paged.engine import PagedEngine
-from kvsift.serve.errors import ApiError
+from kvsift.protocol.errors import ApiError
 from kvsift.serve.intake import Intake
 from kvsift.text.output_stream import StopText
 from support.models import tiny

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 from kvsift.engine.serving import ServingScheduler
 from kvsift.eviction.options import Mode
-from kvsift.integrations.transformers.model import TransformersModel
+from kvsift.integrations.loading import handle_of
+from kvsift.protocol.errors import ApiError
+from kvsift.protocol.requests import ChatRequest, CompletionRequest
 from kvsift.reader.plan import Plan
 from kvsift.repeat.methods import NoRepetition
 from kvsift.serve.choice import ChoiceDelta
-from kvsift.serve.errors import ApiError
 from kvsift.serve.intake import Intake
-from kvsift.serve.protocol import ChatRequest, CompletionRequest
 from kvsift.serve.settings import Defaults, Limits
 from kvsift.store.store import Store
 from kvsift.text.prompts import Prompts
@@ -31,6 +31,7 @@ class Service:
         packs=True,
         store=None,
         check_share=0,
+        new_tokens=99,
         **mode,
     ):
         """With None for a policy, it has no budget either."""
@@ -45,12 +46,12 @@ class Service:
         limits = Limits(
             cache_bytes=slots * PER_TOKEN,
             budget=None,
-            new_tokens=99,
+            new_tokens=new_tokens,
             batch=8,
             queue=99,
             body_bytes=2**10,
         )
-        self.model = TransformersModel(model, prompts := Prompts(tokenizer))
+        self.model = handle_of(model, prompts := Prompts(tokenizer))
         self.prompts, self.defaults, self.limits = prompts, defaults, limits
         self.engine = self.model.engine(plan.policy, plan.evicts)
         self.engine.pack_tokens *= packs

@@ -8,11 +8,13 @@ import sys
 import time
 import urllib.request
 from contextlib import contextmanager
+from functools import cached_property
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 KEY = "a-test-key"
+_STRICT = {"api_key": KEY, "max_retries": 0, "timeout": 60, "_strict_response_validation": True}
 
 
 def wait_until(condition, seconds=60):
@@ -27,6 +29,18 @@ class Server:
     def __init__(self, url, log, process):
         self.url, self.log, self.process = url, log, process
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=60)
+
+    @cached_property
+    def openai(self):
+        """A client that checks every reply and event against the SDK's types."""
+        return openai.OpenAI(base_url=f"{self.url}/v1", **_STRICT)
+
+    @cached_property
+    def anthropic(self):
+        """The same for Anthropic's SDK."""
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, **_STRICT)
 
     def post(self, path, **body):
         headers = {"Authorization": f"Bearer {KEY}"}

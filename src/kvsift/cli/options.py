@@ -83,6 +83,9 @@ Renumber = Annotated[bool, Option("--renumber", help="Read past the model's cont
 Reuse = Annotated[str, Option(help=_REUSE_HELP)]
 System = Annotated[str | None, Option(help="A system message.")]
 MaxNewTokens = Annotated[int, Option(help="The longest answer.")]
+ChatTemplate = Annotated[
+    str | None, Option(metavar="FILE", help="A Jinja chat template to use in place of the model's.")
+]
 NumBeams = Annotated[int, Option(help="Search with this many beams.")]
 Repeat = Annotated[str | None, Option(help=f"{', '.join(METHODS)}. Options go in brackets.")]
 
@@ -288,7 +291,8 @@ def require_no_system(system: str | None) -> None:
 
 
 def require_eval_extra(command: str) -> None:
-    require_extra(f"kvsift {command}", "eval", "matplotlib", "scipy", "rouge", "wonderwords")
+    packages = "matplotlib", "pydantic", "scipy", "rouge", "wonderwords"
+    require_extra(f"kvsift {command}", "eval", *packages)
 
 
 @contextmanager

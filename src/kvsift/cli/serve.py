@@ -25,8 +25,8 @@ _CACHE_HELP = "All requests' keys and values together, as 2GiB. By default, half
 _REUSE_HELP = "Cut a document apart from its question, and keep it for the next."
 _SHARE_HELP = "Check this share of answers, from 0 to 1, and count in /metrics those that differ."
 _ORIGIN_HELP = "Let pages from this origin call the server. * is any. Repeat it for several."
-_KEY_HELP = "Required of every request, as a bearer token. Or set KVSIFT_API_KEY."
-_TEMPLATE_HELP = "A Jinja chat template to use in place of the model's."
+_KEY_HELP = "Required of every request. Or set KVSIFT_API_KEY."
+_LENGTH_HELP = "The longest answer. By default, as long as the context and the memory allow."
 _FALLBACK_CACHE = 2**31  # This many bytes are used if the free memory cannot be measured.
 _MAX_SHARE_OF_FREE = 0.8  # The pool is allocated at once, and prefill needs the other memory.
 
@@ -48,14 +48,14 @@ def serve(
     name: Annotated[str | None, Option(help="What requests call the model.")] = None,
     max_cache: Annotated[str | None, Option(help=_CACHE_HELP)] = None,
     max_budget: Annotated[str | None, Option(help="The most that a request may keep.")] = None,
-    max_new_tokens: shared.MaxNewTokens = 1024,
+    max_new_tokens: Annotated[int | None, Option(help=_LENGTH_HELP)] = None,
     max_batch: Annotated[int, Option(help="The most answers that are written at once.")] = 32,
     max_queue: Annotated[int, Option(help="The most that wait. Others get status 429.")] = 64,
     max_body: Annotated[str, Option(help="The largest request.")] = "2MiB",
-    chat_template: Annotated[str | None, Option(metavar="FILE", help=_TEMPLATE_HELP)] = None,
+    chat_template: shared.ChatTemplate = None,
     loading: shared.Loading,
 ) -> None:
-    """Serve a model over OpenAI's API."""
+    """Serve a model over OpenAI's and Anthropic's APIs."""
     require_extra("kvsift serve", "serve", "fastapi", "uvicorn", "prometheus_client", "llguidance")
     template = None if chat_template is None else read_text(chat_template)
     # Typer takes an empty variable for an unset one, which would leave the server open.

@@ -176,7 +176,7 @@ class Exact(Checker):
         verifier.rewind(length)
         if not is_rewound or self._is_stale(length):
             schedule = self._engine.schedule(request.policy)
-            steps = request.max_tokens - len(request.tokens)
+            steps = request.planned_tokens - len(request.tokens)
             self._selected_at = length, self._repairs
             request.sequence = None  # The old cache is freed before the new one is made.
             request.sequence = verifier.select(schedule.policy, schedule.kept(length), steps)

@@ -28,6 +28,8 @@ class Checkpoint(ABC):
     context: Context
     asked: dict[str, Any]
     """The hardware options as the user gave them, so that each Ray worker resolves "auto"."""
+    chat_template: str | None = None
+    """The template that the user gave in place of the model's."""
 
     @property
     @abstractmethod

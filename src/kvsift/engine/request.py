@@ -67,6 +67,11 @@ class Request:
     def is_finished(self) -> bool:
         return self.cancelled or self.finish_reason is not None
 
+    @property
+    def planned_tokens(self) -> int:
+        """The longest answer that the cache is to have room for. A server may raise it later."""
+        return min(self.max_tokens, self.answer_tokens + 1)
+
     def put(self, token: int) -> None:
         self.tokens.append(token)
         self.sampler.put(token)

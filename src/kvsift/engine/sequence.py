@@ -45,6 +45,8 @@ class Sequence(ABC):
     """Whether the sequence holds more than its budget, because its late cut is still to come."""
     can_be_continued = True
     """Whether a later prompt may reuse this cache. A late cut keeps only what one answer needs."""
+    final_length = 0
+    """The length that the answer is expected to reach. No slot is set aside past it."""
 
     @property
     @abstractmethod

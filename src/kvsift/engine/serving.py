@@ -1,6 +1,7 @@
 """The server's scheduler, which has its own thread, a cap on the KV cache and a prefix cache.
 
 It prefills one long prompt or a pack of short ones at a time, and decodes between their layers.
+A request starts with a reservation for the first part of its answer, which grows as it writes.
 """
 
 import threading
@@ -25,6 +26,8 @@ from kvsift.store.segments import SEGMENT_TOKENS, whole_segments
 
 SHORTEST_DOCUMENT = 256
 _MIN_PREFILL_SECONDS = 0.04  # The least time that a prefill runs between two decode steps.
+_GROWTHS = (256, BLOCK_SIZE)  # A long answer's reservation grows by the first of these that fits.
+_SPARE_TOKENS = 4  # A reservation grows this early, since a check can give several tokens at once.
 
 
 def reservation_bytes(engine: Engine[Any], tokens: int) -> int:
@@ -51,7 +54,7 @@ class ServedRequest(Request):
     document: list[int]
     """The prefix of the prompt that is cut by itself and cached for other questions, if any."""
     reserved_bytes: int
-    """The most KV cache that the request will hold from now on."""
+    """The most KV cache that the request will hold until its answer has `planned_tokens`."""
     reused_tokens = 0
     """How many tokens came from the prefix cache."""
     reuse = "wide"
@@ -65,6 +68,13 @@ class ServedRequest(Request):
         # A repetition can be recalled too, but the client did not send it.
         reused = min(max(self.reused_tokens, self.recalled_tokens), len(self.prompt_ids))
         return whole_segments(reused) if self.reuse == "wide" and not self.document else reused
+
+    @property
+    def needs_room(self) -> bool:
+        """Whether the answer may go on, but has nearly used up its reservation."""
+        if self.is_finished or self.planned_tokens == self.max_tokens:
+            return False
+        return self.sequence.length - self.usage.tokens + _SPARE_TOKENS >= self.planned_tokens
 
     def detokenize(self, ids: list[int]) -> str:
         return ""
@@ -175,6 +185,7 @@ class ServingScheduler(Scheduler):
     def decode(self) -> int:
         if not self.running:
             return 0
+        self._grow_reservations()
         started, rows = time.perf_counter(), super().decode()
         for request in self.running:  # A late cut lowers the reservation.
             request.reserved_bytes = min(request.reserved_bytes, self._peak_bytes(request))
@@ -200,10 +211,35 @@ class ServingScheduler(Scheduler):
             self.prefix_cache.put(request.cache_key, request.sequence, turn)
         request.sequence = None
 
-    def _peak_bytes(self, request: ServedRequest) -> int:
+    def _unfinished(self) -> list[Request]:
+        """Leaves out the requests that wait for room."""
+        waiting_for_room = {request for request in self.running if request.needs_room}
+        return [request for request in super()._unfinished() if request not in waiting_for_room]
+
+    def _grow_reservations(self) -> None:
+        """Gives free memory to the answers that need more, the oldest first."""
+        for request in self.running:
+            if request.needs_room:
+                self._grow(request)
+        if not self.prefilling and all(request.needs_room for request in self.running):
+            # No request would ever free any memory, so the newest ends where its reservation does.
+            self.running[-1].max_tokens = self.running[-1].planned_tokens
+
+    def _grow(self, request: ServedRequest) -> None:
+        room = self.cache_bytes - self.reserved_bytes + request.reserved_bytes
+        for growth in _GROWTHS:
+            if (needed := self._peak_bytes(request, growth)) <= room:
+                request.answer_tokens += growth
+                request.reserved_bytes = needed
+                request.sequence.final_length = request.usage.tokens + request.planned_tokens - 1
+                self.prefix_cache.shrink_to(self.cache_bytes - self.reserved_bytes)
+                return
+
+    def _peak_bytes(self, request: ServedRequest, growth: int = 0) -> int:
         sequence, usage = request.sequence, request.usage
         schedule = self.engine.schedule(request.policy)
-        held = schedule.peak_tokens(usage.tokens, request.max_tokens, usage.kept_tokens)
+        new = min(request.max_tokens, request.planned_tokens + growth)
+        held = schedule.peak_tokens(usage.tokens, new, usage.kept_tokens)
         reserved = reservation_bytes(self.engine, held)
         if sequence.is_wide:
             reserved = max(reserved, sequence.nbytes - usage.state_bytes + self.engine.state_bytes)
@@ -214,6 +250,7 @@ class ServingScheduler(Scheduler):
         lengths = {id(other.prompt): len(other.prompt_ids) for other in [*self.prefilling, request]}
         return (
             len(self.active) < self.max_batch_size
+            and not any(other.needs_room for other in self.running)
             and self.reserved_bytes + request.reserved_bytes <= self.cache_bytes
             and (len(lengths) == 1 or sum(lengths.values()) <= self.engine.pack_tokens)
         )

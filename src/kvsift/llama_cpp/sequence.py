@@ -85,7 +85,7 @@ class LlamaSequence(Sequence):
         """Its cache otherwise. After `truncate`, that holds more tokens than the sequence."""
         self.checkpoint: State | None = None
         """The sliding and recurrent layers' state at `prefilled`, which they can go back to."""
-        self.next_cut, self.final_length = sys.maxsize, 0
+        self.next_cut = sys.maxsize
         self.stats: list[QueryStats] = []
         """Each global layer's queries, for a later cut that has no forward pass of its own."""
         self.answer_queries: tuple[StepQueries, ...] = ()

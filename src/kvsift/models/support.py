@@ -133,6 +133,11 @@ class Context:
         """Returns whether a prompt's keys stay valid to its answer's end, in any passes."""
         return self.can_resume(tokens, tokens + self.fitting_new_tokens(tokens, new_tokens) - 1)
 
+    def new_tokens_in_one_rotation(self, tokens: int, new_tokens: int) -> int:
+        """Returns how many of `new_tokens` can follow a prompt before its rotation changes."""
+        changes = [n for n in (self.rope_switch, self.rope_stretch) if n and tokens <= n]
+        return min([new_tokens, *(change - tokens + 1 for change in changes)])
+
     def has_room_for_a_guide(self, tokens: int, guide: int) -> bool:
         total = tokens + guide
         return total <= (self.length or total) and self.can_resume(tokens, total)

@@ -63,7 +63,7 @@ class PagedSequence(Sequence):
         self.next_cut = cut.length if cut else sys.maxsize
         """The length at which it is next cut."""
         self._ids = list(snapshot.ids)
-        self._final_length = len(self._ids) + answer_tokens  # No slot is reserved past this length.
+        self.final_length = len(self._ids) + answer_tokens
         self._decoded: dict[int, tuple[Tokens, int]] = {}  # Maps a position to (step, row).
 
     @property
@@ -100,7 +100,7 @@ class PagedSequence(Sequence):
     @property
     def steps_expected(self) -> int:
         """How many more tokens it will decode. If that is unknown, it is `sys.maxsize`."""
-        return max(0, self._final_length - self.length) or sys.maxsize
+        return max(0, self.final_length - self.length) or sys.maxsize
 
     def kept_by_a_cut(self, length: int | None = None) -> int:
         """Returns how many tokens the next cut keeps, if it comes now or at `length`."""
@@ -133,13 +133,13 @@ class PagedSequence(Sequence):
 
     def truncate(self, length: int) -> None:
         self.kv.truncate(length)
-        self._ids, self._final_length = self.ids[:length], 0
+        self._ids, self.final_length = self.ids[:length], 0
         self.live = self.current_state and self.current_state.detached()
 
     def become(self, other: "PagedSequence") -> None:
         """Takes over the state of a sequence that was prefilled to replace this one."""
         can_be_continued = self.can_be_continued and not self.is_wide
-        kept = {"can_be_continued": can_be_continued, "_final_length": self._final_length}
+        kept = {"can_be_continued": can_be_continued, "final_length": self.final_length}
         vars(self).update(vars(other) | kept)
 
     def past(self, length: int | None = None) -> Snapshot:

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server."""
+"""The server, which speaks the APIs of OpenAI and Anthropic."""

@@ -1,7 +1,7 @@
 """Works out how much cache a request must reserve, and refuses one that could never fit."""
 
 import dataclasses
-from fractions import Fraction
+from bisect import bisect_left
 from typing import Any, NamedTuple
 
 from kvsift.engine.checking import drafting_policy
@@ -13,10 +13,15 @@ from kvsift.engine.serving import check_bytes, reservation_bytes
 from kvsift.eviction.policy import Policy
 from kvsift.eviction.schedule import CutSchedule
 from kvsift.io.sizes import size
-from kvsift.serve.errors import ApiError
+from kvsift.protocol.errors import ApiError
+from kvsift.reader.tools import with_room_for_tools
 from kvsift.serve.prompts import ServedPrompt
 from kvsift.serve.settings import Limits
 from kvsift.store.store import Store
+
+FIRST_TOKENS = 1024
+"""A request reserves room for this much of its answer, and the scheduler adds more later."""
+_FEWEST_TOKENS = 16  # With room for less, a refusal that names a budget helps more than an answer.
 
 
 class Reservation(NamedTuple):
@@ -25,6 +30,8 @@ class Reservation(NamedTuple):
     """The prefix to cache on its own. It is empty if there is no room for that."""
     nbytes: int
     check: CheckMode | None
+    new_tokens: int
+    """How many of the answer's tokens it has room for."""
 
 
 class Admission:
@@ -42,21 +49,34 @@ class Admission:
             message = f"This would keep {held:,} tokens, and this server allows {allowed:,}."
             raise ApiError(400, message, param="budget")
 
+    def first_tokens(self, max_tokens: int) -> int:
+        """Returns how many of an answer's tokens are to be reserved for before it starts."""
+        return max_tokens if self._limits.new_tokens else min(max_tokens, FIRST_TOKENS)
+
     def reserve(
         self,
         policy: Policy,
         prompt: ServedPrompt,
         document: list[int],
-        new: int,
+        max_tokens: int,
         check: CheckMode | None,
     ) -> Reservation:
         engine, cap, policy = self._engine, self._limits.cache_bytes, self._fitted(policy, prompt)
+        new = self.first_tokens(max_tokens)
         if check == "exact":
             policy, document = drafting_policy(engine, policy, prompt.max_length), []
         for_check = check_bytes(engine) if check and not policy.is_lossless else 0
-        if (needed := self._peak_bytes(policy, prompt, new) + for_check) > cap:
+
+        def needed_for(tokens: int) -> int:
+            return self._peak_bytes(policy, prompt, tokens) + for_check
+
+        if needed_for(new) > cap:
             if policy.scorer is None and (reservation := self._exact_from_the_store(prompt, new)):
                 return reservation
+            if new < max_tokens:  # The answer runs as far as the memory allows.
+                too_long = bisect_left(range(new), True, key=lambda n: needed_for(n) > cap)
+                new = max(_FEWEST_TOKENS, too_long - 1)
+        if (needed := needed_for(new)) > cap:
             message = f"This request needs {size(needed)} of cache, and this server has {size(cap)}"
             advice = self._advice(policy, prompt, new)
             raise ApiError(400, f"{message}. {advice}", "cache_limit_exceeded")
@@ -67,8 +87,8 @@ class Admission:
                 self._prefill_bytes(schedule, prompt, len(document)), needed + document_bytes
             )
             if total <= cap:
-                return Reservation(policy, document, total, check)
-        return Reservation(policy, [], needed, check)
+                return Reservation(policy, document, total, check, new)
+        return Reservation(policy, [], needed, check, new)
 
     def _exact_from_the_store(self, prompt: ServedPrompt, new: int) -> Reservation | None:
         """Returns a way to answer a request with no budget, whose full cache is over the cap."""
@@ -76,19 +96,16 @@ class Admission:
         if policy is None or prompt.repeater.method.evicts:
             return None
         needed = self._peak_bytes(policy, prompt, new) + check_bytes(self._engine)
-        return (
-            Reservation(policy, [], needed, "exact") if needed <= self._limits.cache_bytes else None
-        )
+        fits = needed <= self._limits.cache_bytes
+        return Reservation(policy, [], needed, "exact", new) if fits else None
 
     def _fitted(self, policy: Policy, prompt: ServedPrompt) -> Policy:
         """Adds the tools' definitions to the budget, and limits the wide cache to what fits."""
-        budget, tokens = policy.budget, len(prompt.layout.plain)
-        per_token = {"tokens": 1, "bytes": self._token_bytes}.get(budget.unit, Fraction(1, tokens))
-        amount = budget.amount + len(prompt.tools) * per_token
+        tokens = len(prompt.layout.plain)
+        policy = with_room_for_tools(policy, prompt.tools, tokens, self._token_bytes)
         steps = policy.late_cut.steps if policy.late_cut else 0
         room = self._limits.cache_bytes - reservation_bytes(self._engine, steps)
-        budget = dataclasses.replace(budget, amount=amount)
-        return dataclasses.replace(policy, budget=budget, wide_limit=room // self._token_bytes)
+        return dataclasses.replace(policy, wide_limit=room // self._token_bytes)
 
     def _peak_bytes(self, policy: Policy, prompt: ServedPrompt, new: int) -> int:
         """Returns the most cache that a request holds, while it is prefilled or answered."""

@@ -1,12 +1,11 @@
-"""The HTTP layer: the routes, the checks of the API key and the body's size, and uvicorn."""
+"""The HTTP routes, and the uvicorn server that runs them."""
 
 import asyncio
 import contextlib
 import gc
-import secrets
 import socket
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import uvicorn
@@ -15,81 +14,44 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvsift.engine.engine import Engine
 from kvsift.engine.model import Model
 from kvsift.engine.serving import ServingScheduler
 from kvsift.errors import KvsiftError
-from kvsift.io.sizes import size
 from kvsift.io.texts import Markup
-from kvsift.serve.bodies import Body
+from kvsift.protocol.anthropic import MessagesRequest
+from kvsift.protocol.bodies import Body, Json
+from kvsift.protocol.conversation import Conversation
+from kvsift.protocol.errors import ApiError
+from kvsift.protocol.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from kvsift.protocol.responses import ResponsesRequest
+from kvsift.protocol.translated import TranslatedRequest
+from kvsift.serve.anthropic_reply import AnthropicReply
+from kvsift.serve.blocks import BlockReply
 from kvsift.serve.choice import Choice, ChoiceDelta, Event
-from kvsift.serve.errors import ApiError, as_api_error
+from kvsift.serve.completions_reply import CompletionsReply
+from kvsift.serve.guard import CLIENT_LEFT, Guard, on_error, read_body, speaks_anthropic
 from kvsift.serve.intake import Intake
 from kvsift.serve.logprobs import LogprobsFormatter
-from kvsift.serve.metrics import Metrics
-from kvsift.serve.prompts import chat_prompts
-from kvsift.serve.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from kvsift.serve.replies import Reply
+from kvsift.serve.responses_reply import ResponsesReply
 from kvsift.serve.settings import Defaults, Limits
 from kvsift.store.store import Store
 
-_CLIENT_LEFT = 499  # nginx's status for this. No client receives it.
 _TOKENIZER_THREADS = 4  # Tokenising a text takes a hundred times its size in memory.
 _PARSER_THREADS = 2  # Parsing holds the interpreter's lock, so more threads would only add memory.
 _SECONDS_TO_FINISH = 5
 _SECONDS_TO_SEND_ERRORS = 5
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
-
-
-def error_response(error: ApiError) -> JSONResponse:
-    return JSONResponse(error.body, error.status, _HEADERS.get(error.status))
-
-
-class Guard:
-    """Requires the API key on every route but `/health`, and counts the responses."""
-
-    def __init__(self, app: ASGIApp, key: str | None, metrics: Metrics) -> None:
-        self._app, self._key, self._metrics = app, key, metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def count_and_send(message: Message) -> None:
-            if message["type"] == "http.response.start" and scope["path"].startswith("/v1/"):
-                self._metrics.responses.labels(message["status"]).inc()
-            await send(message)
-
-        app = self._app
-        if not self._is_authorized(scope):
-            message = "Give the server's API key, as 'Authorization: Bearer KEY'."
-            app = error_response(ApiError(401, message, "invalid_api_key"))
-        await app(scope, receive, count_and_send)
-
-    def _is_authorized(self, scope: Scope) -> bool:
-        if self._key is None or scope["type"] != "http" or scope["path"] == "/health":
-            return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        same = secrets.compare_digest(key.strip().encode("latin-1"), self._key.encode())
-        return same and scheme.lower() == "bearer"
-
-
-async def read_body(raw_request: Request, max_bytes: int) -> bytes:
-    """Returns the body, or refuses it. A body that declares too many bytes is not read at all."""
-    declared, body = raw_request.headers.get("content-length", ""), bytearray()
-    if not declared.isdecimal() or int(declared) <= max_bytes:
-        async for part in raw_request.stream():
-            body += part
-            if len(body) > max_bytes:
-                break
-        else:
-            return bytes(body)
-    raise ApiError(413, f"The body is over this server's {size(max_bytes)}.", "request_too_large")
 
 
 class Service:
@@ -108,13 +70,7 @@ class Service:
         self._name, self._limits, self._prompts = name, limits, model.prompts
         self._formatter = LogprobsFormatter(model.prompts.tokenizer)
         self._stopping: ApiError | None = None
-        self._model_card = {
-            "id": name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "kvsift",
-            "max_model_len": engine.context.length,
-        }
+        self._context, self._started = engine.context, datetime.now(UTC)
         self._tokenising = asyncio.Semaphore(_TOKENIZER_THREADS)
         self._parsing = asyncio.Semaphore(_PARSER_THREADS)
         self._watchers: set[asyncio.Task[None]] = set()
@@ -127,18 +83,41 @@ class Service:
     async def prometheus(self) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def models(self) -> Response:
-        return JSONResponse({"object": "list", "data": [self._model_card]})
+    async def models(self, raw_request: Request) -> Response:
+        listing: Json = {"object": "list"}
+        if speaks_anthropic(raw_request.scope):
+            listing = {"has_more": False, "first_id": self._name, "last_id": self._name}
+        return JSONResponse(listing | {"data": [self._model_card(raw_request)]})
 
-    async def model(self, name: str) -> Response:
+    async def model(self, raw_request: Request, name: str) -> Response:
         self._require_served(name)
-        return JSONResponse(self._model_card)
+        return JSONResponse(self._model_card(raw_request))
 
     async def chat(self, raw_request: Request) -> Response:
-        return await self._answer(raw_request, await self._parse(raw_request, ChatRequest))
+        return await self._complete(raw_request, await self._parse(raw_request, ChatRequest))
 
     async def complete(self, raw_request: Request) -> Response:
-        return await self._answer(raw_request, await self._parse(raw_request, CompletionRequest))
+        return await self._complete(raw_request, await self._parse(raw_request, CompletionRequest))
+
+    async def responses(self, raw_request: Request) -> Response:
+        request = await self._parse(raw_request, ResponsesRequest)
+        (choice,), deltas = await self._submit(raw_request, await self._translate(request))
+        reply = ResponsesReply(request, self._name, choice, self._formatter)
+        return await _respond(reply, deltas, request.stream)
+
+    async def messages(self, raw_request: Request) -> Response:
+        chat = await self._translate(await self._parse(raw_request, MessagesRequest))
+        (choice,), deltas = await self._submit(raw_request, chat)
+        reply = AnthropicReply(self._name, choice, self._context, chat.include_reasoning)
+        return await _respond(reply, deltas, chat.stream)
+
+    async def count_responses_tokens(self, raw_request: Request) -> Response:
+        count = await self._count_tokens(await self._parse(raw_request, ResponsesRequest))
+        return JSONResponse({"object": "response.input_tokens", "input_tokens": count})
+
+    async def count_messages_tokens(self, raw_request: Request) -> Response:
+        count = await self._count_tokens(await self._parse(raw_request, MessagesRequest))
+        return JSONResponse({"input_tokens": count})
 
     async def tokenize(self, raw_request: Request) -> Response:
         request = await self._parse(raw_request, TokenizeRequest)
@@ -148,9 +127,9 @@ class Service:
                 raise KvsiftError("Give either a prompt or messages.")
             if request.prompt is not None:
                 return self._prompts.plain(Markup(request.prompt), request.add_special_tokens)
-            return chat_prompts(request, self._prompts).conversation(request.for_template())
+            return self._encode(request)
 
-        ids, context = await self._run_tokenizer(encode), self.scheduler.engine.context
+        ids, context = await self._run_tokenizer(encode), self._context
         return JSONResponse({"count": len(ids), "max_model_len": context.length, "tokens": ids})
 
     async def detokenize(self, raw_request: Request) -> Response:
@@ -172,6 +151,35 @@ class Service:
         self._require_served(request.model)
         return request
 
+    async def _translate(self, request: TranslatedRequest) -> ChatRequest:
+        async with self._parsing:
+            return await run_in_threadpool(request.as_chat)
+
+    async def _count_tokens(self, request: TranslatedRequest) -> int:
+        chat = await self._translate(request)
+        return len(await self._run_tokenizer(lambda: self._encode(chat)))
+
+    def _encode(self, conversation: Conversation) -> list[int]:
+        return conversation.prompts(self._prompts).conversation(conversation.for_template())
+
+    def _model_card(self, raw_request: Request) -> Json:
+        if speaks_anthropic(raw_request.scope):
+            return {
+                "id": self._name,
+                "type": "model",
+                "created_at": self._started.isoformat(timespec="seconds"),
+                "display_name": self._name,
+                "lifecycle": "active",
+                "max_input_tokens": self._context.length,
+            }
+        return {
+            "id": self._name,
+            "object": "model",
+            "created": int(self._started.timestamp()),
+            "owned_by": "kvsift",
+            "max_model_len": self._context.length,
+        }
+
     async def _run_tokenizer(self, work: Callable[[], T]) -> T:
         async with self._tokenising:
             result = await run_in_threadpool(work)
@@ -184,9 +192,16 @@ class Service:
             message = f"This server has only the model {self._name!r}."
             raise ApiError(404, message, "model_not_found", "model")
 
-    async def _answer(
+    async def _complete(
         self, raw_request: Request, request: ChatRequest | CompletionRequest
     ) -> Response:
+        choices, deltas = await self._submit(raw_request, request)
+        reply = CompletionsReply(request, self._name, choices, self._formatter)
+        return await _respond(reply, deltas, request.stream)
+
+    async def _submit(
+        self, raw_request: Request, request: ChatRequest | CompletionRequest
+    ) -> tuple[list[Choice], AsyncIterator[ChoiceDelta]]:
         self._intake.require_room()  # A full queue is refused before any tokenising.
         events, loop = asyncio.Queue[Event](), asyncio.get_running_loop()
 
@@ -199,13 +214,7 @@ class Service:
         watcher = asyncio.create_task(self._cancel_when_closed(raw_request, choices, events))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        reply = Reply(request, self._name, choices, self._formatter)
-        deltas = _deltas(events, len(choices))
-        if not request.stream:
-            return JSONResponse(await reply.complete(deltas))
-        # The status waits for the first token, so that a failed prefill gets an error status.
-        stream, headers = reply.stream(await anext(deltas), deltas), {"Cache-Control": "no-cache"}
-        return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
+        return choices, _deltas(events, len(choices))
 
     async def _cancel_when_closed(
         self, raw_request: Request, choices: list[Choice], events: asyncio.Queue[Event]
@@ -216,7 +225,7 @@ class Service:
                 pass
         finally:
             self.scheduler.cancel(choices)
-            events.put_nowait(ApiError(_CLIENT_LEFT, "The client left."))
+            events.put_nowait(ApiError(CLIENT_LEFT, "The client left."))
 
 
 async def _deltas(events: asyncio.Queue[Event], choices: int) -> AsyncIterator[ChoiceDelta]:
@@ -227,12 +236,14 @@ async def _deltas(events: asyncio.Queue[Event], choices: int) -> AsyncIterator[C
         yield event
 
 
-async def _on_error(_: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}.")
-    elif isinstance(error, ClientDisconnect):
-        error = ApiError(_CLIENT_LEFT, "The client left.")
-    return error_response(as_api_error(error))
+async def _respond(
+    reply: CompletionsReply | BlockReply, deltas: AsyncIterator[ChoiceDelta], is_streamed: bool
+) -> Response:
+    if not is_streamed:
+        return JSONResponse(await reply.complete(deltas))
+    # The status waits for the first token, so that a failed prefill gets an error status.
+    stream, headers = reply.stream(await anext(deltas), deltas), {"Cache-Control": "no-cache"}
+    return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
 
 
 def build_app(service: Service, key: str | None, origins: Sequence[str]) -> FastAPI:
@@ -249,13 +260,17 @@ def build_app(service: Service, key: str | None, origins: Sequence[str]) -> Fast
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
         )
     for kind in (ApiError, KvsiftError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _on_error)
+        app.add_exception_handler(kind, on_error)
     app.get("/health")(service.health)
     app.get("/metrics")(service.prometheus)
     app.get("/v1/models")(service.models)
     app.get("/v1/models/{name:path}")(service.model)
     app.post("/v1/chat/completions")(service.chat)
     app.post("/v1/completions")(service.complete)
+    app.post("/v1/responses")(service.responses)
+    app.post("/v1/responses/input_tokens")(service.count_responses_tokens)
+    app.post("/v1/messages")(service.messages)
+    app.post("/v1/messages/count_tokens")(service.count_messages_tokens)
     app.post("/tokenize")(service.tokenize)
     app.post("/detokenize")(service.detokenize)
     return app

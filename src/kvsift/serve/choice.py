@@ -1,6 +1,7 @@
 """A choice is one answer to an HTTP request, and is the request that the scheduler runs."""
 
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -8,13 +9,15 @@ from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.serving import ServedRequest
 from kvsift.engine.verifier import Check
 from kvsift.errors import KvsiftError
-from kvsift.serve.errors import ApiError, as_api_error
+from kvsift.protocol.errors import ApiError, as_api_error
 from kvsift.serve.grammar import Grammar
 from kvsift.serve.logprobs import TextLogprobs, TokenLogprobs
 from kvsift.serve.metrics import Metrics
 from kvsift.serve.prompts import ServedPrompt
 from kvsift.text.call_forms import Ending, ToolCall
 from kvsift.text.output_stream import ChatStream, OutputStream
+
+_CALL_ID_LETTERS = 9  # Mistral's templates take no other length.
 
 
 @dataclass
@@ -58,12 +61,17 @@ class Choice(ServedRequest):
     """False if the check is only for the metrics. The client then does not wait for it."""
     text_logprobs: TextLogprobs | None = None
     """If set, only the tokens that spell the answer's text have their log-probabilities sent."""
+    reasoning_tokens = 0
 
     def __post_init__(self) -> None:
         super().__init__(self.prompt, self.params, self.stops, self.stream)
         self.prompt_ids = self.prompt.layout.plain
         self.may_reuse_prefix = self.prompt.num_logprobs is None  # Cached tokens have no logprobs.
         self._arrived, self._sent = time.perf_counter(), (0, 0, 0)
+
+    @property
+    def written_tokens(self) -> int:
+        return len(self.tokens) if self.generates else 0
 
     def detokenize(self, ids: list[int]) -> str:
         return self.prompt.repeater.prompts.decode(ids)
@@ -81,7 +89,9 @@ class Choice(ServedRequest):
             return self._send(ChoiceDelta(self.index, finish_reason="length"))
         if token in self.stops:
             self.stream.ending = Ending.END_OF_TURN
+        was_reasoning = self.stream.is_reasoning
         super().put(token)
+        self.reasoning_tokens += was_reasoning or self.stream.is_reasoning
         if self.grammar and self.grammar.error:
             self.finish_reason = None
             return self.fail(KvsiftError(f"The schema cannot be enforced: {self.grammar.error}"))
@@ -131,3 +141,19 @@ class Choice(ServedRequest):
             logprobs,
             "tool_calls" if reason == "stop" and stream.calls else reason,
         )
+
+
+def cache_figures(choices: list[Choice]) -> dict[str, int]:
+    """Returns what the choices' prompts reused, repeated and kept, for a reply's `usage`."""
+    return {
+        "cached_tokens": sum(choice.cached_tokens for choice in choices),
+        "repeated_tokens": sum(choice.prompt.repeated_tokens for choice in choices),
+        "kept_tokens": sum(choice.usage.kept_tokens for choice in choices),
+        "cache_bytes": sum(choice.usage.cache_bytes for choice in choices),
+        "held_bytes": sum(choice.usage.held_bytes for choice in choices),
+        "state_bytes": sum(choice.usage.state_bytes for choice in choices),
+    }
+
+
+def new_call_id() -> str:
+    return uuid.uuid4().hex[:_CALL_ID_LETTERS]

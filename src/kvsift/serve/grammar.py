@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from kvsift.engine.sampler import Constraint
 from kvsift.errors import KvsiftError
 from kvsift.io.sizes import size
-from kvsift.serve.bodies import Json
-from kvsift.serve.errors import ApiError
-from kvsift.serve.messages import Tool
-from kvsift.serve.protocol import GenerationRequest
+from kvsift.protocol.bodies import Json
+from kvsift.protocol.conversation import Tool
+from kvsift.protocol.errors import ApiError
+from kvsift.protocol.requests import GenerationRequest
 from kvsift.text.call_forms import JsonForm, ToolCall
 from kvsift.text.output_stream import ChatStream
 from kvsift.text.prompts import Prompts

@@ -7,25 +7,27 @@ from kvsift.engine.model import Model
 from kvsift.engine.sampling_params import SamplingParams
 from kvsift.engine.serving import ServingScheduler
 from kvsift.errors import KvsiftError
+from kvsift.protocol.bodies import unsupported
+from kvsift.protocol.errors import ApiError
+from kvsift.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from kvsift.reader.marking import Quotes
 from kvsift.reader.plan import Plan
+from kvsift.reader.tools import tool_span
 from kvsift.repeat.repeater import Repeater
 from kvsift.serve.admission import Admission
-from kvsift.serve.bodies import unsupported
 from kvsift.serve.choice import Choice, Send
-from kvsift.serve.errors import ApiError
 from kvsift.serve.grammar import Grammar, Grammars, StrictTools
 from kvsift.serve.logprobs import TextLogprobs
 from kvsift.serve.metrics import Metrics
 from kvsift.serve.placement import Placement
-from kvsift.serve.prompts import ServedPrompt, chat_prompts, chat_turn, completion_turns, tool_span
-from kvsift.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
+from kvsift.serve.prompts import ServedPrompt, chat_turn, completion_turns
 from kvsift.serve.settings import Defaults, Limits
 from kvsift.store.store import Store
 from kvsift.text.output_stream import ChatStream, OutputStream, stop_texts
 from kvsift.text.prompts import Prompts, Turn
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
+_TOKENS_WITHOUT_A_CONTEXT = 2**15  # Otherwise nothing might end an answer that never stops.
 _SMALLEST_TOP_P = 1e-9  # OpenAI's 0 means the likeliest token alone.
 
 
@@ -71,7 +73,7 @@ class Intake:
         plan, context, vocabulary = self._plan(request), self._engine.context, self._vocabulary
         max_tokens = self._max_tokens(request)
         chat = request if isinstance(request, ChatRequest) else None
-        prompts = chat_prompts(chat, self._prompts) if chat else self._prompts
+        prompts = chat.prompts(self._prompts) if chat else self._prompts
         required, tools = (chat.required_tools(), chat.callable_tools()) if chat else ([], [])
         may_call = bool(chat and not required and prompts.arguments.get("tools"))
         matcher = self._grammars.matcher(request, required)
@@ -134,9 +136,12 @@ class Intake:
         return plan
 
     def _max_tokens(self, request: GenerationRequest) -> int:
-        limit = self._limits.new_tokens
-        default = _COMPLETION_TOKENS if isinstance(request, CompletionRequest) else limit
-        return max(1, min(limit, default if request.max_tokens is None else request.max_tokens))
+        limit, asked = self._limits.new_tokens, request.max_tokens
+        if asked is None and isinstance(request, CompletionRequest):
+            asked = _COMPLETION_TOKENS
+        elif asked is None:
+            asked = limit or self._engine.context.length or _TOKENS_WITHOUT_A_CONTEXT
+        return max(1, min(asked, limit or asked))
 
     def _prompt(
         self, request: GenerationRequest, turn: Turn, prompts: Prompts, plan: Plan

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kvsift.models.capture import Logprobs
-from kvsift.serve.bodies import Json
+from kvsift.protocol.bodies import Json
 from kvsift.text.output_stream import OutputStream
 from kvsift.text.tokenizer import token_text
 

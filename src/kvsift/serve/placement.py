@@ -9,11 +9,11 @@ from kvsift.engine.checking import require_checkable, require_one_full_cache
 from kvsift.engine.engine import Engine
 from kvsift.engine.recall import can_recall
 from kvsift.engine.sampling_params import CheckMode
+from kvsift.protocol.errors import ApiError
+from kvsift.protocol.requests import GenerationRequest
 from kvsift.reader.plan import Plan
 from kvsift.serve.admission import Admission
 from kvsift.serve.choice import Choice
-from kvsift.serve.errors import ApiError
-from kvsift.serve.protocol import GenerationRequest
 from kvsift.serve.settings import Defaults
 from kvsift.store.store import Store
 
@@ -40,7 +40,8 @@ class Placement:
             reuse_documents = self._defaults.reuse_documents
         document = prompt.document(before_question) if reuse_documents else []
         reuse = self._reuse(request, plan, bool(document))
-        asked = self._asked_check(request, plan, prompt.max_length, max_tokens)
+        first_tokens = self._admission.first_tokens(max_tokens)
+        asked = self._asked_check(request, plan, prompt.max_length, first_tokens)
         check = asked or self._sampled_check(prompt.max_length, max_tokens)
         reserve = partial(self._admission.reserve, plan.policy, prompt, document, max_tokens)
         try:
@@ -51,8 +52,14 @@ class Placement:
             reservation = reserve(None)  # A check for the metrics never costs a client its answer.
         # Under `none` a check still needs the store, but it shares nothing with other requests.
         salt = secrets.token_hex() if reuse == "none" else request.cache_salt
+        if reservation.check and not reservation.policy.is_lossless:
+            # A check cannot follow an answer past the length at which the model's rotation changes.
+            max_tokens = self._engine.context.new_tokens_in_one_rotation(
+                prompt.max_length, max_tokens
+            )
         for choice in choices:
-            choice.policy, choice.document, choice.reserved_bytes, choice.check = reservation
+            choice.policy, choice.document, choice.reserved_bytes, choice.check, new = reservation
+            choice.max_tokens, choice.answer_tokens = max_tokens, new - 1
             choice.settings, choice.reuse = (plan, prompt.tools, request.cache_salt), reuse
             choice.cache_key = choice.settings, prompt.quotes, reuse
             choice.shows_check = asked is not None or choice.check == "exact"

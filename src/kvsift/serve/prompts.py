@@ -1,8 +1,6 @@
 """Builds the prompts of an HTTP request. All the choices of one prompt share its prefill."""
 
-import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -12,55 +10,14 @@ from kvsift.errors import KvsiftError
 from kvsift.io.texts import Markup, common_prefix
 from kvsift.models.capture import Activations, CaptureSpec, Logprobs, logprobs_of
 from kvsift.models.support import Context
+from kvsift.protocol.requests import MAX_CHOICES, ChatRequest, CompletionRequest
 from kvsift.reader.answering import TurnBuilder
+from kvsift.reader.tools import with_tools_kept
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.repeat.layout import turn_within
-from kvsift.serve.messages import Conversation, NamedChoice
-from kvsift.serve.protocol import MAX_CHOICES, ChatRequest, CompletionRequest
-from kvsift.text.chat_template import Message, template_arguments, thinking_switches
 from kvsift.text.prompts import Prompts, Turn, last_user_turn
 
 _CONNECTOR_TOKENS = 32
-_PLACEHOLDER = {"type": "function", "function": {"name": "_", "description": "", "parameters": {}}}
-_INSTRUCTION_TOKENS = 64  # A template may reword this many other tokens when it is given tools.
-
-
-def chat_prompts(request: Conversation, prompts: Prompts) -> Prompts:
-    """Returns `prompts` with the request's tools, reasoning effort and template arguments."""
-    tokenizer, kwargs = prompts.tokenizer, dict[str, Any]()
-    if (effort := request.reasoning_effort) is not None:
-        kwargs = dict.fromkeys(thinking_switches(tokenizer), effort != "none")
-        kwargs["reasoning_effort"] = effort
-    # If one function is named, all are still shown, so that the prompt is the same as for "auto".
-    names_one = isinstance(request.tool_choice, NamedChoice)
-    if shown := request.tools if names_one else request.callable_tools():
-        kwargs["tools"] = [tool.model_dump(exclude_none=True) for tool in shown]
-    if request.continue_final_message:
-        prompts = prompts.continuing()
-    kwargs |= request.chat_template_kwargs
-    return prompts.with_arguments(template_arguments(tokenizer, None, kwargs))
-
-
-def tool_span(prompts: Prompts, messages: list[Message], ids: list[int]) -> range:
-    """Returns the positions in `ids` of the tools' definitions and the template's instructions."""
-    if not prompts.arguments.get("tools"):
-        return range(0)
-
-    def changed_by(tools: list[Any] | None) -> tuple[range, int]:
-        other = prompts.with_arguments({"tools": tools}).conversation(messages)
-        start = common_prefix(ids, other)
-        stop = len(ids) - common_prefix(ids[start:][::-1], other[start:][::-1])
-        return range(start, stop), len(ids) - len(other)
-
-    try:
-        span, added = changed_by(None)
-    except KvsiftError:  # This template refuses calls in the history unless it has tools.
-        return changed_by([_PLACEHOLDER])[0]
-    if len(span) <= added + _INSTRUCTION_TOKENS:
-        return span
-    # The prompt differs in several places, with users' text between them.
-    tools, first = changed_by([_PLACEHOLDER])[0], range(span.start, span.start + added)
-    return range(first.start, max(first.stop, tools.stop)) if tools.start in first else tools
 
 
 @dataclass
@@ -98,18 +55,11 @@ class ServedPrompt(TurnBuilder):
 
     def resolve(self, activations: Activations | None) -> Prompt:
         prompt = super().resolve(activations)
-        ids, plain, tools = prompt.ids, self.layout.plain, self.tools
         if self.num_logprobs is not None and activations and activations.next_losses is not None:
             logits = -activations.next_losses[None]
-            last = logprobs_of(logits, torch.tensor(ids[-1:]), self.num_logprobs)
+            last = logprobs_of(logits, torch.tensor(prompt.ids[-1:]), self.num_logprobs)
             self.logprobs = activations.logprobs + last
-        if not tools:
-            return prompt
-        if tools.stop > common_prefix(ids, plain):  # The tools follow a repetition.
-            added = len(ids) - len(plain)
-            tools = range(tools.start + added, tools.stop + added)
-        marks = dataclasses.replace(prompt.marks, keep=(tools, *prompt.marks.keep))
-        return dataclasses.replace(prompt, marks=marks)
+        return with_tools_kept(prompt, self.layout.plain, self.tools)
 
 
 def chat_turn(request: ChatRequest, prompts: Prompts, context: Context) -> tuple[Turn, str]:

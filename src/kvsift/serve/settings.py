@@ -17,14 +17,16 @@ from kvsift.repeat.methods import Method, parse_method
 class Limits:
     cache_bytes: int
     budget: Budget | None
-    new_tokens: int
+    new_tokens: int | None
+    """The longest answer. If it is set, each request reserves room for all of its answer."""
     batch: int
     queue: int
     body_bytes: int
 
     def __post_init__(self) -> None:
         for name in ("new_tokens", "batch", "queue"):
-            require_count(f"--max-{name.replace('_', '-')}", getattr(self, name), 1)
+            if (value := getattr(self, name)) is not None:
+                require_count(f"--max-{name.replace('_', '-')}", value, 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from itertools import product
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -18,7 +19,7 @@ Arguments = dict[str, Any]
 """The chat template's variables, including `tools`."""
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
-_REMEDY = "To use tools, start the server with --chat-template FILE and a template that shows them."
+_REMEDY = "To use tools, give --chat-template FILE with a template that shows them."
 _NOW_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 # These are options of `apply_chat_template`, not variables. One would even replace the template.
 _RESERVED = {"messages", "conversations", "add_generation_prompt"} | (
@@ -82,10 +83,14 @@ def render(
     rewrites = [lambda message: message, _with_content_parts]
     if "<tool_call>" in str(tokenizer.chat_template):
         rewrites.append(_with_calls_in_content)
-    for rewrite in rewrites:
+    # Agents add system messages as they go. If the template has no place for those, they stay
+    # where they are as the user's: joined to the first, they would change the prompt's start.
+    later = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[1:]]
+    chats = [messages] if later == messages[1:] else [messages, [messages[0], *later]]
+    for chat, rewrite in product(chats, rewrites):
         try:
-            _require_nothing_dropped(apply, rewrite, messages, tools)
-            return apply(list(map(rewrite, messages)), tools)
+            _require_nothing_dropped(apply, rewrite, chat, tools)
+            return apply(list(map(rewrite, chat)), tools)
         except KvsiftError as error:
             errors.append(error)
     raise errors[0]

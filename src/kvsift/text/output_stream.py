@@ -23,19 +23,24 @@ class StopText:
     """Ends a stream at a stop string, and buffers any text that may be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.found: str | None = None
+        """The stop string that ended the stream."""
         self.is_enabled = True
         """While this is False, stop strings pass through as ordinary text."""
         self._stops, self._buffer = stops, ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def put(self, piece: str, last: bool) -> str:
         """Returns the text that is safe to send. `last` flushes the buffer."""
         if self.stopped:
             return ""
         text = self._buffer + piece
-        if self.is_enabled and (hits := [text.find(stop) for stop in self._stops if stop in text]):
-            self.stopped = True
-            return text[: min(hits)]
+        if self.is_enabled and (hits := [stop for stop in self._stops if stop in text]):
+            self.found = min(hits, key=text.find)
+            return text[: text.find(self.found)]
         starts = range(0 if last else len(text))
         safe = next((i for i in starts if self._is_partial_stop(text[i:])), len(text))
         self._buffer = text[safe:]
@@ -121,6 +126,10 @@ class OutputStream:
         self._detokenizer = Detokenizer(tokenizer, follows)
         self._notify = on_delta or (lambda _: None)
 
+    @property
+    def is_reasoning(self) -> bool:
+        return False
+
     def put(self, token: int) -> None:
         self._write(self._decode(token), Ending.MORE)
         self.token_ends.append(self._decoded_length)
@@ -177,6 +186,10 @@ class ChatStream(OutputStream):
             for event in self.parser.follow(opening, written):
                 if isinstance(event, Span):
                     self._emit(event)
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self.parser is not None and self.parser.state is State.REASONING
 
     def stop_parsing(self, as_a_call: bool) -> None:
         """Stops looking for delimiters, which grammar-constrained output does not have.

@@ -6,12 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from kvsift.errors import KvsiftError
+from kvsift.protocol.bodies import Items, Json, Name, Strict, unsupported
+from kvsift.protocol.errors import ApiError
 from kvsift.repeat.connectors import BLANK_LINE
-from kvsift.serve.bodies import Items, Json, Name, Strict, unsupported
-from kvsift.serve.errors import ApiError
-from kvsift.text.chat_template import Message
+from kvsift.text.chat_template import Message, template_arguments, thinking_switches
+from kvsift.text.prompts import Prompts
 
-_MAX_TOOLS = 128
+MAX_TOOLS = 128
+
+ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 
 
 class _FunctionsOnly(Strict):
@@ -105,7 +108,7 @@ def _as_text_part(part: Any) -> Any:
 
 
 class Function(Strict):
-    name: str = Field(pattern=r"^[\w.-]{1,128}$")
+    name: ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = Field(None, exclude=True)
@@ -122,7 +125,7 @@ class NamedChoice(Tool):
 
 class AllowedTools(Strict):
     mode: Literal["auto", "required"]
-    tools: Items[NamedChoice] = Field(max_length=_MAX_TOOLS)
+    tools: Items[NamedChoice] = Field(max_length=MAX_TOOLS)
 
 
 class AllowedChoice(Strict):
@@ -145,7 +148,7 @@ ToolChoice = Annotated[
 
 class Conversation(Strict):
     messages: Items[ChatMessage] = Field(min_length=1)
-    tools: Items[Tool] = Field([], max_length=_MAX_TOOLS)
+    tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = "auto"
     reasoning_effort: Name | None = None
     chat_template_kwargs: Json = Field({})
@@ -170,6 +173,21 @@ class Conversation(Strict):
 
     def for_template(self) -> list[Message]:
         return [message.for_template() for message in self.messages]
+
+    def prompts(self, prompts: Prompts) -> Prompts:
+        """Returns `prompts` with this request's tools, reasoning effort and template arguments."""
+        tokenizer, kwargs = prompts.tokenizer, dict[str, Any]()
+        if (effort := self.reasoning_effort) is not None:
+            kwargs = dict.fromkeys(thinking_switches(tokenizer), effort != "none")
+            kwargs["reasoning_effort"] = effort
+        # If one function is named, all are still shown, so that the prompt is the same as for auto.
+        names_one = isinstance(self.tool_choice, NamedChoice)
+        if shown := self.tools if names_one else self.callable_tools():
+            kwargs["tools"] = [tool.model_dump(exclude_none=True) for tool in shown]
+        if self.continue_final_message:
+            prompts = prompts.continuing()
+        kwargs |= self.chat_template_kwargs
+        return prompts.with_arguments(template_arguments(tokenizer, None, kwargs))
 
     def callable_tools(self) -> list[Tool]:
         """Returns the tools that `tool_choice` lets the model call."""

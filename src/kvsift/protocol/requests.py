@@ -1,17 +1,17 @@
-"""The schemas of OpenAI's requests, with the fields that vLLM and kvsift add."""
+"""The schemas of chat, completion and tokenising requests, with vLLM's fields and ours."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from kvsift.engine.sampling_params import Reuse
-from kvsift.serve.bodies import UNSUPPORTED, Body, Items, Json, Name, Strict
-from kvsift.serve.messages import ChatMessage, Conversation
+from kvsift.protocol.bodies import UNSUPPORTED, Body, Items, Json, Name, Strict
+from kvsift.protocol.conversation import ChatMessage, Conversation
 
 MAX_CHOICES = 16
-_MAX_LOGPROBS = 20
+MAX_LOGPROBS = 20
 
-Stop = Annotated[str, Field(max_length=200)]
+Stops = Annotated[Items[Annotated[str, Field(max_length=200)]], Field(max_length=16)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Token = Annotated[int, Field(ge=0)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
@@ -38,8 +38,9 @@ class ResponseFormat(Strict):
     json_schema: JsonSchema | None = None
 
 
-class GenerationRequest(Body):
-    max_tokens: int | None = Field(None, ge=1)
+class SharedOptions(Body):
+    """The fields that have one name and one meaning in every API that is served."""
+
     min_tokens: int = Field(0, ge=0)
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
@@ -48,15 +49,9 @@ class GenerationRequest(Body):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float = Field(1, ge=0.01, le=100)
-    logit_bias: Annotated[Items[tuple[TokenKey, Bias]], BeforeValidator(_as_pairs)] = Field([])
     seed: int | None = None
-    stop: Items[Stop] = Field([], max_length=16)
-    stop_token_ids: Items[Token] = Field([], max_length=64)
     ignore_eos: bool = False
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     policy: Name | None = None
     budget: int | float | Name | None = None
     repeat: Name | None = None
@@ -67,6 +62,22 @@ class GenerationRequest(Body):
     focus: str | None = None
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 
+    @classmethod
+    def _normalized(cls, values: Json) -> Json:
+        if isinstance(values.get("keep"), str):
+            values["keep"] = [values["keep"]]
+        return values
+
+
+class GenerationRequest(SharedOptions):
+    max_tokens: int | None = Field(None, ge=1)
+    logit_bias: Annotated[Items[tuple[TokenKey, Bias]], BeforeValidator(_as_pairs)] = Field([])
+    stop: Stops = Field([])
+    stop_token_ids: Items[Token] = Field([], max_length=64)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream_options: StreamOptions = StreamOptions()
+
     @property
     def num_logprobs(self) -> int | None:
         """How many alternatives to give for each token, or None for no log-probabilities."""
@@ -74,12 +85,11 @@ class GenerationRequest(Body):
 
     @classmethod
     def _normalized(cls, values: Json) -> Json:
-        for name in ("stop", "keep"):
-            if isinstance(values.get(name), str):
-                values[name] = [values[name]]
+        if isinstance(values.get("stop"), str):
+            values["stop"] = [values["stop"]]
         if "max_completion_tokens" in values:
             values["max_tokens"] = values.pop("max_completion_tokens")
-        return values
+        return super()._normalized(values)
 
 
 class ChatRequest(GenerationRequest, Conversation):
@@ -88,7 +98,7 @@ class ChatRequest(GenerationRequest, Conversation):
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=_MAX_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
     @property
     def num_logprobs(self) -> int | None:
@@ -106,7 +116,7 @@ class CompletionRequest(GenerationRequest):
     prompt: Items[str | Items[Token]] = Field(min_length=1, max_length=MAX_CHOICES)
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=_MAX_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
 
     @property
     def num_logprobs(self) -> int | None:

@@ -1,10 +1,12 @@
 """The base of every request body. It ignores or refuses extra fields, and reports one error."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from kvsift.serve.errors import ApiError
+from kvsift.protocol.errors import ApiError
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -13,7 +15,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 """A list that stops at its first wrong item. pydantic would otherwise describe every one."""
 
 # These are safe to ignore: labels, hints on speed or style, and options of refused features.
-_IGNORED = {
+IGNORED = {
     "user",
     "metadata",
     "store",
@@ -84,8 +86,14 @@ def unsupported(what: str, param: str, advice: str = "") -> ApiError:
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
+    @classmethod
+    def parse_values(cls, values: Json) -> Self:
+        with _first_error():
+            return cls.model_validate(values)
+
 
 class Body(Strict):
+    _ignored: ClassVar[set[str]] = IGNORED
     _unsupported: ClassVar[Json] = UNSUPPORTED
 
     model: Name | None = None
@@ -98,7 +106,7 @@ class Body(Strict):
         values = cls._normalized({name: value for name, value in body.items() if value is not None})
         fields = cls.model_fields
         for name, value in values.items():
-            if name in fields or name in _IGNORED:
+            if name in fields or name in cls._ignored:
                 continue
             if name not in cls._unsupported:
                 message = f"This server does not take a field called {name[:100]}."
@@ -114,9 +122,15 @@ class Body(Strict):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        try:
+        with _first_error():
             return cls.model_validate_json(body)
-        except ValidationError as error:
-            first = error.errors()[0]
-            field = ".".join(map(str, first["loc"]))[:100] or None
-            raise ApiError(400, f"{field or 'The body'}: {first['msg']}.", param=field) from None
+
+
+@contextmanager
+def _first_error() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))[:100] or None
+        raise ApiError(400, f"{field or 'The body'}: {first['msg']}.", param=field) from None

@@ -1,4 +1,4 @@
-"""Builds OpenAI's response from the choices' deltas, either whole or as server-sent events."""
+"""Builds the reply to a chat or a completion, either whole or as server-sent events."""
 
 import dataclasses
 import json
@@ -7,16 +7,14 @@ import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
 
-from kvsift.serve.bodies import Json
-from kvsift.serve.choice import Choice, ChoiceDelta
-from kvsift.serve.errors import ApiError
+from kvsift.protocol.bodies import Json
+from kvsift.protocol.errors import ApiError
+from kvsift.protocol.requests import ChatRequest, CompletionRequest
+from kvsift.serve.choice import Choice, ChoiceDelta, cache_figures, new_call_id
 from kvsift.serve.logprobs import LogprobsFormatter, TokenLogprobs
-from kvsift.serve.protocol import ChatRequest, CompletionRequest
-
-_CALL_ID_LETTERS = 9  # Mistral's templates take no other length.
 
 
-class Reply:
+class CompletionsReply:
     def __init__(
         self,
         request: ChatRequest | CompletionRequest,
@@ -89,8 +87,7 @@ class Reply:
         for call in delta.calls:
             index = {"index": self._calls[delta.index]} if request.stream else {}
             self._calls[delta.index] += 1
-            call_id = uuid.uuid4().hex[:_CALL_ID_LETTERS]
-            entry = {"id": call_id, "type": "function", "function": call._asdict()}
+            entry = {"id": new_call_id(), "type": "function", "function": call._asdict()}
             message.setdefault("tool_calls", []).append(index | entry)
         return message
 
@@ -110,18 +107,14 @@ class Reply:
     def _usage(self) -> Json:
         firsts = self._choices[:: self._request.n]  # A prompt is counted once, whatever `n` is.
         prompt = sum(len(choice.prompt_ids) for choice in firsts)
-        completion = sum(len(choice.tokens) for choice in self._choices if choice.generates)
+        completion = sum(choice.written_tokens for choice in self._choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(choice.cached_tokens for choice in firsts),
-                "repeated_tokens": sum(choice.prompt.repeated_tokens for choice in firsts),
-                "kept_tokens": sum(choice.usage.kept_tokens for choice in firsts),
-                "cache_bytes": sum(choice.usage.cache_bytes for choice in firsts),
-                "held_bytes": sum(choice.usage.held_bytes for choice in firsts),
-                "state_bytes": sum(choice.usage.state_bytes for choice in firsts),
+            "prompt_tokens_details": cache_figures(firsts),
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(choice.reasoning_tokens for choice in self._choices)
             },
         }
 

@@ -1,6 +1,7 @@
-"""Errors in the shape of OpenAI's, and the status that each exception gets."""
+"""Errors in the shapes of OpenAI's and Anthropic's, and the status that each exception gets."""
 
 import logging
+from typing import Any
 
 import torch
 
@@ -8,6 +9,8 @@ from kvsift.errors import KvsiftError
 from kvsift.models.support import ContextError
 
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = _KINDS | {404: "not_found_error", 500: "api_error", 503: "overloaded_error"}
+_PAST_THE_CONTEXT = "context_length_exceeded"
 
 
 class ApiError(Exception):
@@ -15,9 +18,16 @@ class ApiError(Exception):
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code = status, code
         kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
+        # These errors have no code, so agents know a full context by Anthropic's own words.
+        opening = "prompt is too long: " if self.code == _PAST_THE_CONTEXT else ""
+        return {"type": "error", "error": {"type": kind, "message": f"{opening}{self}"}}
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -26,7 +36,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, torch.OutOfMemoryError):
         return ApiError(503, "The server ran out of memory on this request.", "out_of_memory")
     if isinstance(error, KvsiftError):
-        code = "context_length_exceeded" if isinstance(error, ContextError) else None
+        code = _PAST_THE_CONTEXT if isinstance(error, ContextError) else None
         return ApiError(400, str(error), code)
     logging.getLogger("kvsift").error("A request failed.", exc_info=error)
     return ApiError(500, "The server failed on this request. Its log has the cause.")
