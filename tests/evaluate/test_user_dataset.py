@@ -86,7 +86,7 @@ def test_a_cell_may_be_a_whole_book_and_answers_are_optional(tmp_path, tokenizer
         ("a.json", f"[{'9' * 5000}]", "thousands of digits"),
         ("a.csv", "context,question\ndocs/a.pdf,Who?", "line 2: the context names docs/a.pdf"),
         ("a.csv", f"context,question\n{'a ' * 10**6},Who?", "line 2: The prompt has over"),
-        ("a.jsonl", '{"messages": []}', "line 1 does not end in a message of the user"),
+        ("a.jsonl", '{"messages": []}', "line 1: The request does not end in a message"),
         ("a.jsonl", "[1]", "line 1 is not an object"),
         ("a.jsonl", json.dumps(ROWS[0] | {"context": ["a"]}), "line 1: the context is list"),
         ("a.jsonl", json.dumps(ROWS[0] | {"answers": [[1]]}), "line 1: the answers are not"),
@@ -148,18 +148,6 @@ def test_a_wide_table_costs_only_what_its_rows_hold(tmp_path):
     rows = [row for _, row in in_spreadsheet(tmp_path / "a.csv", lambda cells: cells == header)]
     assert all(len(row) < 1000 for row in rows)
     assert [(row["question"], row["column 39999"]) for row in rows] == 3 * [("Who?", None)]
-
-
-def test_a_log_of_requests(tmp_path, tokenizer):
-    said = [("developer", "Be brief."), ("user", "Text.\n\nWho?"), ("assistant", "Ann.")]
-    messages = [{"role": role, "content": content} for role, content in said]
-    rows = [{"messages": messages}, {"body": {"messages": messages[:2]}}]
-    rows += [{"messages": messages, "tools": [{}]}]
-    with pytest.warns(UserWarning, match="Left out 1 of the 3 requests"):
-        examples = read(tmp_path, tokenizer, "a.jsonl", "\n".join(map(json.dumps, rows)))
-    assert [(e.history, e.context, e.question) for e in examples] == 2 * [
-        ((("system", "Be brief."),), "Text.\n\n", "Who?")
-    ]
 
 
 @pytest.mark.parametrize(

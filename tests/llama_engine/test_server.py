@@ -1,13 +1,19 @@
-"""`kvsift serve` as a real process, on a GGUF file."""
+"""`kvsift serve` on a GGUF file."""
 
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
 
+from kvsift import load_gguf
 from llama_engine.tiny_files import SMALL
+from support.agent_loop import in_each_api
+from support.evaluating import records, write_lines
+from support.scripted import TEMPLATE
+from support.service import PER_TOKEN, Service
 from support.serving import KEY, serving, wait_until
 
 NOTES = "The boiler burns pellets. The tide comes in at noon. " * 12
@@ -104,3 +110,38 @@ def test_a_client_that_leaves_stops_its_prefill(server, policy):
     wait_until(lambda: server.metric("running_requests") == 0, seconds=20)
     assert server.metric("prompt_tokens_total") == before
     assert ask(server, "Hello").choices[0].message.content
+
+
+@pytest.mark.parametrize("policy", ["auto", "full"])
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_long_answers_wait_for_room_and_are_as_they_would_be_alone(
+    files, monkeypatch, name, policy
+):
+    monkeypatch.setattr("kvsift.serve.admission.FIRST_TOKENS", 24)
+    model, options = files.load(name), {"max_tokens": 300, "ignore_eos": True}
+    texts = [NOTES[index:100] for index in range(3)]
+    probe = Service(*model, policy, new_tokens=None)
+    probe.submit(texts[0], **options)
+    slots = 7 * probe.jobs[0].reserved_bytes // 2 // PER_TOKEN
+    service = Service(*model, policy, slots, new_tokens=None)
+    for text in texts:
+        service.submit(text, **options)
+    together, lengths = service.results(), [len(job.tokens) for job in service.jobs]
+    assert lengths[0] == 300 > lengths[2]
+    for text, answer, length in zip(texts, together, lengths, strict=True):
+        messages = [{"role": "user", "content": text}]
+        alone = Service(*model, policy, new_tokens=length)
+        assert answer == alone.answer(messages=messages, ignore_eos=True).text
+
+
+def test_tune_keeps_the_tools_as_the_server_does(files, command):
+    bodies = in_each_api(["06:00"])
+    write_lines("log.jsonl", [bodies["responses"]])
+    Path("tools.jinja").write_text(TEMPLATE)
+    options = "--model", files["llama"], "--dtype=float32", "--chat-template=tools.jinja"
+    status, _, err = command("tune", "log.jsonl", *options, "--budget=48", "--max-new-tokens=20")
+    assert status == 0, err
+    model, tokenizer = load_gguf(files["llama"], dtype="float32")
+    tokenizer.chat_template = TEMPLATE
+    served = Service(model, tokenizer).answer(**bodies["chat"], max_tokens=20)
+    assert records("kvsift-tune")[0]["outcomes"]["auto@48"]["output"] == served.text

@@ -25,6 +25,7 @@ from kvsift.evaluate.folder import (
 )
 from kvsift.evaluate.presets import PRESETS
 from kvsift.io.disk import held, require_folder, write_atomically
+from kvsift.io.text_files import read_text
 
 if TYPE_CHECKING:
     from kvsift.engine.checkpoint import Checkpoint
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from kvsift.workers.local import Workers
 
 _TASKS_HELP = (
-    "Documents; a log of chat requests; a table of context, question and answers; or shapes, "
+    "Documents; a log of requests; a table of context, question and answers; or shapes, "
     "needle, ruler, ruler/NAME, "
     "longbench, longbench/NAME, arc-challenge, arc-easy, openbookqa, sciq, mmlu, mmlu-pro, medqa, "
     "gsm8k, name-index, middle-match, continuation. Options go in brackets: 'ruler(length=8192)'."
@@ -85,6 +86,7 @@ class Experiment:
     time: Annotated[int | None, Option(metavar="ROUNDS", help="Time each setting alone.")] = None
     baseline: Baseline = "full"
     tolerance: Tolerance = _DEFAULT_TOLERANCE
+    chat_template: shared.ChatTemplate = None
     loading: shared.Loading
     cluster: shared.Cluster
     shorten_to_fit: bool = False
@@ -140,7 +142,8 @@ class Experiment:
         settings = settings_at(self.budget or [])
         labels = dict.fromkeys([*earlier["settings"], *(setting.label for setting in settings)])
         require_choice("baseline", label_of(self.baseline), labels)
-        checkpoint = self.loading.open(any(setting.plan.evicts for setting in settings))
+        template = None if self.chat_template is None else read_text(self.chat_template)
+        checkpoint = self.loading.open(any(setting.plan.evicts for setting in settings), template)
         source = Source(
             prompts=checkpoint.prompts,
             context=checkpoint.context.under(all_modes[0]).length,

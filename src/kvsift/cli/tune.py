@@ -15,7 +15,7 @@ from kvsift.engine.sampling_params import DEFAULT_MAX_NEW_TOKENS
 from kvsift.errors import KvsiftError, require_number
 from kvsift.eviction.spelling import GRAPHKV_READING, with_graphkv_reading
 
-_INPUTS_HELP = "Documents, a log of chat requests, or a table of contexts and questions."
+_INPUTS_HELP = "Documents, a log of requests, or a table of contexts and questions."
 _LENGTH_HELP = (
     f"The longest answer: by default {DEFAULT_MAX_NEW_TOKENS}, or what the context leaves. One "
     "that is cut short counts as not the same."
@@ -39,6 +39,7 @@ def tune(
     max_new_tokens: Annotated[int | None, Option(help=_LENGTH_HELP)] = None,
     seed: Annotated[int, Option(help="For the questions that the model writes.")] = 0,
     as_json: Annotated[bool, Option("--json", help="Print one object.")] = False,
+    chat_template: shared.ChatTemplate = None,
     loading: shared.Loading,
     cluster: shared.Cluster,
 ) -> None:
@@ -75,6 +76,7 @@ def tune(
         shorten_to_fit=max_new_tokens is None,
         distinct=distinct,
         adds_bases=False,
+        chat_template=chat_template,
         loading=loading,
         cluster=cluster,
     )

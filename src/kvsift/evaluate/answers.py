@@ -51,7 +51,7 @@ def answer_options(
     example: Example, model: Model, beams: int
 ) -> tuple[SamplingParams, list[int], OutputStream]:
     """Returns the sampling parameters, stop tokens and stream of one answer to the example."""
-    prompts, stops = model.prompts, model.stop_tokens
+    prompts, stops = example.prompts(model.prompts), model.stop_tokens
     params = SamplingParams(
         max_new_tokens=example.max_new_tokens,
         min_tokens=int(example.stops_at_newline),
@@ -59,8 +59,16 @@ def answer_options(
     )
     if example.stops_at_newline:
         stops.append(prompts.tokenizer.encode("\n", add_special_tokens=False)[-1])
+    if example.request:
+        return params, stops, ChatStream(prompts, start=prompts.turn_start(example.messages))
     is_chat_turn = example.chat and not (example.prefix or example.lead)
     return params, stops, ChatStream(prompts) if is_chat_turn else OutputStream(prompts.tokenizer)
+
+
+def shown_answer(stream: OutputStream) -> str:
+    """Returns an answer's text, with a line for each of its tool calls."""
+    calls = (f"{call.name}({call.arguments})" for call in stream.calls)
+    return "\n".join(filter(None, [stream.text, *calls]))
 
 
 class Predictor:

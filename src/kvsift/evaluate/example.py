@@ -4,9 +4,13 @@ import dataclasses
 import hashlib
 import json
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from kvsift.io.texts import common_prefix
 from kvsift.text.prompts import Message, Prompts, Turn
+
+if TYPE_CHECKING:
+    from kvsift.protocol.conversation import Conversation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +24,8 @@ class Example:
     """More of the answer's start, forced a token at a time as if the model were decoding it."""
     history: tuple[tuple[str, str], ...] = ()
     """The roles and contents of earlier messages."""
+    request: "Conversation | None" = None
+    """A logged request with tools. It is the whole prompt, and `question` is then only a label."""
     chat: bool = True
     """Whether the model's chat template is used."""
     answers: tuple[str, ...] = ()
@@ -47,23 +53,39 @@ class Example:
             if (value := getattr(self, entry.name)) not in (entry.default, {})
             and entry.name not in ("origin", "shares_context")
         }
+        if self.request is not None:
+            fields["request"] = self.request_json
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
+    @property
+    def request_json(self) -> str:
+        return self.request.model_dump_json(exclude_defaults=True) if self.request else ""
+
+    def prompts(self, prompts: Prompts) -> Prompts:
+        """Returns the model's `prompts`, with any tools that this example shows."""
+        return self.request.prompts(prompts) if self.request else prompts
+
     def turn(self, prompts: Prompts) -> Turn:
+        if self.request is not None:
+            return self.prompts(prompts).turn(self.messages)
         text = self.context + self.question
         if self.chat and (prompts.templated or not self.prefix):
-            turn = prompts.turn([*self._messages, {"role": "user", "content": text}])
+            turn = prompts.turn([*self.messages, {"role": "user", "content": text}])
             prefix = prompts.encode_within(self.prefix)
             return Turn(turn.text, lambda content: turn.encode(content) + prefix)
         return prompts.plain_turn(text, "\n" * self.chat + self.prefix)
 
     def earlier_turn(self, prompts: Prompts) -> list[int]:
         """Returns the prompt that led to the history's last answer, or [] if there is none."""
-        answers = [i for i, (role, _) in enumerate(self.history) if role == "assistant"]
-        return prompts.conversation(self._messages[: answers[-1]]) if answers else []
+        messages = self.messages
+        answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        return self.prompts(prompts).conversation(messages[: answers[-1]]) if answers else []
 
     @property
-    def _messages(self) -> list[Message]:
+    def messages(self) -> list[Message]:
+        """The request's messages, or else the history."""
+        if self.request is not None:
+            return self.request.for_template()
         return [{"role": role, "content": content} for role, content in self.history]
 
     def opening(self, turn: Turn, ids: list[int]) -> list[int]:

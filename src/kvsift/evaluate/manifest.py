@@ -49,6 +49,10 @@ class Manifest:
         earlier = stored.setdefault("template_args", {} if self._content["tasks"] else arguments)
         if earlier != arguments:
             raise self._refusal(f"the template arguments {earlier}, not {arguments}")
+        if self._content["tasks"] and stored.get("chat_template") != checkpoint.chat_template:
+            raise self._refusal("another --chat-template")
+        if checkpoint.chat_template is not None:
+            stored["chat_template"] = checkpoint.chat_template
         self._take_tasks(tasks)
         self._take_records_of_format_1(tasks)
 

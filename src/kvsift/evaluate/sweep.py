@@ -16,7 +16,7 @@ from kvsift.engine.request import Request
 from kvsift.engine.scheduler import Scheduler
 from kvsift.errors import KvsiftError
 from kvsift.evaluate import metrics
-from kvsift.evaluate.answers import Chosen, Predictions, Predictor, answer_options
+from kvsift.evaluate.answers import Chosen, Predictions, Predictor, answer_options, shown_answer
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.folder import OUT_OF_MEMORY
 from kvsift.evaluate.repeaters import repeater_of
@@ -170,7 +170,9 @@ class Sweep:
         else:
             scheduler.begin(requests, logits)
             scheduler.run()
-            answers = [Chosen(streams[row].text, r.tokens) for row, r in enumerate(requests)]
+            answers = [
+                Chosen(shown_answer(streams[row]), r.tokens) for row, r in enumerate(requests)
+            ]
         for row, (trial, (text, tokens, logprob)) in enumerate(zip(trials, answers, strict=True)):
             self._outcomes[trial.setting.label] = {
                 "output": text,
@@ -178,6 +180,7 @@ class Sweep:
                 **({} if logprob is None else {"logprob": logprob}),
                 **self._fidelity(trial, predictors[row], tokens),
                 **({"reasoning": reasoning} if (reasoning := streams[row].reasoning) else {}),
+                **({"calls": calls} if (calls := list(map(list, streams[row].calls))) else {}),
                 "new_tokens": len(tokens),
                 "cut_short": requests[row].finish_reason == "length",
                 "prompt_tokens": len(trial.layout.plain),
@@ -205,7 +208,7 @@ def _batches(trials: list[Trial], room: int) -> list[list[Trial]]:
     batches, left = list[list[Trial]](), 0
     for trial in trials:
         prompt = trial.resolve(None)
-        held = trial.engine.schedule(prompt=prompt).held(len(prompt.ids), wide=True)
+        held = trial.engine.schedule(trial.policy, prompt).held(len(prompt.ids), wide=True)
         if (needed := _COPIES * held * trial.engine.token_bytes) > left or not batches:
             batches.append([])
             left = room

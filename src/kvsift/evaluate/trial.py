@@ -18,8 +18,10 @@ from kvsift.evaluate.example import Example
 from kvsift.evaluate.repeaters import BorrowedRepeater, selector_of
 from kvsift.evaluate.settings import Setting
 from kvsift.evaluate.shared_prefill import SharedPrefill
+from kvsift.eviction.policy import Policy
 from kvsift.io.texts import common_prefix
 from kvsift.models.capture import Activations, CaptureSpec
+from kvsift.reader.tools import tool_span, with_room_for_tools, with_tools_kept
 from kvsift.repeat.layout import Layout
 from kvsift.repeat.repeater import Repeater, Rewritten
 from kvsift.repeat.selectors import Scores
@@ -42,11 +44,19 @@ class TokenizedExample:
         return self.repeater.planner.lay_out(self.example.turn(self.repeater.prompts))
 
     @cached_property
+    def tools(self) -> range:
+        """The positions of the tools' definitions. As in the server, they are never evicted."""
+        if (example := self.example).request is None:
+            return range(0)
+        prompts = example.prompts(self.repeater.prompts)
+        return tool_span(prompts, example.messages, self.layout.plain)
+
+    @cached_property
     def earlier_turn(self) -> Prompt | None:
         """The prompt of the history's last answer, if that is most of this prompt."""
         plain, earlier = self.layout.plain, self.example.earlier_turn(self.repeater.prompts)
         is_most = 2 * len(earlier) > len(plain) and plain[: len(earlier)] == earlier
-        return Prompt(earlier) if is_most else None
+        return with_tools_kept(Prompt(earlier), plain, self.tools) if is_most else None
 
     @cached_property
     def document(self) -> Prompt | None:
@@ -58,7 +68,7 @@ class TokenizedExample:
     def question(self) -> int | None:
         """The question's length in tokens, with the start of the answer."""
         example = self.example
-        if not example.question.strip():
+        if example.request or not example.question.strip():
             return None
         return self.repeater.prompts.question_tokens(example.question + example.prefix)
 
@@ -94,6 +104,13 @@ class Trial:
     def engine(self) -> Engine[Any]:
         return self.repeater.model.engine(self.setting.plan.policy, self.setting.plan.evicts)
 
+    @cached_property
+    def policy(self) -> Policy:
+        policy, tools = self.setting.plan.policy, self.tokenized.tools
+        if not tools:
+            return policy
+        return with_room_for_tools(policy, tools, len(self.layout.plain), self.engine.token_bytes)
+
     @property
     def preview(self) -> Prompt | None:
         return None if self.rewritten else self.repeater.preview(self.layout, self._earlier)
@@ -106,10 +123,13 @@ class Trial:
             if self.rewritten is None:
                 self.rewritten = repeater.rewrite(self.layout, activations, self._earlier)
             prompt = dataclasses.replace(self.rewritten.prompt, question=self.tokenized.question)
+            prompt = with_tools_kept(prompt, self.layout.plain, self.tokenized.tools)
             context.require_fits(len(prompt.ids) + self.example.longest_answer(prompts) - 1)
             if self.example.choices:  # The last token's logits must come from after the cut.
                 prompt = dataclasses.replace(prompt, ids=prompt.ids[:-1])
-            if engine.schedule(prompt=prompt).replays(len(prompt.ids)):
+            schedule = engine.schedule(self.policy, prompt)
+            prompt.pinned_after((), schedule)  # This refuses tools that the budget cannot hold.
+            if schedule.replays(len(prompt.ids)):
                 replay_size(len(prompt.ids), prompts, context.length)
         except torch.OutOfMemoryError:
             raise
@@ -118,7 +138,7 @@ class Trial:
         return prompt
 
     def request(self, params: SamplingParams, *stops_and_stream: Any) -> Request:
-        request = Request(self, params, *stops_and_stream, policy=self.setting.plan.policy)
+        request = Request(self, params, *stops_and_stream, policy=self.policy)
         request.answer_tokens = 0 if self.example.choices else params.max_new_tokens
         return request
 
@@ -144,9 +164,13 @@ class Trial:
 
     def _decode_earlier_answer(self, engine: Engine[Any], sequence: Any) -> None:
         """Leaves the earlier turn's cache as its answer would have, with any late cut made."""
-        answer = next(text for role, text in reversed(self.example.history) if role == "assistant")
-        following = self.layout.plain[sequence.length : -1]
-        written = common_prefix(following, self.repeater.prompts.encode_within(answer))
+        following, example = self.layout.plain[sequence.length : -1], self.example
+        if example.request:  # Only the template knows how the answer's calls were written.
+            stops = self.repeater.model.stop_tokens
+            written = next((n for n, token in enumerate(following) if token in stops), 0)
+        else:
+            answer = next(text for role, text in reversed(example.history) if role == "assistant")
+            written = common_prefix(following, self.repeater.prompts.encode_within(answer))
         for token in following[:written]:
             engine.feed([sequence], [token])
         engine.cut([sequence], answers_ended=True)
@@ -158,7 +182,7 @@ class Trial:
         prompt = dataclasses.replace(self.rewritten.prompt, question=self.tokenized.question)
         repeater, flops, length = self.repeater, self.repeater.model.flops, len(prompt.ids)
         first_cut = self.opening or prompt
-        schedule = self.engine.schedule(prompt.policy, first_cut)
+        schedule = self.engine.schedule(prompt.policy or self.policy, first_cut)
         total, start = flops.head, 0
         for stop, guide in [*early_chunks(prompt, 0, schedule, kept), (length, [])]:
             past, new = min(start, kept), stop - start

@@ -75,6 +75,7 @@ class GgufCheckpoint(Checkpoint):
             prompts=Prompts(tokenizer, thinking, template_args),
             context=Context(file.setting("context_length") or None, None, None, can_renumber=False),
             asked=asked | {"device": device, "dtype": dtype},
+            chat_template=chat_template,
             file=file,
             settings=settings,
             identify=cache(partial(GgufIdentity.of_file, file, tokenizer)),

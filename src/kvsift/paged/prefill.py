@@ -129,9 +129,11 @@ class Prefill:
         state = start.take_state()
         if any(prefill.schedule.replays(start.length) for prefill in prefills):
             prefills[0].replay(state, start.ids)
+        evictors, pinned = [], state.pinned
         for prefill in prefills:
             prefill.output = start.output
-        evictors = [prefill.evictor(state) for prefill in prefills]
+            state.pinned = prefill.job.prompt.pinned_after(pinned, prefill.schedule)
+            evictors.append(prefill.evictor(state))
         state.evict_with(evictors)
         return evictors
 

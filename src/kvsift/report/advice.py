@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from scipy import special
 
@@ -58,10 +58,11 @@ class BudgetResult:
         ]
         if all(full["kept_tokens"] == outcome["kept_tokens"] for _, full, outcome in pairs):
             return None
-        whole = [
+        whole = [pair for pair in pairs if not (pair[1]["cut_short"] or pair[2]["cut_short"])]
+        changed = [
             Changed(question, full["output"], outcome["output"])
-            for question, full, outcome in pairs
-            if not (full["cut_short"] or outcome["cut_short"])
+            for question, full, outcome in whole
+            if not _agree(full, outcome)
         ]
         shares = [
             outcome["same_next_token"] for *_, outcome in pairs if "same_next_token" in outcome
@@ -69,7 +70,7 @@ class BudgetResult:
         return cls(
             budget=budget,
             examples=len(tried),
-            changed=[pair for pair in whole if not _agree(pair.full, pair.found)],
+            changed=changed,
             cut_short=len(pairs) - len(whole),
             failed=len(tried) - len(pairs),
             same_next_token=fmean(shares) if len(shares) == len(pairs) else None,
@@ -124,6 +125,10 @@ def _lower_bound(hits: float, count: int) -> float:
     return float(special.betaincinv(hits, count - hits + 1, RISK)) if hits else 0.0
 
 
-def _agree(full: str, cut: str) -> bool:
-    """Returns whether two answers have the same words. Two blank answers do not agree."""
-    return bool(full.strip()) and same_words(full, cut)
+def _agree(full: dict[str, Any], cut: dict[str, Any]) -> bool:
+    """Returns whether two answers have the same words, and tool calls that are exactly equal.
+
+    Two blank answers do not agree.
+    """
+    has_same_words = bool(full["output"].strip()) and same_words(full["output"], cut["output"])
+    return has_same_words and full.get("calls") == cut.get("calls")

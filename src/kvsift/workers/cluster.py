@@ -159,6 +159,7 @@ def connected(address: str, checkpoint: Checkpoint, count: int | None) -> Iterat
         "adapter": checkpoint.adapter and _absolute_if_local(checkpoint.adapter),
         "quantize": checkpoint.quantize,
         "template_args": checkpoint.prompts.arguments,
+        "chat_template": checkpoint.chat_template,
     }
     try:
         yield Cluster(loading | checkpoint.asked, count)

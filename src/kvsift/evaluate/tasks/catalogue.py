@@ -66,7 +66,8 @@ class DistinctPrompts:
         new = []
         for example in examples:
             history = (part for message in example.history for part in message)
-            prompt = tuple(map(normalise, (*history, example.context, example.question)))
+            parts = *history, example.context, example.question, example.request_json
+            prompt = tuple(map(normalise, parts))
             if prompt not in self._prompts:
                 self._prompts.add(prompt)
                 new.append(example)

@@ -1,4 +1,4 @@
-"""Reads the user's data: a table of questions, a chat request log, or documents to ask about."""
+"""Reads the user's data: a table of questions, a log of requests, or documents to ask about."""
 
 import ast
 import json
@@ -15,13 +15,13 @@ from typing import Any
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.metrics import FOR_USER_DATA
+from kvsift.evaluate.tasks.request_log import UnsupportedRequestError, request_example, request_in
 from kvsift.evaluate.tasks.source import text
 from kvsift.evaluate.tasks.spreadsheet import column_name, in_spreadsheet
 from kvsift.io import office, rows
 from kvsift.io.documents import is_a_file_name, read_documents
 from kvsift.io.sizes import require_length
 from kvsift.io.text_files import read_text
-from kvsift.repeat.connectors import BLANK_LINE
 
 SUFFIXES = (*rows.JSON_LINES, ".json", ".csv", ".tsv", ".parquet")
 _SPREADSHEETS = (".csv", ".tsv", *office.WORKBOOKS)
@@ -30,7 +30,6 @@ _COLUMNS = {
     "context": ("context", "document", "passage", "text"),
     "question": ("question", "query", "input"),
 }
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _ANSWER_NAME = re.compile(r"answers?(?:[ _]?\d+)?")
 _EXPECTED = "context, question and, if you have them, answers"
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
@@ -91,11 +90,17 @@ def read_dataset(path: Path, metric: str) -> list[Example]:
     require_choice("metric", metric, FOR_USER_DATA)
     # Many rows may name one document, which is read once.
     read = cache(lambda document: read_documents([str(document)]).strip())
-    parsed = [_example(row, where, metric, path.parent, read) for where, row in _rows(path)]
-    examples = [example for example in parsed if example is not None]
-    if len(examples) < len(parsed):
-        left_out = f"Left out {len(parsed) - len(examples)} of the {len(parsed)} requests in {path}"
-        warnings.warn(f"{left_out}, which hold tools or images.", stacklevel=2)
+    examples, refusals = list[Example](), list[str]()
+    for where, row in _rows(path):
+        try:
+            examples.append(_example(row, where, metric, path.parent, read))
+        except UnsupportedRequestError as error:
+            refusals.append(str(error))
+    if refusals and not examples:
+        raise KvsiftError(f"No request in {path} can be run. The first is {refusals[0]}")
+    if refusals:
+        left_out = f"Left out {len(refusals)} of the {len(examples) + len(refusals)} requests"
+        warnings.warn(f"{left_out}. The first is {refusals[0]}", stacklevel=2)
     if not examples:
         raise KvsiftError(f"{path} holds no rows.")
     unlabelled = [example for example in examples if not example.answers]
@@ -124,12 +129,12 @@ def _is_header(cells: list[str]) -> bool:
 
 def _example(
     row: Any, where: str, metric: str, folder: Path, read: Callable[[Path], str]
-) -> Example | None:
+) -> Example:
     if not isinstance(row, dict):
         raise KvsiftError(f"{where} is not an object with {_EXPECTED}.")
     fields = {column_name(name): value for name, value in row.items()}
-    if not _is_header(list(fields)) and (request := _request_in(row)):
-        return _request_example(request, where)
+    if not _is_header(list(fields)) and (request := request_in(row)):
+        return request_example(request, where)
     columns = {}
     for column, names in _COLUMNS.items():
         value = next((fields[name] for name in names if name in fields), None)
@@ -182,39 +187,3 @@ def _parsed_cell(cell: str) -> Any:
             value = parse(literal)
             return value if isinstance(value, list) or "text" in value else cell
     return cell
-
-
-def _request_in(row: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns a row's chat request: the row itself, or its body, as in OpenAI's batch files."""
-    bodies = (row, row.get("body"), row.get("request"))
-    return next((body for body in bodies if isinstance(body, dict) and "messages" in body), None)
-
-
-def _request_example(request: dict[str, Any], where: str) -> Example | None:
-    """Converts a logged chat request to an example. Returns None if it has tools or images."""
-    messages = request["messages"]
-    if not (isinstance(messages, list) and all(isinstance(m, dict) for m in messages)):
-        raise KvsiftError(f"{where}: the messages are not a list of objects.")
-    roles = [str(m.get("role")).strip().lower() for m in messages]
-    if unknown := set(roles) - {*_ROLES, "tool", "function"}:
-        raise KvsiftError(f"{where} has a message whose role is {min(unknown)!r}.")
-    turns = [(_ROLES.get(role), _content(m)) for role, m in zip(roles, messages, strict=True)]
-    history = [(role, content) for role, content in turns if role and content is not None]
-    if request.get("tools") or len(history) < len(turns):
-        return None
-    while history and history[-1][0] == "assistant":  # Drop the logged answer.
-        history.pop()
-    if not (history and history[-1][0] == "user" and history[-1][1].strip()):
-        raise KvsiftError(f"{where} does not end in a message of the user's.")
-    context, gap, question = history.pop()[1].rpartition(BLANK_LINE)
-    return Example(context=context + gap, question=question, history=tuple(history), origin=where)
-
-
-def _content(message: dict[str, Any]) -> str | None:
-    """Returns a message's text, or None if it holds anything else."""
-    content = message.get("content") or ""
-    parts = content if isinstance(content, list) else [{"text": content}]
-    is_text = all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts)
-    if message.get("tool_calls") or not is_text:
-        return None
-    return BLANK_LINE.join(text(part["text"]) for part in parts)

@@ -93,6 +93,7 @@ class TransformersCheckpoint(Checkpoint):
             prompts=Prompts(tokenizer, thinking, template_args),
             context=support.Context.of(config),
             asked={"device": device, "dtype": dtype},
+            chat_template=chat_template,
         )
 
     @property
