@@ -48,12 +48,18 @@ class Server:
         with urllib.request.urlopen(self._request(messages, options)) as reply:
             return json.load(reply)["choices"][0]["message"]["content"]
 
+    def post(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
+        with urllib.request.urlopen(self._request_to(route, body)) as reply:
+            return json.load(reply)
+
     def _request(self, text: str | Chat, options: dict[str, Any]) -> urllib.request.Request:
         messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
-        body = {"model": self.model, "messages": messages, "temperature": 0} | options
+        return self._request_to("/v1/chat/completions", {"messages": messages} | options)
+
+    def _request_to(self, route: str, body: dict[str, Any]) -> urllib.request.Request:
         return urllib.request.Request(
-            f"{self.url}/v1/chat/completions",
-            json.dumps(body).encode(),
+            self.url + route,
+            json.dumps({"model": self.model, "temperature": 0} | body).encode(),
             {"Content-Type": "application/json"},
         )
 
