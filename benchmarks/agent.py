@@ -98,16 +98,16 @@ def measure(model: str) -> Records:
 
     fresh = {}
     for calls in range(CALLS + 1):
-        with server() as unused:
+        with server() as fresh_server:
             for size in RESULT_TOKENS:
                 body = step(calls, size)["responses"]
-                fresh[calls, size] = ask(unused, "responses", body, salt=str(size))
+                fresh[calls, size] = ask(fresh_server, "responses", body, salt=str(size))
     records = []
-    with server() as used:
+    with server() as warm_server:
         for size in RESULT_TOKENS:
             for route in ("responses", "messages"):
                 steps = [
-                    ask(used, route, step(calls, size)[route], salt=f"{route} {size}")
+                    ask(warm_server, route, step(calls, size)[route], salt=f"{route} {size}")
                     for calls in range(CALLS + 1)
                 ]
                 record: Json = {"model": Path(model).name, "route": route, "result_tokens": size}

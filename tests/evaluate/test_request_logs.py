@@ -7,7 +7,8 @@ import pytest
 
 from kvsift.errors import KvsiftError
 from kvsift.report.advice import BudgetResult
-from support.agent_loop import in_each_api
+from kvsift.text.prompts import Prompts
+from support.agent_loop import ARGUMENTS, in_each_api
 from support.evaluating import records, tasks_of, write_lines
 from support.models import byte_tokenizer
 from support.scripted import ANSWER, TEMPLATE, scripted
@@ -31,8 +32,9 @@ def test_a_request_without_tools_is_one_example_in_any_api(tmp_path):
     chat = [{"role": "Developer", "content": "Be brief."}, USER]
     rows = [{"messages": [*chat, answer]}, {"body": {"messages": chat}}]
     rows += [{"instructions": "Be brief.", "input": USER["content"], "latency": 3}]
+    rows += [{"input": [chat[0] | {"role": "developer"}, USER], "text": {"verbosity": "low"}}]
     rows += [{"params": {"system": "Be brief.", "messages": [USER, answer], "max_tokens": 9}}]
-    assert [(e.history, e.context, e.question) for e in read(tmp_path, *rows)] == 4 * [
+    assert [(e.history, e.context, e.question) for e in read(tmp_path, *rows)] == 5 * [
         ((("system", "Be brief."),), "Text.\n\n", "Who?")
     ]
 
@@ -41,6 +43,7 @@ def test_a_request_with_tools_is_one_example_in_any_api(tmp_path):
     bodies = in_each_api(["06:00"])
     logged_answer = {"type": "function_call", "call_id": "a", "name": "tide", "arguments": "{}"}
     bodies["responses"]["input"].append(logged_answer)
+    bodies["chat"]["messages"][2]["tool_calls"][0]["function"]["arguments"] = ARGUMENTS
     *same, other = read(tmp_path, *bodies.values(), in_each_api(["07:00"])["chat"])
     assert len({example.digest for example in same}) == 1
     assert (other.digest != same[0].digest, other.question) == (True, "07:00")
@@ -52,6 +55,11 @@ def test_a_request_with_tools_is_one_example_in_any_api(tmp_path):
         ({"messages": [USER | {"content": [{"type": "image_url"}]}]}, "not text"),
         ({"model": "a", "input": "Hi", "previous_response_id": "a"}, "previous_response_id"),
         ({"input": "Hi", "tools": [{"type": "web_search"}]}, "type web_search"),
+        ({"url": "/v1/embeddings", "body": {"model": "a", "input": "Hi"}}, "/v1/embeddings"),
+        ({"input": [USER | {"tool_calls": [{}]}]}, "tool_calls"),
+        ({"input": [{"type": "function_call", "name": "a"}]}, "call_id: Field required"),
+        ({"messages": [USER], "tools": [{}]}, "tools.0.function: Field required"),
+        ({"messages": [{"role": "tool", "content": "06:00"}]}, "no turn of the user's"),
     ],
 )
 def test_a_request_that_the_server_would_refuse_is_left_out(tmp_path, row, cause):
@@ -64,15 +72,23 @@ def test_a_request_that_the_server_would_refuse_is_left_out(tmp_path, row, cause
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"messages": [USER], "tools": [{}]}, "tools.0.function: Field required"),
-        ({"messages": [USER], "system": 3}, "system"),
         ({"messages": None}, "not a list of objects"),
-        ({"input": [{"type": "function_call", "name": "a"}]}, "call_id: Field required"),
+        ({"input": "2+2?", "model": "a", "answer": "4"}, "has no context"),
     ],
 )
-def test_a_malformed_request_is_refused_with_its_line(tmp_path, row, cause):
-    with pytest.raises(KvsiftError, match=f"line 1: .*{cause}"):
+def test_a_malformed_row_is_refused_with_its_line(tmp_path, row, cause):
+    with pytest.raises(KvsiftError, match=f"line 1.*{cause}"):
         read(tmp_path, row)
+
+
+def test_a_request_keeps_its_own_switch_for_thinking(tmp_path):
+    prompts = Prompts(byte_tokenizer(TEMPLATE))
+    rows = {"messages": [USER]}, {"messages": [USER], "thinking": {"type": "adaptive"}}
+    examples = read(tmp_path, *rows)
+    turns = [example.turn(prompts) for example in examples]
+    # The scripted template ends in 1 if thinking is on, and otherwise in 3.
+    assert [prompts.decode(turn.encode(turn.text))[-1] for turn in turns] == ["3", "1"]
+    assert {example.context for example in examples} == {"Text.\n\n"}
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_bits": 8}], ids=str)

@@ -86,7 +86,7 @@ def test_a_cell_may_be_a_whole_book_and_answers_are_optional(tmp_path, tokenizer
         ("a.json", f"[{'9' * 5000}]", "thousands of digits"),
         ("a.csv", "context,question\ndocs/a.pdf,Who?", "line 2: the context names docs/a.pdf"),
         ("a.csv", f"context,question\n{'a ' * 10**6},Who?", "line 2: The prompt has over"),
-        ("a.jsonl", '{"messages": []}', "line 1: The request does not end in a message"),
+        ("a.jsonl", '{"messages": []}', "line 1 does not end in a message of the user"),
         ("a.jsonl", "[1]", "line 1 is not an object"),
         ("a.jsonl", json.dumps(ROWS[0] | {"context": ["a"]}), "line 1: the context is list"),
         ("a.jsonl", json.dumps(ROWS[0] | {"answers": [[1]]}), "line 1: the answers are not"),

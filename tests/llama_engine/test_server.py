@@ -117,7 +117,7 @@ def test_a_client_that_leaves_stops_its_prefill(server, policy):
 def test_long_answers_wait_for_room_and_are_as_they_would_be_alone(
     files, monkeypatch, name, policy
 ):
-    monkeypatch.setattr("kvsift.serve.admission.FIRST_TOKENS", 24)
+    monkeypatch.setattr("kvsift.serve.admission.INITIAL_ANSWER_TOKENS", 24)
     model, options = files.load(name), {"max_tokens": 300, "ignore_eos": True}
     texts = [NOTES[index:100] for index in range(3)]
     probe = Service(*model, policy, new_tokens=None)

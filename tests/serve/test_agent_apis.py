@@ -13,8 +13,8 @@ import pytest
 from pydantic import BaseModel
 
 from support.agent_loop import ARGUMENTS, PORT, QUESTION, SYSTEM, TIDE, in_each_api
-from support.scripted import ANSWER, THOUGHT, scripted
-from support.serving import KEY, serving
+from support.scripted import ANSWER, THOUGHT
+from support.serving import KEY, serving_scripted
 
 USER = {"role": "user", "content": QUESTION}
 FUNCTION = {"type": "function", "parameters": PORT} | TIDE
@@ -28,12 +28,7 @@ class Harbour(BaseModel):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("agent-apis")
-    for part in scripted():
-        part.save_pretrained(folder / "model")
-    with serving(folder, "--model=model", "--budget=48", "--max-cache=8MiB") as running:
-        yield running
-    assert "Traceback" not in running.log.read_text()
+    yield from serving_scripted(tmp_path_factory.mktemp("agent-apis"))
 
 
 @pytest.fixture(params=["whole", "streamed"])

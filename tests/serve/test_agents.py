@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from support.scripted import ANSWER, THOUGHT, scripted
 from support.service import Service
-from support.serving import KEY, serving
+from support.serving import KEY, serving_scripted
 
 PORT = {"type": "object", "properties": {"port": {"enum": ["Dover", "Hull"]}}, "required": ["port"]}
 PORT |= {"additionalProperties": False}
@@ -30,12 +30,7 @@ class Report(BaseModel):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("agents")
-    for part in scripted():
-        part.save_pretrained(folder / "model")
-    with serving(folder, "--model=model", "--budget=48", "--max-cache=8MiB") as running:
-        yield running
-    assert "Traceback" not in running.log.read_text()
+    yield from serving_scripted(tmp_path_factory.mktemp("agents"))
 
 
 @pytest.fixture(params=["whole", "streamed"])

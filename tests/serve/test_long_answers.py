@@ -14,7 +14,7 @@ FIRST = 24
 
 @pytest.fixture(autouse=True)
 def short_first_reservations(monkeypatch):
-    monkeypatch.setattr("kvsift.serve.admission.FIRST_TOKENS", FIRST)
+    monkeypatch.setattr("kvsift.serve.admission.INITIAL_ANSWER_TOKENS", FIRST)
     monkeypatch.setattr("kvsift.engine.serving._GROWTHS", (32, 16))
 
 
@@ -98,11 +98,27 @@ def test_an_answer_that_holds_its_cache_needs_no_more_memory(model, tokenizer):
     assert len(service.jobs[0].tokens) == 150
 
 
-def test_a_checked_answer_ends_where_the_models_rotation_changes(tokenizer):
+@pytest.fixture(scope="module")
+def longrope():
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 200}
     rope |= {"short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 4.0, 8.0]}
-    model = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=200)
-    service = unlimited(model, tokenizer)
+    return tiny("phi3", rope_parameters=rope, original_max_position_embeddings=200)
+
+
+def test_a_check_for_the_metrics_shortens_no_answer(longrope, tokenizer):
+    service = unlimited(longrope, tokenizer, check_share=1)
+    for max_tokens in (30, 120):
+        service.answer(messages=[{"role": "user", "content": TEXT}], max_tokens=max_tokens)
+    assert [len(job.tokens) for job in service.jobs] == [30, 120]
+    assert service.metric("checked_answers_total") == 1
+
+
+@pytest.mark.parametrize("initial", [FIRST, 100])
+def test_a_checked_answer_ends_where_the_models_rotation_changes(
+    longrope, tokenizer, monkeypatch, initial
+):
+    monkeypatch.setattr("kvsift.serve.admission.INITIAL_ANSWER_TOKENS", initial)
+    service = unlimited(longrope, tokenizer)
     delta = service.answer(messages=[{"role": "user", "content": TEXT}], check="exact")
     (job,) = service.jobs
     assert (len(job.prompt_ids) + len(job.tokens) - 1, delta.check.same) == (200, True)

@@ -8,6 +8,7 @@ from anthropic.types import ErrorResponse
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from kvsift.errors import KvsiftError
 from kvsift.protocol.anthropic import MessagesRequest
 from kvsift.protocol.errors import ApiError
 from kvsift.protocol.requests import ChatRequest
@@ -83,6 +84,22 @@ def test_a_last_message_of_the_assistants_is_continued_only_in_anthropics_api():
     assert not as_chat(ResponsesRequest, input=messages).continue_final_message
 
 
+def test_an_effort_alone_does_not_switch_thinking_on():
+    request = as_chat(MessagesRequest, messages=[USER], output_config={"effort": "low"})
+    assert request.prompts(Prompts(byte_tokenizer(TEMPLATE))).arguments == {
+        "reasoning_effort": "low"
+    }
+
+
+@pytest.mark.parametrize(
+    "arguments", ['"\\ud83d"', "[" * 900 + "]" * 900], ids=["surrogate", "deep"]
+)
+def test_arguments_that_no_template_could_take_are_refused(arguments):
+    call = {"type": "function_call", "call_id": "a", "name": "tide", "arguments": arguments}
+    with pytest.raises(KvsiftError, match="arguments are not JSON"):
+        as_chat(ResponsesRequest, input=[USER, call]).for_template()
+
+
 def test_a_line_that_changes_in_every_request_does_not_reach_the_model():
     line = "x-anthropic-billing-header: cch=1a2b3;"
     for system in ([{"type": "text", "text": t} for t in (line, SYSTEM)], f"{line}\n{SYSTEM}"):
@@ -95,7 +112,7 @@ def test_a_later_system_message_stays_in_place_even_if_the_template_has_none():
         "{{ m.role }}: {{ m.content }};{% endfor %}"
     )
     messages = [{"role": "system", "content": "A"}, USER, {"role": "system", "content": "B"}]
-    assert Prompts(byte_tokenizer(only_first)).render(messages) == "system: A;user: Hi;user: B;"
+    assert Prompts(byte_tokenizer(only_first)).render(messages) == "system: A;user: Hi\n\nB;"
     assert "system\nB" in Prompts(byte_tokenizer()).render(messages)
 
 
@@ -146,7 +163,12 @@ def streamed(reply, *deltas):
 def replies(model, tokenizer):
     service = Service(model, tokenizer)
     service.answer(max_tokens=1)
-    (choice,), request = service.jobs, ResponsesRequest.parse(b'{"input": "Hi"}')
+    (choice,), request = (
+        service.jobs,
+        ResponsesRequest.parse(
+            b'{"input": "Hi", "tools": [{"name": "a", "parameters": {"a": NaN}}]}'
+        ),
+    )
     return (
         ResponsesReply(request, "tiny", choice, LogprobsFormatter(tokenizer)),
         AnthropicReply("tiny", choice, service.engine.context, shows_reasoning=True),
@@ -158,6 +180,7 @@ def test_blocks_come_in_the_order_that_the_model_wrote_them(replies):
     deltas = [ChoiceDelta(0, "One", "Hm."), ChoiceDelta(0), ChoiceDelta(0, " moment.", calls=calls)]
     deltas += [ChoiceDelta(0, "Done.", finish_reason="tool_calls")]
     responses, messages = (streamed(reply, *deltas) for reply in replies)
+    assert responses[-1]["response"]["tools"][0]["parameters"] == {"a": None}
     output = responses[-1]["response"]["output"]
     kinds = ["reasoning", "message", "function_call", "function_call", "message"]
     assert [item["type"] for item in output] == kinds

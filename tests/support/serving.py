@@ -13,6 +13,8 @@ from functools import cached_property
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.scripted import scripted
+
 KEY = "a-test-key"
 _STRICT = {"api_key": KEY, "max_retries": 0, "timeout": 60, "_strict_response_validation": True}
 
@@ -86,3 +88,12 @@ def serving(folder, *options):
     environment = {"KVSIFT_API_KEY": KEY, "XDG_DATA_HOME": str(folder)}
     with launched(folder, command, re.compile(r"(http://\S+)/v1"), **environment) as found:
         yield Server(*found)
+
+
+def serving_scripted(folder):
+    """Yields a server of the scripted model, as a fixture does, and then checks its log."""
+    for part in scripted():
+        part.save_pretrained(folder / "model")
+    with serving(folder, "--model=model", "--budget=48", "--max-cache=8MiB") as running:
+        yield running
+    assert "Traceback" not in running.log.read_text()

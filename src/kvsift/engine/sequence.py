@@ -46,7 +46,7 @@ class Sequence(ABC):
     can_be_continued = True
     """Whether a later prompt may reuse this cache. A late cut keeps only what one answer needs."""
     final_length = 0
-    """The length that the answer is expected to reach. No slot is set aside past it."""
+    """The expected length when the answer ends, prompt included. No slot is set aside past it."""
 
     @property
     @abstractmethod

@@ -27,7 +27,7 @@ from kvsift.store.segments import SEGMENT_TOKENS, whole_segments
 SHORTEST_DOCUMENT = 256
 _MIN_PREFILL_SECONDS = 0.04  # The least time that a prefill runs between two decode steps.
 _GROWTHS = (256, BLOCK_SIZE)  # A long answer's reservation grows by the first of these that fits.
-_SPARE_TOKENS = 4  # A reservation grows this early, since a check can give several tokens at once.
+_SPARE_TOKENS = 4  # It grows when this many tokens remain, since a check can add several at once.
 
 
 def reservation_bytes(engine: Engine[Any], tokens: int) -> int:
@@ -233,6 +233,11 @@ class ServingScheduler(Scheduler):
                 request.reserved_bytes = needed
                 request.sequence.final_length = request.usage.tokens + request.planned_tokens - 1
                 self.prefix_cache.shrink_to(self.cache_bytes - self.reserved_bytes)
+                context, prompt = self.engine.context, request.usage.tokens
+                if request.checker and not context.keeps_its_rotation(
+                    prompt, request.planned_tokens
+                ):
+                    request.checker = request.check = None  # It was only for the metrics.
                 return
 
     def _peak_bytes(self, request: ServedRequest, growth: int = 0) -> int:

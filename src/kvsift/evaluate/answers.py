@@ -59,7 +59,7 @@ def answer_options(
     )
     if example.stops_at_newline:
         stops.append(prompts.tokenizer.encode("\n", add_special_tokens=False)[-1])
-    if example.request:
+    if example.logged_request:
         return params, stops, ChatStream(prompts, start=prompts.turn_start(example.messages))
     is_chat_turn = example.chat and not (example.prefix or example.lead)
     return params, stops, ChatStream(prompts) if is_chat_turn else OutputStream(prompts.tokenizer)

@@ -24,8 +24,8 @@ class Example:
     """More of the answer's start, forced a token at a time as if the model were decoding it."""
     history: tuple[tuple[str, str], ...] = ()
     """The roles and contents of earlier messages."""
-    request: "Conversation | None" = None
-    """A logged request with tools. It is the whole prompt, and `question` is then only a label."""
+    logged_request: "Conversation | None" = None
+    """If set, it is the whole prompt, built as the server would. `question` names it in reports."""
     chat: bool = True
     """Whether the model's chat template is used."""
     answers: tuple[str, ...] = ()
@@ -53,20 +53,24 @@ class Example:
             if (value := getattr(self, entry.name)) not in (entry.default, {})
             and entry.name not in ("origin", "shares_context")
         }
-        if self.request is not None:
-            fields["request"] = self.request_json
+        if self.logged_request is not None:
+            fields["logged_request"] = self.request_json
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
     def request_json(self) -> str:
-        return self.request.model_dump_json(exclude_defaults=True) if self.request else ""
+        return (
+            self.logged_request.model_dump_json(exclude_defaults=True)
+            if self.logged_request
+            else ""
+        )
 
     def prompts(self, prompts: Prompts) -> Prompts:
         """Returns the model's `prompts`, with any tools that this example shows."""
-        return self.request.prompts(prompts) if self.request else prompts
+        return self.logged_request.prompts(prompts) if self.logged_request else prompts
 
     def turn(self, prompts: Prompts) -> Turn:
-        if self.request is not None:
+        if self.logged_request is not None:
             return self.prompts(prompts).turn(self.messages)
         text = self.context + self.question
         if self.chat and (prompts.templated or not self.prefix):
@@ -83,9 +87,9 @@ class Example:
 
     @property
     def messages(self) -> list[Message]:
-        """The request's messages, or else the history."""
-        if self.request is not None:
-            return self.request.for_template()
+        """The logged request's messages, or else the history."""
+        if self.logged_request is not None:
+            return self.logged_request.for_template()
         return [{"role": role, "content": content} for role, content in self.history]
 
     def opening(self, turn: Turn, ids: list[int]) -> list[int]:

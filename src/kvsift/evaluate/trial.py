@@ -46,7 +46,7 @@ class TokenizedExample:
     @cached_property
     def tools(self) -> range:
         """The positions of the tools' definitions. As in the server, they are never evicted."""
-        if (example := self.example).request is None:
+        if (example := self.example).logged_request is None:
             return range(0)
         prompts = example.prompts(self.repeater.prompts)
         return tool_span(prompts, example.messages, self.layout.plain)
@@ -68,7 +68,7 @@ class TokenizedExample:
     def question(self) -> int | None:
         """The question's length in tokens, with the start of the answer."""
         example = self.example
-        if example.request or not example.question.strip():
+        if example.logged_request or not example.question.strip():
             return None
         return self.repeater.prompts.question_tokens(example.question + example.prefix)
 
@@ -165,7 +165,7 @@ class Trial:
     def _decode_earlier_answer(self, engine: Engine[Any], sequence: Any) -> None:
         """Leaves the earlier turn's cache as its answer would have, with any late cut made."""
         following, example = self.layout.plain[sequence.length : -1], self.example
-        if example.request:  # Only the template knows how the answer's calls were written.
+        if example.logged_request:  # Only the template knows how the answer's calls were written.
             stops = self.repeater.model.stop_tokens
             written = next((n for n, token in enumerate(following) if token in stops), 0)
         else:

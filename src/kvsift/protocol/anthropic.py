@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Discriminator, Field, model_validator
 
-from kvsift.protocol.bodies import IGNORED, Items, Json, Name, unsupported
+from kvsift.protocol.bodies import IGNORED, Items, Json, Name, unsupported, without_nulls
 from kvsift.protocol.conversation import MAX_TOOLS, ToolName
 from kvsift.protocol.requests import Stops
 from kvsift.protocol.translated import (
@@ -155,7 +155,7 @@ class OutputOptions(Item):
 
 
 class MessagesRequest(TranslatedRequest):
-    # `context_management` would shorten a prompt that is refused here instead.
+    # `context_management` is ignored: this server never shortens a prompt, but refuses a long one.
     _ignored = IGNORED | {
         "cache_control",
         "context_management",
@@ -186,10 +186,13 @@ class MessagesRequest(TranslatedRequest):
         messages = joined([*([system] if system["content"] else []), *turns])
         last, format = messages[-1] if messages else {}, self.output_config.format
         schema = format and {"type": format.type, "json_schema": {"schema": format.definition}}
+        effort = (
+            {} if self.thinking else without_nulls({"reasoning_effort": self.output_config.effort})
+        )
         return {
             "messages": messages,
             # In this API, a last message of the assistant's is the start of the answer.
-            "continue_final_message": last.get("role") == "assistant" and "tool_calls" not in last,
+            "continue_final_message": last.get("role") == "assistant" and not last["tool_calls"],
             "tools": [tool.for_chat() for tool in self.tools],
             "tool_choice": self.tool_choice.for_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
@@ -198,11 +201,13 @@ class MessagesRequest(TranslatedRequest):
             "reasoning_effort": self._effort,
             "include_reasoning": not (self.thinking and self.thinking.display == "omitted"),
             "response_format": schema,
+            # With no `thinking`, an effort reaches the template but does not switch thinking on.
+            "chat_template_kwargs": effort | self.chat_template_kwargs,
         }
 
     @property
     def _effort(self) -> str | None:
         if self.thinking is None:
-            return self.output_config.effort
+            return None
         thinks = self.thinking.type in ("enabled", "adaptive")
         return (self.output_config.effort or _DEFAULT_EFFORT) if thinks else "none"

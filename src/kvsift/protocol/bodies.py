@@ -83,6 +83,11 @@ def unsupported(what: str, param: str, advice: str = "") -> ApiError:
     return ApiError(400, message, "unsupported_parameter", param)
 
 
+def without_nulls(values: Json) -> Json:
+    """Drops the fields that are null, which clients send in place of missing ones."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -103,7 +108,7 @@ class Body(Strict):
     def _refuse_other_fields(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        values = cls._normalized({name: value for name, value in body.items() if value is not None})
+        values = cls._normalized(without_nulls(body))
         fields = cls.model_fields
         for name, value in values.items():
             if name in fields or name in cls._ignored:

@@ -1,18 +1,18 @@
 """The schemas of a chat request's messages, tools and `tool_choice`."""
 
-import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic_core import from_json
 
 from kvsift.errors import KvsiftError
-from kvsift.protocol.bodies import Items, Json, Name, Strict, unsupported
+from kvsift.protocol.bodies import Items, Json, Name, Strict, unsupported, without_nulls
 from kvsift.protocol.errors import ApiError
 from kvsift.repeat.connectors import BLANK_LINE
 from kvsift.text.chat_template import Message, template_arguments, thinking_switches
 from kvsift.text.prompts import Prompts
 
-MAX_TOOLS = 128
+MAX_TOOLS = 1024
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 
@@ -62,7 +62,7 @@ class ChatMessage(Strict):
     def _as_parts(cls, message: Any) -> Any:
         if not isinstance(message, dict):
             return message
-        values = {name: value for name, value in message.items() if value is not None}
+        values = without_nulls(message)
         if "function_call" in values:
             raise unsupported("function_call", "messages", "Use tool_calls.")
         if values.get("role") == "function":
@@ -93,8 +93,8 @@ class ChatMessage(Strict):
 def _arguments(text: str) -> Any:
     """Parses a call's arguments, which clients send as JSON text and templates take as a value."""
     try:
-        return json.loads(text or "{}")
-    except (RecursionError, ValueError):
+        return from_json(text or "{}")  # This also refuses deep nesting and half a surrogate pair.
+    except ValueError:
         raise KvsiftError(f"A tool call's arguments are not JSON: {text[:60]!r}") from None
 
 

@@ -25,7 +25,7 @@ class ApiError(Exception):
     @property
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
-        # These errors have no code, so agents know a full context by Anthropic's own words.
+        # Anthropic's errors have no code, so clients look for these words.
         opening = "prompt is too long: " if self.code == _PAST_THE_CONTEXT else ""
         return {"type": "error", "error": {"type": kind, "message": f"{opening}{self}"}}
 

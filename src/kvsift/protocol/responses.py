@@ -42,6 +42,8 @@ Content = Annotated[Items[Part], text_as_one_part("input_text")]
 
 
 class Message(Item):
+    _unsupported: ClassVar[Json] = {"tool_calls": []}  # In this API a call is an item of its own.
+
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
@@ -163,7 +165,7 @@ class CacheOptions(Item):
 
 
 class ResponsesRequest(TranslatedRequest):
-    # `truncation` and `context_management` would shorten a prompt that is refused here instead.
+    # `truncation` and `context_management` are ignored, since no prompt is ever shortened here.
     _ignored = IGNORED | {
         "access_programs",
         "background_options",
@@ -217,4 +219,5 @@ class ResponsesRequest(TranslatedRequest):
             "response_format": self.text.format.for_chat(),
             "logprobs": _LOGPROBS in self.include,
             "top_logprobs": self.top_logprobs,
+            "chat_template_kwargs": self.chat_template_kwargs,
         }

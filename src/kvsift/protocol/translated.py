@@ -1,13 +1,15 @@
 """The base of the requests in other APIs, each of which is answered as a chat request."""
 
 from collections.abc import Collection, Iterable
+from itertools import groupby
 from typing import Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from kvsift.protocol.bodies import Items, Json, Strict, unsupported
+from kvsift.protocol.bodies import Items, Json, Strict, unsupported, without_nulls
 from kvsift.protocol.conversation import ToolName
 from kvsift.protocol.requests import ChatRequest, SharedOptions
+from kvsift.repeat.connectors import BLANK_LINE
 
 
 class Item(Strict):
@@ -21,7 +23,7 @@ class Item(Strict):
     def _refuse_unsupported_fields(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        values = {name: value for name, value in values.items() if value is not None}
+        values = without_nulls(values)
         for name, harmless in cls._unsupported.items():
             if values.get(name, harmless) != harmless:
                 raise unsupported(name, name)
@@ -81,14 +83,19 @@ def joined(messages: Iterable[Json]) -> list[Json]:
     Each tool's result stays a message of its own.
     """
     turns: list[Json] = []
-    for message in messages:
-        if not turns or turns[-1]["role"] != message["role"] or message["role"] == "tool":
-            turns.append({"role": message["role"]})
-        for name, value in message.items():
-            if name != "role" and name in turns[-1]:
-                turns[-1][name] += value
-            else:
-                turns[-1][name] = value
+    for role, neighbours in groupby(messages, lambda message: message["role"]):
+        group = list(neighbours)
+        if role == "tool":
+            turns += group
+            continue
+        thoughts = [m["reasoning_content"] for m in group if m.get("reasoning_content")]
+        turn = {
+            "role": role,
+            "content": [part for m in group for part in m.get("content", ())],
+            "tool_calls": [call for m in group for call in m.get("tool_calls", ())],
+            "reasoning_content": BLANK_LINE.join(thoughts) or None,
+        }
+        turns.append(turn)
     return turns
 
 
@@ -96,7 +103,7 @@ class TranslatedRequest(SharedOptions):
     chat_template_kwargs: Json = Field({})
 
     def as_chat(self) -> ChatRequest:
-        shared = self.model_dump(include={*SharedOptions.model_fields, "chat_template_kwargs"})
+        shared = self.model_dump(include=set(SharedOptions.model_fields))
         request = ChatRequest.parse_values(shared | self.chat_fields())
         # Chat completions have no way to ask for a prefill alone, though the server can do that.
         return request.model_copy(update={"max_tokens": 0}) if self.only_prefills else request

@@ -19,9 +19,9 @@ from kvsift.serve.prompts import ServedPrompt
 from kvsift.serve.settings import Limits
 from kvsift.store.store import Store
 
-FIRST_TOKENS = 1024
+INITIAL_ANSWER_TOKENS = 1024
 """A request reserves room for this much of its answer, and the scheduler adds more later."""
-_FEWEST_TOKENS = 16  # With room for less, a refusal that names a budget helps more than an answer.
+_SHORTEST_ANSWER = 16  # If fewer tokens fit, the request is refused, and told a budget.
 
 
 class Reservation(NamedTuple):
@@ -30,7 +30,7 @@ class Reservation(NamedTuple):
     """The prefix to cache on its own. It is empty if there is no room for that."""
     nbytes: int
     check: CheckMode | None
-    new_tokens: int
+    answer_tokens: int
     """How many of the answer's tokens it has room for."""
 
 
@@ -49,9 +49,9 @@ class Admission:
             message = f"This would keep {held:,} tokens, and this server allows {allowed:,}."
             raise ApiError(400, message, param="budget")
 
-    def first_tokens(self, max_tokens: int) -> int:
+    def initial_answer_tokens(self, max_tokens: int) -> int:
         """Returns how many of an answer's tokens are to be reserved for before it starts."""
-        return max_tokens if self._limits.new_tokens else min(max_tokens, FIRST_TOKENS)
+        return max_tokens if self._limits.new_tokens else min(max_tokens, INITIAL_ANSWER_TOKENS)
 
     def reserve(
         self,
@@ -62,7 +62,7 @@ class Admission:
         check: CheckMode | None,
     ) -> Reservation:
         engine, cap, policy = self._engine, self._limits.cache_bytes, self._fitted(policy, prompt)
-        new = self.first_tokens(max_tokens)
+        new = self.initial_answer_tokens(max_tokens)
         if check == "exact":
             policy, document = drafting_policy(engine, policy, prompt.max_length), []
         for_check = check_bytes(engine) if check and not policy.is_lossless else 0
@@ -74,8 +74,8 @@ class Admission:
             if policy.scorer is None and (reservation := self._exact_from_the_store(prompt, new)):
                 return reservation
             if new < max_tokens:  # The answer runs as far as the memory allows.
-                too_long = bisect_left(range(new), True, key=lambda n: needed_for(n) > cap)
-                new = max(_FEWEST_TOKENS, too_long - 1)
+                first_over_cap = bisect_left(range(new), True, key=lambda n: needed_for(n) > cap)
+                new = max(_SHORTEST_ANSWER, first_over_cap - 1)
         if (needed := needed_for(new)) > cap:
             message = f"This request needs {size(needed)} of cache, and this server has {size(cap)}"
             advice = self._advice(policy, prompt, new)

@@ -32,29 +32,29 @@ class AnthropicReply(BlockReply):
         content = list(map(_content, self._blocks))
         return self._envelope | {"content": content, "usage": self._usage()} | self._ending()
 
-    def _started(self) -> Iterator[Json]:
+    def _first_events(self) -> Iterator[Json]:
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
         yield {"type": "message_start", "message": self._envelope | empty | {"usage": usage}}
 
-    def _opened(self, block: Block) -> Iterator[Json]:
+    def _block_start_events(self, block: Block) -> Iterator[Json]:
         content = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
-    def _grew(self, block: Block, text: str, logprobs: list[TokenLogprobs]) -> Json:
+    def _delta_event(self, block: Block, text: str, logprobs: list[TokenLogprobs]) -> Json:
         kind, field = _DELTAS[block.kind]
         return _delta(block, {"type": kind, field: text})
 
-    def _closed(self, block: Block) -> Iterator[Json]:
+    def _block_end_events(self, block: Block) -> Iterator[Json]:
         if block.kind == "reasoning":
             yield _delta(block, {"type": "signature_delta", "signature": block.id})
         yield {"type": "content_block_stop", "index": block.index}
 
-    def _ended(self) -> Iterator[Json]:
+    def _last_events(self) -> Iterator[Json]:
         yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
-    def _failed(self, error: ApiError) -> Iterator[Json]:
+    def _error_events(self, error: ApiError) -> Iterator[Json]:
         yield error.anthropic_body
 
     def _ending(self) -> Json:

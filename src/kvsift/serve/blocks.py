@@ -30,7 +30,7 @@ class Block:
 
 
 class BlockReply(ABC):
-    """Divides one choice's deltas into blocks. A subclass words the events and the whole reply."""
+    """Divides one choice's deltas into blocks. A subclass formats the events and the reply."""
 
     def __init__(self, choice: Choice, shows_reasoning: bool) -> None:
         self._choice, self._shows_reasoning = choice, shows_reasoning
@@ -46,14 +46,14 @@ class BlockReply(ABC):
     async def stream(
         self, first: ChoiceDelta, later: AsyncIterator[ChoiceDelta]
     ) -> AsyncIterator[str]:
-        yield self._encoded([*self._started(), *self._take(first)])
+        yield self._encoded([*self._first_events(), *self._take(first)])
         try:
             async for delta in later:
                 yield self._encoded(self._take(delta))
         except ApiError as error:  # The status has been sent, so the error is an event.
-            yield self._encoded(self._failed(error))
+            yield self._encoded(self._error_events(error))
         else:
-            yield self._encoded([*self._close_last_block(), *self._ended()])
+            yield self._encoded([*self._close_last_block(), *self._last_events()])
 
     def _take(self, delta: ChoiceDelta) -> list[Json]:
         """Adds a delta to the blocks, and returns the events that announce it."""
@@ -74,14 +74,14 @@ class BlockReply(ABC):
         if kind == "call" or not self._blocks or self._blocks[-1].kind != kind:
             yield from self._close_last_block()
             self._blocks.append(Block(kind, len(self._blocks), name))
-            yield from self._opened(self._blocks[-1])
+            yield from self._block_start_events(self._blocks[-1])
         block = self._blocks[-1]
         block.text += text
         block.logprobs += logprobs
-        yield self._grew(block, text, logprobs)
+        yield self._delta_event(block, text, logprobs)
 
     def _close_last_block(self) -> Iterable[Json]:
-        return self._closed(self._blocks[-1]) if self._blocks else ()
+        return self._block_end_events(self._blocks[-1]) if self._blocks else ()
 
     @property
     def _check(self) -> Json:
@@ -95,19 +95,19 @@ class BlockReply(ABC):
     def _whole(self) -> Json: ...
 
     @abstractmethod
-    def _started(self) -> Iterable[Json]: ...
+    def _first_events(self) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _opened(self, block: Block) -> Iterable[Json]: ...
+    def _block_start_events(self, block: Block) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _grew(self, block: Block, text: str, logprobs: list[TokenLogprobs]) -> Json: ...
+    def _delta_event(self, block: Block, text: str, logprobs: list[TokenLogprobs]) -> Json: ...
 
     @abstractmethod
-    def _closed(self, block: Block) -> Iterable[Json]: ...
+    def _block_end_events(self, block: Block) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _ended(self) -> Iterable[Json]: ...
+    def _last_events(self) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _failed(self, error: ApiError) -> Iterable[Json]: ...
+    def _error_events(self, error: ApiError) -> Iterable[Json]: ...

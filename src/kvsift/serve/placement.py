@@ -40,9 +40,12 @@ class Placement:
             reuse_documents = self._defaults.reuse_documents
         document = prompt.document(before_question) if reuse_documents else []
         reuse = self._reuse(request, plan, bool(document))
-        first_tokens = self._admission.first_tokens(max_tokens)
-        asked = self._asked_check(request, plan, prompt.max_length, first_tokens)
-        check = asked or self._sampled_check(prompt.max_length, max_tokens)
+        # A check cannot follow an answer past the length at which the model's rotation changes.
+        checkable = self._engine.context.new_tokens_in_one_rotation(prompt.max_length, max_tokens)
+        initial = self._admission.initial_answer_tokens(max_tokens)
+        least = min(initial, checkable) if initial < max_tokens else max_tokens
+        asked = self._asked_check(request, plan, prompt.max_length, least)
+        check = asked or self._sampled_check(prompt.max_length, initial)
         reserve = partial(self._admission.reserve, plan.policy, prompt, document, max_tokens)
         try:
             reservation = reserve(check)
@@ -52,17 +55,15 @@ class Placement:
             reservation = reserve(None)  # A check for the metrics never costs a client its answer.
         # Under `none` a check still needs the store, but it shares nothing with other requests.
         salt = secrets.token_hex() if reuse == "none" else request.cache_salt
-        if reservation.check and not reservation.policy.is_lossless:
-            # A check cannot follow an answer past the length at which the model's rotation changes.
-            max_tokens = self._engine.context.new_tokens_in_one_rotation(
-                prompt.max_length, max_tokens
-            )
+        shows_check = asked is not None or reservation.check == "exact"
+        if shows_check and not reservation.policy.is_lossless:
+            max_tokens = checkable
         for choice in choices:
             choice.policy, choice.document, choice.reserved_bytes, choice.check, new = reservation
             choice.max_tokens, choice.answer_tokens = max_tokens, new - 1
             choice.settings, choice.reuse = (plan, prompt.tools, request.cache_salt), reuse
             choice.cache_key = choice.settings, prompt.quotes, reuse
-            choice.shows_check = asked is not None or choice.check == "exact"
+            choice.shows_check = shows_check
             choice.store = self._store if reuse == "wide" or choice.check else None
             choice.salt, choice.has_cut_parents = salt, plan.evicts
             if (reuse == "wide" or choice.check == "exact") and not choice.policy.is_lossless:

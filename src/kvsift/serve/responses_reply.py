@@ -1,5 +1,6 @@
 """Builds a reply in OpenAI's Responses API, either whole or as server-sent events."""
 
+import json
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -27,12 +28,14 @@ class ResponsesReply(BlockReply):
     ) -> None:
         super().__init__(choice, shows_reasoning=True)
         self._formatter, self._sequence_numbers = formatter, count()
-        self._envelope = request.model_dump(include=_ECHOED) | {
+        # pydantic writes a NaN or an infinity as null, where the reply's own encoder would fail.
+        echoed = json.loads(request.model_dump_json(include={*_ECHOED, "tools"}))
+        self._envelope = echoed | {
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
-            "tools": [{"type": "function"} | tool.model_dump() for tool in request.tools],
+            "tools": [{"type": "function"} | tool for tool in echoed["tools"]],
             "store": False,
             "output": [],
             "error": None,
@@ -56,23 +59,23 @@ class ResponsesReply(BlockReply):
         }
         return response
 
-    def _started(self) -> Iterator[Json]:
+    def _first_events(self) -> Iterator[Json]:
         response = self._envelope | {"status": "in_progress"}
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
 
-    def _opened(self, block: Block) -> Iterator[Json]:
+    def _block_start_events(self, block: Block) -> Iterator[Json]:
         item = self._item(block) | {"status": "in_progress"}
         item |= {} if block.kind == "call" else {"content": []}
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind != "call":
             yield _event("response.content_part.added", block) | {"part": self._part(block)}
 
-    def _grew(self, block: Block, text: str, logprobs: list[TokenLogprobs]) -> Json:
+    def _delta_event(self, block: Block, text: str, logprobs: list[TokenLogprobs]) -> Json:
         event = _event(f"{_EVENTS[block.kind]}.delta", block) | {"delta": text}
         return event | self._logprobs(block, logprobs)
 
-    def _closed(self, block: Block) -> Iterator[Json]:
+    def _block_end_events(self, block: Block) -> Iterator[Json]:
         done, item = _event(f"{_EVENTS[block.kind]}.done", block), self._item(block)
         if block.kind == "call":
             yield done | {"name": block.name, "arguments": block.text}
@@ -81,11 +84,11 @@ class ResponsesReply(BlockReply):
             yield _event("response.content_part.done", block) | {"part": self._part(block)}
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
-    def _ended(self) -> Iterator[Json]:
+    def _last_events(self) -> Iterator[Json]:
         response = self._whole()
         yield {"type": f"response.{response['status']}", "response": response}
 
-    def _failed(self, error: ApiError) -> Iterator[Json]:
+    def _error_events(self, error: ApiError) -> Iterator[Json]:
         # OpenAI's SDK raises an exception only for an event that has the key `error`.
         yield error.body["error"] | {"type": "error"} | error.body
         code = "invalid_prompt" if error.status < 500 else "server_error"

@@ -7,7 +7,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from itertools import product
+from itertools import groupby, product
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -83,10 +83,9 @@ def render(
     rewrites = [lambda message: message, _with_content_parts]
     if "<tool_call>" in str(tokenizer.chat_template):
         rewrites.append(_with_calls_in_content)
-    # Agents add system messages as they go. If the template has no place for those, they stay
-    # where they are as the user's: joined to the first, they would change the prompt's start.
-    later = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[1:]]
-    chats = [messages] if later == messages[1:] else [messages, [messages[0], *later]]
+    chats = [messages]
+    if any(message["role"] == "system" for message in messages[1:]):
+        chats.append(_with_one_system_message(messages))
     for chat, rewrite in product(chats, rewrites):
         try:
             _require_nothing_dropped(apply, rewrite, chat, tools)
@@ -94,6 +93,22 @@ def render(
         except KvsiftError as error:
             errors.append(error)
     raise errors[0]
+
+
+def _with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Gives each later system message to the user, for a template that has no place for it.
+
+    Joined to the first, it would change the prompt's start, so that nothing could be recalled.
+    """
+    first, *later = messages
+    as_users = (m | {"role": "user"} if m["role"] == "system" else m for m in later)
+    chat: list[Message] = []
+    for is_users, group in groupby([first, *as_users], lambda message: message["role"] == "user"):
+        if is_users:  # Some templates need the roles to alternate.
+            chat.append({"role": "user", "content": "\n\n".join(str(m["content"]) for m in group)})
+        else:
+            chat += group
+    return chat
 
 
 def _with_content_parts(message: Message) -> Message:

@@ -15,7 +15,7 @@ from typing import Any
 from kvsift.errors import KvsiftError, require_choice
 from kvsift.evaluate.example import Example
 from kvsift.evaluate.metrics import FOR_USER_DATA
-from kvsift.evaluate.tasks.request_log import UnsupportedRequestError, request_example, request_in
+from kvsift.evaluate.tasks.request_log import RefusedRequestError, request_example, request_in
 from kvsift.evaluate.tasks.source import text
 from kvsift.evaluate.tasks.spreadsheet import column_name, in_spreadsheet
 from kvsift.io import office, rows
@@ -94,7 +94,7 @@ def read_dataset(path: Path, metric: str) -> list[Example]:
     for where, row in _rows(path):
         try:
             examples.append(_example(row, where, metric, path.parent, read))
-        except UnsupportedRequestError as error:
+        except RefusedRequestError as error:
             refusals.append(str(error))
     if refusals and not examples:
         raise KvsiftError(f"No request in {path} can be run. The first is {refusals[0]}")
@@ -133,8 +133,11 @@ def _example(
     if not isinstance(row, dict):
         raise KvsiftError(f"{where} is not an object with {_EXPECTED}.")
     fields = {column_name(name): value for name, value in row.items()}
-    if not _is_header(list(fields)) and (request := request_in(row)):
-        return request_example(request, where)
+    # A Responses request can have `input` and `text`, which are also names of a table's columns.
+    texts = [name for name, value in fields.items() if isinstance(value, str)]
+    has_answers = any(map(_ANSWER_NAME.fullmatch, fields)) and "input" in texts
+    if not (_is_header(texts) or has_answers) and (request := request_in(row)):
+        return request_example(request, row.get("url"), where)
     columns = {}
     for column, names in _COLUMNS.items():
         value = next((fields[name] for name in names if name in fields), None)
