@@ -112,6 +112,23 @@ def test_the_agents_sdk_runs_its_tool(server, is_streamed):
     assert (asyncio.run(run()).final_output, asked) == (ANSWER, ["Dover"])
 
 
+@pytest.mark.parametrize("is_streamed", [False, True], ids=["whole", "streamed"])
+def test_anthropics_tool_runner_runs_its_tool(server, is_streamed):
+    asked = []
+
+    @anthropic.beta_tool
+    def tide(port: str) -> str:
+        """Gives the time of high tide."""
+        asked.append(port)
+        return "06:00"
+
+    options = {"model": "model", "messages": [USER], "max_tokens": 99, "stream": is_streamed}
+    runner = server.anthropic.beta.messages.tool_runner(
+        tools=[tide], extra_body={"temperature": 0}, **options
+    )
+    assert (runner.until_done().content[0].text, asked) == (ANSWER, ["Dover"])
+
+
 def test_reasoning_in_responses(respond):
     response = respond(reasoning={"effort": "low"}, include=["reasoning.encrypted_content"])
     thought, _ = response.output

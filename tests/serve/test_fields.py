@@ -12,6 +12,7 @@ from typing import Literal, Required, Union, get_args, get_origin, get_type_hint
 import pytest
 from anthropic.types import message_count_tokens_params as counts
 from anthropic.types import message_create_params as messages
+from anthropic.types.beta import message_create_params as beta_messages
 from fastapi import Request
 from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chats
@@ -49,6 +50,7 @@ HARMLESS |= {"request_id", "session_id", "stream_interval", "spaces_between_spec
 HARMLESS |= {"truncation_side", "mm_processor_kwargs"}
 HARMLESS |= {"access_programs", "background_options", "image", "max_tool_calls", "storage_routing"}
 HARMLESS |= {"cache_control", "diagnostics", "inference_geo", "speed"}
+HARMLESS |= {"billing_policy", "fallback_credit_token", "server_timeout_minutes"}
 # Without these a prompt that is too long is refused, and any other is answered as it stands.
 HARMLESS |= {"truncation", "context_management"}
 HARMLESS_WITHIN = re.compile(
@@ -58,7 +60,8 @@ HARMLESS_WITHIN = re.compile(
     r"|^input\..*\b(id|status|phase|async|encrypted_content)$|thinking\.(signature|data)"
     # Hints on how to show tools, and on how much reasoning to write or show.
     r"|^tools\..*(async|defer_loading|eager_input_streaming|output_schema)"
-    r"|^reasoning\.(context|summary|generate_summary)|budget_tokens"
+    r"|^reasoning\.(context|summary|generate_summary)|budget_tokens|task_budget"
+    r"|system\.output_config\.effort|block_binding"
     r"|^text\.verbosity|^include$"
 )
 VLLM = {
@@ -161,7 +164,7 @@ def fields_of(params):
     """Returns every sample of a request's type, as a body, grouped by the field that it tries."""
     found = collections.defaultdict(list)
     for name, hint in get_type_hints(params).items():
-        if name in ("user_profile_id", "workspace_id"):
+        if name in ("user_profile_id", "workspace_id", "betas"):
             continue  # Anthropic's SDK sends these as headers.
         for path, value in samples(hint):
             if name == "tool_choice" and "allowed_tools" in path:
@@ -169,6 +172,10 @@ def fields_of(params):
                 tool = {"type": "function", "name": "a", "function": {"name": "a"}}
                 allowed = value.get("allowed_tools", value)
                 allowed["tools"] = [tool]
+            if (
+                name == "messages"
+            ):  # Some fields matter only on a text that another message follows.
+                value = [{"content": "a"} | value[0], USER]
             found[name, *path].append({name: value})
     return found
 
@@ -184,6 +191,7 @@ def grouped(fields):
         (CompletionRequest, fields_of(completions.CompletionCreateParamsStreaming)),
         (ResponsesRequest, fields_of(responses.ResponseCreateParamsStreaming)),
         (MessagesRequest, fields_of(messages.MessageCreateParamsStreaming)),
+        (MessagesRequest, fields_of(beta_messages.MessageCreateParamsStreaming)),
         (MessagesRequest, fields_of(counts.MessageCountTokensParams)),
         (ChatRequest, grouped(VLLM_CHAT)),
         (CompletionRequest, grouped(VLLM_COMPLETION)),
@@ -193,6 +201,7 @@ def grouped(fields):
         "openai completion",
         "responses",
         "messages",
+        "beta messages",
         "count_tokens",
         "vllm chat",
         "vllm completion",

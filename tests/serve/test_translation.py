@@ -84,6 +84,12 @@ def test_a_last_message_of_the_assistants_is_continued_only_in_anthropics_api():
     assert not as_chat(ResponsesRequest, input=messages).continue_final_message
 
 
+def test_a_system_message_can_last_for_one_turn():
+    note = {"role": "system", "content": "Be brief.", "clear_at": "next_user_message"}
+    request = as_chat(MessagesRequest, messages=[USER, note, USER, note])
+    assert said(request) == [("user", "Hi\n\nHi"), ("system", "Be brief.")]
+
+
 def test_an_effort_alone_does_not_switch_thinking_on():
     request = as_chat(MessagesRequest, messages=[USER], output_config={"effort": "low"})
     assert request.prompts(Prompts(byte_tokenizer(TEMPLATE))).arguments == {

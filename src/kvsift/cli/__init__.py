@@ -46,7 +46,7 @@ def _before_any_command(
     context: typer.Context,
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Run Hugging Face language models on long prompts: keep less of them, or repeat part."""
+    """Run transformers models and GGUF files on long prompts, from a small KV cache."""
     if show_version or context.invoked_subcommand is None:
         print(version("kvsift") if show_version else context.get_help())
         raise typer.Exit

@@ -87,7 +87,9 @@ Block = Annotated[
 
 class Message(Item):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[Items[Block], text_as_one_part("text")]
+    content: Annotated[Items[Block], text_as_one_part("text")] = Field([])
+    clear_at: Literal["next_user_message", "never"] = "never"
+    """When a system message is no longer shown to the model."""
 
     @model_validator(mode="after")
     def _require_blocks_of_its_role(self) -> Self:
@@ -159,11 +161,16 @@ class MessagesRequest(TranslatedRequest):
     _ignored = IGNORED | {
         "cache_control",
         "context_management",
+        "billing_policy",
         "diagnostics",
+        "fallback_credit_token",
+        "server_timeout_minutes",
         "inference_geo",
         "speed",
     }
-    _unsupported: ClassVar[Json] = {"container": None, "mcp_servers": []}
+    _unsupported: ClassVar[Json] = {"mcp_servers": [], "fallbacks": []} | dict.fromkeys(
+        ("container", "thread", "resumption", "compaction")
+    )
 
     messages: Items[Message] = Field(min_length=1)
     system: Texts = Field([])
@@ -182,7 +189,7 @@ class MessagesRequest(TranslatedRequest):
 
     def chat_fields(self) -> Json:
         system = text_message("system", (_BILLING_LINE.sub("", b.text) for b in self.system))
-        turns = (turn for message in self.messages for turn in message.for_chat())
+        turns = (turn for message in self._shown_messages() for turn in message.for_chat())
         messages = joined([*([system] if system["content"] else []), *turns])
         last, format = messages[-1] if messages else {}, self.output_config.format
         schema = format and {"type": format.type, "json_schema": {"schema": format.definition}}
@@ -204,6 +211,11 @@ class MessagesRequest(TranslatedRequest):
             # With no `thinking`, an effort reaches the template but does not switch thinking on.
             "chat_template_kwargs": effort | self.chat_template_kwargs,
         }
+
+    def _shown_messages(self) -> list[Message]:
+        last_user = max((n for n, m in enumerate(self.messages) if m.role == "user"), default=0)
+        earlier = [m for m in self.messages[:last_user] if m.clear_at == "never"]
+        return earlier + self.messages[last_user:]
 
     @property
     def _effort(self) -> str | None:

@@ -18,7 +18,7 @@ class ApiError(Exception):
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status, self.code, self.param = status, code, param
         kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -27,7 +27,10 @@ class ApiError(Exception):
         kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
         # Anthropic's errors have no code, so clients look for these words.
         opening = "prompt is too long: " if self.code == _PAST_THE_CONTEXT else ""
-        return {"type": "error", "error": {"type": kind, "message": f"{opening}{self}"}}
+        error: dict[str, Any] = {"type": kind, "message": f"{opening}{self}"}
+        if self.param == "thread":  # Anthropic's SDK then sends the whole history instead.
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
 
 def as_api_error(error: Exception) -> ApiError:
