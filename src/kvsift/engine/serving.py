@@ -233,12 +233,12 @@ class ServingScheduler(Scheduler):
                 request.reserved_bytes = needed
                 request.sequence.final_length = request.usage.tokens + request.planned_tokens - 1
                 self.prefix_cache.shrink_to(self.cache_bytes - self.reserved_bytes)
-                context, prompt = self.engine.context, request.usage.tokens
-                if request.checker and not context.keeps_its_rotation(
-                    prompt, request.planned_tokens
-                ):
-                    request.checker = request.check = None  # It was only for the metrics.
-                return
+                break
+        lengths = request.usage.tokens, request.planned_tokens
+        if request.checker and not self.engine.context.keeps_its_rotation(*lengths):
+            # No check can follow the answer there. One that a client asked for has already
+            # limited the answer, so this drops only a check for the metrics.
+            request.checker = request.check = None
 
     def _peak_bytes(self, request: ServedRequest, growth: int = 0) -> int:
         sequence, usage = request.sequence, request.usage

@@ -43,8 +43,8 @@ class Placement:
         # A check cannot follow an answer past the length at which the model's rotation changes.
         checkable = self._engine.context.new_tokens_in_one_rotation(prompt.max_length, max_tokens)
         initial = self._admission.initial_answer_tokens(max_tokens)
-        least = min(initial, checkable) if initial < max_tokens else max_tokens
-        asked = self._asked_check(request, plan, prompt.max_length, least)
+        must_fit = min(initial, checkable) if initial < max_tokens else max_tokens
+        asked = self._asked_check(request, plan, prompt.max_length, must_fit)
         check = asked or self._sampled_check(prompt.max_length, initial)
         reserve = partial(self._admission.reserve, plan.policy, prompt, document, max_tokens)
         try:
