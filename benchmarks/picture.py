@@ -1,4 +1,4 @@
-"""Draws the README's picture from the recorded scores."""
+"""Draws the picture in docs/results.md from the recorded scores."""
 
 import csv
 
