@@ -2,11 +2,10 @@
 
 import pytest
 
-from kvsift import Reader
 from kvsift.protocol.errors import ApiError
 from kvsift.text.prompts import Prompts
 from support.models import tiny
-from support.service import PER_TOKEN, Service
+from support.service import PER_TOKEN, Service, alone
 
 TEXT = "The spare key is under the blue pot, and the boiler burns pellets. " * 2
 FIRST = 24
@@ -20,11 +19,6 @@ def short_first_reservations(monkeypatch):
 
 def unlimited(model, tokenizer, **options):
     return Service(model, tokenizer, new_tokens=None, **options)
-
-
-def alone(model, tokenizer, text, count, **options):
-    reader = Reader(model, tokenizer, **{"budget": 48} | options)
-    return reader.chat().ask(text, max_new_tokens=count).text
 
 
 @pytest.mark.parametrize("check", ["none", "report", "exact"])

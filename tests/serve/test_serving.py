@@ -23,7 +23,7 @@ from kvsift.serve.intake import Intake
 from kvsift.text.output_stream import StopText
 from support.models import tiny
 from support.repeating import random_gate, tokens_through
-from support.service import PER_TOKEN, Service
+from support.service import PER_TOKEN, Service, alone
 from support.serving import wait_until
 
 TEXT = "The spare key is under the blue pot, and the boiler burns pellets. " * 2
@@ -36,11 +36,6 @@ def a_step_at_each_pause(monkeypatch):
     monkeypatch.setattr(
         ServingScheduler, "_step_seconds", property(lambda _: 0, lambda *_: None), raising=False
     )
-
-
-def alone(model, tokenizer, text, count, **options):
-    reader = Reader(model, tokenizer, **{"budget": 48} | options)
-    return reader.chat().ask(text, max_new_tokens=count).text
 
 
 @pytest.mark.parametrize(

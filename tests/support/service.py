@@ -4,6 +4,7 @@ import json
 import queue
 from contextlib import contextmanager
 
+from kvsift import Reader
 from kvsift.engine.serving import ServingScheduler
 from kvsift.eviction.options import Mode
 from kvsift.integrations.loading import handle_of
@@ -19,6 +20,12 @@ from kvsift.text.prompts import Prompts
 from support.serving import wait_until
 
 PER_TOKEN = 384
+
+
+def alone(model, tokenizer, text, count, **options):
+    """Returns the answer that a request should get, as a `Reader` gives it with no server."""
+    reader = Reader(model, tokenizer, **{"budget": 48} | options)
+    return reader.chat().ask(text, max_new_tokens=count).text
 
 
 class Service:

@@ -82,7 +82,7 @@ def _in_running_order(tasks: Tasks) -> list[tuple[str, int, Example]]:
     groups: dict[object, list[tuple[str, int, Example]]] = defaultdict(list)
     for task, number, example in sorted(_numbered(tasks), key=lambda entry: entry[1]):
         # A later turn may continue the earlier turn's cut cache, and not the uncut document.
-        is_first_turn = all(role != "assistant" for role, _ in example.history)
+        is_first_turn = all(message["role"] != "assistant" for message in example.messages)
         can_share = is_first_turn and example.context.strip()
         key = (example.history, example.context, example.chat) if can_share else (task, number)
         groups[key].append((task, number, example))

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Discriminator, Field, model_validator
 
 from kvsift.protocol.bodies import IGNORED, Items, Json, Name, unsupported, without_nulls
-from kvsift.protocol.conversation import MAX_TOOLS, ToolName
+from kvsift.protocol.conversation import MAX_TOOLS, ONLY_TEXT, ToolName
 from kvsift.protocol.requests import Stops
 from kvsift.protocol.translated import (
     FunctionTool,
@@ -25,7 +25,6 @@ from kvsift.protocol.translated import (
 # has no use for it, and with it no request could recall an earlier one.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _DEFAULT_EFFORT = "high"  # It is Anthropic's default too.
-_ONLY_TEXT = "This server reads only text."
 
 
 class Text(Item):
@@ -34,7 +33,7 @@ class Text(Item):
 
 
 Texts = Annotated[
-    Items[Annotated[Text, only_types("A block", "messages", ["text"], _ONLY_TEXT)]],
+    Items[Annotated[Text, only_types("A block", "messages", ["text"], ONLY_TEXT)]],
     text_as_one_part("text"),
 ]
 
@@ -81,7 +80,7 @@ _BLOCKS = {
 Block = Annotated[
     Text | Thinking | ToolUse | ToolResult,
     Discriminator("type"),
-    only_types("A block", "messages", _BLOCKS["user"] | _BLOCKS["assistant"], _ONLY_TEXT),
+    only_types("A block", "messages", _BLOCKS["user"] | _BLOCKS["assistant"], ONLY_TEXT),
 ]
 
 

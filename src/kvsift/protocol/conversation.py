@@ -13,6 +13,7 @@ from kvsift.text.chat_template import Message, template_arguments, thinking_swit
 from kvsift.text.prompts import Prompts
 
 MAX_TOOLS = 1024
+ONLY_TEXT = "This server reads only text."
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 
@@ -103,7 +104,7 @@ def _as_text_part(part: Any) -> Any:
         return part
     if kind != "refusal":
         what = f"A part of type {kind!s:.40}"
-        raise unsupported(what, "messages", "This server reads only text.")
+        raise unsupported(what, "messages", ONLY_TEXT)
     return {"type": "text", "text": part.get("refusal")}
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from kvsift.protocol.bodies import IGNORED, Items, Json, Name, unsupported
-from kvsift.protocol.conversation import MAX_TOOLS, ToolName
+from kvsift.protocol.conversation import MAX_TOOLS, ONLY_TEXT, ToolName
 from kvsift.protocol.requests import MAX_LOGPROBS
 from kvsift.protocol.translated import (
     FunctionTool,
@@ -17,6 +17,7 @@ from kvsift.protocol.translated import (
     text_as_one_part,
     text_message,
 )
+from kvsift.repeat.connectors import BLANK_LINE
 
 _STATELESS = "This server keeps no responses, so send the whole conversation as input."
 _LOGPROBS = "message.output_text.logprobs"
@@ -36,7 +37,7 @@ _TEXT_TYPES = ("input_text", "output_text", "text", "refusal")
 Part = Annotated[
     Text,
     BeforeValidator(_refusal_as_text),
-    only_types("A part", "input", _TEXT_TYPES, "This server reads only text."),
+    only_types("A part", "input", _TEXT_TYPES, ONLY_TEXT),
 ]
 Content = Annotated[Items[Part], text_as_one_part("input_text")]
 
@@ -59,8 +60,8 @@ class Reasoning(Item):
     summary: Items[Text] = Field([])
 
     def for_chat(self) -> Json:
-        parts = self.content or self.summary
-        return {"role": "assistant", "reasoning_content": "\n\n".join(p.text for p in parts)}
+        thought = BLANK_LINE.join(part.text for part in self.content or self.summary)
+        return {"role": "assistant", "reasoning_content": thought}
 
 
 class FunctionCall(Item):

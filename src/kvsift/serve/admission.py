@@ -30,7 +30,7 @@ class Reservation(NamedTuple):
     """The prefix to cache on its own. It is empty if there is no room for that."""
     nbytes: int
     check: CheckMode | None
-    answer_tokens: int
+    planned_tokens: int
     """How many of the answer's tokens it has room for."""
 
 
